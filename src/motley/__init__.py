@@ -1,0 +1,28 @@
+"""Motley trains a language model together with its encoders, each on its own ranks and in its own layout."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from motley.errors import MotleyError
+
+if TYPE_CHECKING:
+    from motley.tasks.demo import demo
+    from motley.tasks.evaluate import evaluate
+    from motley.tasks.export import export
+    from motley.tasks.generate import generate
+    from motley.tasks.index import index
+    from motley.tasks.init import init
+    from motley.tasks.inspect import inspect
+    from motley.tasks.train import train
+    from motley.tasks.verify import verify
+
+__version__ = "0.1.0"
+__all__ = ["MotleyError", "demo", "evaluate", "export", "generate", "index", "init", "inspect", "train", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    """Tasks are imported at first use, because torch takes seconds."""
+    task = "evaluate" if name == "eval" else name
+    if task not in __all__:
+        raise AttributeError(f"module 'motley' has no attribute {name!r}")
+    return getattr(import_module(f"motley.tasks.{task}"), task)

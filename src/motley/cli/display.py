@@ -1,0 +1,68 @@
+"""Progress on a terminal."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from motley.cli.results import printable
+from motley.engine.report import Reporter, describe
+
+
+class Aside(Reporter):
+    """Keeps standard output free for a result that programs read."""
+
+    def note(self, text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
+
+
+class LiveReporter(Reporter):
+    def __init__(self) -> None:
+        self._live: tuple[Live, Progress] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LiveReporter, ()
+
+    @cached_property
+    def _console(self) -> Console:
+        return Console(markup=False, highlight=False, emoji=False)
+
+    def note(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self._console.print(Text.assemble(("warning: ", "yellow"), printable(text)), soft_wrap=True)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        table = Table(*header, box=box.SIMPLE_HEAD)
+        for row in rows:
+            table.add_row(*row)
+        self._console.print(table)
+
+    def step(self, metrics: Mapping[str, Any], steps: int) -> None:
+        if self._live is None:
+            columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
+            self._live = Live(console=self._console), Progress(*columns, console=self._console)
+            self._live[1].add_task("", total=steps, completed=metrics["step"])
+            self._live[0].start()
+        live, bar = self._live
+        bar.update(bar.task_ids[0], completed=metrics["step"])
+        live.update(Group(bar, Text(describe(metrics))))
+        if "eval_loss" in metrics:
+            self.note(f"step {metrics['step']}: eval loss {metrics['eval_loss']:.4f}")
+
+    def finish(self) -> None:
+        if self._live:
+            self._live[0].stop()
+        self._live = None
+
+
+def terminal_reporter(aside: bool) -> Reporter:
+    return Aside() if aside else LiveReporter() if sys.stdout.isatty() else Reporter()

@@ -1,0 +1,187 @@
+"""The `motley` command. Tasks are imported inside their commands, so that `--help` does not wait for torch."""
+
+import json
+import os
+import sys
+import time
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+import motley
+from motley import recipe as recipes
+from motley.cli import results
+from motley.errors import MotleyError, RankFailed
+
+if TYPE_CHECKING:
+    from motley.engine.report import Reporter
+
+app = typer.Typer(
+    help="Train multimodal models. A layout changes the speed, never the result.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A recipe in YAML.")]
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's output folder, or one of its checkpoints.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Overrides, as in train.lr=1e-4.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+FIRST_RANK_SPEAKS_WITHIN = 20  # seconds
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    BF16 = "bf16"
+
+
+def reporter(aside: bool = False) -> "Reporter":
+    from motley.cli.display import terminal_reporter
+
+    return terminal_reporter(aside)
+
+
+@app.callback(invoke_without_command=True)
+def options(version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(f"motley {motley.__version__}")
+        raise typer.Exit
+
+
+@app.command()
+def demo(output: Annotated[Path, Option(help="Where all its files go.")] = Path("motley-demo")) -> None:
+    """Teach a small model to read handwritten digits: write data and a recipe, train, evaluate, export."""
+    results.show_demo(motley.demo(output, reporter=reporter()))
+
+
+@app.command()
+def init(path: Annotated[Path, Argument(help="The file to write.")] = Path("recipe.yaml")) -> None:
+    """Write a commented recipe."""
+    print(f"Wrote {motley.init(path)}. Point data.train at your data, then run `motley train` on it.")
+
+
+@app.command()
+def train(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    nproc: Annotated[int | None, Option(help="Ranks to start on this machine.")] = None,
+    allow_changes: Annotated[bool, Option("--allow-changes", help="Resume although the result will change.")] = False,
+) -> None:
+    """Train, or resume what the recipe's output holds."""
+    loaded = recipes.load(recipe, overrides or ())
+    motley.train(loaded, nproc=nproc, allow_changes=allow_changes, reporter=reporter())
+
+
+@app.command()
+def index(recipe: RecipeFile, overrides: Overrides = None) -> None:
+    """Build the data's index beforehand."""
+    loaded = recipes.load(recipe, overrides or ())
+    motley.index(loaded, reporter=reporter())
+
+
+@app.command()
+def inspect(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    limit: Annotated[int | None, Option(min=0, help="Samples to show: 5, or all with --json.")] = None,
+    split: Annotated[str, Option(help="train or eval.")] = "train",
+) -> None:
+    """Show samples as the model sees them."""
+    loaded, limit = recipes.load(recipe, overrides or ()), 5 if limit is None and not as_json else limit
+    for view in motley.inspect(loaded, split=split, limit=limit, reporter=reporter(aside=as_json)):
+        if as_json:
+            print(json.dumps({"text": view.text, "supervised": view.supervised, "media": view.media}))
+        else:
+            results.show_view(view)
+
+
+@app.command()
+def verify(
+    recipe: RecipeFile,
+    nproc: Annotated[int, Option(help="Ranks to start on this machine.")],
+    overrides: Overrides = None,
+    steps: Annotated[int, Option(help="Steps to compare.")] = 3,
+    shrink: Annotated[bool, Option("--shrink", help="Cut depth and experts, to check a large model here.")] = False,
+    precision: Annotated[Precision, Option(help="bf16 checks the GPU's fast path, more coarsely.")] = Precision.FP32,
+    tolerance: Annotated[float | None, Option(min=0, help="The relative difference to allow.")] = None,
+) -> None:
+    """Compare the recipe's layout with one process. Exits 1 if they differ."""
+    loaded = recipes.load(recipe, overrides or ())
+    comparison = motley.verify(
+        loaded,
+        nproc=nproc,
+        steps=steps,
+        shrink=shrink,
+        precision=precision.value,
+        tolerance=tolerance,
+        reporter=reporter(),
+    )
+    results.show_comparison(comparison)
+    raise typer.Exit(0 if comparison.ok else 1)
+
+
+@app.command("eval")
+def evaluate(
+    run: RunFolder,
+    overrides: Overrides = None,
+    limit: Annotated[int | None, Option(help="Score only the first samples.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run on held-out data: loss, exact match, and exact match with the images shuffled."""
+    scores = motley.evaluate(run, overrides or (), limit=limit, reporter=reporter(aside=as_json))
+    if as_json:
+        print(json.dumps(asdict(scores)))
+    else:
+        results.show_scores(scores)
+
+
+@app.command()
+def generate(
+    run: RunFolder,
+    prompt: Annotated[str, Option(help="Images go where it says <image>, or else before it.")],
+    overrides: Overrides = None,
+    image: Annotated[list[Path] | None, Option(help="An image file; repeat it for several.")] = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
+) -> None:
+    """Answer one prompt, greedily."""
+    print(
+        motley.generate(
+            run, prompt, image or (), system=system, max_new_tokens=max_new_tokens, overrides=overrides or ()
+        )
+    )
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
+    overrides: Overrides = None,
+    parts: Annotated[bool, Option("--parts", help="Write the LLM, encoders and projectors apart.")] = False,
+) -> None:
+    """Write a folder that transformers loads, and check that it gives the same logits."""
+    results.show_export(motley.export(run, folder, parts=parts, overrides=overrides or ()))
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="motley")
+    except MotleyError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # All ranks meet most mistakes. If the first has met this one, torchrun ends the others before they speak.
+            time.sleep(FIRST_RANK_SPEAKS_WITHIN)
+        print(f"error: {results.printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except RankFailed as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

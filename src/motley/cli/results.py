@@ -1,0 +1,99 @@
+"""What the commands print when they are done."""
+
+import os
+import re
+import shlex
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from motley.errors import counted
+
+if TYPE_CHECKING:
+    from motley.tasks.comparison import Comparison
+    from motley.tasks.demo import Demo
+    from motley.tasks.evaluate import Scores
+    from motley.tasks.export import Exported
+    from motley.tasks.inspect import View
+
+STYLES = {"context": "", "supervised": "bold green", "image": "cyan"}
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it cannot command the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def _console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160
+    return console
+
+
+def show_view(view: "View") -> None:
+    console, text = _console(), Text()
+    for kind, piece, tokens in view.segments:
+        piece = f"<image: {counted(tokens, 'token')}>" if kind == "image" else printable(piece)
+        text.append(f"⟦{piece}⟧" if kind == "supervised" and not console.color_system else piece, STYLES[kind])
+    total = sum(segment.tokens for segment in view.segments)
+    console.print(Text(f"\n{printable(view.place)}: {counted(total, 'token')}", "dim"), text, sep="\n", soft_wrap=True)
+
+
+def show_scores(scores: "Scores") -> None:
+    print(f"Held out: {counted(scores.samples, 'sample')}, loss {scores.loss:.4f}")
+    for label, share in (("exact match", scores.exact_match), ("with images shuffled", scores.shuffled_exact_match)):
+        if share is not None:
+            print(f"  {label:<21}{share:7.1%}")
+
+
+def show_export(exported: "Exported") -> None:
+    classes = ", ".join(exported.classes)
+    print(f"Exported {classes} to {exported.folder}; reloaded, its outputs differ by {exported.difference:.1e}")
+
+
+def show_demo(demo: "Demo") -> None:
+    from motley.tasks.demo import QUESTION
+
+    show_export(demo.exported)
+    print()
+    show_scores(demo.scores)
+    command = [
+        "motley",
+        "generate",
+        os.path.relpath(demo.run),
+        "--image",
+        os.path.relpath(demo.example),
+        "--prompt",
+        QUESTION,
+    ]
+    print(f"\nThe recipe is {os.path.relpath(demo.recipe)}. Ask the model yourself:\n  {shlex.join(command)}")
+
+
+def show_comparison(comparison: "Comparison") -> None:
+    from motley.tasks.comparison import relative
+
+    def judged(size: float) -> Text:
+        fine = size <= comparison.tolerance
+        return Text(f"{size:.1e} {'✓' if fine else '✗'}", "green" if fine else "bold red")
+
+    steps = Table("step", "loss, one process", "loss, layout", "difference", "gradient norm", box=box.SIMPLE_HEAD)
+    for step, ((one, other), (norm, theirs)) in enumerate(zip(comparison.losses, comparison.norms, strict=True), 1):
+        differences = relative(abs(one - other), abs(one)), relative(abs(norm - theirs), norm)
+        steps.add_row(str(step), f"{one:.7f}", f"{other:.7f}", *map(judged, differences))
+    parts = Table("module", "raw gradients", "updated weights", "furthest off", box=box.SIMPLE_HEAD)
+    for part, gradient in comparison.gradients.items():
+        largest = max(gradient, comparison.weights[part])
+        where = f"{largest.weight.removeprefix(f'{part}.')}, step {largest.step}" if largest.size else "-"
+        parts.add_row(part, judged(gradient.size), judged(comparison.weights[part].size), where)
+
+    verdict = (
+        "✓ The layout gives the result of one process" if comparison.ok else "✗ The layout differs from one process"
+    )
+    figures = f": the largest relative difference is {comparison.largest:.1e}, and {comparison.tolerance:g} is allowed."
+    console = _console()
+    console.print(steps, parts)
+    console.print(Text.assemble((verdict, "bold green" if comparison.ok else "bold red"), figures))

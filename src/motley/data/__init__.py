@@ -1,0 +1,1 @@
+"""Readers, chat templates, media, the index and the order of samples. Knows no model."""

@@ -1,0 +1,9 @@
+"""What can be wrong with a single sample."""
+
+
+class BadSample(Exception):
+    """`reason` is the same for all samples with this kind of fault; `detail` is about this one."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason}: {detail}" if detail else reason)
+        self.reason = reason

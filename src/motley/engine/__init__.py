@@ -1,0 +1,1 @@
+"""One rank at work: executor, optimizer, prefetch, checkpoints and metrics."""

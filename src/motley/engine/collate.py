@@ -1,0 +1,137 @@
+"""From a batch to what one rank needs of it: its actions, its slices of packs, its images and its routes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import PIL.Image
+import torch
+from torch import Tensor
+
+from motley.data.images import read_image
+from motley.data.index import Index
+from motley.data.problems import BadSample
+from motley.data.sample import Item
+from motley.models.assembly import Tower
+from motley.models.encoders.protocol import Patches
+from motley.schedule import actions
+from motley.schedule.packs import Pack
+from motley.schedule.placement import Placement
+from motley.schedule.plan import Planner
+from motley.schedule.routes import Route, route
+from motley.schedule.sizes import Sizes, ragged_range
+from motley.schedule.topology import Grid, Seat, share
+
+UNSUPERVISED = -1
+
+
+@dataclass(frozen=True)
+class HostPack:
+    """A context rank's part of a pack, as in `PackInputs`. Only the first stage gets ids, and the last targets."""
+
+    lengths: tuple[int, ...]
+    positions: np.ndarray
+    document_lengths: np.ndarray
+    ids: np.ndarray | None
+    targets: np.ndarray | None  # [2, supervised]: rows and ids
+
+
+@dataclass
+class HostItems:
+    """An encoder replica's items of one wave, prepared, with blank ones after them if there are too few to run."""
+
+    arrays: dict[str, np.ndarray | Tensor]
+    grids: list[Patches]
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    samples: np.ndarray  # numbers in the index
+    actions: tuple[actions.Action, ...]
+    learners: frozenset[str]
+    tokens: int
+    supervised: int
+    wave_size: int
+    packs: list[HostPack]  # by microbatch
+    items: dict[str, dict[int, HostItems]]  # by encoder and wave
+    routes: dict[str, dict[int, Route]]
+    failures: dict[int, str]  # samples with an image that this rank could not decode, and why
+
+    def pin_memory(self) -> "StepInputs":
+        """Called by the data loader's thread."""
+        for batch in (batch for waves in self.items.values() for batch in waves.values()):
+            batch.arrays = {name: torch.as_tensor(array).pin_memory() for name, array in batch.arrays.items()}
+        return self
+
+
+@dataclass(frozen=True)
+class Collator:
+    index: Index
+    planner: Planner
+    towers: dict[str, Tower]
+    rank: int
+    fewest_items: int = 1  # that an encoder is run on
+
+    def __call__(self, samples: np.ndarray) -> StepInputs:
+        topology, sizes = self.planner.topology, self.index.sizes(samples)
+        plan = self.planner.plan(sizes)
+        packs = []
+        if seat := topology.llm.seat(self.rank):
+            packs = [self._pack(replicas[seat.replica], samples, topology.llm, seat) for replicas in plan.packs]
+
+        items, routes, failures = {}, {}, dict[int, str]()
+        for name, waves in plan.placements.items():
+            if self.rank in topology.exchange_ranks(name):
+                routes[name] = {wave: route(placed, topology, name, self.rank) for wave, placed in waves.items()}
+            if seat := topology.encoders[name].seat(self.rank):
+                mine = {wave: self._placed(placed, seat, sizes, samples) for wave, placed in waves.items()}
+                items[name] = {wave: self._decode(self.towers[name], own, failures) for wave, own in mine.items()}
+        own_actions = actions.project(plan.events, topology, self.rank)
+        counts = (plan.tokens, plan.supervised, self.planner.wave_size)
+        return StepInputs(samples, own_actions, plan.learners, *counts, packs, items, routes, failures)
+
+    def _pack(self, pack: Pack, samples: np.ndarray, grid: Grid, seat: Seat) -> HostPack:
+        numbers = samples[list(pack.samples)]
+        lengths = np.array([*self.index.tokens[numbers], *[pack.filler] * bool(pack.filler)], dtype=np.int64)
+        ids, following = np.zeros(pack.tokens, dtype=np.int64), np.full(pack.tokens, UNSUPERVISED)
+        first, last = seat.stage == 0, seat.stage == grid.pp - 1
+        start = 0
+        for number in numbers if first or last else ():
+            own, answers = self.index.tokens_of(number)
+            ids[start : start + len(own)] = own
+            for begin, end in answers:  # labels shift here, before the pack is cut
+                following[start + begin - 1 : start + end - 1] = own[begin:end]
+            start += len(own)
+
+        part = share(pack.tokens, grid.cp, seat.cp)
+        mine = slice(part.start, part.stop)
+        rows = np.flatnonzero(following[mine] != UNSUPERVISED)
+        return HostPack(
+            lengths=tuple(lengths.tolist()),
+            positions=ragged_range(lengths)[mine],
+            document_lengths=np.repeat(lengths, lengths)[mine],
+            ids=ids[mine] if first else None,
+            targets=np.stack([rows, following[mine][rows]]) if last else None,
+        )
+
+    def _placed(self, placement: Placement, seat: Seat, sizes: Sizes, samples: np.ndarray) -> list[tuple[int, Item]]:
+        """This replica's items, each with the number of its sample."""
+        chosen = placement.item[placement.source == seat.replica]
+        owners = sizes.item_sample[chosen]
+        within = chosen - np.searchsorted(sizes.item_sample, owners)
+        return [
+            (number, self.index.items_of(number)[at])
+            for number, at in zip(samples[owners].tolist(), within, strict=True)
+        ]
+
+    def _decode(self, tower: Tower, placed: list[tuple[int, Item]], failures: dict[int, str]) -> HostItems:
+        """An image that fails is noted and replaced by a blank one, so that no rank is left waiting for its rows."""
+        images, sizes = [], [(item.width, item.height) for _, item in placed]
+        for (number, item), size in zip(placed, sizes, strict=True):
+            try:
+                images.append(read_image(item.location))
+            except BadSample as bad:
+                failures[number] = str(bad)
+                images.append(PIL.Image.new("RGB", size))
+        blanks = [(32, 32)] * (self.fewest_items - len(images))
+        images += [PIL.Image.new("RGB", size) for size in blanks]
+        return HostItems(dict(tower.encoder.prepare(images)), [tower.encoder.patches(*size) for size in sizes + blanks])

@@ -1,0 +1,48 @@
+"""An encoder's and its projector's share of a step, on one rank."""
+
+from collections.abc import Iterable
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from motley.engine.collate import HostItems
+from motley.engine.part import Part
+from motley.engine.prefetch import Prefetcher
+from motley.engine.world import World
+from motley.kernels.documents import put
+from motley.models.projector import Projector
+
+
+class Encoding:
+    def __init__(self, encoder: Part, projector: Part, prefetch: int, world: World) -> None:
+        self.encoder, self.projector, self.device = encoder, projector, world.device
+        self.prefetcher = Prefetcher(self._run_encoder, prefetch, world.device) if prefetch else None
+        self._features: dict[int, Tensor] = {}  # by wave, as the next
+        self._projected: dict[int, Tensor] = {}
+
+    def _run_encoder(self, items: HostItems) -> Tensor:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.encoder.spec.trains):
+            return self.encoder.network(**{name: put(array, self.device) for name, array in items.arrays.items()})
+
+    def encode(self, wave: int, items: HostItems) -> None:
+        self._features[wave] = self.prefetcher.take(items) if self.prefetcher else self._run_encoder(items)
+
+    def prefetch(self, upcoming: Iterable[HostItems]) -> None:
+        assert self.prefetcher is not None
+        self.prefetcher.fill(upcoming)
+
+    def project(self, wave: int, items: HostItems, sent: np.ndarray) -> None:
+        """Only the rows that this rank sends are projected, in the order that it sends them. Blank items' never are."""
+        projector = cast(Projector, self.projector.network)
+        merged = projector.merge(self._features.pop(wave), items.grids)
+        self._projected[wave] = projector(merged.index_select(0, put(sent, self.device)))
+
+    def outgoing(self, wave: int) -> Tensor:
+        rows = self._projected[wave]
+        return rows.detach() if rows.requires_grad else self._projected.pop(wave)
+
+    def backward(self, wave: int, gradient: Tensor, last: bool) -> None:
+        self.encoder.before_backward(last)
+        self._projected.pop(wave).backward(gradient)

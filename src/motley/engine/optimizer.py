@@ -1,0 +1,124 @@
+"""One AdamW step for the whole world: all ranks update, or none does."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from motley.engine.part import Part
+from motley.engine.weights import Weight
+from motley.engine.world import World
+from motley.recipe import Train
+
+
+def lr_factor(settings: Train, update: int, steps: int) -> float:
+    """The share of the peak learning rate for the update with this number, counted from 0."""
+    warmup = math.ceil(round(settings.warmup * steps, 6)) if settings.warmup < 1 else int(settings.warmup)
+    if update < warmup:
+        return (update + 1) / warmup
+    progress = min((update - warmup) / max(steps - warmup, 1), 1.0)
+    left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}[settings.decay]
+    return settings.decay_to + (1 - settings.decay_to) * left
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What all ranks agreed on."""
+
+    loss: float
+    norms: dict[str, float]  # of each part's gradient, before clipping
+    bad_media: bool
+    updated: bool
+
+    @property
+    def norm(self) -> float:
+        return math.hypot(*self.norms.values())
+
+
+@dataclass
+class Moments:
+    mean: Tensor
+    square: Tensor
+    count: Tensor  # of updates, on the device
+
+
+class Optimizer:
+    def __init__(self, parts: Sequence[Part], names: Sequence[str], settings: Train, world: World) -> None:
+        """`parts` are this rank's; `names` are those of all parts that train, on any rank."""
+        self.parts, self.names, self.settings, self.world = [p for p in parts if p.trained], names, settings, world
+        self.moments = {
+            weight: Moments(*(torch.zeros_like(weight.value()) for _ in range(2)), weight.value().new_zeros(()))
+            for part in self.parts
+            for weight in part.trained
+        }
+
+    @torch.no_grad()
+    def step(self, loss: Tensor, learners: frozenset[str], bad_media: bool, factor: float) -> Verdict:
+        """The device decides for itself whether to skip, so it is at work on the update while the host reads why."""
+        active = [part for part in self.parts if part.spec.module in learners]
+        agreed = self._agree(loss, active, bad_media)
+        stop = ~agreed.isfinite().all() | (agreed[1] > 0)
+        summary = torch.cat([agreed, stop[None]]).to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream().record_event() if agreed.is_cuda else None
+
+        limit = self.settings.max_grad_norm or math.inf
+        divisor = ((agreed[2:].sum().sqrt() + 1e-6) / limit).clamp(min=1.0).float()
+        for part in active:
+            for decays in (True, False):
+                weights = [w for w in part.trained if (len(w.shape) > 1) == decays and w.value().numel()]
+                self._adamw(weights, part.spec.lr * factor, self.settings.weight_decay * decays, divisor, stop.float())
+            for weight in part.trained:
+                weight.publish()
+                weight.forget_gradient()
+
+        if arrived:
+            arrived.synchronize()
+        total, failures, *squares, stopped = summary.tolist()
+        norms = {name: math.sqrt(square) for name, square in zip(self.names, squares, strict=True)}
+        return Verdict(total, norms, failures > 0, not stopped)
+
+    def _agree(self, loss: Tensor, active: Sequence[Part], bad_media: bool) -> Tensor:
+        """One all-reduce: the loss, the ranks with a bad file, and each part's squared gradient norm."""
+        squares = dict.fromkeys(self.names, torch.zeros_like(loss))
+        for part in active:
+            counted, copies = (
+                [w.gradient() for w in part.trained if w.speaks_for_copies == own] for own in (True, False)
+            )
+            # A copy adds nothing, unless it is not finite.
+            squares[part.spec.name] = _squared_norm(counted, loss) + 0 * _squared_norm(copies, loss)
+        agreed = torch.stack([loss, torch.full_like(loss, bad_media), *squares.values()])
+        self.world.everyone.sum_([agreed])
+        return agreed
+
+    def _adamw(self, weights: list[Weight], lr: float, decay: float, divisor: Tensor, stop: Tensor) -> None:
+        moments, (beta1, beta2) = [self.moments[weight] for weight in weights], self.settings.betas
+        adamw(
+            [weight.value() for weight in weights],
+            [weight.gradient() for weight in weights],
+            [entry.mean for entry in moments],
+            [entry.square for entry in moments],
+            [],
+            [entry.count for entry in moments],
+            fused=True,
+            grad_scale=divisor,
+            found_inf=stop,
+            amsgrad=False,
+            beta1=beta1,
+            beta2=beta2,
+            lr=lr,
+            weight_decay=decay,
+            eps=self.settings.eps,
+            maximize=False,
+        )
+
+
+def _squared_norm(tensors: list[Tensor], like: Tensor) -> Tensor:
+    if not (tensors := [tensor for tensor in tensors if tensor.numel()]):
+        return torch.zeros_like(like)
+    if like.is_cuda:
+        return torch.nn.utils.get_total_norm(tensors).double().square()
+    # Row by row: the CPU's fp32 norm of a large tensor is off by enough to depend on how it is sharded.
+    return torch.cat([torch.linalg.vector_norm(tensor, dim=-1).flatten() for tensor in tensors]).double().square().sum()

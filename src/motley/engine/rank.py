@@ -1,0 +1,56 @@
+"""One rank's share of the model, connected to the others and ready to run steps."""
+
+from motley.data.index import Index
+from motley.engine.collate import Collator
+from motley.engine.crossing import Crossing
+from motley.engine.encoding import Encoding
+from motley.engine.executor import Executor
+from motley.engine.job import Job
+from motley.engine.part import Part, Saved
+from motley.engine.stage import Stage
+from motley.engine.world import World
+from motley.parallel.mesh import Mesh, connect
+from motley.recipe.schema import LLM
+from motley.schedule.topology import split_layers
+
+
+class Rank:
+    def __init__(self, job: Job, world: World, saved: Saved = lambda name: None) -> None:
+        self.job, self.world = job, world
+        llm, topology, connector = job.assembly.llm, job.topology, world.connector()
+        meshes = self._connect()
+        crossings = {}
+        for name in topology.encoders:
+            group = connector.group([topology.exchange_ranks(name)], trades=True)
+            if world.rank in topology.exchange_ranks(name):
+                crossings[name] = Crossing(group, llm.width, world)
+
+        self.parts: dict[str, Part] = {}
+        for spec in job.assembly.parts().values():
+            if mesh := meshes[spec.module]:
+                stages = split_layers(llm.depth, job.recipe.llm.layout)
+                stage = {"layers": stages[mesh.seat.stage]} if spec.name == LLM else {}
+                self.parts[spec.name] = Part(spec, mesh, world, saved, **stage)
+
+        own_stages = {
+            part.mesh.seat.stage: Stage(part, llm.width, world) for name, part in self.parts.items() if name == LLM
+        }
+        encodings = {
+            name: Encoding(self.parts[f"{name}.encoder"], self.parts[f"{name}.projector"], settings.prefetch, world)
+            for name, settings in job.recipe.encoders.items()
+            if meshes[name]
+        }
+        self.executor = Executor(list(self.parts.values()), own_stages, encodings, crossings, world.device)
+
+    def _connect(self) -> dict[str, Mesh | None]:
+        meshes, recipe, connector = {}, self.job.recipe, self.world.connector()
+        for name, grid in self.job.topology.grids().items():
+            trains = recipe.modules()[name].train != "frozen"
+            sharded = grid.shards > 1 or (grid.replicate > 1 and trains)
+            tied = name == LLM and self.job.assembly.llm.config.get_text_config().tie_word_embeddings
+            meshes[name] = connect(grid, connector, sharded, whole_stage=name != LLM, tied=tied)
+        return meshes
+
+    def collator(self, index: Index, training: bool) -> Collator:
+        fewest_items = 2 if self.world.compiled else 1  # the compiler would build a program of its own for one
+        return Collator(index, self.job.planner(training), self.job.assembly.towers, self.world.rank, fewest_items)

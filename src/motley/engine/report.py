@@ -1,0 +1,45 @@
+"""Where a task says what it is doing."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+class Reporter:
+    """Plain lines. A reporter is copied to the first rank's process, so it must pickle until it is first used."""
+
+    def note(self, text: str) -> None:
+        print(text, flush=True)
+
+    def warn(self, text: str) -> None:
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+        for row in (header, *rows):
+            self.note("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+    def step(self, metrics: Mapping[str, Any], steps: int) -> None:
+        self.note(f"step {metrics['step']}/{steps}  {describe(metrics)}")
+
+    def finish(self) -> None:
+        """No more steps will come."""
+
+
+class Silent(Reporter):
+    def note(self, text: str) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        pass
+
+
+def describe(metrics: Mapping[str, Any]) -> str:
+    shown = {
+        "loss": "loss {:.4f}",
+        "grad_norm": "grad norm {:.3g}",
+        "lr": "lr {:.2e}",
+        "tokens_per_s": "{:,.0f} tokens/s",
+    }
+    shown |= {"eval_loss": "eval loss {:.4f}"}
+    return "  ".join(form.format(metrics[name]) for name, form in shown.items() if name in metrics)

@@ -1,0 +1,75 @@
+"""This rank's piece of a weight: its values, its gradient, and where it lies in the whole."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from motley.models.blueprint import Box, Shape
+from motley.parallel.groups import Group
+
+
+@dataclass(eq=False)
+class Weight:
+    name: str  # no layout changes it
+    shape: Shape  # of the whole
+    box: Box
+    parameter: nn.Parameter
+    in_model_files: bool  # so a checkpoint needs it only if it trains
+    speaks_for_copies: bool  # of the ranks that hold this piece, this one counts and saves it
+    partial_over: Group  # the ranks whose gradients for it are still to be summed after the backward pass
+
+    @property
+    def trains(self) -> bool:
+        return self.parameter.requires_grad
+
+    def value(self) -> Tensor:
+        """In fp32, if it trains."""
+        return _local(self.parameter.detach())
+
+    def gradient(self) -> Tensor:
+        """In fp32. A missing one is zero."""
+        if self.parameter.grad is None:
+            self.parameter.grad = torch.zeros_like(self.parameter)
+        return _local(self.parameter.grad)
+
+    def forget_gradient(self) -> None:
+        self.parameter.grad = None
+
+    def publish(self) -> None:
+        """Let the model see a changed value."""
+
+
+class ShadowedWeight(Weight):
+    """The model computes with a bf16 copy, made once a step, of an fp32 master. Under FSDP, gathering does the same."""
+
+    def shadow(self) -> "ShadowedWeight":
+        self._master = torch.empty_like(self.parameter, dtype=torch.float32)
+        self._sum: Tensor | None = None
+        self.parameter.register_post_accumulate_grad_hook(self._collect)
+        return self
+
+    def _collect(self, parameter: Tensor) -> None:
+        gradient, parameter.grad = cast(Tensor, parameter.grad), None
+        self._sum = gradient.float() if self._sum is None else self._sum.add_(gradient)
+
+    def value(self) -> Tensor:
+        return self._master
+
+    def gradient(self) -> Tensor:
+        if self._sum is None:
+            self._sum = torch.zeros_like(self._master)
+        return self._sum
+
+    def forget_gradient(self) -> None:
+        self._sum = None
+
+    def publish(self) -> None:
+        self.parameter.detach().copy_(self._master)
+
+
+@torch.no_grad()
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,1 @@
+"""Arithmetic with one signature, a plain PyTorch version and a GPU version."""

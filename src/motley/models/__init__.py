@@ -1,0 +1,1 @@
+"""The decoder and its families, encoders, projectors and LoRA: arithmetic and weight names, without ranks."""

@@ -1,0 +1,164 @@
+"""A recipe's whole model, described: every part's blueprint and how it trains. No weight is read here."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from motley.errors import MotleyError, divisors, either
+from motley.models import stock
+from motley.models.blueprint import Blueprint, Fill, Network, Shape, seed_for
+from motley.models.encoders import encoder_blueprint
+from motley.models.encoders.protocol import EncoderBlueprint
+from motley.models.fallback import FallbackBlueprint
+from motley.models.families import language_blueprint
+from motley.models.language import LanguageBlueprint
+from motley.models.linear import ADAPTERS, add_adapters, fresh_adapter
+from motley.models.projector import ProjectorBlueprint, new_projector, stored_projector
+from motley.models.source import Source, edited
+from motley.recipe import Encoder, Lora, Recipe
+from motley.recipe.schema import LLM, Training, key_of
+
+
+@dataclass(frozen=True)
+class PartSpec:
+    """The LLM, an encoder or a projector. Its name begins the names of its weights."""
+
+    name: str
+    module: str  # whose ranks it lives on
+    blueprint: Blueprint
+    train: Training
+    lr: float
+    seed: int
+    lora: Lora | None = None
+    recompute: bool = False
+
+    @property
+    def trains(self) -> bool:
+        return self.train != "frozen"
+
+    def skeleton(self, **stage: Any) -> Network:
+        """On the meta device, with adapters, and with gradients for exactly the weights that train."""
+        network = self.blueprint.build(**stage)
+        if self.lora:
+            add_adapters(network, self.lora)
+        for name, parameter in network.named_parameters():
+            chosen = self.train == "full" or name.endswith(ADAPTERS)
+            parameter.requires_grad_(chosen and not self.blueprint.unused(self.blueprint.stable_name(name)))
+        return network
+
+    def initial(self, name: str, shape: Shape) -> tuple[Fill, bool]:
+        """A weight's first values, and whether they come from the model's files."""
+        seed = seed_for(self.seed, f"{self.name}.{name}")
+        if name.endswith(ADAPTERS):
+            return fresh_adapter(name, shape, seed), False
+        stored = self.blueprint.pretrained(name, shape)
+        return stored or self.blueprint.fresh(name, shape, seed), stored is not None
+
+
+@dataclass(frozen=True)
+class Tower:
+    """An encoder with its projector."""
+
+    encoder: EncoderBlueprint
+    projector: ProjectorBlueprint
+
+    def rows(self, width: int, height: int) -> int:
+        """How many of the LLM's tokens an image of this size takes."""
+        rows, columns = self.encoder.patches(width, height)
+        return rows * columns // self.projector.merge**2
+
+
+@dataclass(frozen=True)
+class Assembly:
+    recipe: Recipe  # with hub revisions, and with what the models' files decided
+    llm: LanguageBlueprint
+    towers: dict[str, Tower]
+    warnings: tuple[str, ...]
+
+    def parts(self) -> dict[str, PartSpec]:
+        train, parts = self.recipe.train, []
+        for name, module in self.recipe.modules().items():
+            lr, lora = train.lr if module.lr is None else module.lr, module.lora if module.train == "lora" else None
+            part, blueprint = (name, self.llm) if name == LLM else (f"{name}.encoder", self.towers[name].encoder)
+            parts.append(
+                PartSpec(part, name, blueprint, module.train, lr, train.seed, lora, module.recompute != "none")
+            )
+            if isinstance(module, Encoder):
+                settings, projector = module.projector, self.towers[name].projector
+                lr = train.lr if settings.lr is None else settings.lr
+                parts.append(PartSpec(f"{name}.projector", name, projector, settings.train, lr, train.seed))
+        return {part.name: part for part in parts}
+
+    def check_weights(self) -> None:
+        """Fetch the weights, and see from their headers that each is there in the right shape."""
+        for part in self.parts().values():
+            network = part.skeleton()
+            for name, parameter in network.named_parameters():
+                part.initial(part.blueprint.stable_name(name), tuple(parameter.shape))
+            if part.trains and not any(parameter.requires_grad for parameter in network.parameters()):
+                raise MotleyError(f"{key_of(part.module)}.train: LoRA finds no linear layer in it; use full or frozen")
+
+
+def assemble(recipe: Recipe) -> Assembly:
+    warnings: list[str] = []
+    source = Source.find(LLM, recipe.llm.model or "", recipe.llm.revision)
+    llm = _language(source, recipe, warnings)
+    encoders = dict(recipe.encoders)
+    if not encoders and source.config.model_type in stock.STOCK_TYPES:
+        encoders["image"] = Encoder(init=recipe.llm.init)
+
+    towers = {}
+    for name, settings in encoders.items():
+        key = key_of(name)
+        if settings.model is None and not hasattr(source.config, "vision_config"):
+            raise MotleyError(f"{key}.model: is required, since llm.model has no vision tower of its own")
+        if settings.model is None:
+            settings = replace(settings, model=recipe.llm.model, revision=settings.revision or source.revision)
+        own = Source.find(key, settings.model or "", settings.revision)
+        encoder = encoder_blueprint(own, settings)
+        towers[name] = Tower(encoder, _projector(key, settings, encoder, llm.width, warnings))
+        encoders[name] = replace(settings, revision=own.revision)
+
+    resolved = replace(recipe, encoders=encoders, llm=replace(recipe.llm, revision=source.revision))
+    if llm.longest is not None and recipe.data.max_length > llm.longest:
+        warnings.append(f"data.max_length is lowered to {llm.longest}, the most positions that {source.name} has")
+        resolved = replace(resolved, data=replace(recipe.data, max_length=llm.longest))
+    return Assembly(resolved, llm, towers, tuple(warnings))
+
+
+def _language(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBlueprint:
+    config, changes = source.config, recipe.llm.config
+    if config.model_type in stock.STOCK_TYPES:
+        config, changes = config.text_config, {"tie_word_embeddings": config.tie_word_embeddings, **changes}
+    llm = language_blueprint(source, edited(config, changes, LLM), recipe.llm.init == "pretrained")
+    if isinstance(llm, FallbackBlueprint):
+        warnings.append(
+            f"{config.model_type} is not one of Motley's families, so it trains through transformers: "
+            "in padded batches, uncompiled, and with dp only"
+        )
+        if recipe.llm.balance_loss:
+            raise MotleyError(f"llm.balance_loss: is not supported for {config.model_type}; leave it out")
+    elif recipe.llm.balance_loss:
+        warnings.append(f"llm.balance_loss has no effect: {source.name} has no experts")
+    return llm
+
+
+def _projector(
+    key: str, settings: Encoder, encoder: EncoderBlueprint, width: int, warnings: list[str]
+) -> ProjectorBlueprint:
+    """The one in the encoder's files where it fits, else a new one."""
+    asked, projector = settings.projector, stored_projector(encoder)
+    if projector is not None:
+        wanted = (encoder.width, asked.width or projector.inner, width, asked.merge or projector.merge)
+        if wanted != (projector.inputs, projector.inner, projector.outputs, projector.merge):
+            warnings.append(f"{key}.projector starts anew: the one in {encoder.source.name} has other sizes")
+            projector = None
+        elif settings.init == "random":
+            projector = replace(projector, source=None)
+    projector = projector or new_projector(asked, encoder, width)
+    rows, columns = encoder.patches(1, 1)
+    if rows % projector.merge or columns % projector.merge:
+        raise MotleyError(
+            f"{key}.projector.merge: {projector.merge} does not divide the encoder's {rows} × {columns} patches; "
+            f"use {either(divisors(rows))}, or change {key}.image_size"
+        )
+    return projector

@@ -1,0 +1,90 @@
+"""The one packed decoder, whole or as a pipeline stage."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from motley.kernels.loss import head_loss
+from motley.models.blocks import BlockShape, Context, Layer, RmsNorm
+from motley.models.cache import Cache
+from motley.models.inputs import PackInputs, with_features
+from motley.models.language import LanguageModel
+from motley.models.linear import blank
+from motley.models.rotary import Rotary
+from motley.models.seams import Seams
+
+
+@dataclass(frozen=True)
+class Architecture:
+    width: int
+    vocabulary: int
+    tied: bool
+    norm_eps: float
+    padding: int | None  # as in transformers, looking this token up gives its row no gradient
+    layers: tuple[tuple[BlockShape, ...], ...]
+
+
+class Decoder(LanguageModel):
+    def __init__(self, architecture: Architecture, rotary: Rotary, layers: range) -> None:
+        super().__init__()
+        self.architecture, self.rotary, self.seams = architecture, rotary, Seams()
+        self.first, self.last = layers.start == 0, layers.stop == len(architecture.layers)
+        width, eps = architecture.width, architecture.norm_eps
+        if self.first or (self.last and architecture.tied):
+            self.embed = blank(architecture.vocabulary, width)
+        self.layers = nn.ModuleDict({str(at): Layer(architecture.layers[at], width, eps) for at in layers})
+        if self.last:
+            self.norm = RmsNorm(width, eps)
+        if self.last and not architecture.tied:
+            self.head = blank(architecture.vocabulary, width)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.layers.values())
+
+    def forward(self, inputs: Tensor, pack: PackInputs) -> Tensor:
+        hidden = self._hidden(inputs, pack)
+        if not self.last:
+            return hidden
+        assert pack.targets is not None
+        head, seams, targets = self._head(), self.seams, pack.targets
+        supervised = self.norm(seams.gather(hidden).index_select(0, targets.rows))
+        widest = seams.widest_vocabulary(len(head))
+        return head_loss(supervised, head, seams.own_targets(targets.ids), targets.scale, seams.combine_logits, widest)
+
+    def _head(self) -> Tensor:
+        return self.embed if self.architecture.tied else self.head
+
+    def _hidden(self, hidden: Tensor, pack: PackInputs, cache: Cache | None = None) -> Tensor:
+        if self.first:
+            hidden = with_features(self.seams.look_up(hidden, self.embed, self.architecture.padding), pack.features)
+        angles = self.rotary.angles(pack.positions, pack.document_lengths)
+        context = Context(pack.documents, pack.positions, angles, cache)
+        for layer in self.layers.values():
+            hidden = layer(hidden, context)
+        return hidden
+
+    def logits(self, ids: Tensor, pack: PackInputs) -> Tensor:
+        return self.norm(self._hidden(ids, pack)) @ self._head().T
+
+    @torch.no_grad()
+    def generate(self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]) -> list[list[int]]:
+        lengths = np.array(pack.documents.lengths)
+        cache = Cache(lengths.tolist(), limit, ids.device)
+        hidden = self._hidden(ids, pack, cache)[pack.documents.starts[1:].long() - 1]
+        answers: list[list[int]] = [[] for _ in lengths]
+        going = set(range(len(lengths)))
+        for count in range(1, limit + 1):
+            chosen = (self.norm(hidden) @ self._head().T).argmax(dim=-1)
+            for document, token in enumerate(chosen.tolist()):
+                if token in stop:
+                    going.discard(document)
+                elif document in going:
+                    answers[document].append(token)
+            if not going or count == limit:
+                break
+            positions = torch.as_tensor(lengths + count - 1, device=ids.device)
+            hidden = self._hidden(chosen, PackInputs(pack.documents, positions, lengths + count), cache)
+        return answers

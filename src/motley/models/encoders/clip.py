@@ -1,0 +1,9 @@
+"""CLIP's vision tower: SigLIP's layers, with a class token and a norm before them."""
+
+from dataclasses import replace
+
+from motley.models.encoders import siglip
+
+FAMILY = replace(
+    siglip.FAMILY, processor="CLIPImageProcessorPil", class_tokens=1, before_layers="pre_layrnorm", fixed=()
+)

@@ -1,0 +1,26 @@
+"""The original vision transformer."""
+
+from motley.models.encoders.vision import VisionFamily
+
+ATTENTION_NAMES = (
+    (r"attention\.q_proj", "attention.attention.query"),
+    (r"attention\.k_proj", "attention.attention.key"),
+    (r"attention\.v_proj", "attention.attention.value"),
+    (r"attention\.o_proj", "attention.output.dense"),
+)
+
+FAMILY = VisionFamily(
+    processor="ViTImageProcessorPil",
+    anchor="embeddings.cls_token",
+    class_tokens=1,
+    unused=r"(layernorm|pooler)\.",
+    by_outputs=r"\.(query|key|value|intermediate\.dense)$",
+    by_inputs=r"\.output\.dense$",
+    positions="embeddings.position_embeddings",
+    names=(
+        (r"^layers\.", "encoder.layer."),
+        *ATTENTION_NAMES,
+        (r"mlp\.fc1", "intermediate.dense"),
+        (r"mlp\.fc2", "output.dense"),
+    ),
+)

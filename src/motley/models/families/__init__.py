@@ -1,0 +1,22 @@
+"""Language models by transformers' `model_type`. A family maps a config and weight names to the one decoder."""
+
+from transformers import PreTrainedConfig
+
+from motley.models.fallback import FallbackBlueprint
+from motley.models.families import llama, mistral, qwen2, qwen3
+from motley.models.families.family import DecoderBlueprint, Family
+from motley.models.language import LanguageBlueprint
+from motley.models.source import Source
+
+FAMILIES: dict[str, Family] = {
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+}
+
+
+def language_blueprint(source: Source, config: PreTrainedConfig, pretrained: bool) -> LanguageBlueprint:
+    if config.model_type in FAMILIES:
+        return DecoderBlueprint(FAMILIES[config.model_type], source, config, pretrained)
+    return FallbackBlueprint(source, config, pretrained)

@@ -1,0 +1,39 @@
+"""A pack on the device, as a language model takes it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from motley.kernels.documents import Documents
+
+
+@dataclass(frozen=True)
+class Features:
+    positions: Tensor  # [rows], in this rank's slice of the pack
+    rows: Tensor  # [rows, width]
+
+
+@dataclass(frozen=True)
+class Targets:
+    rows: Tensor  # [supervised], of the tokens that predict them
+    ids: Tensor  # [supervised]
+    scale: float  # one over the supervised tokens of the whole step
+
+
+@dataclass(frozen=True)
+class PackInputs:
+    """Under context parallelism `documents` describes the whole pack, and the rest this rank's part of it."""
+
+    documents: Documents
+    positions: Tensor  # [tokens], within the document
+    document_lengths: np.ndarray  # [tokens], on the host
+    features: tuple[Features, ...] = ()
+    targets: Targets | None = None
+
+
+def with_features(embedded: Tensor, features: tuple[Features, ...]) -> Tensor:
+    """Features enter by position. The result requires a gradient in every pack, so all ranks build one graph."""
+    for entry in features:
+        embedded = embedded.index_copy(0, entry.positions, entry.rows)
+    return embedded if embedded.requires_grad else embedded.requires_grad_()

@@ -1,0 +1,47 @@
+"""What the engine asks of a language model, be it Motley's decoder or one of transformers'."""
+
+from abc import abstractmethod
+from collections.abc import Collection
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from motley.models.blueprint import Blueprint, Network
+from motley.models.inputs import PackInputs
+from motley.models.source import Source
+from motley.schedule.packs import Packing
+
+
+class LanguageModel(Network):
+    @abstractmethod
+    def forward(self, inputs: Tensor, pack: PackInputs) -> Tensor:
+        """Token ids in (or, past the first stage, hidden states); the pack's loss out (or hidden states)."""
+
+    @abstractmethod
+    def logits(self, ids: Tensor, pack: PackInputs) -> Tensor:
+        """[tokens, vocabulary]."""
+
+    @abstractmethod
+    def generate(self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]) -> list[list[int]]:
+        """Each document's greedy continuation of at most `limit` tokens, without the token that stopped it."""
+
+
+class LanguageBlueprint(Blueprint):
+    source: Source
+    config: PreTrainedConfig
+    width: int
+    vocabulary: int
+    depth: int
+    longest: int | None = None  # the most positions that the model has weights for
+    body: str = "model."  # what the stored keys of all but the head begin with
+
+    @abstractmethod
+    def build(self, layers: range | None = None) -> LanguageModel:
+        """The whole model, or the pipeline stage with these layers."""
+
+    @abstractmethod
+    def packing(self, micro_tokens: int) -> Packing: ...
+
+    @abstractmethod
+    def vocabulary_keys(self) -> set[str]:
+        """The stored keys of the weights that have a row for each token."""

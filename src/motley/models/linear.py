@@ -1,0 +1,84 @@
+"""A linear layer that can carry a LoRA adapter and be split over ranks."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from motley.models.blueprint import Fill, Network, Shape, constant, normal
+from motley.models.seams import Seams
+from motley.recipe import Lora
+
+ADAPTERS = ("lora_a", "lora_b")
+
+
+class Linear(nn.Module):
+    lora_a: nn.Parameter | None  # [rank, inputs]
+    lora_b: nn.Parameter | None  # [outputs, rank]
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, transposed: bool = False) -> None:
+        super().__init__()
+        self.weight, self.bias, self.transposed = weight, bias, transposed
+        for name in ADAPTERS:
+            self.register_parameter(name, None)
+        self.lora_scale = 0.0
+        self.adds_bias = True  # where partial results are summed, one rank alone adds it
+        self.seams = Seams()
+
+    @staticmethod
+    def sized(inputs: int, outputs: int, bias: bool) -> "Linear":
+        return Linear(blank(outputs, inputs), blank(outputs) if bias else None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A factor of zero keeps the bias in the graph, which must be the same on all ranks.
+        bias = self.bias if self.bias is None or self.adds_bias else self.bias * 0
+        y = F.linear(x, self.weight.T if self.transposed else self.weight, bias)
+        if self.lora_a is not None and self.lora_b is not None:
+            y = y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
+        return self.seams.scatter(y)
+
+
+def blank(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, device="meta"))
+
+
+def side_by_side(x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
+    """Several projections of one input; when compiled, as one matmul, since narrow ones leave a GPU idle."""
+    if not torch.compiler.is_compiling() or linears[0].lora_a is not None:
+        return tuple(linear(x) for linear in linears)
+    biases = [linear.bias for linear in linears if linear.bias is not None]
+    joined = F.linear(x, torch.cat([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
+    return joined.split([linear.weight.shape[0] for linear in linears], dim=-1)
+
+
+def adopt_linears(block: nn.Module) -> dict[str, Linear]:
+    """Put a `Linear` in place of each of transformers' own in `block`, under the same names. Returns them all."""
+    for name, module in list(block.named_modules()):
+        if type(module) in (nn.Linear, Conv1D):
+            block.set_submodule(name, Linear(module.weight, module.bias, type(module) is Conv1D))  # type: ignore
+    return {name: module for name, module in block.named_modules() if isinstance(module, Linear)}
+
+
+def add_adapters(network: Network, lora: Lora) -> None:
+    """LoRA on every linear layer of every block."""
+    for block in network.blocks():
+        for linear in adopt_linears(block).values():
+            outputs, inputs = linear.weight.shape[:: -1 if linear.transposed else 1]
+            linear.lora_a, linear.lora_b = blank(lora.rank, inputs), blank(outputs, lora.rank)
+            linear.lora_scale = lora.alpha / lora.rank
+
+
+def fresh_adapter(name: str, shape: Shape, seed: int) -> Fill:
+    """B starts at zero, so the model starts as it was; A has the variance of torch's default for linear layers."""
+    return normal(shape, 1 / math.sqrt(3 * shape[1]), seed) if name.endswith("lora_a") else constant(0.0)
+
+
+@torch.no_grad()
+def merged_weight(linear: Linear) -> Tensor:
+    """The plain weight that computes the same as this one with its adapter."""
+    if linear.lora_a is None or linear.lora_b is None:
+        return linear.weight
+    change = linear.lora_scale * linear.lora_b @ linear.lora_a
+    return linear.weight + (change.T if linear.transposed else change)

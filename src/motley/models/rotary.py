@@ -1,0 +1,42 @@
+"""Rotary position embedding, with transformers' scalings."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from motley.kernels.documents import put
+
+Angles = tuple[Tensor, Tensor]  # cosines and sines, [tokens, 1, head_dim / 2] in fp32
+BY_LENGTH = ("dynamic", "longrope")
+
+
+class Rotary:
+    def __init__(self, config: PreTrainedConfig, head_dim: int) -> None:
+        self.config, self.head_dim = config, head_dim
+        self.kind = config.rope_parameters["rope_type"]
+        self.base, self.gain = self._frequencies(None)
+
+    def _frequencies(self, length: int | None) -> tuple[Tensor, float]:
+        if self.kind != "default":
+            return ROPE_INIT_FUNCTIONS[self.kind](self.config, torch.device("cpu"), seq_len=length)
+        exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim
+        return 1.0 / self.config.rope_parameters["rope_theta"] ** exponents, 1.0
+
+    def angles(self, positions: Tensor, document_lengths: np.ndarray) -> Angles:
+        """Both arguments are [tokens]. Scalings that depend on length go by each document's own, not the pack's."""
+        if self.kind in BY_LENGTH:
+            lengths, which = np.unique(document_lengths, return_inverse=True)
+            table = torch.stack([self._frequencies(length)[0] for length in lengths.tolist()])
+            frequencies = put(table, positions.device)[put(which, positions.device)]
+        else:
+            frequencies = put(self.base, positions.device)
+        turns = (positions[:, None].float() * frequencies)[:, None]
+        return turns.cos() * self.gain, turns.sin() * self.gain
+
+
+def rotate(x: Tensor, angles: Angles) -> Tensor:
+    """`x` is [tokens, heads, head_dim]."""
+    (first, second), (cos, sin) = x.float().chunk(2, dim=-1), angles
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)

@@ -1,0 +1,135 @@
+"""A model's files: a folder, or a snapshot of the Hugging Face hub."""
+
+import json
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError
+from huggingface_hub.utils import disable_progress_bars
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+from motley.errors import MotleyError, first_line, nearest
+
+DESCRIPTIONS = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
+WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors-*.safetensors"]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+
+    def read(self, box: tuple[slice, ...]) -> Tensor:
+        with safe_open(self.file, "pt") as file:
+            return file.get_slice(self.key)[box] if self.shape else file.get_tensor(self.key)
+
+
+@dataclass(frozen=True)
+class Source:
+    key: str  # of the recipe, for messages
+    name: str
+    folder: Path
+    revision: str | None  # the hub's commit
+
+    @staticmethod
+    def find(key: str, name: str, revision: str | None) -> "Source":
+        """Locate a model, and fetch all but its weights."""
+        if Path(name).is_absolute():
+            if not Path(name).is_dir():
+                raise MotleyError(f"{key}.model: there is no folder {name}")
+            if revision is not None:
+                raise MotleyError(f"{key}.revision: is for hub models, but {name} is a folder")
+            return Source(key, name, Path(name), None)
+        folder = _download(key, name, revision, DESCRIPTIONS)
+        return Source(key, name, folder, folder.name)
+
+    def error(self, problem: str) -> MotleyError:
+        return MotleyError(f"{self.key}.model: {self.name} {problem}")
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        try:
+            values = json.loads((self.folder / "config.json").read_text(encoding="utf-8-sig"))
+            if values.get("model_type") not in CONFIG_MAPPING:
+                raise self.error(
+                    f"is of type {values.get('model_type')!r}, which this version of transformers does not have; "
+                    "code that comes with a model is never run"
+                )
+            if values.get("quantization_config"):
+                raise self.error("is quantized; train from its unquantized weights")
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except FileNotFoundError:
+            raise self.error("has no config.json") from None
+        except MotleyError:
+            raise
+        except Exception as error:  # config classes validate with exceptions of their own
+            raise self.error(f"has an unreadable config.json: {first_line(error)}") from None
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """The weights by key, fetched if need be. Only headers are read."""
+        if self.revision is not None:
+            _download(self.key, self.name, self.revision, WEIGHTS)
+        index = self.folder / "model.safetensors.index.json"
+        if index.exists() and not (self.folder / WEIGHTS[0]).exists():
+            names = sorted(set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()))
+        elif (self.folder / WEIGHTS[0]).exists():
+            names = WEIGHTS[:1]
+        else:
+            raise self.error(
+                "has no model.safetensors (pickled .bin weights are never loaded); "
+                f"convert them, or set {self.key}.init to random"
+            )
+        tensors = {}
+        for name in names:
+            try:
+                with safe_open(self.folder / name, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118
+                        tensors[key] = StoredTensor(self.folder / name, key, tuple(file.get_slice(key).get_shape()))
+            except (OSError, SafetensorError) as error:
+                raise self.error(f"has a missing or damaged {name}: {first_line(error)}") from None
+        return tensors
+
+    def under(self, anchor: str) -> dict[str, StoredTensor]:
+        """The tensors that share the prefix of the key ending in `anchor`, by their keys without it."""
+        prefixes = [key.removesuffix(anchor) for key in self.tensors if f".{key}".endswith(f".{anchor}")]
+        if not prefixes:
+            raise self.error(f"lacks the weight {anchor}")
+        prefix = min(prefixes, key=len)
+        return {key.removeprefix(prefix): tensor for key, tensor in self.tensors.items() if key.startswith(prefix)}
+
+
+def edited(config: PreTrainedConfig, changes: Mapping[str, Any], key: str) -> PreTrainedConfig:
+    """A config with the recipe's `config` entries in place of its own."""
+    values = config.to_dict()
+    for name in changes:
+        if name not in values:
+            hint = f"; did you mean {close}?" if (close := nearest(name, values)) else ""
+            raise MotleyError(f"{key}.config.{name}: {type(config).__name__} has no such field{hint}")
+    if "num_hidden_layers" in changes and (kinds := values.get("layer_types")):
+        values["layer_types"] = (kinds * changes["num_hidden_layers"])[: changes["num_hidden_layers"]]
+    try:
+        return type(config).from_dict({**values, **changes})
+    except Exception as error:
+        raise MotleyError(f"{key}.config: {' '.join(str(error).split())}") from None
+
+
+def _download(key: str, name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        with nullcontext() if patterns == WEIGHTS else disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except GatedRepoError:
+        cause = "it is gated: accept its terms on the hub, then run `hf auth login`"
+    except HFValidationError:
+        cause = "it is not of the form owner/name"
+    except Exception as error:  # the client lets its transport's own exceptions through
+        cause = f"check the name{', the revision' if revision else ''} and the connection ({first_line(error)})"
+    raise MotleyError(f"{key}.model: {name} is no folder, and could not be had from the Hugging Face hub: {cause}")

@@ -1,0 +1,76 @@
+"""Groups of ranks, and what they do together."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass
+class InFlight:
+    """Rows on their way here. Whoever needs them first waits for them."""
+
+    rows: Tensor
+    work: dist.Work | None = None
+    outgoing: Tensor | None = None  # must outlive the send
+
+    def wait(self) -> Tensor:
+        if self.work is not None:
+            self.work.wait()
+        self.work = self.outgoing = None
+        return self.rows
+
+
+@dataclass(frozen=True)
+class Group:
+    ranks: tuple[int, ...]
+    index: int  # of this rank among them
+    handle: dist.ProcessGroup | None = None  # None where a rank is alone
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def sum_(self, tensors: Sequence[Tensor]) -> None:
+        """Sum contiguous tensors of one dtype in place, with one message."""
+        if self.size == 1 or not tensors:
+            return
+        flat = tensors[0] if len(tensors) == 1 else torch.cat([tensor.flatten() for tensor in tensors])
+        dist.all_reduce(flat, group=self.handle)
+        if len(tensors) > 1:
+            for tensor, piece in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+                tensor.copy_(piece.view_as(tensor))
+
+    def trade(self, outgoing: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> InFlight:
+        """Start to send each member its run of rows, and to receive a run from each."""
+        if self.size == 1:
+            return InFlight(outgoing)
+        outgoing, rows = outgoing.contiguous(), outgoing.new_empty((sum(receive_counts), *outgoing.shape[1:]))
+        work = dist.all_to_all_single(rows, outgoing, list(receive_counts), list(send_counts), self.handle, True)
+        return InFlight(rows, work, outgoing)
+
+
+@dataclass(frozen=True)
+class Connector:
+    """Makes groups. Every rank must ask for every group, in the same order, also for those that it is not in."""
+
+    rank: int
+    device: torch.device
+    timeout: timedelta
+
+    def group(self, partition: Iterable[Iterable[int]], trades: bool = False, even_alone: bool = False) -> Group:
+        """A group for each of these disjoint sets of ascending ranks. Returns this rank's, or it alone."""
+        mine = Group((self.rank,), 0)
+        for ranks in (tuple(map(int, members)) for members in partition):
+            handle = dist.new_group(list(ranks), self.timeout) if len(ranks) > 1 or even_alone else None
+            if self.rank in ranks:
+                mine = Group(ranks, ranks.index(self.rank), handle)
+        # NCCL connects at first use and blocks while it does, which is safe only here, where all go in one order.
+        probe, ones = torch.zeros(mine.size, device=self.device), [1] * mine.size
+        mine.sum_([probe])
+        if trades:
+            mine.trade(probe, ones, ones).wait()
+        return mine

@@ -1,0 +1,55 @@
+"""Which splits a model allows, and carrying them out."""
+
+from motley.errors import MotleyError, divisors, either
+from motley.models.assembly import Assembly
+from motley.models.blocks import AttentionShape
+from motley.models.blueprint import Blueprint, Network
+from motley.models.decoder import Decoder
+from motley.models.encoders.vision import VisionBlueprint, VisionTower
+from motley.models.families.family import DecoderBlueprint
+from motley.parallel.decoder import shard_decoder
+from motley.parallel.mesh import Mesh
+from motley.parallel.splits import Cuts
+from motley.parallel.vision import shard_tower
+from motley.recipe.schema import key_of
+from motley.schedule.topology import Topology, split_layers
+
+
+def check_layouts(assembly: Assembly, topology: Topology) -> None:
+    """Refuse the sizes that these models cannot be split by."""
+    llm, grid = assembly.llm, topology.llm
+    if isinstance(llm, DecoderBlueprint):
+        blocks = (block for layer in llm.architecture.layers for block in layer)
+        for heads in {block.heads for block in blocks if isinstance(block, AttentionShape)}:
+            if heads % grid.tp:
+                raise MotleyError(f"llm.layout.tp: {_no_divisor(grid.tp, heads)}")
+            if heads % grid.slices:
+                on_each = f" on each of tp {grid.tp} ranks" if grid.tp > 1 else ""
+                raise MotleyError(f"llm.layout.cp: {_no_divisor(grid.cp, heads // grid.tp, on_each)}")
+    elif size := next((size for size in ("tp", "cp", "pp") if getattr(grid, size) > 1), None):
+        raise MotleyError(
+            f"llm.layout.{size}: {llm.config.model_type} trains through transformers, which takes dp and replicate "
+            "only; leave it at 1"
+        )
+    split_layers(llm.depth, assembly.recipe.llm.layout)
+
+    for name, tower in assembly.towers.items():
+        if (tp := topology.encoders[name].tp) == 1:
+            continue
+        if not isinstance(tower.encoder, VisionBlueprint):
+            raise MotleyError(f"{key_of(name)}.layout.tp: this kind of encoder cannot be split; leave it at 1")
+        if tower.encoder.heads % tp:
+            raise MotleyError(f"{key_of(name)}.layout.tp: {_no_divisor(tp, tower.encoder.heads)}")
+
+
+def _no_divisor(size: int, heads: int, where: str = "") -> str:
+    return f"{size} does not divide the model's {heads} attention heads{where}; use {either(divisors(heads))}"
+
+
+def split(network: Network, blueprint: Blueprint, mesh: Mesh) -> Cuts:
+    """Apply tensor and context parallelism to a network on the meta device."""
+    if isinstance(network, Decoder) and mesh.grid.slices > 1:
+        return shard_decoder(network, mesh)
+    if isinstance(network, VisionTower) and isinstance(blueprint, VisionBlueprint) and mesh.tp.size > 1:
+        return shard_tower(network, blueprint, mesh.tp)
+    return {}

@@ -1,0 +1,36 @@
+"""Tensor parallelism for the vision families. Every rank of the group holds all rows between blocks."""
+
+import re
+
+from torch import Tensor
+
+from motley.models.encoders.vision import VisionBlueprint, VisionTower
+from motley.models.linear import adopt_linears
+from motley.models.seams import Seams
+from motley.parallel import collectives
+from motley.parallel.groups import Group
+from motley.parallel.splits import Cuts, by_inputs, by_outputs
+
+
+class SummingSeams(Seams):
+    def __init__(self, group: Group) -> None:
+        self.group, self.name = group, collectives.name_of(group)
+
+    def scatter(self, partial: Tensor) -> Tensor:
+        return collectives.all_reduce(partial, self.name)
+
+
+def shard_tower(tower: VisionTower, blueprint: VisionBlueprint, group: Group) -> Cuts:
+    cuts: Cuts = {}
+    seams, family = SummingSeams(group), blueprint.family
+    for layer in tower.blocks():
+        for name, linear in adopt_linears(layer).items():
+            if re.search(family.by_outputs, stable := f".{blueprint.stable_name(name)}"):
+                cuts |= by_outputs(linear, group)
+            elif re.search(family.by_inputs, stable):
+                cuts |= by_inputs(linear, group, seams)
+        for module in layer.modules():
+            if "all_head_size" in vars(module):  # attention that does not read its head count off its projections
+                for field in ("all_head_size", "num_attention_heads"):
+                    setattr(module, field, getattr(module, field) // group.size)
+    return cuts

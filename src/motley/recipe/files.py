@@ -1,0 +1,120 @@
+"""Recipes on disk, and overrides from the command line."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from motley.errors import MotleyError
+from motley.recipe import rules
+from motley.recipe.parse import BadKey, Parser
+from motley.recipe.ranks import format_ranks
+from motley.recipe.schema import RIVALS, Recipe
+
+RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
+MAX_RECIPE_BYTES = 2**20
+
+
+def load(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
+    """A checked recipe with absolute paths, from a YAML file, a dictionary or a `Recipe`.
+
+    Paths in a file are relative to it; all others, those in overrides too, to the working directory.
+    """
+    if isinstance(recipe, Recipe | Mapping):
+        file, values = None, as_plain(recipe) if isinstance(recipe, Recipe) else copy.deepcopy(dict(recipe))
+    else:
+        file = Path(recipe)
+        values = _read(file)
+    overridden = [_override(values, text) for text in overrides]
+
+    def from_file(key: str) -> bool:
+        return not any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in overridden)
+
+    try:
+        parser = Parser(lambda key: file.absolute().parent if file and from_file(key) else Path.cwd())
+        parsed: Recipe = parser.value(Recipe, values, "")
+        rules.check(parsed)
+    except BadKey as error:
+        raise MotleyError(f"{file}: {error}" if file and from_file(error.key) else str(error)) from None
+    return parsed
+
+
+def as_plain(recipe: Recipe) -> dict[str, Any]:
+    """The dictionary that `load` turns back into this recipe."""
+
+    def section(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        plain = {key: list(value) if isinstance(value, tuple) else value for key, value in pairs if value is not None}
+        if len(plain.get("ranks", ())) > 1:
+            plain["ranks"] = format_ranks(plain["ranks"])
+        return plain
+
+    return asdict(recipe, dict_factory=section)
+
+
+def save(recipe: Recipe, file: Path) -> None:
+    draft = file.with_name(f".{file.name}.draft")
+    draft.write_text(yaml.safe_dump(as_plain(recipe), sort_keys=False, allow_unicode=True), encoding="utf-8")
+    draft.replace(file)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"the key {key.value} is repeated", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(MAX_RECIPE_BYTES + 1)
+        if len(content) > MAX_RECIPE_BYTES:
+            raise MotleyError(f"{file}: over 1 MiB, which is too large for a recipe")
+        values = yaml.load(content, _Loader)
+    except FileNotFoundError:
+        raise MotleyError(f"{file}: no such recipe; `motley init` writes one") from None
+    except OSError as error:
+        raise MotleyError(f"{file}: cannot read the recipe: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise MotleyError(f"{file}{place}: invalid YAML: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise MotleyError(f"{file}, byte {error.position}: {error.reason}; save the recipe as UTF-8") from None
+    except (RecursionError, ValueError) as error:
+        raise MotleyError(f"{file}: invalid YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise MotleyError(f"{file}: a recipe is `key: value` pairs with at least llm.model and data.train")
+    return values
+
+
+def _override(values: dict[str, Any], text: str) -> str:
+    """Apply `key.path=value`, and return the key."""
+    key, equals, written = (piece.strip() for piece in text.partition("="))
+    if not equals or not key:
+        raise MotleyError(f"{text!r}: an override is written key.path=value, as in train.lr=1e-4")
+    try:
+        value = yaml.load(written, _Loader)
+    except (yaml.YAMLError, ValueError):
+        value = written  # such as a glob that starts with *
+    *parents, last = key.split(".")
+    section = values
+    for parent in parents:
+        if not isinstance(section.get(parent), Mapping | None):
+            raise MotleyError(f"{key}: {parent} holds a value, not further keys")
+        section[parent] = section = dict(section.get(parent) or {})  # a copy, as YAML's anchors share sections
+    for pair in RIVALS:
+        if parents == ["train"] and last in pair and value is not None:
+            section.update(dict.fromkeys(pair))
+    section[last] = value
+    return key

@@ -1,0 +1,1 @@
+"""A step as plain data: packs, placement, routes and actions, worked out from sizes alone."""

@@ -1,0 +1,1 @@
+"""What a user asks for. Each module holds the function of its name."""

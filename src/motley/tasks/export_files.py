@@ -1,0 +1,166 @@
+"""Writing weights, configs and processors as transformers reads them."""
+
+import copy
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import cast
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import GenerationConfig, LlavaProcessor, PreTrainedConfig, PreTrainedTokenizerBase
+
+from motley.data.chat import Chat
+from motley.engine.part import Part
+from motley.engine.pieces import in_files
+from motley.models import stock
+from motley.models.assembly import Assembly, Tower
+from motley.models.encoders.vision import VisionBlueprint
+from motley.models.linear import ADAPTERS, Linear, merged_weight
+from motley.recipe.schema import LLM
+
+Tensors = Iterator[tuple[str, Tensor]]
+
+
+def stored_tensors(part: Part) -> Tensors:
+    """A whole part's weights under transformers' keys, with LoRA merged."""
+    blueprint, rows = part.spec.blueprint, dict[str, dict[int, str]]()
+    for name, parameter in part.network.named_parameters():
+        if not name.endswith(ADAPTERS):
+            key, row = blueprint.stored(blueprint.stable_name(name), tuple(parameter.shape))
+            rows.setdefault(key, {})[row] = name
+
+    def value(name: str) -> Tensor:
+        path, _, attribute = name.rpartition(".")
+        owner = part.network.get_submodule(path)
+        return (
+            merged_weight(owner) if isinstance(owner, Linear) and attribute == "weight" else getattr(owner, attribute)
+        )
+
+    for key, names in rows.items():
+        pieces = [value(names[row]) for row in sorted(names)]
+        yield key, pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    shards, size = [], 0
+    for batch in in_files(tensors):
+        save_file(batch, folder / str(len(shards)), {"format": "pt"})
+        shards.append(list(batch))
+        size += sum(tensor.nbytes for tensor in batch.values())
+    if len(shards) == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    places = {}
+    for number, keys in enumerate(shards):
+        file = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(shards):05}.safetensors")
+        places |= dict.fromkeys(keys, file.name)
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def write_language_model(folder: Path, assembly: Assembly, parts: dict[str, Part], chat: Chat) -> None:
+    write_weights(folder, stored_tensors(parts[LLM]))
+    config = _in_fp32(assembly.llm.config)
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    config.save_pretrained(folder)
+    _tokenizer(chat).save_pretrained(folder)
+    _generation(chat).save_pretrained(folder)
+
+
+def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, Part]) -> None:
+    for part in ("encoder", "projector"):
+        write_weights(folder / part, stored_tensors(parts[f"{name}.{part}"]))
+    described = {f.name: getattr(tower.projector, f.name) for f in fields(tower.projector) if f.name != "source"}
+    if isinstance(encoder := tower.encoder, VisionBlueprint):
+        config = _in_fp32(encoder.config)
+        config.architectures = [transformers.MODEL_MAPPING[type(config)].__name__]
+        config.save_pretrained(folder / "encoder")
+        encoder.pixels.processor.save_pretrained(folder / "encoder")
+        described |= {"hidden_states": encoder.taps, "dropped_tokens": encoder.dropped}
+    (folder / "projector" / "config.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
+
+
+def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, Part], chat: Chat) -> None:
+    ((name, tower),) = assembly.towers.items()
+    llm, encoder, tokenizer = assembly.llm, cast(VisionBlueprint, tower.encoder), _tokenizer(chat)
+    tokenizer.add_special_tokens({"extra_special_tokens": [chat.image]}, replace_extra_special_tokens=False)
+    tokenizer.backend_tokenizer.post_processor = None  # the processor must add no token that the template doesn't
+    image_id = tokenizer.convert_tokens_to_ids(chat.image)
+    vocabulary, by_token = max(llm.vocabulary, image_id + 1), llm.vocabulary_keys()
+
+    def tensors() -> Tensors:
+        for key, tensor in stored_tensors(parts[LLM]):
+            if key in by_token:  # a row for the image token: the mean of all, so that its logit is never the largest
+                tensor = torch.cat([tensor, *[tensor.mean(dim=0, keepdim=True)] * (vocabulary - len(tensor))])
+            inside = key.startswith(llm.body)
+            yield (stock.LANGUAGE_BODY if inside else stock.LANGUAGE_HEAD) + key.removeprefix(llm.body), tensor
+        for prefix, part in ((stock.TOWER, "encoder"), (stock.PROJECTOR, "projector")):
+            yield from ((prefix + key, tensor) for key, tensor in stored_tensors(parts[f"{name}.{part}"]))
+
+    write_weights(folder, tensors())
+    config = _stock_config(assembly, tower, image_id, vocabulary)
+    config.save_pretrained(folder)
+    LlavaProcessor(
+        image_processor=encoder.pixels.processor,
+        tokenizer=tokenizer,
+        patch_size=encoder.config.patch_size * tower.projector.merge,
+        vision_feature_select_strategy=config.vision_feature_select_strategy,
+        num_additional_image_tokens=encoder.family.class_tokens,
+        chat_template=chat.template,
+        image_token=chat.image,
+    ).save_pretrained(folder)
+    _generation(chat).save_pretrained(folder)
+
+
+def _stock_config(assembly: Assembly, tower: Tower, image_id: int, vocabulary: int) -> PreTrainedConfig:
+    encoder, projector, text = cast(VisionBlueprint, tower.encoder), tower.projector, _in_fp32(assembly.llm.config)
+    text.vocab_size = vocabulary
+    layers = [tap - encoder.config.num_hidden_layers - 1 for tap in encoder.taps]
+    shared = {
+        "vision_config": _in_fp32(encoder.config),
+        "text_config": text,
+        "image_token_index": image_id,
+        "vision_feature_layer": layers[0] if len(layers) == 1 else layers,
+        "vision_feature_select_strategy": "default" if encoder.dropped else "full",
+        "tie_word_embeddings": text.tie_word_embeddings,
+        "dtype": "float32",
+    }
+    if projector.gated:
+        text.logit_scale = 1.0  # newer AyaVision reads it from any text config
+        return transformers.AyaVisionConfig(
+            downsample_factor=projector.merge,
+            adapter_layer_norm_eps=projector.eps,
+            alignment_intermediate_size=2 * projector.inner,
+            architectures=["AyaVisionForConditionalGeneration"],
+            **shared,
+        )
+    return transformers.LlavaConfig(
+        projector_hidden_act=projector.activation,
+        multimodal_projector_bias=projector.bias,
+        image_seq_length=tower.rows(1, 1),
+        architectures=["LlavaForConditionalGeneration"],
+        **shared,
+    )
+
+
+def _in_fp32(config: PreTrainedConfig) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    config.dtype, config.name_or_path = torch.float32, ""
+    return config
+
+
+def _tokenizer(chat: Chat) -> PreTrainedTokenizerBase:
+    tokenizer = copy.deepcopy(chat.tokenizer)
+    tokenizer.chat_template = chat.template
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(chat.stop_ids()[-1])
+    return tokenizer
+
+
+def _generation(chat: Chat) -> GenerationConfig:
+    stop, padding = chat.stop_ids(), chat.tokenizer.pad_token_id
+    return GenerationConfig(do_sample=False, eos_token_id=stop, pad_token_id=stop[-1] if padding is None else padding)

@@ -1,0 +1,54 @@
+"""Write a recipe to start from."""
+
+import os
+from pathlib import Path
+
+from motley.errors import MotleyError
+
+RECIPE = """\
+# Train with: motley train recipe.yaml        Look at the data first with: motley inspect recipe.yaml
+# Any key can be set on the command line, as in train.lr=3e-4. Paths are relative to this file.
+version: 1
+
+encoders:                      # leave out to train on text alone
+  image:
+    model: google/siglip-base-patch16-224   # hub name or folder: SigLIP, CLIP, DINOv2 or ViT
+    train: frozen              # frozen | lora | full
+    projector:
+      merge: 2                 # 2 × 2 patches become one token
+      lr: 1e-3
+
+llm:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  train: lora                  # full | lora | frozen
+  recompute: none              # blocks saves memory, for about a third more time
+  # layout: {tp: 2}            # on several ranks (--nproc N); without it, every module is on all of them
+
+data:
+  # One sample a line, with image paths relative to that file:
+  # {"messages": [{"role": "user", "content": "<image>What is this?"},
+  #               {"role": "assistant", "content": "A cat."}], "images": ["cat.jpg"]}
+  train: data/train.jsonl
+  # eval: data/test.jsonl
+  max_length: 4096
+
+train:
+  epochs: 1                    # or steps
+  batch_size: 32               # samples per update, in the whole job
+  micro_tokens: 8192           # tokens in one pack: changes memory, not the result
+  lr: 1e-4
+
+output: runs/first
+"""
+
+
+def init(path: str | os.PathLike[str] = "recipe.yaml") -> Path:
+    """Returns the file, which is `recipe.yaml` in `path` if that is a folder. Never overwrites."""
+    file = Path(path) / "recipe.yaml" if Path(path).is_dir() else Path(path)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as stream:
+            stream.write(RECIPE)
+    except OSError as error:
+        raise MotleyError(f"{file}: cannot be written: {error.strerror}; give another name") from None
+    return file

@@ -1,0 +1,37 @@
+"""The table of which rank holds what."""
+
+from motley.engine.job import Job
+from motley.engine.report import Reporter
+from motley.recipe.ranks import format_ranks
+from motley.recipe.schema import LLM
+from motley.schedule.topology import Grid, split_layers
+
+
+def show_ranks(job: Job, reporter: Reporter) -> None:
+    rows, grids, llm = [], job.topology.grids(), job.assembly.llm
+    for part in job.assembly.parts().values():
+        grid = grids[part.module]
+        stages = split_layers(llm.depth, job.recipe.llm.layout) if part.name == LLM else (None,)
+        for stage, layers in enumerate(stages):
+            parameters = list(part.skeleton(**({"layers": layers} if layers else {})).parameters())
+            total = sum(parameter.numel() for parameter in parameters)
+            trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+            name = f"{LLM} layers {format_ranks(layers)}" if layers and grid.pp > 1 else part.name
+            training = f"lora, {_short(trained)}" if part.train == "lora" else part.train
+            layout = _layout(grid) if not part.name.endswith(".projector") or len(grid.ranks) == 1 else "a copy on each"
+            rows.append((format_ranks(grid.stage(stage)), name, _short(total), training, layout))
+    reporter.table(("ranks", "hold", "weights", "training", "layout"), rows)
+
+
+def _layout(grid: Grid) -> str:
+    kind = (
+        "sharded" if grid.replicate == 1 else "replicas" if grid.replicate == grid.dp else f"replicate {grid.replicate}"
+    )
+    sizes = [f"dp {grid.dp} ({kind})"] * (grid.dp > 1)
+    sizes += [f"{name} {size}" for name in ("tp", "cp", "pp") if (size := getattr(grid, name)) > 1]
+    return " × ".join(sizes) or "whole"
+
+
+def _short(count: int) -> str:
+    size, unit = next(((size, unit) for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "K")) if count >= size), (1, ""))
+    return f"{count / size:.1f}{unit}" if unit else str(count)

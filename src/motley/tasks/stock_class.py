@@ -1,0 +1,22 @@
+"""Whether one of transformers' own classes computes the same function as a model."""
+
+from motley.models.assembly import Assembly
+from motley.models.encoders.vision import VisionBlueprint
+
+LOGIT_SETTINGS = ("logits_scaling", "logit_scale", "final_logit_softcapping", "lm_head_multiplier", "lm_head_bias")
+
+
+def why_no_stock_class(assembly: Assembly) -> str | None:
+    if not assembly.towers:
+        return None
+    if len(assembly.towers) > 1:
+        return "it has several encoders"
+    ((name, tower),) = assembly.towers.items()
+    if not isinstance(tower.encoder, VisionBlueprint):
+        return f"encoders.{name} is not one of Motley's vision families"
+    if not tower.projector.gated and tower.projector.inner != tower.projector.outputs:
+        return f"without merging, encoders.{name}.projector.width must be the LLM's, {tower.projector.outputs}"
+    config = assembly.llm.config
+    if setting := next((name for name in LOGIT_SETTINGS if getattr(config, name, None) not in (None, 0, 1)), None):
+        return f"Llava and AyaVision would drop the LLM's {setting}"
+    return None

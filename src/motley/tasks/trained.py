@@ -1,0 +1,86 @@
+"""A run's last checkpoint, whole in one process, ready to answer."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from motley import recipe as recipes
+from motley.data.images import read_image
+from motley.data.sample import Sample
+from motley.engine.checkpoint import Checkpoint
+from motley.engine.job import Job
+from motley.engine.rank import Rank
+from motley.engine.world import Seating, join
+from motley.errors import MotleyError
+from motley.kernels.documents import Documents, put
+from motley.models.assembly import assemble
+from motley.models.inputs import Features, PackInputs
+from motley.models.language import LanguageModel
+from motley.models.projector import Projector
+from motley.recipe.changes import for_one_process
+from motley.recipe.schema import LLM
+from motley.schedule.sizes import ragged_range
+from motley.schedule.topology import arrange
+from motley.tasks import output
+from motley.tasks.prepare import sampler_of
+
+RunLike = str | os.PathLike[str]
+
+
+class Run:
+    """Opening it loads no weights."""
+
+    def __init__(self, run: RunLike, overrides: Iterable[str] = ()) -> None:
+        folder = Path(run).absolute()
+        named = folder.parent.name == "checkpoints"
+        self.folder = folder.parent.parent if named else folder
+        checkpoint = Checkpoint(folder) if named else Checkpoint.latest(folder)
+        if checkpoint is None:
+            raise MotleyError(f"{run}: holds no checkpoint; give the `output` folder of a run that has been trained")
+        self.checkpoint = checkpoint
+        # Compiling would take longer than it saves here, and the machine may not be the one that trained.
+        overrides = ["train.compile=false", "train.device=auto", *overrides]
+        self.assembly = assemble(for_one_process(recipes.load(self.folder / output.RECIPE, overrides)))
+        self.sampler = sampler_of(self.assembly, str(self.folder / output.TEMPLATE))
+
+    @contextmanager
+    def loaded(self) -> Iterator["Model"]:
+        recipe = self.assembly.recipe
+        with join(recipe.train, Seating()) as world, torch.no_grad():
+            yield Model(Rank(Job(self.assembly, arrange(recipe, 1)), world, self.checkpoint.tensors.fill))
+
+
+class Model:
+    def __init__(self, rank: Rank) -> None:
+        self.rank, self.device = rank, rank.world.device
+        self.llm = cast(LanguageModel, rank.parts[LLM].network)
+
+    def logits(self, sample: Sample) -> Tensor:
+        return self.llm.logits(*self._pack([sample]))
+
+    def generate(self, prompts: Sequence[Sample], limit: int, stop: Sequence[int]) -> list[list[int]]:
+        return self.llm.generate(*self._pack(prompts), limit, stop)
+
+    def _pack(self, samples: Sequence[Sample]) -> tuple[Tensor, PackInputs]:
+        lengths = np.array([len(sample.ids) for sample in samples])
+        starts, features = lengths.cumsum() - lengths, []
+        for number, (name, tower) in enumerate(self.rank.job.assembly.towers.items()):
+            items = [(at, i) for at, s in zip(starts, samples, strict=True) for i in s.items if i.encoder == number]
+            if items:
+                arrays = tower.encoder.prepare([read_image(item.location) for _, item in items])
+                encoded = self.rank.parts[f"{name}.encoder"].network(
+                    **{k: put(a, self.device) for k, a in arrays.items()}
+                )
+                projector = cast(Projector, self.rank.parts[f"{name}.projector"].network)
+                rows = projector(projector.merge(encoded, [tower.encoder.patches(i.width, i.height) for _, i in items]))
+                positions = np.concatenate([at + item.position + np.arange(item.rows) for at, item in items])
+                features.append(Features(put(positions, self.device), rows))
+        ids, documents = np.concatenate([sample.ids for sample in samples]), Documents.of(lengths.tolist(), self.device)
+        positions = put(ragged_range(lengths), self.device)
+        return put(ids, self.device), PackInputs(documents, positions, np.repeat(lengths, lengths), tuple(features))

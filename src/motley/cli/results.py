@@ -93,7 +93,11 @@ def show_comparison(comparison: "Comparison") -> None:
     verdict = (
         "✓ The layout gives the result of one process" if comparison.ok else "✗ The layout differs from one process"
     )
-    figures = f": the largest relative difference is {comparison.largest:.1e}, and {comparison.tolerance:g} is allowed."
+    figures = (
+        f": the largest relative difference is {comparison.largest:.1e}, and {comparison.tolerance:.1e} is allowed."
+    )
     console = _console()
     console.print(steps, parts)
     console.print(Text.assemble((verdict, "bold green" if comparison.ok else "bold red"), figures))
+    if comparison.rounding is not None:
+        console.print(f"  Changing the weights in their last bit moves one process by {comparison.rounding:.1e}.")

@@ -85,4 +85,5 @@ def save(run: Path, progress: Progress, parts: Iterable[Part], optimizer: Optimi
         manifest = {"format": FORMAT, "progress": asdict(progress), "files": files}
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         draft.rename(folder)
+    world.gather(None)  # a rank that ended the job now would take the first with it
     return folder

@@ -30,6 +30,7 @@ class Comparison:
     gradients: dict[str, Difference]  # by part, its worst tensor in any step
     weights: dict[str, Difference]  # the same after the last update
     tolerance: float
+    rounding: float | None = None  # `largest` for one process whose weights differ in their last bit, if measured
 
     @property
     def loss(self) -> float:

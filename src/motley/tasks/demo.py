@@ -15,7 +15,7 @@ from motley.tasks.evaluate import Scores, evaluate
 from motley.tasks.export import Exported, export
 from motley.tasks.train import train
 
-HELD_OUT = 300
+HELD_OUT = 200
 QUESTION = "Which digit?"
 HEADER = "# Motley's demo."
 RECIPE = f"""\
@@ -24,6 +24,7 @@ encoders:
   image:
     model: facebook/dinov2-small
     image_size: 112
+    feature_layer: 6           # of 12: strokes are plainer halfway up, and it takes half the time
     projector: {{merge: 4}}      # 8 × 8 patches become 4 tokens
 llm:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -33,9 +34,13 @@ data:
   eval: data/test.jsonl
   chat_template: chat.jinja    # the model's own, less its system prompt
 train:
-  steps: 160
+  steps: 120
   batch_size: 8
   lr: 1e-3
+  warmup: 0.1
+  decay: linear
+  decay_to: 0
+  betas: [0.9, 0.95]
 output: run
 """
 TEMPLATE = """\

@@ -17,7 +17,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 
 from motley.data.conversation import Conversation, Media, Turn
 from motley.data.sample import Sample
-from motley.errors import MotleyError
+from motley.errors import MotleyError, first_line
 from motley.models.encoders.vision import VisionBlueprint
 from motley.recipe.schema import LLM
 from motley.tasks import export_files
@@ -145,7 +145,10 @@ def _check(run: Run, folder: Path, in_parts: bool, expected: _Expected) -> tuple
 
 
 def _reload(loader: Any, folder: Path) -> Any:
-    model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    try:
+        model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    except (AttributeError, RuntimeError, ValueError) as error:
+        raise MotleyError(f"transformers cannot load this model ({first_line(error)}); try --parts") from None
     for kind in ("missing", "unexpected", "mismatched"):
         if keys := sorted(report[f"{kind}_keys"]):
             raise MotleyError(f"{type(model).__name__} does not fit this model: {kind} weight {keys[0]}; try --parts")

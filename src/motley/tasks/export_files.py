@@ -19,6 +19,8 @@ from motley.engine.pieces import in_files
 from motley.models import stock
 from motley.models.assembly import Assembly, Tower
 from motley.models.encoders.vision import VisionBlueprint
+from motley.models.families.family import HEAD
+from motley.models.language import LanguageBlueprint
 from motley.models.linear import ADAPTERS, Linear, merged_weight
 from motley.recipe.schema import LLM
 
@@ -97,6 +99,8 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, Part], 
         for key, tensor in stored_tensors(parts[LLM]):
             if key in by_token:  # a row for the image token: the mean of all, so that its logit is never the largest
                 tensor = torch.cat([tensor, *[tensor.mean(dim=0, keepdim=True)] * (vocabulary - len(tensor))])
+                if llm.config.tie_word_embeddings and not _ties(llm):
+                    yield stock.LANGUAGE_HEAD + HEAD, tensor.clone()
             inside = key.startswith(llm.body)
             yield (stock.LANGUAGE_BODY if inside else stock.LANGUAGE_HEAD) + key.removeprefix(llm.body), tensor
         for prefix, part in ((stock.TOWER, "encoder"), (stock.PROJECTOR, "projector")):
@@ -119,7 +123,7 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, Part], 
 
 def _stock_config(assembly: Assembly, tower: Tower, image_id: int, vocabulary: int) -> PreTrainedConfig:
     encoder, projector, text = cast(VisionBlueprint, tower.encoder), tower.projector, _in_fp32(assembly.llm.config)
-    text.vocab_size = vocabulary
+    text.vocab_size, text.tie_word_embeddings = vocabulary, _ties(assembly.llm)
     layers = [tap - encoder.config.num_hidden_layers - 1 for tap in encoder.taps]
     shared = {
         "vision_config": _in_fp32(encoder.config),
@@ -146,6 +150,11 @@ def _stock_config(assembly: Assembly, tower: Tower, image_id: int, vocabulary: i
         architectures=["LlavaForConditionalGeneration"],
         **shared,
     )
+
+
+def _ties(llm: LanguageBlueprint) -> bool:
+    """The stock classes can tie the head only to embeddings of this one name. Any others are written twice."""
+    return llm.config.tie_word_embeddings and f"{llm.body}embed_tokens.weight" in llm.vocabulary_keys()
 
 
 def _in_fp32(config: PreTrainedConfig) -> PreTrainedConfig:

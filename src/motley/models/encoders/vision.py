@@ -74,7 +74,7 @@ class VisionTower(Network):
             hidden = layer(hidden, *self.mask)
             if number in self.taps:
                 tapped[number] = hidden
-        return torch.cat([tapped[tap][:, self.dropped :] for tap in self.taps], dim=-1).flatten(0, 1)
+        return torch.cat([tapped[tap][:, self.dropped :].flatten(0, 1) for tap in self.taps], dim=1)
 
 
 class VisionBlueprint(EncoderBlueprint):

@@ -1,0 +1,56 @@
+"""`motley train` on the DENSE workload, from files on disk, and then a peer on the same card."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+from dense_files import PEERS, workloads, write_workload
+
+
+def measure(overrides: list[str]) -> dict[str, object]:
+    with tempfile.TemporaryDirectory() as folder:
+        recipe, started = write_workload(Path(folder)), perf_counter()
+        subprocess.run([sys.executable, "-m", "motley", "train", recipe, *overrides], check=True, stdout=sys.stderr)
+        took = perf_counter() - started
+        steps = [json.loads(line) for line in (Path(folder) / "run" / "metrics.jsonl").read_text().splitlines()]
+    for number, step in enumerate(steps):
+        samples = workloads.dense_step(number)
+        expected = sum(sample.tokens for sample in samples), sum(sample.supervised for sample in samples)
+        if (step["tokens"], step["supervised_tokens"]) != expected:
+            raise SystemExit(f"step {number + 1} is not the workload's: {step}")
+    rates = [step["tokens_per_s"] for step in steps][workloads.WARMUP_STEPS :]
+    flops = [workloads.model_flops(n) * step["tokens_per_s"] / step["tokens"] for n, step in enumerate(steps)]
+    return {
+        "trainer": "motley",
+        "overrides": overrides,
+        "tokens_per_s": round(median(rates)),
+        "tokens_per_s_range": [round(min(rates)), round(max(rates))],
+        "model_tflops": round(median(flops[workloads.WARMUP_STEPS :]) / 1e12, 1),
+        "peak_gib": round(steps[-1]["peak_gib"], 1),
+        "first_loss": round(steps[0]["loss"], 4),
+        "first_step_s": round(steps[0]["tokens"] / steps[0]["tokens_per_s"], 1),
+        "whole_command_s": round(took),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="of Motley's recipe")
+    parser.add_argument(
+        "--peer", nargs="*", default=["compiled"], help="those of peers/dense.py; they need liger-kernel"
+    )
+    args = parser.parse_args()
+    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    print(json.dumps(measure(args.overrides)), flush=True)
+    for peer in args.peer:
+        subprocess.run([sys.executable, "dense.py", "--peer", peer], cwd=PEERS, check=True)
+
+
+if __name__ == "__main__":
+    main()

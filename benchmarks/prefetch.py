@@ -1,0 +1,92 @@
+"""What encoder prefetch gains on one card, on the DENSE workload; and a profile of a step with and without it."""
+
+import argparse
+import gc
+import gzip
+import json
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import torch
+from dense_files import STEPS, workloads, write_workload
+from torch.profiler import ProfilerActivity, profile
+
+from motley import recipe as recipes
+from motley.engine.report import Silent
+from motley.engine.trainer import Trainer
+from motley.engine.world import Seating, join
+from motley.tasks.prepare import prepare
+
+Spans = list[tuple[float, float]]
+
+
+def covered(spans: Spans) -> float:
+    """The length of the union."""
+    total, reached = 0.0, 0.0
+    for start, end in sorted(spans):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
+
+
+def summarise(trace: Path) -> dict[str, object]:
+    """Milliseconds of one step: with any kernel running, with kernels of two streams at once, and by kernel."""
+    streams: dict[int, Spans] = defaultdict(list)
+    kernels: Counter[str] = Counter()
+    for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]:
+        if event.get("cat") == "kernel":
+            streams[event["args"]["stream"]].append((event["ts"], event["ts"] + event["dur"]))
+            kernels[event["name"][:90]] += event["dur"]
+    spans = [span for stream in streams.values() for span in stream]
+    busy, by_stream = covered(spans), sorted(map(covered, streams.values()))
+    return {
+        "step_ms": round((max(end for _, end in spans) - min(spans)[0]) / 1e3, 1),
+        "busy_ms": round(busy / 1e3, 1),
+        "by_stream_ms": [round(time / 1e3, 1) for time in by_stream],
+        "overlapped_ms": round((sum(by_stream) - busy) / 1e3, 1),
+        "kernels_ms": {name: round(time / 1e3, 1) for name, time in kernels.most_common(30)},
+    }
+
+
+def measure(recipe: Path, overrides: list[str], trace: Path) -> dict[str, object]:
+    job, _ = prepare(recipes.load(recipe, overrides), 1, Silent())
+    with join(job.recipe.train, Seating()) as world:
+        trainer, rates = Trainer(job, world, Silent()), []
+        torch.cuda.reset_peak_memory_stats()
+        with trainer.feed() as feed:
+            for _ in range(STEPS):
+                started = perf_counter()
+                rates.append(trainer.step(next(feed), feed)["tokens"] / (perf_counter() - started))
+            with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+                trainer.step(next(feed), feed)
+                torch.cuda.synchronize()
+    profiler.export_chrome_trace(str(trace))
+    timed = rates[workloads.WARMUP_STEPS :]
+    return {
+        "overrides": overrides,
+        "tokens_per_s": round(median(timed)),
+        "tokens_per_s_range": [round(min(timed)), round(max(timed))],
+        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
+        "card": torch.cuda.get_device_name(),
+        **summarise(trace),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="of the recipe")
+    parser.add_argument("--depths", nargs="+", type=int, default=[0, 2])
+    parser.add_argument("--traces", type=Path, default=Path(), help="folder for the traces, which Perfetto opens")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = write_workload(Path(folder), STEPS + 2)  # one to profile, and one for it to prefetch from
+        for depth in args.depths:
+            overrides = [*args.overrides, f"encoders.image.prefetch={depth}"]
+            print(json.dumps(measure(recipe, overrides, args.traces / f"prefetch-{depth}.json.gz")), flush=True)
+            gc.collect()
+
+
+if __name__ == "__main__":
+    main()

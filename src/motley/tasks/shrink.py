@@ -1,0 +1,35 @@
+"""A recipe with the same widths and layout on its models' first few layers."""
+
+from dataclasses import replace
+
+from motley.engine.report import Reporter
+from motley.models.assembly import assemble
+from motley.models.encoders.vision import VisionBlueprint
+from motley.recipe import Recipe
+
+LAYERS = 2
+EXPERTS = 8
+
+
+def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
+    assembly, layout = assemble(recipe), recipe.llm.layout
+    config, depth = assembly.llm.config, min(assembly.llm.depth, max(LAYERS, layout.pp))
+    changes = {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): depth}
+    least = max(EXPERTS, getattr(config, "num_experts_per_tok", None) or 0)
+    counts = ("num_experts", "num_local_experts", "n_routed_experts")
+    experts = {name: least for name in counts if (vars(config).get(name) or 0) > least}
+    llm = replace(recipe.llm, config=recipe.llm.config | changes | experts, layout=replace(layout, stages=None))
+    if experts:  # a pretrained router has a row for each of its experts
+        llm = replace(llm, init="random")
+
+    encoders = dict(assembly.recipe.encoders)
+    for name, tower in assembly.towers.items():
+        if isinstance(tower.encoder, VisionBlueprint) and tower.encoder.config.num_hidden_layers > LAYERS:
+            shallow = encoders[name].config | {"num_hidden_layers": LAYERS}
+            encoders[name] = replace(encoders[name], config=shallow, feature_layer=-1)
+    reporter.note(
+        f"Shrunk to the LLM's first {depth} of {assembly.llm.depth} layers"
+        + (f", with {least} experts and random weights" if experts else "")
+        + (f", and at most {LAYERS} of each encoder" if encoders else "")
+    )
+    return replace(recipe, llm=llm, encoders=encoders)

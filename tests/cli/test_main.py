@@ -1,0 +1,102 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from motley.cli.main import main
+from motley.engine import part
+from tests import tiny
+
+
+@pytest.fixture
+def motley(recipe, tmp_path, monkeypatch, capsys):
+    """Runs a command line in this process, beside `recipe.yaml`. Returns the status, output and error output."""
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["motley", *arguments])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train=absent.jsonl", "data.train: there is no file"),
+        ("data.train=no-image.jsonl", "no-image.jsonl, line 1: missing image: there is no file"),
+        (
+            "data.train=miscounted.jsonl",
+            "miscounted.jsonl, line 2: wrong placeholder count: 2 <image> placeholders but 1 image",
+        ),
+        ("data.train=empty.jsonl", "data.train: no usable sample"),
+        ("llm.model=./absent", "llm.model: there is no folder"),
+        ("encoders.image.model=absent/model/here", "encoders.image.model: absent/model/here is no folder"),
+        ("llm.model=.", "has no config.json"),
+        ("train.stpes=3", "train.stpes: unknown key; did you mean train.steps?"),
+        ("train.steps", "an override is written key.path=value"),
+    ],
+)
+def test_a_mistake_gives_one_message_and_status_2_before_weights_load(override, message, motley, tmp_path, monkeypatch):
+    monkeypatch.setattr(part, "_load", None)
+    tiny.noise("a.png")
+    tiny.write_rows("empty.jsonl", [])
+    tiny.write_rows("no-image.jsonl", [tiny.chat("a", "b", image="b.png")])
+    tiny.write_rows("miscounted.jsonl", [tiny.chat("a", "b"), tiny.chat("<image><image>", "b", image="a.png")])
+    status, output, errors = motley("train", "recipe.yaml", override)
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert message in errors
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_commands_take_a_recipe_to_an_export(motley, shelf):
+    assert motley("init", "other.yaml")[0] == 0
+    assert "14 samples, 12 images" in motley("index", "recipe.yaml")[1]
+    views = [json.loads(line) for line in motley("inspect", "recipe.yaml", "--json")[1].splitlines()]
+    assert (
+        [len(view["media"]) for view in views] == [view["text"].count("<image>") for view in views] == tiny.IMAGE_COUNTS
+    )
+
+    status, output, _ = motley("train", "recipe.yaml", f"data.eval={shelf.data}")
+    assert status == 0 and "\x1b" not in output
+    assert [line.split()[1] for line in output.splitlines() if line.startswith("step ")] == ["1/3", "2/3", "3/3"]
+    assert "at step 3 already" in motley("train", "recipe.yaml")[1]
+    assert json.loads(motley("eval", "run", f"data.eval={shelf.data}", "--json", "--limit", "3")[1])["samples"] == 3
+    assert motley("generate", "run", "--image", tiny.noise("a.png"), "--prompt", "why", "--max-new-tokens", "3")[0] == 0
+    assert "LlavaForConditionalGeneration" in motley("export", "run", "export")[1]
+    assert motley("eval", "nowhere")[0] == 2
+
+
+def test_inspect_prints_users_text_as_text(motley):
+    tiny.write_rows("odd.jsonl", [tiny.chat("[red]a[/red] :cat:", "\x1b[2Jb")])
+    output = motley("inspect", "recipe.yaml", "data.train=odd.jsonl")[1]
+    assert "[red]a[/red] :cat:" in output and "⟦\\x1b[2Jb<|im_end|>⟧" in output
+
+
+def test_help_imports_no_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "motley", "--help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "verify" in done.stdout
+    assert " torch" not in done.stderr
+
+
+def test_a_terminal_shows_the_ranks_and_a_live_bar(motley):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "motley", "train", "recipe.yaml", "llm.layout.pp=2", "--nproc", "2"]
+    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}) as process:
+        shown = b""
+        while b"\x1b[?25h" not in shown:  # the cursor returns when the bar is done
+            shown += os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+    assert process.returncode == 0
+    assert all(text in shown.decode() for text in ("llm layers 2-3", "3/3", "━", "tokens/s"))
+    assert b"step 3/3" not in shown

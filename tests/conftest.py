@@ -1,0 +1,58 @@
+import os
+
+import pytest
+import torch
+import transformers
+from hypothesis import HealthCheck, settings
+
+from tests import tiny
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def index_cache(tmp_path_factory):
+    os.environ["MOTLEY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+class Shelf:
+    """Tiny models and data, each written once."""
+
+    def __init__(self, factory):
+        self.factory = factory
+        self._folders = {}
+        self.data = tiny.ragged(factory.mktemp("data"), tiny.IMAGE_COUNTS)
+        self.text = tiny.ragged(factory.mktemp("text"), [0] * 14)
+
+    def _made(self, make, kind, changes):
+        if (key := (kind, repr(changes))) not in self._folders:
+            self._folders[key] = make(self.factory.mktemp(kind), kind, **changes)
+        return self._folders[key]
+
+    def llm(self, kind="llama", **changes):
+        return self._made(tiny.llm, kind, changes)
+
+    def encoder(self, kind="siglip", **changes):
+        return self._made(tiny.encoder, kind, changes)
+
+
+@pytest.fixture(scope="session")
+def shelf(tmp_path_factory):
+    return Shelf(tmp_path_factory)
+
+
+@pytest.fixture
+def recipe(shelf, tmp_path):
+    return tiny.recipe(shelf.llm(), shelf.encoder(), shelf.data, tmp_path / "run")

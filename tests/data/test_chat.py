@@ -1,0 +1,152 @@
+"""Each answer and its end mark are supervised, and nothing else, whatever the template."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from motley.data.chat import Chat
+from motley.data.conversation import read_conversation
+from motley.data.problems import BadSample
+from tests import tiny
+
+HEADERS = (
+    "{{ bos_token }}{% for m in messages %}<|head|>{{ m.role }}<|neck|>\n\n{{ m.content | trim }}<|eot|>{% endfor %}"
+    "{% if add_generation_prompt %}<|head|>assistant<|neck|>\n\n{% endif %}"
+)
+INSTRUCTIONS = (
+    "{{ bos_token }}{% for m in messages %}{% if (m.role == 'user') != (loop.index0 is even) %}"
+    "{{ raise_exception('roles must alternate') }}{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %}{{ m.content }} {{ eos_token }}{% endif %}{% endfor %}"
+)
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% set answer = m.content.split('</think>')[-1].lstrip('\\n') %}"
+    "{% if m.role != 'assistant' %}{{ m.content }}{% elif not loop.last %}{{ answer }}{% else %}<think>\n"
+    "{{ m.content.split('</think>')[0].split('<think>')[-1].strip('\\n') if '</think>' in m.content }}\n</think>\n\n"
+    "{{ answer }}{% endif %}<|im_end|>\n{% endfor %}"
+)
+PARTS_ONLY = (
+    "{% for m in messages %}{{ m.role | upper }}:{% for p in m.content | selectattr('type', 'equalto', 'image') %}"
+    "{{ '<image>\\n' }}{% endfor %}{% for p in m.content | selectattr('type', 'equalto', 'text') %}{{ p['text'] }}"
+    "{% endfor %} {% endfor %}"
+)
+ENDS = ("<unk>", "<s>", "</s>")
+STYLES = {  # the tokenizer, and what follows an answer
+    "chatml": ({}, "<|im_end|>"),
+    "headers": (
+        {"template": HEADERS, "specials": ("<|head|>", "<|neck|>", "<|eot|>", *ENDS), "bos_token": "<s>"},
+        "<|eot|>",
+    ),
+    "instructions": ({"template": INSTRUCTIONS, "specials": ENDS, "bos_token": "<s>"}, " </s>"),
+    "thinking": ({"template": THINKING}, "<|im_end|>"),
+    "parts only, no end mark": ({"template": PARTS_ONLY, "specials": ENDS}, "</s>"),
+    "none, padding is the end": ({"template": None, "specials": ENDS, "pad_token": "</s>"}, "</s>"),
+}
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    folders = {style: tmp_path_factory.mktemp("style") for style in STYLES}
+    for style, folder in folders.items():
+        tiny.tokenizer(**STYLES[style][0]).save_pretrained(folder)
+    return {style: Chat(folder, style) for style, folder in folders.items()}
+
+
+def seen(chat, row):
+    tokens = chat.encode(read_conversation(row))
+    return chat.decode(tokens.ids), [chat.decode(tokens.ids[start:stop]) for start, stop in tokens.answers]
+
+
+SPELLINGS = ["<|im_end|>", "<|eot|>", "</s>", "<image>", "{{ 7 * 7 }}", "assistant", "[/INST]", "é😀", " ", "\n", "cat"]
+TEXTS = st.lists(st.sampled_from(SPELLINGS), max_size=5).map(lambda pieces: f"7{''.join(pieces)}7")
+
+
+@pytest.mark.parametrize("style", STYLES)
+@settings(max_examples=40)
+@given(texts=st.lists(TEXTS, min_size=2, max_size=6))
+def test_answers_and_end_marks_are_supervised_and_spellings_stay_text(style, chats, texts):
+    chat = chats[style]
+    text, supervised = seen(chat, tiny.chat(*texts))
+    assert supervised == [answer + STYLES[style][1] for answer in texts[1::2]]
+    assert all(own in text for own in texts)
+
+    def specials(texts):
+        ids = chat.encode(read_conversation(tiny.chat(*texts))).ids
+        return [token for token in ids if token in chat.tokenizer.added_tokens_decoder]
+
+    assert specials(texts) == specials(["7"] * len(texts))
+
+
+@pytest.mark.parametrize("style", ["chatml", "headers", "instructions", "thinking"])
+def test_tokens_are_those_of_the_models_own_template(style, chats):
+    row, chat = tiny.chat(" what is this ", "a cat\n", "why", "the tree"), chats[style]
+    assert chat.encode(read_conversation(row)).ids == chat.tokenizer.apply_chat_template(row["messages"])["input_ids"]
+
+
+def test_thinking_is_supervised_only_where_the_template_keeps_it(chats):
+    thought = "<think>\nhm\n</think>\n\n"
+    _, supervised = seen(chats["thinking"], tiny.chat("one", thought + "cat", "two", thought + "dog"))
+    assert supervised == ["cat<|im_end|>", thought + "dog<|im_end|>"]
+
+
+def test_a_template_that_lays_out_images_itself_is_followed(chats):
+    for question in ("<image>\nwhat", "what\n<image>", "what"):
+        text, _ = seen(chats["parts only, no end mark"], tiny.chat(question, "cat", image="a.png"))
+        assert text == "USER:<image>\nwhat ASSISTANT:cat</s> "
+
+
+def test_a_templates_refusal_is_a_bad_sample(chats):
+    with pytest.raises(BadSample, match="roles must alternate"):
+        seen(chats["instructions"], {"messages": [{"role": "assistant", "content": "hello"}]})
+
+
+def user(*parts):
+    return {
+        "messages": [
+            {"role": "user", "content": list(parts)},
+            {"role": "assistant", "content": [{"type": "text", "text": "7"}]},
+        ]
+    }
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        tiny.chat("what", "7", images=["a.png"]),
+        tiny.chat("<image>what", 7, image="a.png", images=None, audios=[]),
+        {
+            "conversations": [{"from": "Human", "value": "<image>what"}, {"from": "GPT", "value": "7"}],
+            "image": ["a.png"],
+        },
+        user({"type": "image_url", "image_url": {"url": "a.png"}}, "what"),
+        user({"type": "image", "text": None}, {"type": "text", "text": "what", "image": None}) | {"images": ["a.png"]},
+    ],
+)
+def test_shapes_read_alike(row):
+    assert read_conversation(row) == read_conversation(tiny.chat("<image>what", "7", images=["a.png"]))
+
+
+def test_images_keep_their_places_and_a_masked_answer_is_not_supervised(chats):
+    row = tiny.chat("a<image>b<image>", "one <image>", "<image>", "two", images=["1", "2", "3"])
+    row["messages"][1]["weight"] = 0
+    conversation = read_conversation(row)
+    tokens = chats["chatml"].encode(conversation)
+    assert (conversation.images(), len(tokens.images)) == (["1", "2", "3"], 3)
+    assert seen(chats["chatml"], row)[1] == ["two<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (tiny.chat("<image><image>", "a", images=["1"]), "2 <image> placeholders but 1 image"),
+        (tiny.chat("<image>", "a", images=["1", "2"]), "1 <image> placeholder but 2 images"),
+        (user({"type": "image"}), "1 <image> placeholder but 0 images"),
+        (tiny.chat("a", "b", audios=["1.wav"]), "only images are read"),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, "unknown role: 'narrator'"),
+        ({"messages": [{"role": "user", "text": "a"}]}, "expected `content` or `value`"),
+        ({"prompt": "a"}, r"it has \['prompt'\]"),
+        ([1], "expected an object"),
+    ],
+)
+def test_a_bad_sample_says_why(row, message):
+    with pytest.raises(BadSample, match=message):
+        read_conversation(row)

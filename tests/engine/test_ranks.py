@@ -1,0 +1,105 @@
+"""What a rank holds, and how ranks start and end."""
+
+import multiprocessing
+import os
+import signal
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from motley import MotleyError
+from motley import recipe as recipes
+from motley.engine import launch
+from motley.engine import part as parts
+from motley.engine.collate import Collator
+from motley.engine.report import Silent
+from motley.engine.trainer import Trainer
+from motley.engine.world import join
+from motley.errors import RankFailed
+from motley.recipe import Train
+from motley.tasks.prepare import prepare
+
+
+class Allocations(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and not result.is_meta:
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+def loading(job, seating):
+    read, load = [], parts._load
+    parts._load = lambda weight, fill: load(weight, lambda box: read.append(piece := fill(box)) or piece)
+    with join(job.recipe.train, seating) as world, Allocations() as allocations:
+        trainer = Trainer(job, world, Silent())
+        held = sum(w.value().untyped_storage().nbytes() // 4 for w in trainer.rank.parts["llm"].weights)
+        return world.gather((held, sum(piece.numel() for piece in read), allocations.largest))
+
+
+@pytest.mark.parametrize("init", ["pretrained", "random"])
+def test_a_rank_reads_and_holds_only_its_share(init, recipe, shelf):
+    del recipe["encoders"]
+    overrides = [f"data.train={shelf.text}", f"llm.init={init}", "llm.layout={tp: 2, pp: 2}"]
+    job, _ = prepare(recipes.load(recipe, overrides), 8, Silent())
+    sizes = [parameter.numel() for parameter in job.assembly.llm.build().parameters()]
+    for held, read, largest in launch.launch(partial(loading, job), 8):
+        assert read <= held < 1.05 * sum(sizes) / 8
+        assert largest < 1.05 * max(sizes) / 4
+
+
+def test_a_rank_that_only_encodes_gets_no_tokens_and_only_its_own_images(recipe):
+    job, _ = prepare(recipes.load(recipe, ["encoders.image.layout.ranks=0-1", "llm.layout.ranks=[2]"]), 3, Silent())
+    samples = job.order().samples(range(6))
+    steps = [Collator(job.train, job.planner(True), job.assembly.towers, rank)(samples) for rank in (2, 0, 1)]
+    assert [bool(step.packs) for step in steps] == [True, False, False]
+    assert steps[0].items == {}
+    assert [sum(len(route.sent) for route in step.routes["image"].values()) for step in steps] == [0, 4 * 16, 4 * 16]
+
+
+def listening(seating):
+    """The addresses of this job's listening sockets."""
+    with join(Train(device="cpu"), seating) as world:
+        links = {os.readlink(fd) for fd in Path("/proc/self/fd").iterdir() if fd.exists()}
+        rows = [
+            line.split() for name in ("tcp", "tcp6") for line in Path(f"/proc/net/{name}").read_text().splitlines()[1:]
+        ]
+        return world.gather(
+            [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links]
+        )
+
+
+@pytest.mark.skipif(not Path("/proc/net/tcp6").exists(), reason="reads Linux's socket tables")
+def test_ranks_listen_on_loopback_only():
+    addresses = {address for found in launch.launch(listening, 2) for address in found}
+    assert addresses and addresses <= {"0100007F", "00000000000000000000000001000000"}
+
+
+def failing(how, seating):
+    with join(Train(device="cpu"), seating) as world:
+        if world.rank == 1:
+            time.sleep(0.2)
+            if how == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise MotleyError("the first cause") if how == "mistake" else KeyError("the first cause")
+        world.gather(None)
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "message"),
+    [
+        ("mistake", MotleyError, "^the first cause$"),
+        ("bug", RankFailed, "(?s)^rank 1 failed.*KeyError: 'the first cause'"),
+        ("killed", RankFailed, "^rank 1 was killed by SIGKILL$"),
+    ],
+)
+def test_a_failure_on_one_rank_ends_all_with_the_first_cause(how, kind, message):
+    with pytest.raises(kind, match=message):
+        launch.launch(partial(failing, how), 3)
+    assert multiprocessing.active_children() == []

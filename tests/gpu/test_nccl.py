@@ -1,0 +1,42 @@
+"""Several NCCL ranks, on one card if need be: compiled and in bf16, they agree with one process and don't hang."""
+
+import pytest
+
+import motley
+from motley.engine.report import Silent
+from motley.tasks.verify import TOLERANCES
+from tests.parallel.layouts import FROZEN, case, recipe_of
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(420)]
+SMALL = "train.micro_tokens=60"
+
+CASES = {
+    "disjoint, pp and tp": case(6, "ranks: 0-1, tp: 2", "ranks: 2-5, pp: 2, tp: 2", SMALL, model="tied"),
+    "shared, pp and cp": case(4, "replicate: 2", "pp: 2, cp: 2", SMALL, "llm.recompute=blocks", model="window"),
+    "partly shared, tp and cp, prefetch": case(
+        5,
+        "ranks: 0-1, replicate: 1",
+        "ranks: 1-4, tp: 2, cp: 2",
+        FROZEN,
+        "encoders.image.prefetch=2",
+        SMALL,
+        model="qwen3",
+    ),
+}
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_layout_agrees_with_one_process(name, precision, shelf, tmp_path):
+    chosen = CASES[name]
+    recipe = recipe_of(chosen, shelf, tmp_path, device="cuda", share_gpus=True, lr=1e-4)
+    comparison = motley.verify(
+        recipe,
+        chosen["overrides"],
+        nproc=chosen["ranks"],
+        precision=precision,
+        tolerance=TOLERANCES[precision],
+        reporter=Silent(),
+    )
+    print(name, precision, f"loss {comparison.loss:.1e}", comparison.gradients, comparison.weights)
+    assert comparison.ok, comparison

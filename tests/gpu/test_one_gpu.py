@@ -1,0 +1,99 @@
+"""The tuned path: bf16, variable-length attention, compiled blocks and the Triton loss."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import motley
+from motley.engine.report import Silent
+from motley.kernels import loss
+from tests import tiny
+from tests.oracle import error, first_step, trainer_of
+
+pytestmark = pytest.mark.gpu
+GPU = "train.device=cuda"
+BF16 = 2**-8  # one rounding
+
+
+def assert_agrees_with_the_cpu(recipe, overrides, loss_within, gradients_within):
+    with trainer_of(recipe, *(o for o in overrides if "precision" not in o)) as trainer:
+        expected_metrics, expected = first_step(trainer)
+    with trainer_of(recipe, GPU, *overrides) as trainer:
+        metrics, gradients = first_step(trainer)
+    assert metrics["loss"] == pytest.approx(expected_metrics["loss"], rel=loss_within)
+    largest = max(gradient.norm() for gradient in expected.values())
+    errors = {
+        name: error(gradients[name], wanted) for name, wanted in expected.items() if wanted.norm() > 1e-6 * largest
+    }
+    print(f"worst of {len(errors)}:", max((size, name) for name, size in errors.items()))
+    assert max(errors.values()) <= gradients_within
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "encoder", "overrides"),
+    [
+        ("qwen2", {"tie_word_embeddings": True}, "siglip", []),
+        ("mistral", {"sliding_window": 5}, "dinov2", ["llm.recompute=blocks", "encoders.image.recompute=blocks"]),
+        ("qwen3", {}, "clip", ["llm.train=lora", "encoders.image.train=frozen", "encoders.image.projector.merge=2"]),
+        ("gpt2", {}, "vit", ["encoders.image.train=frozen"]),
+    ],
+)
+def test_bf16_agrees_with_the_cpu_within_rounding(kind, changes, encoder, overrides, shelf, tmp_path):
+    """A gradient passes some hundred roundings, whose errors add up as a random walk."""
+    recipe = tiny.recipe(shelf.llm(kind, **changes), shelf.encoder(encoder), shelf.data, tmp_path)
+    assert_agrees_with_the_cpu(recipe, overrides, BF16, 16 * BF16)
+
+
+def test_fp32_equals_the_cpu(shelf, tmp_path):
+    recipe = tiny.recipe(shelf.llm("mistral", sliding_window=5), shelf.encoder(), shelf.data, tmp_path)
+    assert_agrees_with_the_cpu(recipe, ["train.precision=fp32"], 1e-6, 1e-5)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_later_steps_neither_recompile_nor_wait_for_the_device(prefetch, shelf, tmp_path):
+    data = tiny.ragged(tmp_path, [1, 0, 3, 2, 0, 0, 1] * 60 + [0] * 60)
+    recipe = tiny.recipe(shelf.llm("qwen2", tie_word_embeddings=True), shelf.encoder(), data, tmp_path)
+    overrides = ["encoders.image.train=frozen", f"encoders.image.prefetch={prefetch}", "data.workers=2"]
+    with (
+        trainer_of(recipe, GPU, *overrides, "train.batch_size=53", "train.micro_tokens=6000") as trainer,
+        trainer.feed() as feed,
+    ):
+        tokens = [trainer.step(next(feed), feed)["tokens"]]
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                tokens += [trainer.step(inputs, feed)["tokens"] for inputs in feed]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert len(set(tokens)) > 5
+    assert max(tokens) > 10 * min(tokens)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 300])
+def test_the_triton_loss_equals_float64(rows, monkeypatch):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cuda", 10**6)
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(n, 32, device="cuda", requires_grad=True) for n in (rows, 9001))
+    targets = torch.randint(9001, (rows,), device="cuda")
+    got = loss.head_loss(hidden, weight, targets, 0.01, lambda measures: measures, 9001)
+    expected = 0.01 * F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="sum")
+    assert error(got, expected) <= 1e-6
+    for mine, theirs in zip(*(torch.autograd.grad(value, (hidden, weight)) for value in (got, expected)), strict=True):
+        assert error(mine, theirs) <= 1e-5
+
+
+def test_a_run_trains_resumes_scores_and_exports(recipe, shelf, tmp_path):
+    overrides = [
+        GPU,
+        "train.compile=false",
+        f"data.eval={shelf.data}",
+        "train.lr=5e-3",
+        "train.decay=constant",
+        "train.warmup=0",
+    ]
+    motley.train(recipe, [*overrides, "train.steps=40"], reporter=Silent())
+    run = motley.train(recipe, [*overrides, "train.steps=150"], reporter=Silent())
+    on_gpu, on_cpu = (motley.evaluate(run, [f"train.device={device}"], reporter=Silent()) for device in ("cuda", "cpu"))
+    assert on_gpu.loss == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-3)
+    assert on_gpu.exact_match == on_cpu.exact_match == 1.0
+    assert motley.export(run, tmp_path / "export").classes == ("LlavaForConditionalGeneration",)

@@ -1,0 +1,43 @@
+"""Every layout gives the loss, raw gradients and updated weights of one process, which `tests/models` ties to
+transformers. The three steps hold a replica with only text, no image at all, and fewer samples than replicas.
+"""
+
+import pytest
+
+import motley
+from motley.engine.report import Silent
+from tests.parallel.layouts import PICKED, drawn, recipe_of
+
+CASES = PICKED | {f"drawn {seed}": drawn(seed) for seed in range(14)}
+
+
+def assert_equals_one_process(recipe, overrides, ranks):
+    overrides = [*overrides, "train.weight_decay=0.1"]
+    comparison = motley.verify(recipe, overrides, nproc=ranks, tolerance=1e-5, reporter=Silent())
+    assert len(comparison.losses) == 3
+    assert comparison.gradients
+    assert comparison.largest <= 1e-5, comparison
+    return comparison
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_layout_equals_one_process(name, shelf, tmp_path):
+    chosen = CASES[name]
+    assert_equals_one_process(recipe_of(chosen, shelf, tmp_path), chosen["overrides"], chosen["ranks"])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "first", "second", "llm"),
+    [(6, "ranks: 0-1, tp: 2", "ranks: 2-3", "ranks: 4-5, pp: 2"), (4, "", "ranks: 1-3", "cp: 2")],
+)
+def test_several_encoders_each_have_their_own_layout(ranks, first, second, llm, recipe, shelf):
+    recipe["encoders"]["detail"] = {"modality": "image", "model": shelf.encoder("dinov2"), "projector": {"merge": 2}}
+    layouts = {"encoders.image": first, "encoders.detail": second, "llm": llm}
+    overrides = [f"{key}.layout={{{layout}}}" for key, layout in layouts.items()]
+    comparison = assert_equals_one_process(recipe, [*overrides, "encoders.detail.prefetch=1"], ranks)
+    assert set(comparison.gradients) == {"image.encoder", "image.projector", "detail.projector", "llm"}
+
+
+def test_a_text_model_needs_no_encoder(recipe, shelf):
+    del recipe["encoders"]
+    assert_equals_one_process(recipe, [f"data.train={shelf.text}", "llm.layout={tp: 2, pp: 2}"], 4)

@@ -1,0 +1,161 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import motley
+from motley import MotleyError
+from motley import recipe as recipes
+from motley.engine.checkpoint import Checkpoint
+from motley.engine.report import Silent
+from motley.tasks.trained import Run
+from tests import tiny
+from tests.oracle import Stock, error, trainer_of
+
+STEADY = ["train.decay=constant", "train.warmup=0", "data.shuffle=true"]
+
+
+def weights_of(run):
+    with Run(run, ["train.device=cpu"]).loaded() as model:
+        return {name: torch.cat([w.value().flatten() for w in part.weights]) for name, part in model.rank.parts.items()}
+
+
+def assert_same_weights(run, other, within=1e-5):
+    expected = weights_of(other)
+    for name, weights in weights_of(run).items():
+        assert error(weights, expected[name]) <= within, name
+
+
+def train(recipe, *overrides, **options):
+    return motley.train(recipe, overrides, reporter=Silent(), **options)
+
+
+def test_a_run_leaves_its_recipe_metrics_board_and_checkpoints(recipe, shelf):
+    run = train(recipe, "train.tensorboard=true", "train.save_every=2", "data.workers=2", f"data.eval={shelf.data}")
+    assert recipes.load(run.output / "recipe.yaml").llm.model == recipe["llm"]["model"]
+    assert [folder.name for folder in sorted((run.output / "checkpoints").iterdir())] == [
+        "step-00000002",
+        "step-00000003",
+    ]
+    assert {file.suffix for file in run.output.glob("checkpoints/*/*")} == {".json", ".safetensors"}
+    assert [(line["step"], line["samples"], "eval_loss" in line) for line in run.metrics] == [
+        (1, 6, False),
+        (2, 6, False),
+        (3, 2, True),
+    ]
+    assert {"loss", "grad_norm", "lr", "tokens", "supervised_tokens", "tokens_per_s"} <= run.metrics[0].keys()
+    board = EventAccumulator(str(run.output / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("loss")] == pytest.approx([line["loss"] for line in run.metrics])
+
+
+@pytest.mark.parametrize("layout", [[], ["llm.layout={pp: 2, cp: 2}", "encoders.image.layout.tp=2"]])
+def test_the_evaluation_loss_is_transformers_token_mean(layout, recipe, shelf):
+    with trainer_of(recipe) as trainer, torch.no_grad():
+        stock = Stock(trainer)
+        expected = stock.loss(stock.rows).item()
+    run = train(
+        recipe,
+        *layout,
+        "train.lr=0",
+        "train.steps=2",
+        "train.eval_every=1",
+        f"data.eval={shelf.data}",
+        nproc=4 if layout else 1,
+    )
+    assert [line["eval_loss"] for line in run.metrics] == pytest.approx([expected] * 2, rel=1e-6)
+
+
+def test_zero_steps_still_give_a_checkpoint_without_copies_of_frozen_weights(recipe):
+    tensors = Checkpoint.latest(
+        train(recipe, "train.steps=0", "llm.train=lora", "encoders.image.train=frozen").output
+    ).tensors
+    assert tensors.fill("image.projector.linear_1.weight") and tensors.fill("llm.layers.0.mlp.up.lora_a")
+    assert not tensors.fill("llm.layers.0.mlp.up.weight")
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit(recipe, tmp_path):
+    whole = train(recipe, *STEADY, "train.steps=5", f"output={tmp_path / 'whole'}")
+    train(recipe, *STEADY, "train.steps=2")
+    with (tmp_path / "run" / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 3, "loss": 1.0}\n{"step": 4, "lo')
+    resumed = train(recipe, *STEADY, "train.steps=5")
+    assert [line["loss"] for line in resumed.metrics] == [line["loss"] for line in whole.metrics]
+    assert_same_weights(resumed, whole, within=0)
+
+
+def test_a_run_resumes_on_another_layout(recipe, shelf, tmp_path):
+    shared = [*STEADY, f"llm.model={shelf.llm('qwen2', tie_word_embeddings=True)}"]
+    whole = train(recipe, *shared, "train.steps=5", f"output={tmp_path / 'whole'}")
+    first = ["llm.layout={tp: 2, pp: 2, replicate: 2}", "encoders.image.layout={tp: 2, replicate: 2}"]
+    train(recipe, *shared, "train.steps=2", *first, nproc=8)
+    train(recipe, *shared, "train.steps=4", nproc=3)
+    resumed = train(recipe, *shared, "train.steps=5")
+    assert [line["loss"] for line in resumed.metrics] == pytest.approx(
+        [line["loss"] for line in whole.metrics], rel=1e-5
+    )
+    assert_same_weights(resumed, whole)
+
+
+def test_a_changed_recipe_resumes_only_when_allowed(recipe):
+    train(recipe, "train.steps=1")
+    with pytest.raises(MotleyError, match=r"train\.lr: 0\.001 → 0\.5"):
+        train(recipe, "train.steps=2", "train.lr=0.5")
+    assert len(train(recipe, "train.steps=2", "train.lr=0.5", allow_changes=True).metrics) == 2
+
+
+def test_an_output_that_is_taken_is_left_alone(recipe, tmp_path):
+    (tmp_path / "recipe.yaml").write_text("# mine")
+    with pytest.raises(MotleyError, match="would be overwritten"):
+        train(recipe, f"output={tmp_path}")
+    with FileLock(tmp_path / "run" / ".lock"), pytest.raises(MotleyError, match="another job"):
+        train(recipe, nproc=2)
+
+
+def test_a_damaged_checkpoint_is_named(recipe):
+    file = next(train(recipe).output.glob("checkpoints/*/weights*"))
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(MotleyError, match=f"{file}: is missing or incomplete"):
+        train(recipe, "train.steps=9")
+
+
+@pytest.fixture
+def half_a_jpeg(tmp_path):
+    """Twelve samples, of which the eighth has an image whose header is whole."""
+    rows = [json.loads(line) for line in Path(tiny.ragged(tmp_path, [1] * 12)).read_text().splitlines()]
+    file = Path(tiny.noise(tmp_path / "half.jpg", size=(64, 64)))
+    file.write_bytes(file.read_bytes()[:1500])
+    rows[7]["images"] = [file.name]
+    tiny.write_rows(tmp_path / "clean.jsonl", rows[:7] + rows[8:])
+    return f"data.train={tiny.write_rows(tmp_path / 'broken.jsonl', rows)}"
+
+
+DISJOINT = [
+    "encoders.image.train=frozen",
+    "encoders.image.prefetch=2",
+    "encoders.image.layout.ranks=0-1",
+    "llm.layout={ranks: 2-3, pp: 2}",
+]
+
+
+def test_an_image_that_fails_to_decode_stops_all_ranks_and_keeps_the_steps_before(recipe, half_a_jpeg, tmp_path):
+    with pytest.raises(MotleyError, match=r"broken\.jsonl, line 8: unreadable image: .*half\.jpg"):
+        train(recipe, half_a_jpeg, *DISJOINT, nproc=4)
+    assert Checkpoint.latest(tmp_path / "run").progress.step == 1
+
+
+def test_a_skipped_image_leaves_the_step_as_if_its_sample_were_not_there(recipe, half_a_jpeg, tmp_path):
+    skipping = [half_a_jpeg, "data.on_bad_sample=skip", half_a_jpeg.replace("train", "eval", 1)]
+    run = train(recipe, *skipping, *DISJOINT, nproc=4)
+    files = [f"data.{split}={tmp_path / 'clean.jsonl'}" for split in ("train", "eval")]
+    clean = train(recipe, *files, DISJOINT[0], f"output={tmp_path / 'clean'}")
+    assert [line["bad_samples"] for line in run.metrics] == [0, 1]
+    assert run.metrics[-1]["eval_loss"] == pytest.approx(clean.metrics[-1]["eval_loss"], rel=1e-5)
+    assert_same_weights(run, clean)
+
+
+def test_a_step_that_loses_all_its_samples_makes_no_update(recipe, half_a_jpeg):
+    run = train(recipe, half_a_jpeg, "data.on_bad_sample=skip", "train.batch_size=1")
+    assert [line["updated"] for line in run.metrics] == [at != 7 for at in range(12)]

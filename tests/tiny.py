@@ -1,0 +1,133 @@
+"""Small models with random weights, and ragged data for them. Nothing here needs the network."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+WORDS = "the a red blue small large cat dog bird sits runs on under near tree house river what is this and why".split()
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+VOCABULARY = 331  # odd, so that no split of it is even
+TEXT = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 70,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+VISION = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "image_size": 16, "patch_size": 4}
+ENCODERS = {
+    "siglip": ("SiglipVisionConfig", "SiglipImageProcessorPil"),
+    "clip": ("CLIPVisionConfig", "CLIPImageProcessorPil"),
+    "dinov2": ("Dinov2Config", "BitImageProcessorPil"),
+    "vit": ("ViTConfig", "ViTImageProcessorPil"),
+}
+
+
+def tokenizer(template=CHATML, specials=("<|endoftext|>", "<|im_start|>", "<|im_end|>"), **named):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=list(specials), initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator([" ".join(WORDS), "user", "assistant"] * 2, trainer)
+    named = {"eos_token": specials[-1], "unk_token": specials[0], "pad_token": specials[0], **named}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **named)
+
+
+def shaken(model):
+    """Biases and norms start at 0 and 1, where a mistake with them would not show."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def llm(folder, kind="llama", **changes):
+    torch.manual_seed(0)
+    sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
+    sizes = sizes if kind == "gpt2" else {**TEXT, **({"head_dim": 16} if kind in ("qwen3", "gemma2") else {})}
+    config = transformers.AutoConfig.for_model(kind, **{**sizes, **changes})
+    shaken(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def image_processor(kind, size=16):
+    square = {"height": size, "width": size}
+    sizes = {"size": square} if kind in ("siglip", "vit") else {"size": {"shortest_edge": size}, "crop_size": square}
+    return getattr(transformers, ENCODERS[kind][1])(**sizes)
+
+
+def encoder(folder, kind="siglip", **changes):
+    torch.manual_seed(1)
+    sizes = {**VISION, "intermediate_size": 42, "initializer_range": 0.1, **changes}
+    config = getattr(transformers, ENCODERS[kind][0])(**sizes)
+    shaken(transformers.AutoModel.from_config(config)).save_pretrained(folder)
+    image_processor(kind).save_pretrained(folder)
+    return str(folder)
+
+
+def noise(path, seed=0, size=(20, 24)):
+    PIL.Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8)).save(path)
+    return str(path)
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(path)
+
+
+def chat(*texts, **fields):
+    """A row whose texts are spoken by the user and the assistant in turn."""
+    roles = ("user", "assistant")
+    return {"messages": [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)], **fields}
+
+
+def ragged(folder, image_counts, seed=0):
+    """A sample for each count of images, with one or two answers of very unequal lengths."""
+    folder, rng, rows = Path(folder), random.Random(seed), []
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def words(most):
+        return " ".join(rng.choices(WORDS, k=rng.randint(1, most)))
+
+    for number, count in enumerate(image_counts):
+        images = [f"{number}-{at}.png" for at in range(count)]
+        for name in images:
+            noise(folder / name, rng.getrandbits(30), (rng.randint(8, 30), rng.randint(8, 30)))
+        later = rng.randint(0, count) if rng.random() < 0.4 else None
+        texts = [words(3) + "<image>" * (count - (later or 0)) + words(6), words(rng.choice([1, 4, 30]))]
+        texts += [] if later is None else ["<image>" * later + words(4), words(8)]
+        rows.append(chat(*texts, images=images))
+    return write_rows(folder / "data.jsonl", rows)
+
+
+# Three steps of 6, 6 and 2 samples. In the first, one sample has most images, so some replicas see only text;
+# the second has no image; the third has fewer samples than most layouts have replicas.
+IMAGE_COUNTS = [5, 0, 1, 0, 2, 0, *[0] * 6, 1, 3]
+
+
+def recipe(llm, encoder, data, output, **train):
+    values = {
+        "llm": {"model": llm},
+        "data": {"train": data, "shuffle": False, "workers": 0},
+        "train": {"batch_size": 6, "micro_tokens": 120, "lr": 1e-3, "tensorboard": False, "device": "cpu", **train},
+        "output": str(output),
+    }
+    return {"encoders": {"image": {"model": encoder, "train": "full"}}, **values} if encoder else values

@@ -97,6 +97,7 @@ def _death(rank: int, process: Any) -> _Failure:
 def _serve(work: Callable[[Seating], Any], seating: Seating, environment: dict[str, str], pipe: Connection) -> None:
     os.environ.clear()
     os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # locks made otherwise are reported as leaked when a rank ends
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher answers for all
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     if "OMP_NUM_THREADS" not in environment:

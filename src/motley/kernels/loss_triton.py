@@ -9,7 +9,7 @@ BLOCK = 4096
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _measure(logits, targets, out, rows, columns, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _measure(logits, targets, out, rows, columns: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     row = tl.program_id(0)
     logits += row.to(tl.int64) * columns
     peak, mass = -float("inf"), 0.0
@@ -26,7 +26,7 @@ def _measure(logits, targets, out, rows, columns, BLOCK: tl.constexpr):  # type:
 
 
 @triton.jit
-def _to_gradient(logits, targets, log_sums, scale, columns, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _to_gradient(logits, targets, log_sums, scale, columns: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     row = tl.program_id(0)
     logits += row.to(tl.int64) * columns
     target, log_sum = tl.load(targets + row), tl.load(log_sums + row)

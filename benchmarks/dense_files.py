@@ -2,32 +2,40 @@
 
 import json
 import sys
+from itertools import islice, product
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import PIL.Image
 import yaml
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, Qwen2Config, SiglipVisionConfig
+from tokenizers import pre_tokenizers
+from transformers import Qwen2Config, Qwen2Tokenizer, SiglipVisionConfig
 
 PEERS = Path(__file__).parent / "peers"
 sys.path.insert(0, str(PEERS))
 import workloads  # noqa: E402
 
 STEPS = workloads.WARMUP_STEPS + workloads.TIMED_STEPS
-END = "<end>"
+END = "<|endoftext|>"
 # A word is a token and the template adds only the end mark, so each sample has exactly the workload's counts.
-TEMPLATE = "{% for m in messages %}{{ m['content'] }} {{ '<end>' if m['role'] == 'assistant' }}{% endfor %}"
+TEMPLATE = "{% for m in messages %}{{ m['content'] }}{{ eos_token if m['role'] == 'assistant' }}{% endfor %}"
+
+
+def write_tokenizer(folder: Path) -> list[str]:
+    """Byte-level BPE of the workload's size. Returns its words: a space and up to four letters, one token each."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    spellings = ("".join(letters) for length in range(1, 5) for letters in product(ascii_lowercase, repeat=length))
+    words = list(islice(spellings, workloads.LLM["vocab_size"] - len(alphabet) - 1))
+    vocabulary = {token: at for at, token in enumerate([*alphabet, *(f"Ġ{word}" for word in words), END])}
+    merges = [(f"Ġ{word[:-1]}", word[-1]) for word in words]
+    Qwen2Tokenizer(vocab=vocabulary, merges=merges, chat_template=TEMPLATE).save_pretrained(folder)
+    return [f" {word}" for word in words]
 
 
 def write_workload(folder: Path, steps: int = STEPS) -> Path:
     """Returns the recipe."""
-    words = [f"w{number}" for number in range(workloads.LLM["vocab_size"] - 1)]
-    backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate([*words, END])}, unk_token=END))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, chat_template=TEMPLATE).save_pretrained(
-        folder / "llm"
-    )
+    words = write_tokenizer(folder / "llm")
     Qwen2Config(**workloads.LLM).save_pretrained(folder / "llm")
     SiglipVisionConfig(**workloads.ENCODER).save_pretrained(folder / "encoder")
 
@@ -38,8 +46,8 @@ def write_workload(folder: Path, steps: int = STEPS) -> Path:
             PIL.Image.fromarray(rng.integers(256, size=(side, side, 3), dtype=np.uint8)).save(folder / name)
         text = [words[at] for at in rng.integers(len(words), size=sample.text - 1)]
         asked = sample.text - sample.supervised
-        question = {"role": "user", "content": "<image>" * sample.images + " ".join(text[:asked])}
-        answer = {"role": "assistant", "content": " ".join(text[asked:])}
+        question = {"role": "user", "content": "<image>" * sample.images + "".join(text[:asked])}
+        answer = {"role": "assistant", "content": "".join(text[asked:])}
         lines.append(json.dumps({"messages": [question, answer], "images": images}) + "\n")
     (folder / "data.jsonl").write_text("".join(lines))
 

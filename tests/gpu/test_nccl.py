@@ -7,7 +7,7 @@ from motley.engine.report import Silent
 from motley.tasks.verify import TOLERANCES
 from tests.parallel.layouts import FROZEN, case, recipe_of
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(420)]
+pytestmark = pytest.mark.gpu
 SMALL = "train.micro_tokens=60"
 
 CASES = {

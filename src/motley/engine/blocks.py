@@ -1,14 +1,17 @@
 """Recomputation and compilation, block by block."""
 
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from motley.models.blueprint import Network
+
+Runner = Callable[..., Any]
 
 
 def tune_blocks(network: Network, recompute: bool, compiled: bool) -> None:
@@ -20,18 +23,32 @@ def tune_blocks(network: Network, recompute: bool, compiled: bool) -> None:
         block.forward = partial(_compiled(runner) if compiled else runner, type(block).forward, block)
 
 
-def _plain(forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _plain(forward: Runner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return forward(block, *args, **kwargs)
 
 
-def _recomputed(forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _recomputed(forward: Runner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(forward, block, *args, use_reentrant=False, **kwargs)
 
 
 @cache
-def _compiled(runner: Callable[..., Any]) -> Callable[..., Any]:
-    """Blocks of one kind share one program, for packs of any length."""
-    # Sizes that are equal by chance in the first pack must not be taken to be equal in all.
-    torch.fx.experimental._config.use_duck_shape = False
+def _compiled(runner: Runner) -> Runner:
+    """Blocks of one kind share one program. In it, the first axis of each input may have any length, and all else is
+    fixed: with head counts and the like left open too, compiling takes minutes and gives slower kernels.
+    """
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)  # kinds of block, twice
-    return torch.compile(runner, dynamic=True)
+    program = torch.compile(runner, dynamic=False)
+
+    def run(forward: Runner, block: nn.Module, *args: Any) -> Any:
+        _open_first_axes(args)
+        return program(forward, block, *args)
+
+    return run
+
+
+def _open_first_axes(value: Any) -> None:
+    if isinstance(value, Tensor):
+        torch._dynamo.maybe_mark_dynamic(value, 0)
+    elif isinstance(value, tuple) or is_dataclass(value):
+        for inner in value if isinstance(value, tuple) else vars(value).values():
+            _open_first_axes(inner)

@@ -18,9 +18,15 @@ def put(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
 class Documents:
     lengths: tuple[int, ...]
     starts: Tensor  # [documents + 1], int32
-    longest: int  # an upper bound
+    span: Tensor  # [longest, 0]: as a size, it can vary without the compiler making a new program
 
     @staticmethod
     def of(lengths: Sequence[int], device: torch.device) -> "Documents":
         starts = put(np.cumsum([0, *lengths], dtype=np.int32), device)
-        return Documents(tuple(lengths), starts, max([2, *lengths]))  # the compiler would treat 1 as a special case
+        longest = max([2, *lengths])  # the compiler would treat 1 as a special case
+        return Documents(tuple(lengths), starts, starts.new_empty((longest, 0)))
+
+    @property
+    def longest(self) -> int:
+        """An upper bound."""
+        return self.span.shape[0]

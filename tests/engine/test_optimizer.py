@@ -1,4 +1,6 @@
+import gc
 import math
+import weakref
 from functools import partial
 
 import pytest
@@ -73,6 +75,14 @@ def test_small_updates_survive_in_bf16(recipe):
     assert weight.parameter.dtype == torch.bfloat16
     assert (weight.value() - before).abs().mean().item() == pytest.approx(1e-6, rel=0.1)
     assert torch.equal(weight.parameter, weight.value().bfloat16())
+
+
+def test_a_finished_bf16_run_frees_its_weights(recipe):
+    with trainer_of(recipe, "train.precision=bf16") as trainer:
+        master = weakref.ref(trainer.rank.parts["llm"].trained[0].value())
+    del trainer
+    gc.collect()
+    assert master() is None
 
 
 def poisoned(job, rank, steps, seating):

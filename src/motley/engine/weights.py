@@ -42,29 +42,35 @@ class Weight:
         """Let the model see a changed value."""
 
 
+class _Sum:
+    """A parameter's gradients from all backward passes of a step, in fp32."""
+
+    total: Tensor | None = None
+
+    def collect(self, parameter: Tensor) -> None:
+        gradient, parameter.grad = cast(Tensor, parameter.grad), None
+        self.total = gradient.float() if self.total is None else self.total.add_(gradient)
+
+
 class ShadowedWeight(Weight):
     """The model computes with a bf16 copy, made once a step, of an fp32 master. Under FSDP, gathering does the same."""
 
     def shadow(self) -> "ShadowedWeight":
         self._master = torch.empty_like(self.parameter, dtype=torch.float32)
-        self._sum: Tensor | None = None
-        self.parameter.register_post_accumulate_grad_hook(self._collect)
+        self._sum = _Sum()  # the hook must not lead back to the parameter: that cycle would never be collected
+        self.parameter.register_post_accumulate_grad_hook(self._sum.collect)
         return self
-
-    def _collect(self, parameter: Tensor) -> None:
-        gradient, parameter.grad = cast(Tensor, parameter.grad), None
-        self._sum = gradient.float() if self._sum is None else self._sum.add_(gradient)
 
     def value(self) -> Tensor:
         return self._master
 
     def gradient(self) -> Tensor:
-        if self._sum is None:
-            self._sum = torch.zeros_like(self._master)
-        return self._sum
+        if self._sum.total is None:
+            self._sum.total = torch.zeros_like(self._master)
+        return self._sum.total
 
     def forget_gradient(self) -> None:
-        self._sum = None
+        self._sum.total = None
 
     def publish(self) -> None:
         self.parameter.detach().copy_(self._master)

@@ -46,7 +46,7 @@ def errors_against(oracle, kernel, inputs):
     exact = [value.detach().double().requires_grad_() for value in mine]
     got, expected = kernel(*mine), oracle(*exact)
     assert (got.dtype, got.shape) == (mine[0].dtype, expected.shape)
-    outer = torch.randn_like(got)
+    outer = torch.randn(got.shape).to(got)
     pairs = zip(
         torch.autograd.grad(got, mine, outer), torch.autograd.grad(expected, exact, outer.double()), strict=True
     )
@@ -61,7 +61,7 @@ def assert_within(errors, bound):
 @dataclass(frozen=True)
 class ScanCase:
     lengths: tuple[int, ...] = RAGGED
-    heads: int = 4
+    heads: int = 16  # the gradients of A and dt_bias are sums with random signs: a norm over a few would be luck
     head_dim: int = 8
     groups: int = 2
     state: int = 16

@@ -8,8 +8,17 @@ from torch import Tensor
 
 from motley.kernels.documents import Documents
 from motley.kernels.rows import positions_in_documents, widened
+from motley.kernels.triton_operator import bf16_on_cuda, triton_operator
 
 CHUNK = 32  # tokens that the plain version relates to each other by matmuls
+
+_in_triton = triton_operator(
+    "scan",
+    "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor D, Tensor dt_bias,"
+    " Tensor positions, float low, float high",
+    forward_in="scan_triton",
+    backward_in="scan_triton_backward",
+)
 
 
 def scan(
@@ -27,7 +36,13 @@ def scan(
 
     The state h is zero at each document's start. Neighbouring heads share a group's B and C.
     """
-    return _in_matmuls(x, dt, A, B, C, D, dt_bias, documents.starts, dt_limit)
+    (tokens, heads, head_dim), (groups, state) = x.shape, B.shape[1:]
+    if heads % groups:
+        raise ValueError(f"{heads} heads cannot share {groups} groups evenly")
+    positions = positions_in_documents(documents.starts, tokens)
+    if bf16_on_cuda(x, B, C) and head_dim <= 128 and state <= (256 if head_dim <= 64 else 128):
+        return _in_triton(x, dt, A, B, C, D, dt_bias, positions, *dt_limit)
+    return _in_matmuls(x, dt, A, B, C, D, dt_bias, positions, dt_limit)
 
 
 @torch.compiler.disable  # the loop over chunks would be compiled again for every length
@@ -39,13 +54,12 @@ def _in_matmuls(
     C: Tensor,
     D: Tensor,
     dt_bias: Tensor,
-    starts: Tensor,
+    positions: Tensor,
     dt_limit: tuple[float, float],
 ) -> Tensor:
     tokens, groups = B.shape[:2]
     step = F.softplus(widened(dt) + dt_bias).clamp(*dt_limit)
-    first = positions_in_documents(starts, tokens) == 0
-    log_decay = (step * A).masked_fill(first[:, None], -math.inf)  # forgetting everything starts a document
+    log_decay = (step * A).masked_fill(positions[:, None] == 0, -math.inf)  # forgetting everything starts a document
     by_group = [part.unflatten(1, (groups, -1)) for part in (widened(x) * step[..., None], log_decay)]
     with torch.autocast(x.device.type, enabled=False):
         y = _over_chunks(*(_chunked(part) for part in (*by_group, widened(B), widened(C))))

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
+import numpy as np
 import torch
 from dense_files import STEPS, workloads, write_workload
 from torch.profiler import ProfilerActivity, profile
@@ -20,6 +21,7 @@ from motley.engine.trainer import Trainer
 from motley.engine.world import Seating, join
 from motley.tasks.prepare import prepare
 
+COLUMNS = 200  # of the picture
 Spans = list[tuple[float, float]]
 
 
@@ -31,6 +33,23 @@ def covered(spans: Spans) -> float:
     return total
 
 
+def draw(streams: list[Spans], picture: Path) -> None:
+    """A row for each stream, the busiest first. Each column is as dark as the stream was busy in it."""
+    first, last = min(start for spans in streams for start, _ in spans), max(end for s in streams for _, end in s)
+    edges, shapes = np.linspace(first, last, COLUMNS + 1), []
+    for row, (label, spans) in enumerate(zip(("LLM", "encoder"), streams, strict=False)):
+        starts, ends = np.array(spans).T
+        busy = np.diff([(ends.clip(max=edge) - starts.clip(max=edge)).sum() for edge in edges]) / np.diff(edges)
+        shapes.append(f'<text x="4" y="{24 + 30 * row}">{label}</text>')
+        for column in np.flatnonzero(busy > 0.02):
+            place = f'x="{70 + 4 * column}" y="{8 + 30 * row}" width="4" height="24"'
+            shapes.append(f'<rect {place} fill="#2563eb" opacity="{busy[column]:.2f}"/>')
+    shapes.append(f'<text x="70" y="82">0</text><text x="{4 * COLUMNS}" y="82">{(last - first) / 1e3:,.0f} ms</text>')
+    size = f'width="{74 + 4 * COLUMNS}" height="90"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="14">'
+    picture.write_text(f'{opening}<rect {size} fill="white"/>{"".join(shapes)}</svg>\n')
+
+
 def summarise(trace: Path) -> dict[str, object]:
     """Milliseconds of one step: with any kernel running, with kernels of two streams at once, and by kernel."""
     streams: dict[int, Spans] = defaultdict(list)
@@ -39,6 +58,7 @@ def summarise(trace: Path) -> dict[str, object]:
         if event.get("cat") == "kernel":
             streams[event["args"]["stream"]].append((event["ts"], event["ts"] + event["dur"]))
             kernels[event["name"][:90]] += event["dur"]
+    draw(sorted(streams.values(), key=covered, reverse=True), trace.with_suffix("").with_suffix(".svg"))
     spans = [span for stream in streams.values() for span in stream]
     busy, by_stream = covered(spans), sorted(map(covered, streams.values()))
     return {

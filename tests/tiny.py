@@ -10,7 +10,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-WORDS = "the a red blue small large cat dog bird sits runs on under near tree house river what is this and why".split()
+SENTENCE = "the a red blue small large cat dog bird sits runs on under near tree house river what is this and why"
+WORDS = SENTENCE.split()
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
@@ -44,7 +45,7 @@ def tokenizer(template=CHATML, specials=("<|endoftext|>", "<|im_start|>", "<|im_
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY, special_tokens=list(specials), initial_alphabet=alphabet, show_progress=False
     )
-    backend.train_from_iterator([" ".join(WORDS), "user", "assistant"] * 2, trainer)
+    backend.train_from_iterator([SENTENCE, "user", "assistant"] * 2, trainer)
     named = {"eos_token": specials[-1], "unk_token": specials[0], "pad_token": specials[0], **named}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **named)
 

@@ -111,7 +111,7 @@ def test_every_feature_row_arrives_once_at_its_position(seed, world):
                 for target, index in zip(np.repeat(members, own.send_counts), own.sent, strict=True):
                     mail[target].append(features[index])
             counts = np.array([own.send_counts for own in routes])
-            assert (counts.T == np.array([own.receive_counts for own in routes])).all()
+            assert (np.array([own.receive_counts for own in routes]) == counts.T).all()
             for rank, own in zip(members, routes, strict=True):
                 for row, microbatch, position in zip(mail[rank], own.microbatch, own.position, strict=True):
                     seat = llm.seat(rank)

@@ -30,7 +30,7 @@ def reloaded(loader, folder):
 
 
 def stock_loss(folder, data):
-    """The first sample's loss by the exported processor and model alone. Its last answer ends the text but for a break."""
+    """The sample's loss by the exported processor and model alone. Only a line break follows its answer."""
     row, model = json.loads(data.read_text()), reloaded(transformers.AutoModelForImageTextToText, folder)
     processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
     images = [PIL.Image.open(data.parent / name) for name in row["images"]]

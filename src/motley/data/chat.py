@@ -51,7 +51,7 @@ class Chat:
         self._backend.post_processor = None
         fresh = [token for token in (self.image, BREAK) if token not in marks]
         self._backend.add_special_tokens([AddedToken(token, normalized=False) for token in fresh])
-        self._image_id, self._break_id = map(self._backend.token_to_id, (self.image, BREAK))
+        self._image_id, self._break_id = self._backend.encode(self.image + BREAK).ids
 
     def fingerprint(self) -> str:
         described = (self._backend.to_str(), self.template, self.tokenizer.special_tokens_map)

@@ -1,4 +1,4 @@
-"""Checkpoints: safetensors and one JSON manifest, under names that no layout changes. See `docs/checkpoints.md`."""
+"""Checkpoints: safetensors and one JSON manifest, under names that no layout changes. See `docs/runs.md`."""
 
 import json
 import shutil

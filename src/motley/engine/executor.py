@@ -33,8 +33,10 @@ class Executor:
                 with record_function(type(action).__name__):
                     if (share := self._perform(action, step, feed)) is not None:
                         loss += share
-        for worker in (*self.stages.values(), *self.crossings.values()):
-            worker.close_step()
+        for stage in self.stages.values():
+            stage.close_step()
+        for crossing in self.crossings.values():
+            crossing.close_step()
         for part in self.parts:
             part.release()
         return loss

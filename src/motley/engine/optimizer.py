@@ -44,16 +44,16 @@ class Moments:
     square: Tensor
     count: Tensor  # of updates, on the device
 
+    @staticmethod
+    def like(value: Tensor) -> "Moments":
+        return Moments(torch.zeros_like(value), torch.zeros_like(value), value.new_zeros(()))
+
 
 class Optimizer:
     def __init__(self, parts: Sequence[Part], names: Sequence[str], settings: Train, world: World) -> None:
         """`parts` are this rank's; `names` are those of all parts that train, on any rank."""
         self.parts, self.names, self.settings, self.world = [p for p in parts if p.trained], names, settings, world
-        self.moments = {
-            weight: Moments(*(torch.zeros_like(weight.value()) for _ in range(2)), weight.value().new_zeros(()))
-            for part in self.parts
-            for weight in part.trained
-        }
+        self.moments = {weight: Moments.like(weight.value()) for part in self.parts for weight in part.trained}
 
     @torch.no_grad()
     def step(self, loss: Tensor, learners: frozenset[str], bad_media: bool, factor: float) -> Verdict:

@@ -40,9 +40,9 @@ class Trainer:
         self._saved = resume.progress.step if resume else None
         if resume:
             resume.restore(self.optimizer)
-        self.steps = self.settings.steps
-        if self.steps is None:
-            self.steps = self.progress.step + sum(1 for _ in job.order().batches(self.progress.samples))
+        if (steps := self.settings.steps) is None:
+            steps = self.progress.step + sum(1 for _ in job.order().batches(self.progress.samples))
+        self.steps = steps
 
     def train(self, run: Path) -> None:
         log = MetricsLog(run, self.progress.step, self.settings.tensorboard) if self.world.rank == 0 else None

@@ -29,7 +29,7 @@ def _by_document(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: 
     if q.is_cuda:  # the memory-linear fp32 kernel there takes no grouped heads
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     pieces = (x.transpose(0, 1).unsqueeze(0).split(list(documents.lengths), dim=2) for x in (q, k, v))
-    outputs = [_one_document(*document, window) for document in zip(*pieces, strict=True)]
+    outputs = [_one_document(q, k, v, window) for q, k, v in zip(*pieces, strict=True)]
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 

@@ -48,7 +48,7 @@ def side_by_side(x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
     """Several projections of one input; when compiled, as one matmul, since narrow ones leave a GPU idle."""
     if not torch.compiler.is_compiling() or linears[0].lora_a is not None:
         return tuple(linear(x) for linear in linears)
-    biases = [linear.bias for linear in linears if linear.bias is not None]
+    biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
     joined = F.linear(x, torch.cat([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
     return joined.split([linear.weight.shape[0] for linear in linears], dim=-1)
 
@@ -57,7 +57,7 @@ def adopt_linears(block: nn.Module) -> dict[str, Linear]:
     """Put a `Linear` in place of each of transformers' own in `block`, under the same names. Returns them all."""
     for name, module in list(block.named_modules()):
         if type(module) in (nn.Linear, Conv1D):
-            block.set_submodule(name, Linear(module.weight, module.bias, type(module) is Conv1D))  # type: ignore
+            block.set_submodule(name, Linear(module.weight, module.bias, type(module) is Conv1D))
     return {name: module for name, module in block.named_modules() if isinstance(module, Linear)}
 
 

@@ -23,7 +23,7 @@ class Route:
 
 class _Rows(NamedTuple):
     source: np.ndarray  # rank
-    index: np.ndarray  # among the features of the source's replica
+    row: np.ndarray  # among the features of the source's replica
     target: np.ndarray  # rank
     microbatch: np.ndarray
     position: np.ndarray
@@ -45,7 +45,7 @@ def route(placement: Placement, topology: Topology, encoder: str, rank: int) -> 
         return tuple(np.bincount(np.searchsorted(members, ranks), minlength=len(members)).tolist())
 
     return Route(
-        sent=outgoing.index[mine],
+        sent=outgoing.row[mine],
         send_counts=counts(outgoing.target[mine]),
         receive_counts=counts(incoming.source[arriving]),
         microbatch=incoming.microbatch[arriving],
@@ -66,7 +66,7 @@ def _rows(placement: Placement, chosen: np.ndarray, topology: Topology, encoder:
     piece, position = np.divmod(placement.position[item] + offset, placement.pack_tokens[item] // llm.slices)
     return _Rows(
         source=np.array(grid.ranks)[replica * grid.tp + index * grid.tp // totals[replica]],
-        index=index,
+        row=index,
         target=np.array(llm.stage(0))[placement.target[item] * llm.slices + piece],
         microbatch=placement.microbatch[item],
         position=position,

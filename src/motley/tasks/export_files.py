@@ -49,7 +49,7 @@ def stored_tensors(part: Part) -> Tensors:
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    shards, size = [], 0
+    shards, size = list[list[str]](), 0
     for batch in in_files(tensors):
         save_file(batch, folder / str(len(shards)), {"format": "pt"})
         shards.append(list(batch))
@@ -57,7 +57,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     if len(shards) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    places = {}
+    places: dict[str, str] = {}
     for number, keys in enumerate(shards):
         file = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(shards):05}.safetensors")
         places |= dict.fromkeys(keys, file.name)

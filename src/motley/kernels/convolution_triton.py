@@ -8,15 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-FORWARD: dict[str, Any] = {"RUN": 64, "BLOCK": 256, "STAGES": 6, "num_warps": 1}
+FORWARD: dict[str, Any] = {"RUN": 64, "BLOCK": 256, "STAGES": 4, "num_warps": 1}
 BACKWARD: dict[str, Any] = {"RUN": 128, "BLOCK": 128, "STAGES": 6, "num_warps": 1}
-LOGISTIC = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;")
-
-
-@triton.jit
-def _sigmoid(z):
-    """`tl.sigmoid` without its care for subnormal numbers: these kernels are short of instructions, not bandwidth."""
-    return tl.inline_asm_elementwise(LOGISTIC, "=f,f", [z * -1.4426950408889634], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
@@ -66,7 +59,7 @@ def _forward(
         x0, follows = _row(x, token, tokens, channel, X_ROW, CHANNELS), tl.load(positions + token) > 0
         x1, x2, x3 = tl.where(follows, x1, 0.0), tl.where(follows, x2, 0.0), tl.where(follows, x3, 0.0)
         total = offset + w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
-        out = (total * _sigmoid(total)).to(y.dtype.element_ty)
+        out = (total * tl.sigmoid(total)).to(y.dtype.element_ty)
         tl.store(y + tl.cast(token, tl.int64) * CHANNELS + channel, out, mask=channel < CHANNELS)
         x1, x2, x3 = x0, x1, x2
 
@@ -88,7 +81,7 @@ def _backward(
         position = tl.load(positions + token, mask=token < tokens, other=0)
         x1, x2, x3 = tl.where(position > 0, x1, 0.0), tl.where(position > 0, x2, 0.0), tl.where(position > 0, x3, 0.0)
         total = offset + w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
-        gate = _sigmoid(total)
+        gate = tl.sigmoid(total)
         d_total = _row(dy, token, tokens, channel, DY_ROW, CHANNELS) * gate * (1 + total * (1 - gate))
         done = tl.where(position > 2, dx3 + d_total * w3, dx3).to(dx.dtype.element_ty)
         tl.store(dx + tl.cast(token - 3, tl.int64) * CHANNELS + channel, done, mask=inside & (token - 3 >= start))

@@ -13,7 +13,7 @@ from tokenizers import pre_tokenizers
 from transformers import Qwen2Config, Qwen2Tokenizer, SiglipVisionConfig
 
 PEERS = Path(__file__).parent / "peers"
-sys.path.insert(0, str(PEERS))
+sys.path.append(str(PEERS))
 import workloads  # noqa: E402
 
 STEPS = workloads.WARMUP_STEPS + workloads.TIMED_STEPS
@@ -22,20 +22,34 @@ END = "<|endoftext|>"
 TEMPLATE = "{% for m in messages %}{{ m['content'] }}{{ eos_token if m['role'] == 'assistant' }}{% endfor %}"
 
 
-def write_tokenizer(folder: Path) -> list[str]:
-    """Byte-level BPE of the workload's size. Returns its words: a space and up to four letters, one token each."""
+def write_tokenizer(folder: Path, size: int) -> list[str]:
+    """Byte-level BPE of this size. Returns its words: a space and up to four letters, one token each."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     spellings = ("".join(letters) for length in range(1, 5) for letters in product(ascii_lowercase, repeat=length))
-    words = list(islice(spellings, workloads.LLM["vocab_size"] - len(alphabet) - 1))
+    words = list(islice(spellings, size - len(alphabet) - 1))
     vocabulary = {token: at for at, token in enumerate([*alphabet, *(f"Ġ{word}" for word in words), END])}
     merges = [(f"Ġ{word[:-1]}", word[-1]) for word in words]
     Qwen2Tokenizer(vocab=vocabulary, merges=merges, chat_template=TEMPLATE).save_pretrained(folder)
     return [f" {word}" for word in words]
 
 
+def settings(steps: int, batch_size: int, micro_tokens: int) -> dict[str, object]:
+    """A recipe's `train`, with the peers' optimizer."""
+    return {
+        "steps": steps,
+        "batch_size": batch_size,
+        "micro_tokens": micro_tokens,
+        "lr": workloads.LEARNING_RATE,
+        "warmup": 0,
+        "decay": "constant",
+        "weight_decay": 0.01,
+        "max_grad_norm": workloads.MAX_GRAD_NORM,
+    }
+
+
 def write_workload(folder: Path, steps: int = STEPS) -> Path:
     """Returns the recipe."""
-    words = write_tokenizer(folder / "llm")
+    words = write_tokenizer(folder / "llm", workloads.LLM["vocab_size"])
     Qwen2Config(**workloads.LLM).save_pretrained(folder / "llm")
     SiglipVisionConfig(**workloads.ENCODER).save_pretrained(folder / "encoder")
 
@@ -55,16 +69,7 @@ def write_workload(folder: Path, steps: int = STEPS) -> Path:
         "encoders": {"image": {"model": "./encoder", "init": "random"}},
         "llm": {"model": "./llm", "init": "random"},
         "data": {"train": "data.jsonl", "shuffle": False, "cache": "cache"},
-        "train": {
-            "steps": steps,
-            "batch_size": workloads.SAMPLES_PER_STEP,
-            "micro_tokens": 16384,
-            "lr": workloads.LEARNING_RATE,
-            "warmup": 0,
-            "decay": "constant",
-            "weight_decay": 0.01,
-            "max_grad_norm": workloads.MAX_GRAD_NORM,
-        },
+        "train": settings(steps, workloads.SAMPLES_PER_STEP, 16384),
         "output": "run",
     }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))

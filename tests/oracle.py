@@ -132,8 +132,8 @@ class Stock:
             else:
                 stored = model.model.multi_modal_projector.state_dict()
             for weight in part.trained:
-                key, row = part.spec.blueprint.stored(weight.name.removeprefix(f"{name}."), weight.shape)
-                found[weight.name] = stored[key][row : row + weight.shape[0]]
+                place = part.spec.blueprint.stored(weight.name.removeprefix(f"{name}."), weight.shape)
+                found[weight.name] = torch.cat([stored[key] for key in place.keys()])[place.row :][: weight.shape[0]]  # noqa: SIM118
         return found
 
     def gradients(self, rows, folder):

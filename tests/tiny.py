@@ -35,6 +35,31 @@ ENCODERS = {
     "clip": ("CLIPVisionConfig", "CLIPImageProcessorPil"),
     "dinov2": ("Dinov2Config", "BitImageProcessorPil"),
     "vit": ("ViTConfig", "ViTImageProcessorPil"),
+    "radio": ("RadioConfig", "CLIPImageProcessorPil"),
+}
+TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
+OTHER_SIZES = {
+    "gpt2": {**TOKENS, "n_embd": 64, "n_layer": 2, "n_head": 4},
+    "gemma2": {**TEXT, "head_dim": 16},
+    "qwen3": {**TEXT, "head_dim": 16},
+    "qwen3_moe": {**TEXT, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+    "mamba2": {
+        **TOKENS,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_heads": 8,
+        "head_dim": 8,
+        "n_groups": 2,
+        "state_size": 8,
+        "chunk_size": 16,
+    },
+    "nemotron_h": {
+        **{name: size for name, size in TEXT.items() if name != "num_hidden_layers"},
+        **{"hybrid_override_pattern": "ME*-ME", "head_dim": 8, "chunk_size": 16},
+        **{"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8},
+        **{"n_routed_experts": 8, "num_experts_per_tok": 2, "routed_scaling_factor": 2.5},
+        **{"moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 40},
+    },
 }
 
 
@@ -56,13 +81,15 @@ def shaken(model):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer += 0.05 * torch.randn_like(buffer)
     return model
 
 
 def llm(folder, kind="llama", **changes):
     torch.manual_seed(0)
-    sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
-    sizes = sizes if kind == "gpt2" else {**TEXT, **({"head_dim": 16} if kind in ("qwen3", "gemma2") else {})}
+    sizes = OTHER_SIZES.get(kind, TEXT)
     config = transformers.AutoConfig.for_model(kind, **{**sizes, **changes})
     shaken(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
@@ -72,12 +99,14 @@ def llm(folder, kind="llama", **changes):
 def image_processor(kind, size=16):
     square = {"height": size, "width": size}
     sizes = {"size": square} if kind in ("siglip", "vit") else {"size": {"shortest_edge": size}, "crop_size": square}
-    return getattr(transformers, ENCODERS[kind][1])(**sizes)
+    return getattr(transformers, ENCODERS[kind][1])(**sizes, do_normalize=kind != "radio")
 
 
 def encoder(folder, kind="siglip", **changes):
     torch.manual_seed(1)
     sizes = {**VISION, "intermediate_size": 42, "initializer_range": 0.1, **changes}
+    if kind == "radio":  # one class token and no registers, or it would not fit the stock classes
+        sizes = {"max_img_size": 32, "num_cls_tokens": 1, "num_registers": 0, "summary_idxs": [0], **sizes}
     config = getattr(transformers, ENCODERS[kind][0])(**sizes)
     shaken(transformers.AutoModel.from_config(config)).save_pretrained(folder)
     image_processor(kind).save_pretrained(folder)

@@ -10,7 +10,10 @@ from tests.parallel.layouts import FROZEN, case, recipe_of
 pytestmark = pytest.mark.gpu
 SMALL = "train.micro_tokens=60"
 
+EVERY_EXPERT = "llm.config.num_experts_per_tok=8"  # so that rounding cannot change a token's choice
+
 CASES = {
+    "mamba cp and ep": case(4, "", "cp: 2, ep: 2", FROZEN, EVERY_EXPERT, "llm.recompute=blocks", model="hybrid"),
     "disjoint, pp and tp": case(6, "ranks: 0-1, tp: 2", "ranks: 2-5, pp: 2, tp: 2", SMALL, model="tied"),
     "shared, pp and cp": case(4, "replicate: 2", "pp: 2, cp: 2", SMALL, "llm.recompute=blocks", model="window"),
     "partly shared, tp and cp, prefetch": case(

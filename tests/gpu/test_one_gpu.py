@@ -49,15 +49,9 @@ def test_fp32_equals_the_cpu(shelf, tmp_path):
     assert_agrees_with_the_cpu(recipe, ["train.precision=fp32"], 1e-6, 1e-5)
 
 
-@pytest.mark.parametrize("prefetch", [0, 2])
-def test_later_steps_neither_recompile_nor_wait_for_the_device(prefetch, shelf, tmp_path):
-    data = tiny.ragged(tmp_path, [1, 0, 3, 2, 0, 0, 1] * 60 + [0] * 60)
-    recipe = tiny.recipe(shelf.llm("qwen2", tie_word_embeddings=True), shelf.encoder(), data, tmp_path)
-    overrides = ["encoders.image.train=frozen", f"encoders.image.prefetch={prefetch}", "data.workers=2"]
-    with (
-        trainer_of(recipe, GPU, *overrides, "train.batch_size=53", "train.micro_tokens=6000") as trainer,
-        trainer.feed() as feed,
-    ):
+def assert_steps_run_freely(trainer):
+    """After the first step, none compiles or waits for the device, though their sizes differ widely."""
+    with trainer.feed() as feed:
         tokens = [trainer.step(next(feed), feed)["tokens"]]
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -67,6 +61,15 @@ def test_later_steps_neither_recompile_nor_wait_for_the_device(prefetch, shelf, 
             torch.cuda.set_sync_debug_mode("default")
     assert len(set(tokens)) > 5
     assert max(tokens) > 10 * min(tokens)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_later_steps_neither_recompile_nor_wait_for_the_device(prefetch, shelf, tmp_path):
+    data = tiny.ragged(tmp_path, [1, 0, 3, 2, 0, 0, 1] * 60 + [0] * 60)
+    recipe = tiny.recipe(shelf.llm("qwen2", tie_word_embeddings=True), shelf.encoder(), data, tmp_path)
+    overrides = ["encoders.image.train=frozen", f"encoders.image.prefetch={prefetch}", "data.workers=2"]
+    with trainer_of(recipe, GPU, *overrides, "train.batch_size=53", "train.micro_tokens=6000") as trainer:
+        assert_steps_run_freely(trainer)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 300])

@@ -45,7 +45,7 @@ def test_the_vision_tower_is_taken_from_a_two_tower_checkpoint(kind, shelf, imag
 @pytest.mark.parametrize("kind", tiny.ENCODERS)
 def test_another_image_size_equals_interpolated_positions(kind, shelf, images, tmp_path):
     stock, pixels = transformers.AutoModel.from_pretrained(shelf.encoder(kind)), tiny.image_processor(kind, 24)
-    asked = {} if kind == "dinov2" else {"interpolate_pos_encoding": True}
+    asked = {} if kind in ("dinov2", "radio") else {"interpolate_pos_encoding": True}
     expected = stock(**pixels(images, return_tensors="pt"), output_hidden_states=True, **asked).hidden_states[-1]
     got = features(
         tiny.recipe(shelf.llm(), shelf.encoder(kind), shelf.data, tmp_path), images, "encoders.image.image_size=24"

@@ -36,6 +36,12 @@ LLMS = {
     "qwen2-yarn-tied": ("qwen2", {**rope("yarn", factor=4.0, **SHORT), "tie_word_embeddings": True}),
     "qwen3": ("qwen3", {}),
     "qwen3-some-windows": ("qwen3", WINDOWS),
+    "qwen3-moe": ("qwen3_moe", {}),
+    "qwen3-moe-normalised-with-a-dense-layer": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "nemotron-h-dense": ("nemotron_h", {"hybrid_override_pattern": "M-M*-", "use_bias": True, "mlp_bias": True}),
+    "nemotron-h-moe": ("nemotron_h", {}),
+    "nemotron-h-expert-groups": ("nemotron_h", {"n_group": 4, "topk_group": 2, "norm_topk_prob": False}),
+    "nemotron-h-latent-experts": ("nemotron_h", {"moe_latent_size": 16, "use_conv_bias": False}),
     "gpt2-through-transformers": ("gpt2", {}),
 }
 # Softmax ignores what is added to all keys alike, so without rotation this gradient is zero, and only rounding.
@@ -43,7 +49,7 @@ ZERO = re.compile(r"image\.encoder\..*(k_proj|key)\.bias")
 
 
 def assert_equals_stock(recipe, folder, *overrides):
-    with trainer_of(recipe, *overrides) as trainer:
+    with trainer_of(recipe, "llm.balance_loss=0", *overrides) as trainer:
         stock = Stock(trainer)
         loss, expected = stock.gradients(stock.rows[:6], folder)
         metrics, gradients = first_step(trainer)
@@ -65,7 +71,7 @@ def test_each_family_equals_transformers(case, shelf, tmp_path):
     assert_equals_stock(tiny.recipe(shelf.llm(kind, **changes), shelf.encoder(), shelf.data, tmp_path), tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "mamba2", "gemma2"])
 def test_a_text_model_equals_transformers(kind, shelf, tmp_path):
     """Gemma 2 goes through transformers, and caps its logits after the head."""
     changes = {"final_logit_softcapping": 1.0, "attn_logit_softcapping": None} if kind == "gemma2" else {}
@@ -126,7 +132,9 @@ def test_lora_gradients_follow_from_those_of_the_merged_weights(recipe, tmp_path
     assert sum("lora_" in name for name in gradients) == 4 * 7 * 2
 
 
-@pytest.mark.parametrize("case", ["llama3-rope", "mistral-window", "qwen3-some-windows", "gpt2-through-transformers"])
+@pytest.mark.parametrize(
+    "case", ["llama3-rope", "mistral-window", "qwen3-some-windows", "nemotron-h-moe", "gpt2-through-transformers"]
+)
 def test_cached_generation_of_a_batch_equals_transformers(case, shelf, tmp_path):
     kind, changes = LLMS[case]
     with trainer_of(tiny.recipe(shelf.llm(kind, **changes), None, shelf.text, tmp_path)) as trainer:

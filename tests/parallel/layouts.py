@@ -21,10 +21,14 @@ MODELS = {
     "qwen3": ("qwen3", {}),
     "odd-heads": ("qwen3", {"num_attention_heads": 12, "num_key_value_heads": 3}),
     "gpt2": ("gpt2", {}),
+    "mamba": ("mamba2", {"tie_word_embeddings": True}),
+    "qwen3 moe": ("qwen3_moe", {"num_hidden_layers": 2}),
+    "hybrid": ("nemotron_h", {}),
+    "hybrid, dense": ("nemotron_h", {"hybrid_override_pattern": "M-*-", "use_bias": True}),
+    "hybrid, three groups": ("nemotron_h", {"mamba_num_heads": 12, "n_groups": 3, "num_attention_heads": 6}),
 }
-ENCODERS = {kind: (kind, {}) for kind in ("siglip", "clip", "dinov2", "vit")} | {
-    "swiglu": ("dinov2", {"use_swiglu_ffn": True})
-}
+ENCODERS = {kind: (kind, {}) for kind in tiny.ENCODERS}
+ENCODERS |= {"swiglu": ("dinov2", {"use_swiglu_ffn": True}), "radio with registers": ("radio", {"num_registers": 3})}
 RECOMPUTE = ("llm.recompute=blocks", "encoders.image.recompute=blocks")
 LORA = ("llm.train=lora", "encoders.image.train=lora")
 
@@ -102,7 +106,7 @@ def drawn(seed):
         f"train.micro_tokens={rng.choice([30, 100, 400])}",
         f"train.wave={rng.randint(1, 3)}",
         model=rng.choice(["llama", "tied", "window", "qwen2", "qwen3"]),
-        encoder=rng.choice(list(ENCODERS)),
+        encoder=rng.choice(["siglip", "clip", "dinov2", "vit", "swiglu"]),
     )
 
 

@@ -43,6 +43,8 @@ from motley.engine import part
             ["encoders.image.layout.tp=8"],
             "encoders.image.layout.tp: 8 does not divide the model's 4 attention heads",
         ),
+        (4, ["llm.layout.ep=3"], "llm.layout.ep: 3 does not divide dp × cp × tp, 4; use 1, 2 or 4"),
+        (2, ["llm.layout.ep=2"], "llm.layout.ep: 2 does not divide the model's 0 experts; use 1"),
         (5, ["llm.layout.pp=5"], "llm.layout.pp: 5 stages, but the model has 4 layers"),
         (2, ["llm.layout={pp: 2, stages: [1, 2]}"], "sum to the model's 4 layers, as [2, 2] does"),
         (2, ["llm.layout.tp=2", "llm.model=GPT2"], "llm.layout.tp: gpt2 trains through transformers"),

@@ -65,7 +65,9 @@ def probe(tmp_path):
         ),
         ("qwen3", {}, "dinov2", ["encoders.image.projector={merge: 2, width: 20}", "llm.train=frozen"], "AyaVision"),
         ("mistral", {"sliding_window": 9}, "vit", ["llm.init=random", "llm.train=lora"], "Llava"),
-        ("llama", {}, "swiglu", ["encoders.image.projector.merge=4"], "AyaVision"),
+        ("llama", {}, "swiglu", ["encoders.image.projector.merge=4", "llm.train=lora"], "AyaVision"),
+        ("nemotron_h", {}, "radio", ["llm.train=lora", "encoders.image.projector.merge=2"], "AyaVision"),
+        ("qwen3_moe", {}, "radio", [], "Llava"),
         ("gpt2", {}, "siglip", ["llm.train=lora"], "Llava"),
     ],
 )
@@ -135,7 +137,9 @@ def test_an_existing_llava_is_fine_tuned_as_it_is(layers, strategy, tmp_path):
     assert motley.export(trained(recipe), tmp_path / "export").difference <= 1e-5
 
 
-@pytest.mark.parametrize(("kind", "stock"), [("qwen3", "Qwen3ForCausalLM"), ("gpt2", "GPT2LMHeadModel")])
+@pytest.mark.parametrize(
+    ("kind", "stock"), [("qwen3", "Qwen3ForCausalLM"), ("mamba2", "Mamba2ForCausalLM"), ("gpt2", "GPT2LMHeadModel")]
+)
 def test_a_text_model_is_exported_as_its_own_class(kind, stock, shelf, tmp_path):
     run = trained(tiny.recipe(shelf.llm(kind), None, shelf.text, tmp_path / "run"), "llm.train=lora")
     exported = motley.export(run, tmp_path / "export")

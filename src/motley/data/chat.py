@@ -61,6 +61,10 @@ class Chat:
         """`continued` keeps the leading space that some tokenizers drop at the start of a text."""
         return self._backend.decode([self._break_id] * continued + ids, skip_special_tokens=False).removeprefix(BREAK)
 
+    def answer(self, ids: list[int]) -> str:
+        """Generated tokens as text: without special tokens and outer white space."""
+        return self._backend.decode(ids, skip_special_tokens=True).strip()
+
     def stop_ids(self) -> list[int]:
         """The tokens that end a generated answer."""
         tokens = self.encode(Conversation((Turn("user", ("?",)), Turn("assistant", (".",), supervised=True))))

@@ -9,17 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from motley.models.blueprint import Network
-
 Runner = Callable[..., Any]
 
 
-def tune_blocks(network: Network, recompute: bool, compiled: bool) -> None:
+def tune_block(block: nn.Module, recompute: bool, compiled: bool) -> None:
     """Only `forward` is replaced, so weight names stay and FSDP's hooks stay outside the compiled code."""
-    if not recompute and not compiled:
-        return
-    runner = _recomputed if recompute else _plain
-    for block in network.blocks():
+    if recompute or compiled:
+        runner = _recomputed if recompute else _plain
         block.forward = partial(_compiled(runner) if compiled else runner, type(block).forward, block)
 
 
@@ -27,8 +23,9 @@ def _plain(forward: Runner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return forward(block, *args, **kwargs)
 
 
-def _recomputed(forward: Runner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(forward, block, *args, use_reentrant=False, **kwargs)
+def _recomputed(forward: Runner, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    # Handed to `checkpoint`, the other arguments would be read whole, and a new count of documents would recompile.
+    return checkpoint(lambda x: forward(block, x, *args, **kwargs), hidden, use_reentrant=False)
 
 
 @cache

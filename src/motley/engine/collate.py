@@ -29,6 +29,7 @@ class HostPack:
     """A context rank's part of a pack, as in `PackInputs`. Only the first stage gets ids, and the last targets."""
 
     lengths: tuple[int, ...]
+    real: int  # tokens of the whole pack, less its filler
     positions: np.ndarray
     document_lengths: np.ndarray
     ids: np.ndarray | None
@@ -107,6 +108,7 @@ class Collator:
         rows = np.flatnonzero(following[mine] != UNSUPERVISED)
         return HostPack(
             lengths=tuple(lengths.tolist()),
+            real=pack.tokens - pack.filler,
             positions=ragged_range(lengths)[mine],
             document_lengths=np.repeat(lengths, lengths)[mine],
             ids=ids[mine] if first else None,

@@ -54,7 +54,7 @@ class Executor:
                 self.crossings[name].send(wave, rows, step.routes[name][wave], keep_earlier=name in step.learners)
             case actions.Forward(stage, microbatch):
                 features = tuple(self._features(microbatch, step)) if stage == 0 else ()
-                return self.stages[stage].forward(microbatch, step.packs[microbatch], features, step.supervised)
+                return self.stages[stage].forward(microbatch, step, features)
             case actions.Backward(stage, microbatch):
                 self.stages[stage].backward(microbatch, last=microbatch == len(step.packs) - 1)
             case actions.Transfer():

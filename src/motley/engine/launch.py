@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 PRELOADED = [
     "motley.engine.trainer",
     "torch.utils.tensorboard",
-    *(f"transformers.models.{name}.modeling_{name}" for name in ("clip", "dinov2", "siglip", "vit")),
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("clip", "dinov2", "radio", "siglip", "vit")),
 ]
 
 

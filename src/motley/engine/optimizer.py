@@ -29,6 +29,7 @@ class Verdict:
     """What all ranks agreed on."""
 
     loss: float
+    balance_loss: float
     norms: dict[str, float]  # of each part's gradient, before clipping
     bad_media: bool
     updated: bool
@@ -53,6 +54,7 @@ class Optimizer:
     def __init__(self, parts: Sequence[Part], names: Sequence[str], settings: Train, world: World) -> None:
         """`parts` are this rank's; `names` are those of all parts that train, on any rank."""
         self.parts, self.names, self.settings, self.world = [p for p in parts if p.trained], names, settings, world
+        self.routers = [part.routers for part in parts if part.routers]
         self.moments = {weight: Moments.like(weight.value()) for part in self.parts for weight in part.trained}
 
     @torch.no_grad()
@@ -65,7 +67,7 @@ class Optimizer:
         arrived = torch.cuda.current_stream().record_event() if agreed.is_cuda else None
 
         limit = self.settings.max_grad_norm or math.inf
-        divisor = ((agreed[2:].sum().sqrt() + 1e-6) / limit).clamp(min=1.0).float()
+        divisor = ((agreed[3:].sum().sqrt() + 1e-6) / limit).clamp(min=1.0).float()
         for part in active:
             for decays in (True, False):
                 weights = [w for w in part.trained if (len(w.shape) > 1) == decays and w.value().numel()]
@@ -73,15 +75,17 @@ class Optimizer:
             for weight in part.trained:
                 weight.publish()
                 weight.forget_gradient()
+        for routers in self.routers:
+            routers.update(stop)
 
         if arrived:
             arrived.synchronize()
-        total, failures, *squares, stopped = summary.tolist()
+        total, failures, balance, *squares, stopped = summary.tolist()
         norms = {name: math.sqrt(square) for name, square in zip(self.names, squares, strict=True)}
-        return Verdict(total, norms, failures > 0, not stopped)
+        return Verdict(total, balance, norms, failures > 0, not stopped)
 
     def _agree(self, loss: Tensor, active: Sequence[Part], bad_media: bool) -> Tensor:
-        """One all-reduce: the loss, the ranks with a bad file, and each part's squared gradient norm."""
+        """One all-reduce: the loss, the ranks with a bad file, the balance loss, and each part's squared norm."""
         squares = dict.fromkeys(self.names, torch.zeros_like(loss))
         for part in active:
             counted, copies = (
@@ -89,7 +93,8 @@ class Optimizer:
             )
             # A copy adds nothing, unless it is not finite.
             squares[part.spec.name] = _squared_norm(counted, loss) + 0 * _squared_norm(copies, loss)
-        agreed = torch.stack([loss, torch.full_like(loss, bad_media), *squares.values()])
+        balance = sum((routers.balance_loss() for routers in self.routers), torch.zeros_like(loss))
+        agreed = torch.stack([loss, torch.full_like(loss, bad_media), balance, *squares.values()])
         self.world.everyone.sum_([agreed])
         return agreed
 

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from motley.engine.blocks import tune_blocks
+from motley.engine.blocks import tune_block
+from motley.engine.routers import Routers
 from motley.engine.weights import ShadowedWeight, Weight
 from motley.engine.world import World
 from motley.models.assembly import PartSpec
-from motley.models.blueprint import Box, Fill, Network, whole
+from motley.models.blocks.moe import Experts
+from motley.models.blueprint import Fill, Network, Shape, whole
+from motley.models.decoder import Decoder
 from motley.models.fallback import Fallback
 from motley.models.projector import Projector
 from motley.parallel.fsdp import FullSharding
@@ -31,11 +34,14 @@ class Part:
         shapes = {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
         by_parameter = split(network, spec.blueprint, mesh)
         cuts = {name: by_parameter.get(parameter) for name, parameter in network.named_parameters()}
-        tune_blocks(network, spec.recompute, world.compiled and not isinstance(network, Fallback))
+        for block in network.blocks():
+            # Experts on several ranks are gathered, and their rows counted on the host, in the middle of their layer.
+            talks = mesh.experts.connected and any(isinstance(module, Experts) for module in block.modules())
+            tune_block(block, spec.recompute, world.compiled and not talks and not isinstance(network, Fallback))
 
         # A projector is small, so each of its encoder's ranks holds all of it.
         self._whole_everywhere = isinstance(network, Projector)
-        sharded = mesh.shard.handle is not None and not self._whole_everywhere
+        sharded = mesh.weights.connected and not self._whole_everywhere
         for parameter in network.parameters():
             parameter.data = parameter.data.to(torch.float32 if sharded and parameter.requires_grad else world.dtype)
         pieces = {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
@@ -49,46 +55,51 @@ class Part:
             fill, in_model_files = spec.initial(stable, shapes[name])
             self.weights.append(self._weight(stable, shapes[name], pieces[name], cuts[name], parameter, in_model_files))
             fills.append(saved(self.weights[-1].name) or fill)
+        states = self._states(saved, fills)
         with ThreadPoolExecutor(max(min(LOADING_THREADS, world.cores), 1)) as pool:
             list(pool.map(_load, self.weights, fills))
         self.trained = [weight for weight in self.weights if weight.trains]
+        self.changing = self.trained + states * bool(spec.router_bias_rate)
+        self.routers = None
+        if isinstance(network, Decoder) and network.routes:
+            self.routers = Routers(network, mesh.stage, spec.balance_loss, spec.router_bias_rate)
+
+    def _states(self, saved: Saved, fills: list[Fill]) -> list[Weight]:
+        """Every rank holds these whole, and a checkpoint always has them."""
+        mesh, states = self.mesh, []
+        for name, buffer in self.network.states().items():
+            stable, shape = self.spec.blueprint.stable_name(name), tuple(buffer.shape)
+            speaks = mesh.seat[1:] == (0, 0, 0)
+            states.append(Weight(f"{self.spec.name}.{stable}", shape, whole(shape), buffer, False, speaks, mesh.alone))
+            fills.append(saved(states[-1].name) or self.spec.blueprint.pretrained(stable, shape) or buffer.__getitem__)
+        self.weights += states
+        return states
 
     def _weight(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        piece: tuple[int, ...],
-        cut: Cut | None,
-        parameter: nn.Parameter,
-        in_model_files: bool,
+        self, name: str, shape: Shape, piece: Shape, cut: Cut | None, parameter: nn.Parameter, in_model_files: bool
     ) -> Weight:
-        mesh = self.mesh
-        partial_over = mesh.stage if self._whole_everywhere else mesh.tp if cut is None else mesh.alone
-        if self._whole_everywhere:
-            speaks = mesh.seat.replica == 0 and mesh.seat.tp == 0
-        else:
-            first_copy = mesh.seat.replica < mesh.grid.dp // mesh.grid.replicate
-            speaks = first_copy and partial_over.index == 0 and (name != TIED or mesh.ends.index == 0)
-        described = (f"{self.spec.name}.{name}", shape, self._box(piece, cut), parameter, in_model_files, speaks)
-        if parameter.requires_grad and parameter.dtype != torch.float32:
-            return ShadowedWeight(*described, partial_over).shadow()
-        return Weight(*described, partial_over)
+        mesh, expert = self.mesh, ".moe.experts." in name
+        spread = mesh.experts if expert else mesh.weights
+        partial_over = mesh.stage if self._whole_everywhere else mesh.tp if cut is None and not expert else mesh.alone
+        speaks = partial_over.index == 0 and spread.first_copy and (name != TIED or mesh.ends.index == 0)
 
-    def _box(self, piece: tuple[int, ...], cut: Cut | None) -> Box:
         box = list(whole(piece))
         if self.sharding:
-            rows = self.sharding.rows(piece[0])
-            box[0] = slice(rows.start, rows.stop)
+            box[0] = slice(spread.rows(piece[0]).start, spread.rows(piece[0]).stop)
         if cut:
             box[cut.axis] = slice(box[cut.axis].start + cut.start, box[cut.axis].stop + cut.start)
-        return tuple(box)
+        described = (f"{self.spec.name}.{name}", shape, tuple(box), parameter, in_model_files, speaks, partial_over)
+        shadowed = parameter.requires_grad and parameter.dtype != torch.float32
+        return ShadowedWeight(*described).shadow() if shadowed else Weight(*described)
 
     def before_backward(self, last: bool) -> None:
         if self.sharding:
             self.sharding.before_backward(last)
 
     def finish_gradients(self) -> None:
-        """Sum what FSDP does not: weights that several ranks hold whole, and tied embeddings."""
+        """Sum what FSDP does not: weights that several ranks hold whole, tied embeddings, and routers' loads."""
+        if self.routers:
+            self.routers.finish()
         for group in (self.mesh.tp, self.mesh.stage):
             group.sum_([weight.gradient() for weight in self.trained if weight.partial_over is group])
         self.mesh.ends.sum_([weight.gradient() for weight in self.trained if weight.name == f"{self.spec.name}.{TIED}"])

@@ -9,7 +9,7 @@ from motley.engine.job import Job
 from motley.engine.part import Part, Saved
 from motley.engine.stage import Stage
 from motley.engine.world import World
-from motley.parallel.mesh import Mesh, connect
+from motley.parallel.mesh import Mesh, Needs, connect
 from motley.recipe.schema import LLM
 from motley.schedule.topology import split_layers
 
@@ -45,10 +45,12 @@ class Rank:
     def _connect(self) -> dict[str, Mesh | None]:
         meshes, recipe, connector = {}, self.job.recipe, self.world.connector()
         for name, grid in self.job.topology.grids().items():
-            trains = recipe.modules()[name].train != "frozen"
-            sharded = grid.shards > 1 or (grid.replicate > 1 and trains)
-            tied = name == LLM and self.job.assembly.llm.config.get_text_config().tie_word_embeddings
-            meshes[name] = connect(grid, connector, sharded, whole_stage=name != LLM, tied=tied)
+            trains, llm = recipe.modules()[name].train != "frozen", self.job.assembly.llm
+            if name == LLM:
+                needs = Needs(trains, tied=llm.config.get_text_config().tie_word_embeddings, experts=llm.experts() > 0)
+            else:
+                needs = Needs(trains, projector=True)
+            meshes[name] = connect(grid, connector, needs)
         return meshes
 
     def collator(self, index: Index, training: bool) -> Collator:

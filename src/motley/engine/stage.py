@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from motley.engine.collate import HostPack
+from motley.engine.collate import HostPack, StepInputs
 from motley.engine.part import Part
 from motley.engine.world import World
 from motley.kernels.documents import Documents, put
@@ -22,14 +22,13 @@ class Stage:
         self._input_gradients: dict[int, Tensor] = {}
         self._latest: dict[int, InFlight] = {}  # by link
 
-    def forward(
-        self, microbatch: int, pack: HostPack, features: tuple[Features, ...], supervised: int
-    ) -> Tensor | None:
+    def forward(self, microbatch: int, step: StepInputs, features: tuple[Features, ...]) -> Tensor | None:
         """This rank's share of the step's loss, if it has one."""
+        pack = step.packs[microbatch]
         learning, targets = torch.is_grad_enabled(), None
         if pack.targets is not None:
             rows, ids = put(pack.targets, self.device)
-            targets = Targets(rows, ids, 1 / max(supervised, 1))
+            targets = Targets(rows, ids, 1 / max(step.supervised, 1))
         documents, positions = Documents.of(pack.lengths, self.device), put(pack.positions, self.device)
         if pack.ids is not None:
             inputs = put(pack.ids, self.device)
@@ -38,7 +37,10 @@ class Stage:
                 (self._inputs[microbatch] if learning else self._inputs.pop(microbatch)).wait().requires_grad_(learning)
             )
 
-        output = self.part.network(inputs, PackInputs(documents, positions, pack.document_lengths, features, targets))
+        tokens = (pack.real, step.tokens) if learning else None
+        output = self.part.network(
+            inputs, PackInputs(documents, positions, pack.document_lengths, features, targets, tokens)
+        )
         if learning or targets is None:
             self._outputs[microbatch] = output
         return output.detach() if targets is not None and self.mesh.tp.index == 0 else None

@@ -120,6 +120,8 @@ class Trainer:
             **{f"grad_norm/{name}": norm for name, norm in verdict.norms.items()},
             **{f"lr/{name}": rate * factor for name, rate in self.rates.items()},
         }
+        if self.job.assembly.llm.experts():
+            metrics["balance_loss"] = verdict.balance_loss
         if self.world.device.type == "cuda":
             metrics["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return metrics

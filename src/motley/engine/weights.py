@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from motley.models.blueprint import Box, Shape
@@ -16,7 +16,7 @@ class Weight:
     name: str  # no layout changes it
     shape: Shape  # of the whole
     box: Box
-    parameter: nn.Parameter
+    parameter: Tensor
     in_model_files: bool  # so a checkpoint needs it only if it trains
     speaks_for_copies: bool  # of the ranks that hold this piece, this one counts and saves it
     partial_over: Group  # the ranks whose gradients for it are still to be summed after the backward pass

@@ -91,7 +91,9 @@ def join(settings: Train, seating: Seating) -> Iterator[World]:
     if settings.precision == "bf16" and device.type == "cuda" and not fast:
         raise MotleyError(f"train.precision: {torch.cuda.get_device_name()} has no bf16; set it to auto or fp32")
     bf16 = settings.precision == "bf16" or (settings.precision == "auto" and fast)
-    compiled = fast and bf16 if settings.compile is None else settings.compile
+    if settings.compile and not (fast and bf16):
+        raise MotleyError("train.compile: works only in bf16 on a GPU; leave it out")
+    compiled = fast and bf16 and settings.compile is not False
 
     if seating.size > 1:
         backend = "nccl" if device.type == "cuda" else "gloo"

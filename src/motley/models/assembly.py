@@ -17,6 +17,9 @@ from motley.models.source import Source, edited
 from motley.recipe import Encoder, Lora, Recipe
 from motley.recipe.schema import LLM, Training, key_of
 
+BALANCE_LOSS = 1e-4
+ROUTER_BIAS_RATE = 1e-3
+
 
 @dataclass(frozen=True)
 class PartSpec:
@@ -30,6 +33,8 @@ class PartSpec:
     seed: int
     lora: Lora | None = None
     recompute: bool = False
+    balance_loss: float = 0.0
+    router_bias_rate: float = 0.0
 
     @property
     def trains(self) -> bool:
@@ -86,14 +91,19 @@ class Assembly:
                 settings, projector = module.projector, self.towers[name].projector
                 lr = train.lr if settings.lr is None else settings.lr
                 parts.append(PartSpec(f"{name}.projector", name, projector, settings.train, lr, train.seed))
+        # Unless the recipe says otherwise, routers are kept in balance only where they train.
+        llm, routers_train = self.recipe.llm, self.recipe.llm.train == "full"
+        balance = BALANCE_LOSS * routers_train if llm.balance_loss is None else llm.balance_loss
+        rate = ROUTER_BIAS_RATE * routers_train if llm.router_bias_rate is None else llm.router_bias_rate
+        parts[-1] = replace(parts[-1], balance_loss=balance, router_bias_rate=rate)
         return {part.name: part for part in parts}
 
     def check_weights(self) -> None:
         """Fetch the weights, and see from their headers that each is there in the right shape."""
         for part in self.parts().values():
             network = part.skeleton()
-            for name, parameter in network.named_parameters():
-                part.initial(part.blueprint.stable_name(name), tuple(parameter.shape))
+            for name, tensor in (*network.named_parameters(), *network.states().items()):
+                part.initial(part.blueprint.stable_name(name), tuple(tensor.shape))
             if part.trains and not any(parameter.requires_grad for parameter in network.parameters()):
                 raise MotleyError(f"{key_of(part.module)}.train: LoRA finds no linear layer in it; use full or frozen")
 
@@ -135,10 +145,13 @@ def _language(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBl
             f"{config.model_type} is not one of Motley's families, so it trains through transformers: "
             "in padded batches, uncompiled, and with dp only"
         )
-        if recipe.llm.balance_loss:
-            raise MotleyError(f"llm.balance_loss: is not supported for {config.model_type}; leave it out")
-    elif recipe.llm.balance_loss:
-        warnings.append(f"llm.balance_loss has no effect: {source.name} has no experts")
+    for name in ("balance_loss", "router_bias_rate"):
+        if getattr(recipe.llm, name) and isinstance(llm, FallbackBlueprint):
+            raise MotleyError(f"llm.{name}: is not supported for {config.model_type}; leave it out")
+        if getattr(recipe.llm, name) and not llm.experts():
+            warnings.append(f"llm.{name} has no effect: {source.name} has no experts")
+    if recipe.llm.router_bias_rate and llm.experts() and not llm.build().states():
+        warnings.append(f"llm.router_bias_rate has no effect: the routers of {source.name} have no selection bias")
     return llm
 
 

@@ -27,12 +27,22 @@ class Network(nn.Module):
         """The repeated layers: each is compiled, recomputed and gathered as one."""
         return []
 
+    def states(self) -> dict[str, Tensor]:
+        """The buffers that files hold beside the parameters, such as a router's selection bias."""
+        stored = self.state_dict(keep_vars=True)
+        return {name: buffer for name, buffer in self.named_buffers() if name in stored}
+
 
 class Stored(NamedTuple):
     """Where a weight stands in transformers' files: under `key`, from this row on."""
 
     key: str
     row: int = 0
+    partial: bool = False  # the stored tensor holds other weights too
+    pieces: int = 1  # the weight is this many stored tensors on top of each other; `{}` in the key counts them
+
+    def keys(self) -> list[str]:
+        return [self.key.replace("{}", str(piece)) for piece in range(self.pieces)]
 
 
 class Blueprint(ABC):
@@ -111,13 +121,21 @@ def renamed(name: str, rules: Sequence[tuple[str, str]]) -> str:
     return name
 
 
-def from_file(
-    source: Source, tensors: Mapping[str, StoredTensor], stored: Stored, shape: Shape, partial: bool = False
-) -> Fill:
-    """A weight that must be in the files. If `partial`, it is some of the rows of a longer tensor."""
-    if stored.key not in tensors:
-        raise source.error(f"lacks the weight {stored.key}")
-    tensor = tensors[stored.key]
-    if tensor.shape != shape and not (partial and tensor.shape[1:] == shape[1:]):
-        raise source.error(f"has {stored.key} of shape {list(tensor.shape)}, but its config asks for {list(shape)}")
-    return lambda box: tensor.read((slice(box[0].start + stored.row, box[0].stop + stored.row), *box[1:]))
+def from_file(source: Source, tensors: Mapping[str, StoredTensor], stored: Stored, shape: Shape) -> Fill:
+    """A weight that must be in the files."""
+    keys, rows = stored.keys(), shape[0] // stored.pieces
+    for key in keys:
+        if key not in tensors:
+            raise source.error(f"lacks the weight {key}")
+        found, wanted = tensors[key].shape, (stored.row + rows, *shape[1:])
+        if found != wanted and not (stored.partial and found[1:] == wanted[1:] and found > wanted):
+            raise source.error(f"has {key} of shape {list(found)}, but its config asks for {list(wanted)}")
+
+    def fill(box: Box) -> Tensor:
+        pieces = []
+        for piece in range(box[0].start // rows, -(-box[0].stop // rows)):
+            start, stop = max(box[0].start - piece * rows, 0), min(box[0].stop - piece * rows, rows)
+            pieces.append(tensors[keys[piece]].read((slice(stored.row + start, stored.row + stop), *box[1:])))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    return fill

@@ -1,4 +1,4 @@
-"""Keys and values of the tokens so far, for generation."""
+"""What blocks remember of the tokens so far, for generation."""
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ class Cache:
     def __init__(self, lengths: list[int], room: int, device: torch.device) -> None:
         self.shape = (len(lengths), max(lengths) + room)
         self.document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(device)
-        self.held: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # [documents, length, heads, head_dim]
+        self.held: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # attention's are [documents, length, heads, head_dim]
 
     def attend(
         self, block: nn.Module, qkv: tuple[Tensor, ...], positions: Tensor, documents: Documents, window: int | None

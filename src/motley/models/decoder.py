@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from motley.kernels.loss import head_loss
-from motley.models.blocks import BlockShape, Context, Layer, RmsNorm
+from motley.models.blocks import BlockShape, Layer, MoeShape
+from motley.models.blocks.common import Context, RmsNorm, Shares
 from motley.models.cache import Cache
 from motley.models.inputs import PackInputs, with_features
 from motley.models.language import LanguageModel
@@ -28,10 +29,13 @@ class Architecture:
 
 
 class Decoder(LanguageModel):
-    def __init__(self, architecture: Architecture, rotary: Rotary, layers: range) -> None:
+    def __init__(self, architecture: Architecture, rotary: Rotary | None, layers: range) -> None:
         super().__init__()
         self.architecture, self.rotary, self.seams = architecture, rotary, Seams()
         self.first, self.last = layers.start == 0, layers.stop == len(architecture.layers)
+        self.routes = any(isinstance(block, MoeShape) for at in layers for block in architecture.layers[at])
+        self.slice = 0  # which of a pack's slices this rank holds
+        self.loads: dict[str, Tensor] = {}  # by layer: its router's, summed over the step's packs
         width, eps = architecture.width, architecture.norm_eps
         if self.first or (self.last and architecture.tied):
             self.embed = blank(architecture.vocabulary, width)
@@ -60,11 +64,21 @@ class Decoder(LanguageModel):
     def _hidden(self, hidden: Tensor, pack: PackInputs, cache: Cache | None = None) -> Tensor:
         if self.first:
             hidden = with_features(self.seams.look_up(hidden, self.embed, self.architecture.padding), pack.features)
-        angles = self.rotary.angles(pack.positions, pack.document_lengths)
-        context = Context(pack.documents, pack.positions, angles, cache)
-        for layer in self.layers.values():
-            hidden = layer(hidden, context)
+        angles = self.rotary.angles(pack.positions, pack.document_lengths) if self.rotary else None
+        context = Context(pack.documents, pack.positions, angles, self._shares(pack, len(hidden)), cache)
+        for name, layer in self.layers.items():
+            hidden, load = layer(hidden, context)
+            if load is not None:
+                self.loads[name] = self.loads.get(name, 0) + load.double()
         return hidden
+
+    def _shares(self, pack: PackInputs, rows: int) -> Shares | None:
+        if not self.routes or pack.tokens is None:
+            return None
+        starts, (real, in_step) = pack.documents.starts, pack.tokens
+        at = torch.arange(self.slice * rows, (self.slice + 1) * rows, device=starts.device, dtype=starts.dtype)
+        document = torch.searchsorted(starts, at, right=True) - 1
+        return Shares(document, (at < real) / starts.diff()[document].float() / in_step)
 
     def logits(self, ids: Tensor, pack: PackInputs) -> Tensor:
         return self.norm(self._hidden(ids, pack)) @ self._head().T

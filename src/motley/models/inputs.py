@@ -30,6 +30,7 @@ class PackInputs:
     document_lengths: np.ndarray  # [tokens], on the host
     features: tuple[Features, ...] = ()
     targets: Targets | None = None
+    tokens: tuple[int, int] | None = None  # in training: the pack's without its filler, and the whole step's
 
 
 def with_features(embedded: Tensor, features: tuple[Features, ...]) -> Tensor:

@@ -39,6 +39,10 @@ class LanguageBlueprint(Blueprint):
     def build(self, layers: range | None = None) -> LanguageModel:
         """The whole model, or the pipeline stage with these layers."""
 
+    def experts(self) -> int:
+        """In each of the layers that Motley routes itself."""
+        return 0
+
     @abstractmethod
     def packing(self, micro_tokens: int) -> Packing: ...
 

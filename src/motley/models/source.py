@@ -110,12 +110,16 @@ class Source:
 def edited(config: PreTrainedConfig, changes: Mapping[str, Any], key: str) -> PreTrainedConfig:
     """A config with the recipe's `config` entries in place of its own."""
     values = config.to_dict()
+    changes = {config.attribute_map.get(name, name): value for name, value in changes.items()}
     for name in changes:
-        if name not in values:
+        if not hasattr(config, name):
             hint = f"; did you mean {close}?" if (close := nearest(name, values)) else ""
             raise MotleyError(f"{key}.config.{name}: {type(config).__name__} has no such field{hint}")
-    if "num_hidden_layers" in changes and (kinds := values.get("layer_types")):
-        values["layer_types"] = (kinds * changes["num_hidden_layers"])[: changes["num_hidden_layers"]]
+    by_layer = config.attribute_map.get("layer_types", "layer_types")
+    if "hybrid_override_pattern" in changes:
+        values.pop(by_layer)
+    elif "num_hidden_layers" in changes and (kinds := values.get(by_layer)):
+        values[by_layer] = (kinds * changes["num_hidden_layers"])[: changes["num_hidden_layers"]]
     try:
         return type(config).from_dict({**values, **changes})
     except Exception as error:

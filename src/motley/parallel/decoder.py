@@ -1,35 +1,19 @@
-"""Tensor, sequence and context parallelism for the decoder.
-
-Between blocks a rank holds one of a pack's `cp × tp` slices. Within a block it holds its context rank's rows for its
-own heads or channels. Attention trades those rows for the whole pack on fewer heads, so documents and windows need
-no special case.
-"""
-
-import math
+"""Splitting the decoder. Between blocks, a rank holds one of a pack's `cp × tp` slices."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from motley.models.blocks import Attention, AttentionShape, Mlp
+from motley.models.blocks.attention import Attention
+from motley.models.blocks.mamba import Mamba
+from motley.models.blocks.mlp import Mlp
+from motley.models.blocks.moe import Moe
 from motley.models.decoder import Decoder
-from motley.models.seams import Seams
-from motley.parallel import collectives
+from motley.parallel.experts import ExpertSeams
+from motley.parallel.heads import HeadSeams, OwnRowsSeams, SequenceSeams
 from motley.parallel.mesh import Mesh
 from motley.parallel.splits import Cuts, by_inputs, by_outputs, cut
 from motley.schedule.topology import share
-
-
-class SequenceSeams(Seams):
-    def __init__(self, mesh: Mesh) -> None:
-        self.mesh = mesh
-        self.tp = collectives.name_of(mesh.tp) if mesh.tp.size > 1 else None
-
-    def gather(self, hidden: Tensor) -> Tensor:
-        return collectives.all_gather(hidden, self.tp) if self.tp else hidden
-
-    def scatter(self, partial: Tensor) -> Tensor:
-        return collectives.reduce_scatter(partial, self.tp) if self.tp else partial
 
 
 class VocabularySeams(SequenceSeams):
@@ -57,54 +41,40 @@ class VocabularySeams(SequenceSeams):
         return torch.stack([log_sums.logsumexp(dim=0), picked.sum(dim=0)])
 
 
-class AttentionSeams(SequenceSeams):
-    """Key/value heads are repeated until they divide among the ranks. Where they don't divide among the tensor
-    ranks to begin with, each projects them all and keeps those that its queries need.
-    """
-
-    def __init__(self, mesh: Mesh, shape: AttentionShape) -> None:
-        super().__init__(mesh)
-        self.cp, self.cp_size = collectives.name_of(mesh.cp) if mesh.cp.size > 1 else None, mesh.cp.size
-        group = shape.heads // shape.kv_heads
-        self.repeats = group // math.gcd(group, shape.heads // mesh.grid.slices)
-        self.splits_kv = shape.kv_heads % mesh.tp.size == 0
-        kept = share(shape.kv_heads * self.repeats, mesh.tp.size, mesh.tp.index)
-        self.first_kept, self.kept = (0 if self.splits_kv else kept.start), len(kept)
-
-    def to_heads(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if self.repeats > 1:
-            k, v = (x.repeat_interleave(self.repeats, 1).narrow(1, self.first_kept, self.kept) for x in (k, v))
-        if self.cp:
-            by_rank = [
-                x.unflatten(1, (self.cp_size, -1)).transpose(0, 1) for x in (q, k, v)
-            ]  # [cp, tokens, heads, dim]
-            traded = collectives.all_to_all(torch.cat(by_rank, dim=2), self.cp).flatten(0, 1)
-            q, k, v = traded.split([x.shape[2] for x in by_rank], dim=1)
-        return q.contiguous(), k.contiguous(), v.contiguous()
-
-    def to_sequence(self, attended: Tensor) -> Tensor:
-        if not self.cp:
-            return attended
-        return collectives.all_to_all(attended.unflatten(0, (self.cp_size, -1)), self.cp).transpose(0, 1).flatten(1, 2)
-
-
 def shard_decoder(decoder: Decoder, mesh: Mesh) -> Cuts:
     cuts: Cuts = {}
-    tp = mesh.tp
-    if tp.size > 1:
+    decoder.slice = mesh.seat.cp * mesh.grid.tp + mesh.seat.tp
+    if mesh.tp.size > 1:
         decoder.seams = VocabularySeams(mesh, decoder.architecture.vocabulary)
-        cuts |= cut(decoder, "embed", 0, tp) | cut(decoder, "head", 0, tp)
+        cuts |= cut(decoder, "embed", 0, mesh.tp) | cut(decoder, "head", 0, mesh.tp)
     for block in decoder.modules():
-        if isinstance(block, Attention):
-            block.seams = seams = AttentionSeams(mesh, block.shape)
-            first, last = [block.q, block.k, block.v] if seams.splits_kv else [block.q], block.out
-        elif isinstance(block, Mlp):
+        if isinstance(block, Attention | Mamba):
+            cuts |= _shard_mixer(block, mesh)
+        elif isinstance(block, Moe):
+            block.seams = block.router.seams = ExpertSeams(mesh)
+            for name in ("gate", "up", "down"):
+                cuts |= cut(block.experts, name, 0, mesh.ep)
+        elif isinstance(block, Mlp) and mesh.tp.size > 1:
             block.seams = SequenceSeams(mesh)
-            first, last = [block.gate, block.up], block.down
-        else:
-            continue
-        if tp.size > 1:
-            for linear in first:
-                cuts |= by_outputs(linear, tp)
-            cuts |= by_inputs(last, tp, block.seams)
+            for linear in filter(None, (block.gate, block.up)):
+                cuts |= by_outputs(linear, mesh.tp)
+            cuts |= by_inputs(block.down, mesh.tp, block.seams)
+    return cuts
+
+
+def _shard_mixer(block: Attention | Mamba, mesh: Mesh) -> Cuts:
+    split = mesh.tp if mesh.grid.splits_heads else mesh.alone
+    if isinstance(block, Attention):
+        groups, by_head, by_group = block.shape.kv_heads, ["q"], ["k", "v"]
+    else:
+        groups, by_head, by_group = block.shape.groups, ["z", "x", "dt", "conv_x"], ["b", "c", "conv_b", "conv_c"]
+    block.seams = seams = HeadSeams(mesh, split, block.shape.heads, groups)
+    if split.size == 1:
+        block.out.seams = OwnRowsSeams(mesh.tp)
+        return {}
+    cuts = by_inputs(block.out, split, seams)
+    for name in by_head + by_group * seams.splits_groups:
+        cuts |= by_outputs(block.get_submodule(name), split)
+    for name in ("A_log", "D", "dt_bias", "gain"):
+        cuts |= cut(block, name, 0, split)
     return cuts

@@ -1,20 +1,24 @@
-"""FSDP2 and HSDP over a module's `dp × cp` ranks, set to sum gradients in fp32."""
+"""FSDP2 and HSDP over a module's `dp × cp` ranks, set to sum gradients in fp32. Experts have their own ranks."""
 
 from typing import cast
 
 import torch
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from motley.models.blocks.moe import Experts
 from motley.models.blueprint import Network
 from motley.parallel.mesh import Mesh
 
 
 class FullSharding:
     def __init__(self, network: Network, mesh: Mesh, device: torch.device, dtype: torch.dtype) -> None:
-        self.reshard = mesh.grid.reshard and mesh.shard.size > 1
-        self.shard = mesh.shard
-        device_mesh = mesh.for_fsdp(device)
+        self.reshard = mesh.grid.reshard and max(mesh.weights.shard.size, mesh.experts.shard.size) > 1
+        device_mesh = mesh.weights.for_fsdp(device)
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for experts in [module for module in network.modules() if isinstance(module, Experts)]:
+            fully_shard(
+                experts, mesh=mesh.experts.for_fsdp(device), mp_policy=policy, reshard_after_forward=self.reshard
+            )
         for block in network.blocks():
             fully_shard(block, mesh=device_mesh, mp_policy=policy, reshard_after_forward=self.reshard)
         # What is outside the blocks is needed again as soon as the backward pass begins.
@@ -24,11 +28,6 @@ class FullSharding:
         for unit in self.units:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-
-    def rows(self, total: int) -> range:
-        """This rank's part of a weight's first axis."""
-        size = -(-total // self.shard.size)
-        return range(min(self.shard.index * size, total), min((self.shard.index + 1) * size, total))
 
     def before_backward(self, last: bool) -> None:
         """Whatever can wait for the step's last backward pass does."""

@@ -1,7 +1,9 @@
 """One rank's groups within a module."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -10,44 +12,89 @@ from motley.schedule.topology import Grid, Seat
 
 
 @dataclass(frozen=True)
-class Mesh:
-    grid: Grid
-    seat: Seat
-    tp: Group
-    cp: Group
-    shard: Group  # a weight is spread over these ranks,
-    copies: Group  # and each piece is held by all of these
-    stage: Group  # all ranks of this stage
-    previous: Group  # this rank and its neighbour in the pipeline, the earlier stage first
-    following: Group
-    ends: Group  # the first and last stages, which share tied embeddings
-    alone: Group
+class Spread:
+    """The ranks that hold the same weights: `shard` share out one copy, and `copies` hold the same piece."""
+
+    ranks: np.ndarray  # [copies, shards]
+    shard: Group
+    copies: Group
+    first_copy: bool
+
+    @property
+    def connected(self) -> bool:
+        return self.shard.handle is not None
+
+    def rows(self, total: int) -> range:
+        """This rank's part of a weight's first axis, as FSDP cuts it."""
+        size, index = -(-total // self.shard.size), self.shard.index
+        return range(min(index * size, total), min((index + 1) * size, total))
 
     def for_fsdp(self, device: torch.device) -> DeviceMesh:
         assert self.shard.handle is not None
         if self.copies.handle is None:
             return DeviceMesh.from_group(self.shard.handle, device.type, mesh_dim_names=("shard",))
-        ranks = self.grid.array()[self.seat.stage, :, :, self.seat.tp].reshape(self.copies.size, self.shard.size)
         groups = [self.copies.handle, self.shard.handle]
-        return DeviceMesh.from_group(groups, device.type, ranks.tolist(), mesh_dim_names=("replicate", "shard"))
+        return DeviceMesh.from_group(groups, device.type, self.ranks.tolist(), mesh_dim_names=("replicate", "shard"))
 
 
-def connect(grid: Grid, connector: Connector, sharded: bool, whole_stage: bool, tied: bool) -> Mesh | None:
-    """Every rank calls this for every module. Only groups that will be used are made. None outside the module."""
+@dataclass(frozen=True)
+class Mesh:
+    grid: Grid
+    seat: Seat
+    tp: Group
+    cp: Group
+    ep: Group
+    slices: Group  # the cp × tp ranks that share a pack
+    weights: Spread
+    experts: Spread  # over all ranks of the stage that have the same experts
+    stage: Group
+    previous: Group  # this rank and its neighbour in the pipeline, the earlier stage first
+    following: Group
+    ends: Group  # the first and last stages, which share tied embeddings
+    alone: Group
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Only groups that will be used are made."""
+
+    trains: bool
+    projector: bool = False
+    tied: bool = False
+    experts: bool = False
+
+
+def connect(grid: Grid, connector: Connector, needs: Needs) -> Mesh | None:
+    """Every rank calls this for every module. None outside the module."""
     ranks = grid.array()  # [pp, dp, cp, tp]
-    fsdp = ranks.transpose(0, 3, 1, 2).reshape(-1, grid.replicate, grid.shards)
-    columns = ranks.reshape(grid.pp, -1).T  # a pipeline each
+    columns, stage_size = ranks.reshape(grid.pp, -1).T, len(grid.ranks) // grid.pp  # a column is a pipeline
+    spread_experts = needs.experts and stage_size > 1
+    sharded = grid.shards > 1 or (grid.replicate > 1 and needs.trains) or spread_experts
 
     tp = connector.group(ranks.reshape(-1, grid.tp))
     cp = connector.group(ranks.swapaxes(2, 3).reshape(-1, grid.cp), trades=True)
-    shard = connector.group(fsdp.reshape(-1, grid.shards) if sharded else [], even_alone=True)
-    copies = connector.group(fsdp.swapaxes(1, 2).reshape(-1, grid.replicate) if sharded else [])
-    stage = connector.group(columns.T if whole_stage else [])
+    ep = connector.group(ranks.reshape(-1, grid.ep), trades=True)
+    slices = connector.group(ranks.reshape(-1, grid.slices) if needs.experts else [])
+    weights = _spread(ranks.transpose(0, 3, 1, 2).reshape(-1, grid.replicate, grid.shards), connector, sharded)
+    holders = stage_size // grid.ep
+    copies = math.gcd(grid.replicate, holders)
+    by_expert = ranks.reshape(grid.pp, holders, grid.ep).swapaxes(1, 2).reshape(-1, copies, holders // copies)
+    experts = _spread(by_expert, connector, spread_experts)
+    stage = connector.group(columns.T if needs.projector or needs.experts else [])
     links = [connector.group(columns[:, first : first + 2], trades=True) for first in range(grid.pp - 1)]
-    ends = connector.group(columns[:, [0, -1]] if tied and grid.pp > 1 else [])
+    ends = connector.group(columns[:, [0, -1]] if needs.tied and grid.pp > 1 else [])
 
-    if (seat := grid.seat(connector.rank)) is None:
+    if (seat := grid.seat(connector.rank)) is None or weights is None or experts is None:
         return None
     alone = connector.group([])
     previous, following = [alone, *links][seat.stage], [*links, alone][seat.stage]
-    return Mesh(grid, seat, tp, cp, shard, copies, stage, previous, following, ends, alone)
+    return Mesh(grid, seat, tp, cp, ep, slices, weights, experts, stage, previous, following, ends, alone)
+
+
+def _spread(ranks: np.ndarray, connector: Connector, used: bool) -> Spread | None:
+    """`ranks` is [sets of weights, copies, shards]."""
+    shard = connector.group(ranks.reshape(-1, ranks.shape[2]) if used else [], even_alone=True)
+    copies = connector.group(ranks.swapaxes(1, 2).reshape(-1, ranks.shape[1]) if used else [])
+    for own, copy, _ in np.argwhere(ranks == connector.rank):
+        return Spread(ranks[own], shard, copies, first_copy=not copy)
+    return None

@@ -1,8 +1,10 @@
 """Which splits a model allows, and carrying them out."""
 
+import math
+
 from motley.errors import MotleyError, divisors, either
 from motley.models.assembly import Assembly
-from motley.models.blocks import AttentionShape
+from motley.models.blocks import AttentionShape, MambaShape
 from motley.models.blueprint import Blueprint, Network
 from motley.models.decoder import Decoder
 from motley.models.encoders.vision import VisionBlueprint, VisionTower
@@ -12,25 +14,24 @@ from motley.parallel.mesh import Mesh
 from motley.parallel.splits import Cuts
 from motley.parallel.vision import shard_tower
 from motley.recipe.schema import key_of
-from motley.schedule.topology import Topology, split_layers
+from motley.schedule.topology import Grid, Topology, split_layers
 
 
 def check_layouts(assembly: Assembly, topology: Topology) -> None:
     """Refuse the sizes that these models cannot be split by."""
     llm, grid = assembly.llm, topology.llm
     if isinstance(llm, DecoderBlueprint):
-        blocks = (block for layer in llm.architecture.layers for block in layer)
-        for heads in {block.heads for block in blocks if isinstance(block, AttentionShape)}:
-            if heads % grid.tp:
-                raise MotleyError(f"llm.layout.tp: {_no_divisor(grid.tp, heads)}")
-            if heads % grid.slices:
-                on_each = f" on each of tp {grid.tp} ranks" if grid.tp > 1 else ""
-                raise MotleyError(f"llm.layout.cp: {_no_divisor(grid.cp, heads // grid.tp, on_each)}")
-    elif size := next((size for size in ("tp", "cp", "pp") if getattr(grid, size) > 1), None):
+        for block in dict.fromkeys(llm.blocks()):
+            if isinstance(block, AttentionShape | MambaShape):
+                _check_heads(grid, block.heads, "attention" if isinstance(block, AttentionShape) else "Mamba")
+    elif size := next((size for size in ("tp", "cp", "pp", "ep") if getattr(grid, size) > 1), None):
         raise MotleyError(
             f"llm.layout.{size}: {llm.config.model_type} trains through transformers, which takes dp and replicate "
             "only; leave it at 1"
         )
+    if grid.ep > 1 and (not llm.experts() or llm.experts() % grid.ep):
+        sizes = either(divisors(math.gcd(llm.experts() or 1, len(grid.stage(0)))))
+        raise MotleyError(f"llm.layout.ep: {grid.ep} does not divide the model's {llm.experts()} experts; use {sizes}")
     split_layers(llm.depth, assembly.recipe.llm.layout)
 
     for name, tower in assembly.towers.items():
@@ -42,13 +43,22 @@ def check_layouts(assembly: Assembly, topology: Topology) -> None:
             raise MotleyError(f"{key_of(name)}.layout.tp: {_no_divisor(tp, tower.encoder.heads)}")
 
 
-def _no_divisor(size: int, heads: int, where: str = "") -> str:
-    return f"{size} does not divide the model's {heads} attention heads{where}; use {either(divisors(heads))}"
+def _check_heads(grid: Grid, heads: int, kind: str) -> None:
+    tp = grid.tp if grid.splits_heads else 1
+    if heads % tp:
+        raise MotleyError(f"llm.layout.tp: {_no_divisor(tp, heads, kind)}, or set llm.layout.tp_plan to mlp")
+    if heads % (tp * grid.cp):
+        on_each = f" on each of tp {tp} ranks" if tp > 1 else ""
+        raise MotleyError(f"llm.layout.cp: {_no_divisor(grid.cp, heads // tp, kind, on_each)}")
+
+
+def _no_divisor(size: int, heads: int, kind: str = "attention", where: str = "") -> str:
+    return f"{size} does not divide the model's {heads} {kind} heads{where}; use {either(divisors(heads))}"
 
 
 def split(network: Network, blueprint: Blueprint, mesh: Mesh) -> Cuts:
-    """Apply tensor and context parallelism to a network on the meta device."""
-    if isinstance(network, Decoder) and mesh.grid.slices > 1:
+    """Apply tensor, context and expert parallelism to a network on the meta device."""
+    if isinstance(network, Decoder) and (mesh.grid.slices > 1 or mesh.experts.connected):
         return shard_decoder(network, mesh)
     if isinstance(network, VisionTower) and isinstance(blueprint, VisionBlueprint) and mesh.tp.size > 1:
         return shard_tower(network, blueprint, mesh.tp)

@@ -1,4 +1,4 @@
-"""Weights cut over the ranks of tensor parallelism. The pieces are plain tensors."""
+"""Weights cut over the ranks of tensor or expert parallelism. The pieces are plain tensors."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ def cut(owner: nn.Module, name: str, axis: int, group: Group) -> Cuts:
     return {piece: Cut(axis, mine.start)}
 
 
-def by_outputs(linear: Linear, group: Group) -> Cuts:
+def by_outputs(linear: nn.Module, group: Group) -> Cuts:
     return cut(linear, "weight", 0, group) | cut(linear, "bias", 0, group) | cut(linear, "lora_b", 0, group)
 
 

@@ -24,8 +24,6 @@ def check(recipe: Recipe) -> None:
     for key, sets in (("data.train", recipe.data.train), ("data.eval", recipe.data.eval)):
         if any(entry.weight is not None for entry in sets):
             raise BadKey(key, "`weight` is not supported: listed files are read as one data set")
-    if recipe.llm.layout.ep != 1:
-        raise BadKey("llm.layout.ep", "expert parallelism is not supported; leave it at 1")
 
 
 def _check_encoder(name: str, encoder: Encoder) -> None:
@@ -40,6 +38,8 @@ def _check_encoder(name: str, encoder: Encoder) -> None:
     for size in ("cp", "pp", "ep"):
         if getattr(encoder.layout, size) != 1:
             raise BadKey(f"{key}.layout.{size}", "is for the LLM; an encoder takes dp, replicate and tp")
+    if encoder.layout.tp_plan != "all":
+        raise BadKey(f"{key}.layout.tp_plan", "is for the LLM")
     if encoder.layout.stages is not None:
         raise BadKey(f"{key}.layout.stages", "is for the LLM; an encoder has no pipeline")
     if encoder.prefetch and encoder.train != "frozen":
@@ -56,6 +56,8 @@ def idle_settings(recipe: Recipe) -> Iterator[str]:
         key = key_of(name)
         if module.train == "frozen" and module.lr is not None:
             yield f"{key}.lr has no effect: {key}.train is frozen"
+        if module.layout.tp_plan != "all" and module.layout.tp == 1:
+            yield f"{key}.layout.tp_plan has no effect: {key}.layout.tp is 1"
         if module.train != "lora" and module.lora != Lora():
             yield f"{key}.lora has no effect: {key}.train is {module.train}"
         if isinstance(module, Encoder) and module.train == "frozen" and module.recompute != "none":

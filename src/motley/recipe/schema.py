@@ -38,6 +38,7 @@ class Layout:
     cp: Count = 1
     pp: Count = 1
     ep: Count = 1
+    tp_plan: Literal["all", "mlp"] = "all"
     stages: tuple[Count, ...] | None = None
     reshard: bool | None = None
 
@@ -84,6 +85,7 @@ class Encoder(Module):
 class Llm(Module):
     train: Training = "full"
     balance_loss: Amount | None = None
+    router_bias_rate: Amount | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

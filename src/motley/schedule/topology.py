@@ -31,6 +31,8 @@ class Grid:
     cp: int = 1
     pp: int = 1
     reshard: bool = True
+    ep: int = 1  # carved from dp × cp × tp, innermost
+    splits_heads: bool = True  # if not, tp splits only the MLPs and the vocabulary
 
     @property
     def slices(self) -> int:
@@ -115,7 +117,9 @@ def _grid(key: str, layout: Layout, ranks: tuple[int, ...], plain_replicas: bool
     if dp % replicate:
         raise MotleyError(f"{key}.replicate: {replicate} does not divide dp {dp}; use {either(divisors(dp))}")
     reshard = layout.pp == 1 if layout.reshard is None else layout.reshard
-    return Grid(ranks, dp, replicate, layout.tp, layout.cp, layout.pp, reshard)
+    if (stage := len(ranks) // layout.pp) % layout.ep:
+        raise MotleyError(f"{key}.ep: {layout.ep} does not divide dp × cp × tp, {stage}; use {either(divisors(stage))}")
+    return Grid(ranks, dp, replicate, layout.tp, layout.cp, layout.pp, reshard, layout.ep, layout.tp_plan == "all")
 
 
 def share(total: int, parts: int, part: int) -> range:

@@ -83,7 +83,7 @@ def _exact_match(model: Model, chat: Chat, samples: list[Sample], room: int) -> 
         for answer, generated in zip(
             answers, model.generate(prompts, max(map(len, answers)) + SLACK, stop), strict=True
         ):
-            matches += chat.decode(generated).strip() == chat.decode([t for t in answer if t not in stop]).strip()
+            matches += chat.answer(generated) == chat.answer(answer)
     return matches / len(samples) if samples else None
 
 

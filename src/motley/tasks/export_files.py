@@ -18,6 +18,7 @@ from motley.engine.part import Part
 from motley.engine.pieces import in_files
 from motley.models import stock
 from motley.models.assembly import Assembly, Tower
+from motley.models.blueprint import Stored
 from motley.models.encoders.vision import VisionBlueprint
 from motley.models.families.family import HEAD
 from motley.models.language import LanguageBlueprint
@@ -29,22 +30,24 @@ Tensors = Iterator[tuple[str, Tensor]]
 
 def stored_tensors(part: Part) -> Tensors:
     """A whole part's weights under transformers' keys, with LoRA merged."""
-    blueprint, rows = part.spec.blueprint, dict[str, dict[int, str]]()
-    for name, parameter in part.network.named_parameters():
+    blueprint, network = part.spec.blueprint, part.network
+    places: dict[Stored, dict[int, str]] = {}
+    for name, tensor in (*network.named_parameters(), *network.states().items()):
         if not name.endswith(ADAPTERS):
-            key, row = blueprint.stored(blueprint.stable_name(name), tuple(parameter.shape))
-            rows.setdefault(key, {})[row] = name
+            stored = blueprint.stored(blueprint.stable_name(name), tuple(tensor.shape))
+            places.setdefault(stored._replace(row=0), {})[stored.row] = name
 
     def value(name: str) -> Tensor:
         path, _, attribute = name.rpartition(".")
-        owner = part.network.get_submodule(path)
+        owner = network.get_submodule(path)
         return (
             merged_weight(owner) if isinstance(owner, Linear) and attribute == "weight" else getattr(owner, attribute)
         )
 
-    for key, names in rows.items():
-        pieces = [value(names[row]) for row in sorted(names)]
-        yield key, pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    for stored, names in places.items():
+        joined = torch.cat([value(names[row]) for row in sorted(names)]) if stored.partial else value(names[0])
+        pieces = [joined] if stored.pieces == 1 else map(torch.clone, joined.chunk(stored.pieces))
+        yield from zip(stored.keys(), pieces, strict=True)
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -114,7 +117,7 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, Part], 
         tokenizer=tokenizer,
         patch_size=encoder.config.patch_size * tower.projector.merge,
         vision_feature_select_strategy=config.vision_feature_select_strategy,
-        num_additional_image_tokens=encoder.family.class_tokens,
+        num_additional_image_tokens=encoder.class_tokens,
         chat_template=chat.template,
         image_token=chat.image,
     ).save_pretrained(folder)

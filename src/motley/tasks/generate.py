@@ -33,6 +33,6 @@ def generate(
         if len(sample.ids) >= (longest := opened.assembly.llm.longest or len(sample.ids) + 1):
             raise MotleyError(f"--prompt: has {len(sample.ids)} tokens, but the model takes fewer than {longest}")
         with opened.loaded() as model:
-            return chat.decode(model.generate([sample], max_new_tokens, chat.stop_ids())[0]).strip()
+            return chat.answer(model.generate([sample], max_new_tokens, chat.stop_ids())[0])
     except BadSample as bad:
         raise MotleyError(f"{'--image' if files else '--prompt'}: {bad}") from None

@@ -29,7 +29,8 @@ def _layout(grid: Grid) -> str:
     )
     sizes = [f"dp {grid.dp} ({kind})"] * (grid.dp > 1)
     sizes += [f"{name} {size}" for name in ("tp", "cp", "pp") if (size := getattr(grid, name)) > 1]
-    return " × ".join(sizes) or "whole"
+    notes = [f"ep {grid.ep}"] * (grid.ep > 1) + ["tp on MLPs only"] * (grid.tp > 1 and not grid.splits_heads)
+    return ", ".join([" × ".join(sizes) or "whole", *notes])
 
 
 def _short(count: int) -> str:

@@ -68,7 +68,14 @@ def _run(job: Job, seating: Seating, observe: Observer, shaken: bool = False) ->
             def read(weight: Weight) -> tuple[Weight, Tensor]:
                 return weight, weight.gradient() if kind == "gradients" else weight.value()
 
-            observe(kind, step, {part.spec.name: list(map(read, part.trained)) for part in trainer.optimizer.parts})
+            observe(
+                kind,
+                step,
+                {
+                    part.spec.name: list(map(read, part.trained if kind == "gradients" else part.changing))
+                    for part in trainer.optimizer.parts
+                },
+            )
 
         with trainer.feed() as feed:
             for step, inputs in enumerate(feed, start=1):
@@ -82,6 +89,7 @@ def _shake(trainer: Trainer) -> None:
     world = trainer.world
     generator, unit = torch.Generator(world.device).manual_seed(0), torch.finfo(world.dtype).eps
     for weight in (weight for part in trainer.rank.parts.values() for weight in part.weights):
-        value = weight.value()
+        if not (value := weight.value()).is_floating_point():
+            continue
         value += value * torch.empty_like(value).uniform_(-unit, unit, generator=generator)
         weight.publish()

@@ -1,10 +1,13 @@
 """A recipe with the same widths and layout on its models' first few layers."""
 
+import math
 from dataclasses import replace
 
 from motley.engine.report import Reporter
 from motley.models.assembly import assemble
 from motley.models.encoders.vision import VisionBlueprint
+from motley.models.families.family import DecoderBlueprint
+from motley.models.language import LanguageBlueprint
 from motley.recipe import Recipe
 
 LAYERS = 2
@@ -13,9 +16,16 @@ EXPERTS = 8
 
 def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
     assembly, layout = assemble(recipe), recipe.llm.layout
-    config, depth = assembly.llm.config, min(assembly.llm.depth, max(LAYERS, layout.pp))
-    changes = {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): depth}
-    least = max(EXPERTS, getattr(config, "num_experts_per_tok", None) or 0)
+    config, depth = (
+        assembly.llm.config,
+        min(assembly.llm.depth, max(LAYERS, layout.pp, _all_kinds_within(assembly.llm))),
+    )
+    changes: dict[str, object] = {"num_hidden_layers": depth}
+    if "hybrid_override_pattern" in recipe.llm.config:
+        changes = {"hybrid_override_pattern": config.hybrid_override_pattern[:depth]}
+    multiple = math.lcm(layout.ep, 2 * getattr(config, "n_group", 1))
+    most_chosen = (getattr(config, "num_experts_per_tok", None) or 0) * getattr(config, "n_group", 1)
+    least = -(-max(EXPERTS, most_chosen) // multiple) * multiple
     counts = ("num_experts", "num_local_experts", "n_routed_experts")
     experts = {name: least for name in counts if (vars(config).get(name) or 0) > least}
     llm = replace(recipe.llm, config=recipe.llm.config | changes | experts, layout=replace(layout, stages=None))
@@ -33,3 +43,10 @@ def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
         + (f", and at most {LAYERS} of each encoder" if encoders else "")
     )
     return replace(recipe, llm=llm, encoders=encoders)
+
+
+def _all_kinds_within(llm: LanguageBlueprint) -> int:
+    """How many layers it takes to meet every kind of block."""
+    layers = llm.architecture.layers if isinstance(llm, DecoderBlueprint) else ()
+    first = {type(block): number for number, layer in reversed(list(enumerate(layers, 1))) for block in layer}
+    return max(first.values(), default=0)

@@ -14,6 +14,8 @@ def why_no_stock_class(assembly: Assembly) -> str | None:
     ((name, tower),) = assembly.towers.items()
     if not isinstance(tower.encoder, VisionBlueprint):
         return f"encoders.{name} is not one of Motley's vision families"
+    if tower.encoder.dropped > 1:
+        return f"they drop at most one class token, and encoders.{name} has {tower.encoder.dropped}"
     if not tower.projector.gated and tower.projector.inner != tower.projector.outputs:
         return f"without merging, encoders.{name}.projector.width must be the LLM's, {tower.projector.outputs}"
     config = assembly.llm.config

@@ -6,7 +6,7 @@ from functools import partial
 from transformers import PreTrainedConfig
 
 from motley.errors import either
-from motley.models.encoders import clip, dinov2, siglip, vit
+from motley.models.encoders import clip, dinov2, radio, siglip, vit
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.encoders.vision import VisionBlueprint
 from motley.models.source import Source, edited
@@ -19,6 +19,7 @@ ENCODERS: dict[str, Maker] = {
     "clip_vision_model": partial(VisionBlueprint, clip.FAMILY),
     "dinov2": partial(VisionBlueprint, dinov2.FAMILY),
     "vit": partial(VisionBlueprint, vit.FAMILY),
+    "radio": partial(VisionBlueprint, radio.FAMILY),
 }
 
 

@@ -36,6 +36,6 @@ FAMILY = VisionFamily(
     by_inputs=r"\.(output\.dense|fc2|weights_out)$",
     positions=None,
     names=(*ATTENTION_NAMES, (r"mlp\.down_proj", "mlp.weights_out")),
-    halves=("mlp.gate_proj", "mlp.up_proj", "mlp.weights_in"),
+    joined=(("mlp.gate_proj", "mlp.up_proj"), "mlp.weights_in"),
     adjust=split_swiglu,
 )

@@ -14,7 +14,7 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class Pixels:
-    def __init__(self, source: Source, default: str, size: int | None, config_size: int) -> None:
+    def __init__(self, source: Source, default: str, size: int | None, config_size: int, normalise: bool) -> None:
         if any((source.folder / name).exists() for name in PROCESSOR_FILES):
             try:
                 # The back end is named, so that pixels don't depend on whether torchvision is installed.
@@ -22,11 +22,13 @@ class Pixels:
             except (OSError, ValueError) as error:
                 raise source.error(f"has an unreadable image processor: {first_line(error)}") from None
         else:
-            processor, size = getattr(transformers, default)(), size or config_size
+            processor, size = getattr(transformers, default)(do_normalize=normalise), size or config_size
+        size = size or (None if processor.do_resize else config_size)
         if size is not None:
             square = {"height": size, "width": size}
-            changes = {"size": {"shortest_edge": size} if processor.size.shortest_edge else square}
-            changes |= {"crop_size": square} if getattr(processor, "do_center_crop", False) else {}
+            crops = getattr(processor, "do_center_crop", False)
+            changes = {"do_resize": True, "size": {"shortest_edge": size} if crops else square}
+            changes |= {"crop_size": square} if crops else {}
             processor = type(processor).from_dict({**processor.to_dict(), **changes})
         self.processor = processor
 

@@ -31,14 +31,17 @@ class VisionFamily:
 
     processor: str  # the image processor for a folder that has none
     anchor: str  # a weight that only the vision tower has
-    class_tokens: int
+    class_tokens: int | str  # or the config's field for it
     unused: str  # pattern of the weights past the last layer
     by_outputs: str  # patterns of the linear layers that tensor parallelism splits, one way or the other
     by_inputs: str
     positions: str | None  # the position table, unless the model fits it to each input itself
     before_layers: str | None = None  # a module between the embeddings and the first layer
     names: tuple[tuple[str, str], ...] = ()  # from names in memory to those in files
-    halves: tuple[str, str, str] | None = None  # two weights that files hold as one, and its name
+    normaliser: str | None = None  # a module that normalises pixels in the image processor's place
+    optional: str | None = None  # pattern of the weights that files may leave at their first values
+    joined: tuple[tuple[str, ...], str] = ((), "")  # weights that files hold as one, and its name
+    in_files: tuple[tuple[str, str], ...] = ()  # where files have other names still
     fixed: tuple[tuple[str, object], ...] = ()  # config fields
     adjust: Callable[[PreTrainedModel], None] | None = None
 
@@ -65,7 +68,10 @@ class VisionTower(Network):
     def forward(self, pixels: Tensor) -> Tensor:
         """`pixels` is [items, 3, height, width] in bytes."""
         embeddings = self.model.embeddings
-        hidden = embeddings((pixels * self.scale + self.shift).to(next(embeddings.parameters()).dtype))
+        pixels = pixels * self.scale + self.shift
+        if self.family.normaliser:
+            pixels = self.model.get_submodule(self.family.normaliser)(pixels)
+        hidden = embeddings(pixels.to(next(embeddings.parameters()).dtype))
         if self.family.before_layers:
             hidden = self.model.get_submodule(self.family.before_layers)(hidden)
         hidden = hidden.contiguous()  # so that one compiled program serves the first layer too
@@ -81,7 +87,7 @@ class VisionBlueprint(EncoderBlueprint):
     def __init__(self, family: VisionFamily, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:
         self.family, self.source, self.config = family, source, config
         self.from_files = settings.init == "pretrained"
-        self.pixels = Pixels(source, family.processor, settings.image_size, config.image_size)
+        self.pixels = Pixels(source, family.processor, settings.image_size, config.image_size, not family.normaliser)
         self.side = self.pixels.size // config.patch_size
         if not self.side:
             raise MotleyError(f"{source.key}.image_size: must be at least one patch, {config.patch_size} pixels")
@@ -91,7 +97,9 @@ class VisionBlueprint(EncoderBlueprint):
         for field, value in family.fixed:
             setattr(config, field, value)
         self.taps = self._taps(settings.feature_layer)
-        self.dropped = family.class_tokens  # leading features; a stock model's projector was trained on its own choice
+        count = family.class_tokens
+        self.class_tokens: int = getattr(config, count) if isinstance(count, str) else count
+        self.dropped = self.class_tokens  # leading features; a stock model's projector was trained on its own choice
         if source.config.model_type in STOCK_TYPES:
             self.dropped = int(source.config.vision_feature_select_strategy == "default")
         self.width, self.heads = config.hidden_size * len(self.taps), config.num_attention_heads
@@ -106,7 +114,7 @@ class VisionBlueprint(EncoderBlueprint):
         return tuple(number % (depth + 1) for number in layers)
 
     def patches(self, width: int, height: int) -> Patches:
-        extra = self.family.class_tokens - self.dropped
+        extra = self.class_tokens - self.dropped
         return (1, self.side**2 + extra) if extra else (self.side, self.side)
 
     def prepare(self, images: Sequence[Image]) -> dict[str, np.ndarray]:
@@ -127,23 +135,27 @@ class VisionBlueprint(EncoderBlueprint):
         return int(layer[1]) >= max(self.taps) if layer else bool(re.match(self.family.unused, name))
 
     def stored(self, name: str, shape: Shape) -> Stored:
-        if self.family.halves:
-            first, second, joined = self.family.halves
-            return Stored(name.replace(first, joined).replace(second, joined), shape[0] * (second in name))
-        return Stored(name)
+        pieces, joined = self.family.joined
+        for number, piece in enumerate(pieces):
+            if piece in name:
+                return Stored(renamed(name.replace(piece, joined), self.family.in_files), number * shape[0], True)
+        return Stored(renamed(name, self.family.in_files))
 
     def pretrained(self, name: str, shape: Shape) -> Fill | None:
-        stored = Stored(name) if not self.from_files or name in self._tensors else self.stored(name, shape)
-        if not self.from_files or (self.unused(name) and stored.key not in self._tensors):
+        if not self.from_files:
+            return None
+        stored = Stored(name) if name in self._tensors else self.stored(name, shape)
+        optional = self.unused(name) or (self.family.optional and re.match(self.family.optional, name))
+        if optional and stored.key not in self._tensors:
             return None
         if name == self.family.positions and self.side != self.stored_side:
             return lambda box: self._resampled(self._tensors[name])[box]
-        return from_file(self.source, self._tensors, stored, shape, partial=stored.key != name)
+        return from_file(self.source, self._tensors, stored, shape)
 
     def _resampled(self, stored: StoredTensor) -> Tensor:
         """The position table for another image size, interpolated as transformers does it."""
         table = stored.read(whole(stored.shape)).float()
-        classes, patches = table.flatten(0, -2).tensor_split([self.family.class_tokens])
+        classes, patches = table.flatten(0, -2).tensor_split([self.class_tokens])
         grid = patches.T.unflatten(1, (math.isqrt(len(patches)), -1))[None]
         resized = F.interpolate(grid, size=(self.side, self.side), mode="bicubic", align_corners=False)
         return torch.cat([classes, resized[0].flatten(1).T]).reshape(*table.shape[:-2], -1, table.shape[-1])

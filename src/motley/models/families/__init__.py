@@ -3,7 +3,7 @@
 from transformers import PreTrainedConfig
 
 from motley.models.fallback import FallbackBlueprint
-from motley.models.families import llama, mistral, qwen2, qwen3
+from motley.models.families import llama, mamba2, mistral, nemotron_h, qwen2, qwen3, qwen3_moe
 from motley.models.families.family import DecoderBlueprint, Family
 from motley.models.language import LanguageBlueprint
 from motley.models.source import Source
@@ -13,6 +13,9 @@ FAMILIES: dict[str, Family] = {
     "mistral": mistral.FAMILY,
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "mamba2": mamba2.FAMILY,
+    "nemotron_h": nemotron_h.FAMILY,
 }
 
 

@@ -1,12 +1,12 @@
 """What a family says about its models, and the blueprint that follows from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from transformers import PreTrainedConfig
 
-from motley.models.blocks import AttentionShape, BlockShape, MlpShape
+from motley.models.blocks import AttentionShape, BlockShape, MambaShape, MoeShape
 from motley.models.blueprint import Fill, Shape, Stored, from_file, renamed
 from motley.models.decoder import Architecture, Decoder
 from motley.models.language import LanguageBlueprint
@@ -15,7 +15,8 @@ from motley.models.source import Source, StoredTensor
 from motley.schedule.packs import Packing
 
 HEAD = "lm_head.weight"
-LLAMA_NAMES = (
+Names = tuple[tuple[str, str], ...]  # from the decoder's weight names to those in transformers' files, in order
+LLAMA_NAMES: Names = (
     (r"^embed$", "embed_tokens.weight"),
     (r"\.attention\.norm\.", ".input_layernorm."),
     (r"\.attention\.([qkv])\.", r".self_attn.\1_proj."),
@@ -28,8 +29,11 @@ LLAMA_NAMES = (
 
 @dataclass(frozen=True)
 class Family:
-    layer: Callable[[PreTrainedConfig, int], tuple[BlockShape, ...]]  # the blocks of the layer with this number
-    names: tuple[tuple[str, str], ...] = LLAMA_NAMES  # from the decoder's weight names to transformers', in order
+    layers: Callable[[PreTrainedConfig], Iterator[tuple[BlockShape, ...]]]  # the blocks of each
+    names: Names = LLAMA_NAMES  # `{}` stands for an expert's number
+    body: str = "model."
+    eps: str = "rms_norm_eps"  # the config's field
+    rotary: bool = True
 
 
 def head_dim(config: PreTrainedConfig) -> int:
@@ -41,33 +45,50 @@ def heads(config: PreTrainedConfig) -> tuple[int, int, int]:
     return config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads, head_dim(config)
 
 
-def window_by_layer(config: PreTrainedConfig, layer: int) -> int | None:
-    return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
+def windows(config: PreTrainedConfig) -> Iterator[int | None]:
+    return (config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
 
 
 class DecoderBlueprint(LanguageBlueprint):
     def __init__(self, family: Family, source: Source, config: PreTrainedConfig, pretrained: bool) -> None:
         self.family, self.source, self.config, self.from_files = family, source, config, pretrained
         self.width, self.vocabulary, self.depth = config.hidden_size, config.vocab_size, config.num_hidden_layers
-        self.init_std = config.initializer_range
-        padding = None if config.pad_token_id is None else config.pad_token_id % self.vocabulary
-        layers = tuple(family.layer(config, number) for number in range(self.depth))
-        tied, eps = config.tie_word_embeddings, config.rms_norm_eps
-        self.architecture = Architecture(self.width, self.vocabulary, tied, eps, padding, layers)
+        self.init_std, self.body = config.initializer_range, family.body
+        # Only the attention-only families tell their embedding of a padding token.
+        padding = config.pad_token_id % self.vocabulary if family.rotary and config.pad_token_id is not None else None
+        tied, eps = config.tie_word_embeddings, getattr(config, family.eps)
+        self.architecture = Architecture(self.width, self.vocabulary, tied, eps, padding, tuple(family.layers(config)))
+
+    def blocks(self) -> list[BlockShape]:
+        return [block for layer in self.architecture.layers for block in layer]
+
+    def experts(self) -> int:
+        return max((block.router.experts for block in self.blocks() if isinstance(block, MoeShape)), default=0)
 
     def build(self, layers: range | None = None) -> Decoder:
-        return Decoder(self.architecture, Rotary(self.config, head_dim(self.config)), layers or range(self.depth))
+        rotary = Rotary(self.config, head_dim(self.config)) if self.family.rotary else None
+        return Decoder(self.architecture, rotary, layers or range(self.depth))
 
     def packing(self, micro_tokens: int) -> Packing:
-        blocks = [block for layer in self.architecture.layers for block in layer]
-        attention = [block for block in blocks if isinstance(block, AttentionShape)]
-        per_pair = sum(block.heads * block.head_dim for block in attention)  # multiply-adds, as the next two
-        projections = sum(2 * (block.heads + block.kv_heads) * block.head_dim for block in attention)
-        mlps = sum(3 * block.inner for block in blocks if isinstance(block, MlpShape))
-        return Packing(micro_tokens, attention_parity=self.width * (projections + mlps) // per_pair)
+        per_pair = sum(block.heads * block.head_dim for block in self.blocks() if isinstance(block, AttentionShape))
+        return Packing(micro_tokens, sum(block.work(self.width) for block in self.blocks()) // max(per_pair, 1))
+
+    def _mamba(self, name: str) -> tuple[MambaShape, str] | None:
+        """The Mamba block that a weight is in, and its piece of that block."""
+        match name.split("."):
+            case ["layers", number, "mamba", piece, *_]:
+                return next(b for b in self.architecture.layers[int(number)] if isinstance(b, MambaShape)), piece
+        return None
 
     def stored(self, name: str, shape: Shape) -> Stored:
-        return Stored(HEAD if name == "head" else self.body + renamed(name, self.family.names))
+        key = HEAD if name == "head" else self.body + renamed(name, self.family.names)
+        if (found := self._mamba(name)) and found[1] in found[0].first_rows():
+            return Stored(key, found[0].first_rows()[found[1]], partial=True)
+        return Stored(key, pieces=self.experts() if "{}" in key else 1)
+
+    def fresh(self, name: str, shape: Shape, seed: int) -> Fill:
+        found = self._mamba(name)
+        return (found and found[0].fresh(found[1], seed)) or super().fresh(name, shape, seed)
 
     def vocabulary_keys(self) -> set[str]:
         return {self.stored(name, ()).key for name in ("embed", "head")}

@@ -1,14 +1,17 @@
 """Mistral: one sliding window, if any, for all layers."""
 
+from collections.abc import Iterator
+
 from transformers import PreTrainedConfig
 
 from motley.models.blocks import AttentionShape, BlockShape, MlpShape
 from motley.models.families.family import Family, heads
 
 
-def layer(config: PreTrainedConfig, number: int) -> tuple[BlockShape, ...]:
+def layers(config: PreTrainedConfig) -> Iterator[tuple[BlockShape, ...]]:
     attention = AttentionShape(*heads(config), window=config.sliding_window)
-    return attention, MlpShape(config.intermediate_size, config.hidden_act)
+    for _ in range(config.num_hidden_layers):
+        yield attention, MlpShape(config.intermediate_size, config.hidden_act)
 
 
-FAMILY = Family(layer)
+FAMILY = Family(layers)

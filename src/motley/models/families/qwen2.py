@@ -1,14 +1,17 @@
 """Qwen2 and Qwen2.5: biases on queries, keys and values."""
 
+from collections.abc import Iterator
+
 from transformers import PreTrainedConfig
 
 from motley.models.blocks import AttentionShape, BlockShape, MlpShape
-from motley.models.families.family import Family, heads, window_by_layer
+from motley.models.families.family import Family, heads, windows
 
 
-def layer(config: PreTrainedConfig, number: int) -> tuple[BlockShape, ...]:
-    attention = AttentionShape(*heads(config), qkv_bias=True, window=window_by_layer(config, number))
-    return attention, MlpShape(config.intermediate_size, config.hidden_act)
+def layers(config: PreTrainedConfig) -> Iterator[tuple[BlockShape, ...]]:
+    for window in windows(config):
+        attention = AttentionShape(*heads(config), qkv_bias=True, window=window)
+        yield attention, MlpShape(config.intermediate_size, config.hidden_act)
 
 
-FAMILY = Family(layer)
+FAMILY = Family(layers)

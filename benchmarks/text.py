@@ -1,0 +1,90 @@
+"""Motley on the HYBRID and MoE workloads, from files on disk, and then their peer on the same card."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+import torch
+from dense_files import PEERS, STEPS, settings, workloads, write_tokenizer
+from transformers import NemotronHConfig, Qwen3MoeConfig
+
+from motley import recipe as recipes
+from motley.engine.report import Silent
+from motley.engine.trainer import Trainer
+from motley.engine.world import Seating, join
+from motley.tasks.prepare import prepare
+
+from moe_workload import MOE, MOE_MICRO_TOKENS, moe_step
+
+
+def write_text(folder: Path, workload: str) -> dict[str, object]:
+    """Documents that are one answer each, so all is supervised. Returns the recipe."""
+    if workload == "moe":
+        config, tokens, steps = Qwen3MoeConfig(**MOE), MOE_MICRO_TOKENS, [moe_step(step) for step in range(STEPS)]
+    else:
+        config, tokens = NemotronHConfig(**workloads.HYBRID), int(workload.partition("-")[2])
+        steps = [[tokens]] * STEPS
+    words, rng = write_tokenizer(folder, config.vocab_size), np.random.default_rng(0)
+    config.save_pretrained(folder)
+    with (folder / "data.jsonl").open("w") as file:
+        for length in (length for step in steps for length in step):
+            text = "".join(words[at] for at in rng.integers(len(words), size=length - 1))
+            print(json.dumps({"messages": [{"role": "assistant", "content": text}]}), file=file)
+    recompute = "blocks" if workload != "moe" and workloads.HYBRID_CHECKPOINTING[tokens] else "none"
+    return {
+        "llm": {"model": str(folder), "init": "random", "recompute": recompute},
+        "data": {"train": str(folder / "data.jsonl"), "shuffle": False, "max_length": tokens, "cache": str(folder)},
+        "train": settings(STEPS, len(steps[0]), tokens),
+    }
+
+
+def measure(workload: str, overrides: list[str]) -> dict[str, object]:
+    with tempfile.TemporaryDirectory() as folder:
+        job, _ = prepare(recipes.load(write_text(Path(folder), workload), overrides), 1, Silent())
+        with join(job.recipe.train, Seating()) as world:
+            trainer, steps = Trainer(job, world, Silent()), []
+            with trainer.feed() as feed:
+                for _ in range(STEPS):
+                    started = perf_counter()
+                    metrics = trainer.step(next(feed), feed)
+                    torch.cuda.synchronize()
+                    steps.append({**metrics, "seconds": perf_counter() - started})
+    rates = [step["tokens"] / step["seconds"] for step in steps][workloads.WARMUP_STEPS :]
+    return {
+        "trainer": "motley",
+        "workload": workload,
+        "tokens_per_s": round(median(rates)),
+        "tokens_per_s_range": [round(min(rates)), round(max(rates))],
+        "peak_gib": round(steps[-1]["peak_gib"], 1),
+        "first_loss": round(steps[0]["loss"], 4),
+        "last_loss": round(steps[-1]["loss"], 4),
+        "first_step_s": round(steps[0]["seconds"], 1),
+        "card": torch.cuda.get_device_name(),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=[*(f"hybrid-{tokens}" for tokens in workloads.HYBRID_CHECKPOINTING), "moe"])
+    parser.add_argument("overrides", nargs="*", help="of Motley's recipe")
+    parser.add_argument("--no-peer", action="store_true", help="peers/README.md says what the peers need")
+    args = parser.parse_args()
+    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    if args.no_peer:
+        print(json.dumps(measure(args.workload, args.overrides)), flush=True)
+        return
+    subprocess.run([sys.executable, *sys.argv, "--no-peer"], check=True)  # apart, so that it gives its memory back
+    tokens = args.workload.partition("-")[2]
+    for peer in [["hybrid.py", "--tokens", tokens]] if tokens else [["moe.py"], ["moe.py", "--compile"]]:
+        subprocess.run([sys.executable, *peer], cwd=PEERS, check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Causal attention with grouped key/value heads."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from motley.kernels.attention import attention
+from motley.models.blocks.common import Context, RmsNorm
+from motley.models.linear import Linear, side_by_side
+from motley.models.rotary import rotate
+from motley.models.seams import Seams
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+    window: int | None = None
+
+    def work(self, width: int) -> int:
+        """Multiply-adds for a token in matmuls with weights."""
+        return 2 * width * (self.heads + self.kv_heads) * self.head_dim
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: AttentionShape, width: int, eps: float) -> None:
+        super().__init__()
+        self.shape, self.seams = shape, Seams()
+        self.norm = RmsNorm(width, eps)
+        self.q = Linear.sized(width, shape.heads * shape.head_dim, shape.qkv_bias)
+        self.k = Linear.sized(width, shape.kv_heads * shape.head_dim, shape.qkv_bias)
+        self.v = Linear.sized(width, shape.kv_heads * shape.head_dim, shape.qkv_bias)
+        self.out = Linear.sized(shape.heads * shape.head_dim, width, shape.out_bias)
+        self.q_norm, self.k_norm = (RmsNorm(shape.head_dim, eps) if shape.qk_norm else nn.Identity() for _ in "qk")
+        self.head_dim, self.window = shape.head_dim, shape.window
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        projected = side_by_side(self.seams.gather(self.norm(hidden)), self.q, self.k, self.v)
+        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in projected)
+        q, k = self.q_norm(q), self.k_norm(k)
+        if context.angles is not None:
+            q, k = rotate(q, context.angles), rotate(k, context.angles)
+        if context.cache is None:
+            q, k, v = (x.contiguous() for x in self.seams.to_heads((q,), (k, v)))
+            attended = attention(q, k, v, context.documents, self.window)
+        else:
+            attended = context.cache.attend(self, (q, k, v), context.positions, context.documents, self.window)
+        return hidden + self.out(self.seams.to_sequence(attended).flatten(1))

@@ -1,0 +1,42 @@
+"""A feed-forward block, gated or not."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from motley.models.blocks.common import Context, RmsNorm
+from motley.models.linear import Linear
+from motley.models.seams import Seams
+
+
+@dataclass(frozen=True)
+class MlpShape:
+    inner: int
+    activation: str
+    bias: bool = False
+    gated: bool = True
+
+    def work(self, width: int) -> int:
+        return (2 + self.gated) * width * self.inner
+
+
+class FeedForward(nn.Module):
+    def __init__(self, shape: MlpShape, width: int) -> None:
+        super().__init__()
+        self.gate = Linear.sized(width, shape.inner, shape.bias) if shape.gated else None
+        self.up = Linear.sized(width, shape.inner, shape.bias)
+        self.down = Linear.sized(shape.inner, width, shape.bias)
+        self.activation = ACT2FN[shape.activation]
+
+    def transform(self, x: Tensor) -> Tensor:
+        return self.down(self.activation(self.gate(x)) * self.up(x) if self.gate else self.activation(self.up(x)))
+
+
+class Mlp(FeedForward):
+    def __init__(self, shape: MlpShape, width: int, eps: float) -> None:
+        super().__init__(shape, width)
+        self.norm, self.seams = RmsNorm(width, eps), Seams()
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        return hidden + self.transform(self.seams.gather(self.norm(hidden)))

@@ -1,0 +1,66 @@
+"""A mixture of experts that drops no token. It works on whichever rows a rank holds, so it gathers none."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from motley.kernels.experts import grouped_linear, permute, sorting
+from motley.models.blocks.common import Context, RmsNorm
+from motley.models.blocks.mlp import FeedForward, MlpShape
+from motley.models.blocks.router import Router, RouterShape
+from motley.models.linear import Linear, blank
+from motley.models.seams import Seams
+
+
+@dataclass(frozen=True)
+class MoeShape:
+    router: RouterShape
+    expert: MlpShape
+    shared: MlpShape | None = None
+    latent: int | None = None  # a narrower width that the routed experts work in
+    latent_bias: bool = False
+
+    def work(self, width: int) -> int:
+        routed = self.router.top_k * self.expert.work(self.latent or width) + 2 * width * (self.latent or 0)
+        return routed + (self.shared.work(width) if self.shared else 0)
+
+
+class Experts(nn.Module):
+    """Each weight is all experts' stacked by rows, which FSDP can cut evenly however few the experts are."""
+
+    def __init__(self, shape: MlpShape, count: int, width: int) -> None:
+        super().__init__()
+        self.gate = blank(count * shape.inner, width) if shape.gated else None
+        self.up, self.down = blank(count * shape.inner, width), blank(count * width, shape.inner)
+        self.activation = ACT2FN[shape.activation]
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        inner = grouped_linear(rows, self.up, counts)
+        if self.gate is None:
+            return grouped_linear(self.activation(inner), self.down, counts)
+        return grouped_linear(self.activation(grouped_linear(rows, self.gate, counts)) * inner, self.down, counts)
+
+
+class Moe(nn.Module):
+    def __init__(self, shape: MoeShape, width: int, eps: float) -> None:
+        super().__init__()
+        self.shape, self.seams = shape, Seams()
+        self.norm, self.router = RmsNorm(width, eps), Router(shape.router, width)
+        self.experts = Experts(shape.expert, shape.router.experts, shape.latent or width)
+        self.shared = FeedForward(shape.shared, width) if shape.shared else None
+        self.narrow = Linear.sized(width, shape.latent, shape.latent_bias) if shape.latent else nn.Identity()
+        self.widen = Linear.sized(shape.latent, width, shape.latent_bias) if shape.latent else nn.Identity()
+
+    def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+        x, top_k = self.norm(hidden), self.shape.router.top_k
+        choices, weights, load = self.router(x, context)
+        keys = choices.flatten()
+        order, inverse = sorting(keys)
+        counts = keys.new_zeros(self.shape.router.experts).scatter_add(0, keys, torch.ones_like(keys))
+
+        rows = permute(self.narrow(x)[:, None].expand(-1, top_k, -1).flatten(0, 1), order, inverse)
+        answers = permute(self.seams.at_experts(self.experts, rows, counts), inverse, order)
+        mixed = self.widen((answers.unflatten(0, (-1, top_k)) * weights[:, :, None]).sum(dim=1).to(x.dtype))
+        return hidden + (mixed + self.shared.transform(x) if self.shared else mixed), load

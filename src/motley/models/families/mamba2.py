@@ -1,0 +1,49 @@
+"""Mamba-2 without attention."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from motley.errors import MotleyError
+from motley.models.blocks import BlockShape, MambaShape
+from motley.models.families.family import Family
+
+NAMES = (
+    (r"^embed$", "embeddings.weight"),
+    (r"^norm\.", "norm_f."),
+    (r"\.(mamba|attention|mlp|moe)\.norm\.", ".norm."),
+    (r"\.mamba\.(z|x|b|c|dt)\.", ".mixer.in_proj."),
+    (r"\.mamba\.conv_[xbc]\.", ".mixer.conv1d."),
+    (r"\.mamba\.gain$", ".mixer.norm.weight"),
+    (r"\.mamba\.out\.", ".mixer.out_proj."),
+    (r"\.mamba\.", ".mixer."),
+)
+
+
+def shape_of(mixer_class: type[nn.Module], config: PreTrainedConfig, layer: int) -> MambaShape:
+    """Read off transformers' own mixer: its versions differ in the step size's limits and in the norm's groups."""
+    with torch.device("meta"):
+        mixer = mixer_class(config, layer)
+    sizes = vars(mixer)
+    if sizes["activation"] not in ("silu", "swish"):
+        raise MotleyError(f"llm.model: Mamba's activation must be silu, not {sizes['activation']}")
+    least, most = map(float, sizes["time_step_limit"])
+    return MambaShape(
+        *(sizes[name] for name in ("num_heads", "head_dim", "n_groups", "ssm_state_size", "conv_kernel_size")),
+        norm_width=getattr(mixer.norm, "group_size", sizes["intermediate_size"]),
+        bias=config.use_bias,
+        conv_bias=config.use_conv_bias,
+        dt_limit=(least, most),
+        dt_start=(config.time_step_min, config.time_step_max, config.time_step_floor),
+    )
+
+
+def layers(config: PreTrainedConfig) -> Iterator[tuple[BlockShape, ...]]:
+    from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer  # slow to import
+
+    yield from [(shape_of(Mamba2Mixer, config, 0),)] * config.num_hidden_layers
+
+
+FAMILY = Family(layers, NAMES, body="backbone.", eps="layer_norm_epsilon", rotary=False)

@@ -1,0 +1,30 @@
+"""Qwen3 with softmax-routed experts in some or all layers."""
+
+from collections.abc import Iterator
+
+from transformers import PreTrainedConfig
+
+from motley.models.blocks import AttentionShape, BlockShape, MlpShape, MoeShape, RouterShape
+from motley.models.families.family import LLAMA_NAMES, Family, heads
+
+NAMES = (
+    *LLAMA_NAMES,
+    (r"\.moe\.norm\.", ".post_attention_layernorm."),
+    (r"\.moe\.router\.", ".mlp.gate."),
+    (r"\.moe\.experts\.(\w+)$", r".mlp.experts.{}.\1_proj.weight"),
+)
+
+
+def layers(config: PreTrainedConfig) -> Iterator[tuple[BlockShape, ...]]:
+    bias = config.attention_bias
+    attention = AttentionShape(*heads(config), qkv_bias=bias, out_bias=bias, qk_norm=True, window=config.sliding_window)
+    router = RouterShape(config.num_experts, config.num_experts_per_tok, "softmax", config.norm_topk_prob)
+    moe = MoeShape(router, MlpShape(config.moe_intermediate_size, config.hidden_act))
+    for number in range(config.num_hidden_layers):
+        sparse = (
+            router.experts and number not in config.mlp_only_layers and (number + 1) % config.decoder_sparse_step == 0
+        )
+        yield attention, moe if sparse else MlpShape(config.intermediate_size, config.hidden_act)
+
+
+FAMILY = Family(layers, NAMES)

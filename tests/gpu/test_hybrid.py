@@ -1,0 +1,41 @@
+"""Mamba and experts on the tuned path."""
+
+import pytest
+import torch
+
+from motley.kernels.experts import grouped_linear
+from tests import tiny
+from tests.gpu.test_one_gpu import BF16, GPU, assert_agrees_with_the_cpu, assert_steps_run_freely
+from tests.oracle import error, trainer_of
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("counts", [[5, 0, 1, 300], [0, 0, 7, 0]])
+def test_the_grouped_matmul_equals_float64_also_for_experts_without_rows(counts):
+    torch.manual_seed(0)
+    rows, weight = (torch.randn(n, 64, device="cuda").bfloat16().requires_grad_() for n in (sum(counts), 4 * 24))
+    got = grouped_linear(rows, weight, torch.tensor(counts, device="cuda"))
+    pieces = zip(rows.double().split(counts), weight.double().split(24), strict=True)
+    expected, outer = torch.cat([own @ expert.T for own, expert in pieces]), torch.randn_like(got)
+    assert error(got, expected) <= BF16
+    mine, theirs = (torch.autograd.grad(out, (rows, weight), outer.to(out.dtype)) for out in (got, expected))
+    assert max(error(a.double(), b.double()) for a, b in zip(mine, theirs, strict=True)) <= BF16
+
+
+def test_a_hybrid_in_bf16_agrees_with_the_cpu(shelf, tmp_path):
+    """Every token goes to every expert, so that rounding cannot change its choice."""
+    llm = shelf.llm("nemotron_h", hybrid_override_pattern="ME*M", num_experts_per_tok=8)
+    assert_agrees_with_the_cpu(tiny.recipe(llm, None, shelf.text, tmp_path), [], BF16, 16 * BF16)
+
+
+def test_a_hybrid_in_fp32_equals_the_cpu(shelf, tmp_path):
+    recipe = tiny.recipe(shelf.llm("nemotron_h"), shelf.encoder("radio"), shelf.data, tmp_path)
+    assert_agrees_with_the_cpu(recipe, ["train.precision=fp32", "llm.balance_loss=0.05"], 1e-6, 1e-5)
+
+
+def test_a_recomputed_hybrid_neither_recompiles_nor_waits_for_the_device(shelf, tmp_path):
+    llm, data = shelf.llm("nemotron_h", hybrid_override_pattern="ME*"), tiny.ragged(tmp_path, [0] * 480)
+    overrides = ["llm.recompute=blocks", "train.batch_size=53", "train.micro_tokens=1000"]
+    with trainer_of(tiny.recipe(llm, None, data, tmp_path), GPU, *overrides) as trainer:
+        assert_steps_run_freely(trainer)

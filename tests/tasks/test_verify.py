@@ -84,10 +84,11 @@ def test_the_command_names_the_weight_that_a_missing_tp_reduction_spoils(fault, 
     assert not (tmp_path / "run").exists()
 
 
-def test_shrink_checks_the_same_layout_on_fewer_layers(recipe, shelf, capsys):
+@pytest.mark.parametrize("encoder", ["siglip", "dinov2"])
+def test_shrink_checks_the_same_layout_on_fewer_layers(encoder, recipe, shelf, capsys):
     deep = [
         f"llm.model={shelf.llm('qwen2', num_hidden_layers=9)}",
-        f"encoders.image.model={shelf.encoder(num_hidden_layers=5)}",
+        f"encoders.image.model={shelf.encoder(encoder, num_hidden_layers=5)}",
     ]
     assert motley.verify(recipe, [*deep, "llm.layout={pp: 3, stages: [4, 4, 1]}"], nproc=3, shrink=True).ok
     assert "llm layers 2 " in (printed := capsys.readouterr().out) and "first 3 of 9 layers" in printed

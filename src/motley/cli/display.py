@@ -62,6 +62,7 @@ class LiveReporter(Reporter):
         if self._live:
             self._live[0].stop()
         self._live = None
+        self._console.show_cursor()  # the first rank, which hid it, may have been ended before it could
 
 
 def terminal_reporter(aside: bool) -> Reporter:

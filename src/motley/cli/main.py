@@ -1,5 +1,6 @@
 """The `motley` command. Tasks are imported inside their commands, so that `--help` does not wait for torch."""
 
+import io
 import json
 import os
 import sys
@@ -174,6 +175,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that knows only ASCII
     try:
         app(prog_name="motley")
     except MotleyError as error:

@@ -1,8 +1,8 @@
 """What the commands print when they are done."""
 
-import os
 import re
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -55,6 +55,10 @@ def show_export(exported: "Exported") -> None:
     print(f"Exported {classes} to {exported.folder}; reloaded, its outputs differ by {exported.difference:.1e}")
 
 
+def _short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def show_demo(demo: "Demo") -> None:
     from motley.tasks.demo import QUESTION
 
@@ -64,13 +68,13 @@ def show_demo(demo: "Demo") -> None:
     command = [
         "motley",
         "generate",
-        os.path.relpath(demo.run),
+        _short(demo.run),
         "--image",
-        os.path.relpath(demo.example),
+        _short(demo.example),
         "--prompt",
         QUESTION,
     ]
-    print(f"\nThe recipe is {os.path.relpath(demo.recipe)}. Ask the model yourself:\n  {shlex.join(command)}")
+    print(f"\nThe recipe is {_short(demo.recipe)}. Ask the model yourself:\n  {shlex.join(command)}")
 
 
 def show_comparison(comparison: "Comparison") -> None:

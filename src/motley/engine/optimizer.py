@@ -93,7 +93,7 @@ class Optimizer:
             )
             # A copy adds nothing, unless it is not finite.
             squares[part.spec.name] = _squared_norm(counted, loss) + 0 * _squared_norm(copies, loss)
-        balance = sum((routers.balance_loss() for routers in self.routers), torch.zeros_like(loss))
+        balance = torch.zeros_like(loss) + sum(routers.balance_loss() for routers in self.routers)
         agreed = torch.stack([loss, torch.full_like(loss, bad_media), balance, *squares.values()])
         self.world.everyone.sum_([agreed])
         return agreed

@@ -1,6 +1,6 @@
 """A part of the model on this rank: built without memory, sharded, and only then filled with its own pieces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -48,32 +48,29 @@ class Part:
         self.sharding = FullSharding(network, mesh, world.device, world.dtype) if sharded else None
         _materialize(network, world.device)
 
-        self.weights: list[Weight] = []
-        fills = []
+        states = dict(self._states())
+        fills = dict(states)
         for name, parameter in network.named_parameters():
             stable = spec.blueprint.stable_name(name)
             fill, in_model_files = spec.initial(stable, shapes[name])
-            self.weights.append(self._weight(stable, shapes[name], pieces[name], cuts[name], parameter, in_model_files))
-            fills.append(saved(self.weights[-1].name) or fill)
-        states = self._states(saved, fills)
+            fills[self._weight(stable, shapes[name], pieces[name], cuts[name], parameter, in_model_files)] = fill
         with ThreadPoolExecutor(max(min(LOADING_THREADS, world.cores), 1)) as pool:
-            list(pool.map(_load, self.weights, fills))
+            list(pool.map(lambda weight: _load(weight, saved(weight.name) or fills[weight]), fills))
+
+        self.weights = list(fills)
         self.trained = [weight for weight in self.weights if weight.trains]
-        self.changing = self.trained + states * bool(spec.router_bias_rate)
+        self.changing = [*self.trained, *(states if spec.router_bias_rate else ())]
         self.routers = None
         if isinstance(network, Decoder) and network.routes:
             self.routers = Routers(network, mesh.stage, spec.balance_loss, spec.router_bias_rate)
 
-    def _states(self, saved: Saved, fills: list[Fill]) -> list[Weight]:
+    def _states(self) -> Iterator[tuple[Weight, Fill]]:
         """Every rank holds these whole, and a checkpoint always has them."""
-        mesh, states = self.mesh, []
+        speaks = self.mesh.seat[1:] == (0, 0, 0)
         for name, buffer in self.network.states().items():
             stable, shape = self.spec.blueprint.stable_name(name), tuple(buffer.shape)
-            speaks = mesh.seat[1:] == (0, 0, 0)
-            states.append(Weight(f"{self.spec.name}.{stable}", shape, whole(shape), buffer, False, speaks, mesh.alone))
-            fills.append(saved(states[-1].name) or self.spec.blueprint.pretrained(stable, shape) or buffer.__getitem__)
-        self.weights += states
-        return states
+            weight = Weight(f"{self.spec.name}.{stable}", shape, whole(shape), buffer, False, speaks, self.mesh.alone)
+            yield weight, self.spec.blueprint.pretrained(stable, shape) or buffer.__getitem__
 
     def _weight(
         self, name: str, shape: Shape, piece: Shape, cut: Cut | None, parameter: nn.Parameter, in_model_files: bool

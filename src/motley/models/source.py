@@ -18,6 +18,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from motley.errors import MotleyError, first_line, nearest
 
 DESCRIPTIONS = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
+BACKBONE_FIELDS = ("stage_names", "out_features", "out_indices")
 WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors-*.safetensors"]
 
 
@@ -76,7 +77,7 @@ class Source:
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """The weights by key, fetched if need be. Only headers are read."""
-        if self.revision is not None:
+        if self.revision is not None and not (self.folder / WEIGHTS[0]).exists():
             _download(self.key, self.name, self.revision, WEIGHTS)
         index = self.folder / "model.safetensors.index.json"
         if index.exists() and not (self.folder / WEIGHTS[0]).exists():
@@ -115,6 +116,8 @@ def edited(config: PreTrainedConfig, changes: Mapping[str, Any], key: str) -> Pr
         if not hasattr(config, name):
             hint = f"; did you mean {close}?" if (close := nearest(name, values)) else ""
             raise MotleyError(f"{key}.config.{name}: {type(config).__name__} has no such field{hint}")
+    if "num_hidden_layers" in changes:  # an encoder that can be a backbone names its layers here too
+        values = {name: value for name, value in values.items() if name.lstrip("_") not in BACKBONE_FIELDS}
     by_layer = config.attribute_map.get("layer_types", "layer_types")
     if "hybrid_override_pattern" in changes:
         values.pop(by_layer)

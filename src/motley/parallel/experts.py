@@ -40,5 +40,5 @@ class _Trade(torch.autograd.Function):
         return group.trade(rows, sends, receives).wait()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return ctx.group.trade(gradient, *ctx.back).wait(), None, None, None

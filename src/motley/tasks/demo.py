@@ -34,7 +34,7 @@ data:
   eval: data/test.jsonl
   chat_template: chat.jinja    # the model's own, less its system prompt
 train:
-  steps: 120
+  steps: 140
   batch_size: 8
   lr: 1e-3
   warmup: 0.1

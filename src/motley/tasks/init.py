@@ -12,7 +12,7 @@ version: 1
 
 encoders:                      # leave out to train on text alone
   image:
-    model: google/siglip-base-patch16-224   # hub name or folder: SigLIP, CLIP, DINOv2 or ViT
+    model: google/siglip-base-patch16-224   # hub name or folder: SigLIP, CLIP, DINOv2, ViT or RADIO
     train: frozen              # frozen | lora | full
     projector:
       merge: 2                 # 2 × 2 patches become one token

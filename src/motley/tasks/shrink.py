@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from transformers import PreTrainedConfig
+
 from motley.engine.report import Reporter
 from motley.models.assembly import assemble
 from motley.models.encoders.vision import VisionBlueprint
@@ -12,22 +14,18 @@ from motley.recipe import Recipe
 
 LAYERS = 2
 EXPERTS = 8
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as configs call it
 
 
 def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
     assembly, layout = assemble(recipe), recipe.llm.layout
-    config, depth = (
-        assembly.llm.config,
-        min(assembly.llm.depth, max(LAYERS, layout.pp, _all_kinds_within(assembly.llm))),
-    )
+    config = assembly.llm.config
+    depth = min(assembly.llm.depth, max(LAYERS, layout.pp, _all_kinds_within(assembly.llm)))
     changes: dict[str, object] = {"num_hidden_layers": depth}
     if "hybrid_override_pattern" in recipe.llm.config:
         changes = {"hybrid_override_pattern": config.hybrid_override_pattern[:depth]}
-    multiple = math.lcm(layout.ep, 2 * getattr(config, "n_group", 1))
-    most_chosen = (getattr(config, "num_experts_per_tok", None) or 0) * getattr(config, "n_group", 1)
-    least = -(-max(EXPERTS, most_chosen) // multiple) * multiple
-    counts = ("num_experts", "num_local_experts", "n_routed_experts")
-    experts = {name: least for name in counts if (vars(config).get(name) or 0) > least}
+    least = _fewest_experts(config, layout.ep)
+    experts = {name: least for name in EXPERT_COUNTS if (vars(config).get(name) or 0) > least}
     llm = replace(recipe.llm, config=recipe.llm.config | changes | experts, layout=replace(layout, stages=None))
     if experts:  # a pretrained router has a row for each of its experts
         llm = replace(llm, init="random")
@@ -43,6 +41,13 @@ def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
         + (f", and at most {LAYERS} of each encoder" if encoders else "")
     )
     return replace(recipe, llm=llm, encoders=encoders)
+
+
+def _fewest_experts(config: PreTrainedConfig, ep: int) -> int:
+    """Enough for `ep`, and for every group of experts to offer two, and all of a token's choices."""
+    groups, chosen = getattr(config, "n_group", None) or 1, getattr(config, "num_experts_per_tok", None) or 0
+    multiple = math.lcm(ep, 2 * groups)
+    return -(-max(EXPERTS, chosen * groups) // multiple) * multiple
 
 
 def _all_kinds_within(llm: LanguageBlueprint) -> int:

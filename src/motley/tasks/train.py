@@ -67,7 +67,13 @@ def train(
     show_ranks(job, reporter)
 
     work = partial(_train, job, chat.template, reporter)
-    work(seating) if seating else launch.launch(work, ranks)
+    try:
+        if seating:
+            work(seating)
+        else:
+            launch.launch(work, ranks)
+    finally:
+        reporter.finish()
     return Trained(run)
 
 

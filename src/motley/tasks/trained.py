@@ -45,7 +45,7 @@ class Run:
             raise MotleyError(f"{run}: holds no checkpoint; give the `output` folder of a run that has been trained")
         self.checkpoint = checkpoint
         # Compiling would take longer than it saves here, and the machine may not be the one that trained.
-        overrides = ["train.compile=false", "train.device=auto", *overrides]
+        overrides = ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]
         self.assembly = assemble(for_one_process(recipes.load(self.folder / output.RECIPE, overrides)))
         self.sampler = sampler_of(self.assembly, str(self.folder / output.TEMPLATE))
 

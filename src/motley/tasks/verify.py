@@ -65,6 +65,8 @@ def verify(
 
 def _for_comparing(recipe: Recipe, nproc: int, reporter: Reporter) -> Recipe:
     train = replace(recipe.train, warmup=0, eval_every=0, eps=max(recipe.train.eps, LEAST_EPS))
+    if train.precision == "fp32":
+        train = replace(train, compile=None)
     if train.device == "auto" and 0 < torch.cuda.device_count() < nproc and not train.share_gpus:
         reporter.note(f"There are fewer than {nproc} GPUs, so both runs use the CPU")
         train = replace(train, device="cpu")

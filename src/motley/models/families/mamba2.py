@@ -31,7 +31,11 @@ def shape_of(mixer_class: type[nn.Module], config: PreTrainedConfig, layer: int)
         raise MotleyError(f"llm.model: Mamba's activation must be silu, not {sizes['activation']}")
     least, most = map(float, sizes["time_step_limit"])
     return MambaShape(
-        *(sizes[name] for name in ("num_heads", "head_dim", "n_groups", "ssm_state_size", "conv_kernel_size")),
+        heads=sizes["num_heads"],
+        head_dim=sizes["head_dim"],
+        groups=config.n_groups,
+        state=sizes["ssm_state_size"],
+        kernel=config.conv_kernel,
         norm_width=getattr(mixer.norm, "group_size", sizes["intermediate_size"]),
         bias=config.use_bias,
         conv_bias=config.use_conv_bias,

@@ -159,3 +159,10 @@ def test_a_skipped_image_leaves_the_step_as_if_its_sample_were_not_there(recipe,
 def test_a_step_that_loses_all_its_samples_makes_no_update(recipe, half_a_jpeg):
     run = train(recipe, half_a_jpeg, "data.on_bad_sample=skip", "train.batch_size=1")
     assert [line["updated"] for line in run.metrics] == [at != 7 for at in range(12)]
+
+
+def test_a_bad_held_out_image_loses_neither_the_step_nor_its_metrics(recipe, half_a_jpeg, tmp_path):
+    with pytest.raises(MotleyError, match="line 8: unreadable image"):
+        train(recipe, half_a_jpeg.replace("train", "eval", 1), "train.eval_every=1")
+    assert Checkpoint.latest(tmp_path / "run").progress.step == 1
+    assert [line["step"] for line in train(recipe).metrics] == [1, 2, 3]

@@ -52,11 +52,7 @@ class Trainer:
                 for inputs in feed:
                     metrics = self.step(inputs, feed)
                     metrics["tokens_per_s"] = metrics["tokens"] / (perf_counter() - started)
-                    if self.job.eval and self._due(self.settings.eval_every):
-                        metrics["eval_loss"] = evaluation_loss(self.rank, self.job.eval, self.reporter)
-                    if log:
-                        log.write(metrics)
-                    self.reporter.step(metrics, self.steps)
+                    self._evaluate_and_log(metrics, log)
                     self._stop_if_diverged()
                     if self._due(self.settings.save_every):
                         self.save(run)
@@ -125,6 +121,15 @@ class Trainer:
         if self.world.device.type == "cuda":
             metrics["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return metrics
+
+    def _evaluate_and_log(self, metrics: dict[str, Any], log: MetricsLog | None) -> None:
+        try:
+            if self.job.eval and self._due(self.settings.eval_every):
+                metrics["eval_loss"] = evaluation_loss(self.rank, self.job.eval, self.reporter)
+        finally:  # the step is done, even if a held-out image is bad
+            if log:
+                log.write(metrics)
+        self.reporter.step(metrics, self.steps)
 
     def _due(self, every: int) -> bool:
         return self.progress.step == self.steps or (every > 0 and self.progress.step % every == 0)

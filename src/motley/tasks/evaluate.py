@@ -34,7 +34,9 @@ def evaluate(
     opened, reporter = Run(run, overrides), reporter or Reporter()
     recipe, chat = opened.assembly.recipe, opened.sampler.chat
     if not recipe.data.eval:
-        raise MotleyError(f"data.eval: {run} was trained without held-out data; add data.eval=FILE to the command")
+        raise MotleyError(
+            f"data.eval: {opened.folder} was trained without held-out data; add data.eval=FILE to the command"
+        )
     if limit is not None and limit < 1:
         raise MotleyError(f"--limit: must be at least 1, not {limit}")
     index = build_indexes(opened.assembly, opened.sampler, data_files(recipe, ["eval"]), reporter)["eval"]

@@ -56,7 +56,9 @@ def export(
         raise MotleyError(f"{folder}: exists and is not empty; remove it, or export to another folder")
     opened = Run(run, [*overrides, "train.device=cpu", "train.precision=fp32"])
     if not parts and (reason := why_no_stock_class(opened.assembly)):
-        raise MotleyError(f"{run}: no stock transformers class fits this model ({reason}); export it with --parts")
+        raise MotleyError(
+            f"{opened.folder}: no stock transformers class fits this model ({reason}); export it with --parts"
+        )
 
     draft = target.with_name(f".{target.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
@@ -64,7 +66,9 @@ def export(
         classes, difference = _check(opened, draft, parts, _write(opened, draft, parts))
         if not difference <= TOLERANCE:
             cure = "" if parts else "; export it with --parts"
-            raise MotleyError(f"{run}: reloaded as {classes[0]}, its outputs differ by {difference:.1e}{cure}")
+            raise MotleyError(
+                f"{opened.folder}: reloaded as {classes[0]}, its outputs differ by {difference:.1e}{cure}"
+            )
         draft.replace(target)
     except OSError as error:
         raise MotleyError(f"{folder}: cannot be written: {error}") from None

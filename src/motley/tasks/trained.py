@@ -42,7 +42,7 @@ class Run:
         self.folder = folder.parent.parent if named else folder
         checkpoint = Checkpoint(folder) if named else Checkpoint.latest(folder)
         if checkpoint is None:
-            raise MotleyError(f"{run}: holds no checkpoint; give the `output` folder of a run that has been trained")
+            raise MotleyError(f"{folder}: holds no checkpoint; give the `output` folder of a run that has been trained")
         self.checkpoint = checkpoint
         # Compiling would take longer than it saves here, and the machine may not be the one that trained.
         overrides = ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]

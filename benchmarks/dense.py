@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from dense_files import PEERS, workloads, write_workload
+from dense_files import PEERS, speed, workloads, write_workload
 
 
 def measure(overrides: list[str]) -> dict[str, object]:
@@ -24,13 +24,11 @@ def measure(overrides: list[str]) -> dict[str, object]:
         expected = sum(sample.tokens for sample in samples), sum(sample.supervised for sample in samples)
         if (step["tokens"], step["supervised_tokens"]) != expected:
             raise SystemExit(f"step {number + 1} is not the workload's: {step}")
-    rates = [step["tokens_per_s"] for step in steps][workloads.WARMUP_STEPS :]
     flops = [workloads.model_flops(n) * step["tokens_per_s"] / step["tokens"] for n, step in enumerate(steps)]
     return {
         "trainer": "motley",
         "overrides": overrides,
-        "tokens_per_s": round(median(rates)),
-        "tokens_per_s_range": [round(min(rates)), round(max(rates))],
+        **speed([step["tokens_per_s"] for step in steps]),
         "model_tflops": round(median(flops[workloads.WARMUP_STEPS :]) / 1e12, 1),
         "peak_gib": round(steps[-1]["peak_gib"], 1),
         "first_loss": round(steps[0]["loss"], 4),

@@ -4,6 +4,7 @@ import json
 import sys
 from itertools import islice, product
 from pathlib import Path
+from statistics import median
 from string import ascii_lowercase
 
 import numpy as np
@@ -45,6 +46,12 @@ def settings(steps: int, batch_size: int, micro_tokens: int) -> dict[str, object
         "weight_decay": 0.01,
         "max_grad_norm": workloads.MAX_GRAD_NORM,
     }
+
+
+def speed(rates: list[float]) -> dict[str, object]:
+    """The median and range of the steps' tokens a second, after the warm-up."""
+    timed = rates[workloads.WARMUP_STEPS :]
+    return {"tokens_per_s": round(median(timed)), "tokens_per_s_range": [round(min(timed)), round(max(timed))]}
 
 
 def write_workload(folder: Path, steps: int = STEPS) -> Path:

@@ -7,12 +7,11 @@ import json
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 
 import numpy as np
 import torch
-from dense_files import STEPS, workloads, write_workload
+from dense_files import STEPS, speed, write_workload
 from torch.profiler import ProfilerActivity, profile
 
 from motley import recipe as recipes
@@ -83,11 +82,9 @@ def measure(recipe: Path, overrides: list[str], trace: Path) -> dict[str, object
                 trainer.step(next(feed), feed)
                 torch.cuda.synchronize()
     profiler.export_chrome_trace(str(trace))
-    timed = rates[workloads.WARMUP_STEPS :]
     return {
         "overrides": overrides,
-        "tokens_per_s": round(median(timed)),
-        "tokens_per_s_range": [round(min(timed)), round(max(timed))],
+        **speed(rates),
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
         "card": torch.cuda.get_device_name(),
         **summarise(trace),

@@ -7,12 +7,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 
 import numpy as np
 import torch
-from dense_files import PEERS, STEPS, settings, workloads, write_tokenizer
+from dense_files import PEERS, STEPS, settings, speed, workloads, write_tokenizer
 from transformers import NemotronHConfig, Qwen3MoeConfig
 
 from motley import recipe as recipes
@@ -56,12 +55,10 @@ def measure(workload: str, overrides: list[str]) -> dict[str, object]:
                     metrics = trainer.step(next(feed), feed)
                     torch.cuda.synchronize()
                     steps.append({**metrics, "seconds": perf_counter() - started})
-    rates = [step["tokens"] / step["seconds"] for step in steps][workloads.WARMUP_STEPS :]
     return {
         "trainer": "motley",
         "workload": workload,
-        "tokens_per_s": round(median(rates)),
-        "tokens_per_s_range": [round(min(rates)), round(max(rates))],
+        **speed([step["tokens"] / step["seconds"] for step in steps]),
         "peak_gib": round(steps[-1]["peak_gib"], 1),
         "first_loss": round(steps[0]["loss"], 4),
         "last_loss": round(steps[-1]["loss"], 4),

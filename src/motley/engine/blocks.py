@@ -31,7 +31,7 @@ def _recomputed(forward: Runner, block: nn.Module, hidden: Tensor, *args: Any, *
 @cache
 def _compiled(runner: Runner) -> Runner:
     """Blocks of one kind share one program. In it, the first axis of each input may have any length, and all else is
-    fixed: with head counts and the like left open too, compiling takes minutes and gives slower kernels.
+    fixed: with head counts and the like left open too, tracing a block takes several times as long.
     """
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)  # kinds of block, twice
     program = torch.compile(runner, dynamic=False)

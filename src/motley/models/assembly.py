@@ -102,7 +102,7 @@ class Assembly:
         """Fetch the weights, and see from their headers that each is there in the right shape."""
         for part in self.parts().values():
             network = part.skeleton()
-            for name, tensor in (*network.named_parameters(), *network.states().items()):
+            for name, tensor in network.named_weights():
                 part.initial(part.blueprint.stable_name(name), tuple(tensor.shape))
             if part.trains and not any(parameter.requires_grad for parameter in network.parameters()):
                 raise MotleyError(f"{key_of(part.module)}.train: LoRA finds no linear layer in it; use full or frozen")

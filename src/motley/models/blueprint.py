@@ -32,6 +32,10 @@ class Network(nn.Module):
         stored = self.state_dict(keep_vars=True)
         return {name: buffer for name, buffer in self.named_buffers() if name in stored}
 
+    def named_weights(self) -> list[tuple[str, Tensor]]:
+        """Parameters, then states."""
+        return [*self.named_parameters(), *self.states().items()]
+
 
 class Stored(NamedTuple):
     """Where a weight stands in transformers' files: under `key`, from this row on."""

@@ -32,7 +32,7 @@ def stored_tensors(part: Part) -> Tensors:
     """A whole part's weights under transformers' keys, with LoRA merged."""
     blueprint, network = part.spec.blueprint, part.network
     places: dict[Stored, dict[int, str]] = {}
-    for name, tensor in (*network.named_parameters(), *network.states().items()):
+    for name, tensor in network.named_weights():
         if not name.endswith(ADAPTERS):
             stored = blueprint.stored(blueprint.stable_name(name), tuple(tensor.shape))
             places.setdefault(stored._replace(row=0), {})[stored.row] = name

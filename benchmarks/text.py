@@ -6,12 +6,15 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 import torch
 from dense_files import PEERS, STEPS, settings, speed, workloads, write_tokenizer
+from torch.profiler import ProfilerActivity, profile
 from transformers import NemotronHConfig, Qwen3MoeConfig
 
 from motley import recipe as recipes
@@ -44,7 +47,18 @@ def write_text(folder: Path, workload: str) -> dict[str, object]:
     }
 
 
-def measure(workload: str, overrides: list[str]) -> dict[str, object]:
+def slowest_kernels(step: Callable[[], object]) -> dict[str, float]:
+    """Milliseconds by kernel in one more step."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        step()
+        torch.cuda.synchronize()
+    times: Counter[str] = Counter()
+    for event in trace.events():
+        times[event.name[:70]] += event.device_time / 1e3
+    return {name: round(took, 1) for name, took in [("all", times.total()), *times.most_common(30)]}
+
+
+def measure(workload: str, overrides: list[str], profiled: bool) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder:
         job, _ = prepare(recipes.load(write_text(Path(folder), workload), overrides), 1, Silent())
         with join(job.recipe.train, Seating()) as world:
@@ -52,9 +66,11 @@ def measure(workload: str, overrides: list[str]) -> dict[str, object]:
             with trainer.feed() as feed:
                 for _ in range(STEPS):
                     started = perf_counter()
-                    metrics = trainer.step(next(feed), feed)
+                    metrics = trainer.step(inputs := next(feed), feed)
                     torch.cuda.synchronize()
                     steps.append({**metrics, "seconds": perf_counter() - started})
+            if profiled:
+                print(json.dumps(slowest_kernels(lambda: trainer.step(inputs)), indent=1), file=sys.stderr)
     return {
         "trainer": "motley",
         "workload": workload,
@@ -72,10 +88,11 @@ def main() -> None:
     parser.add_argument("workload", choices=[*(f"hybrid-{tokens}" for tokens in workloads.HYBRID_CHECKPOINTING), "moe"])
     parser.add_argument("overrides", nargs="*", help="of Motley's recipe")
     parser.add_argument("--no-peer", action="store_true", help="peers/README.md says what the peers need")
+    parser.add_argument("--profile", action="store_true", help="list the kernels that Motley spends most time in")
     args = parser.parse_args()
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if args.no_peer:
-        print(json.dumps(measure(args.workload, args.overrides)), flush=True)
+        print(json.dumps(measure(args.workload, args.overrides, args.profile)), flush=True)
         return
     subprocess.run([sys.executable, *sys.argv, "--no-peer"], check=True)  # apart, so that it gives its memory back
     tokens = args.workload.partition("-")[2]

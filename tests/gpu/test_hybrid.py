@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from motley.kernels.experts import grouped_linear
 from tests import tiny
@@ -24,8 +25,13 @@ def test_the_grouped_matmul_equals_float64_also_for_experts_without_rows(counts)
 
 
 def test_a_hybrid_in_bf16_agrees_with_the_cpu(shelf, tmp_path):
-    """Every token goes to every expert, so that rounding cannot change its choice."""
-    llm = shelf.llm("nemotron_h", hybrid_override_pattern="ME*M", num_experts_per_tok=8)
+    """Every token goes to every expert, so that rounding cannot change its choice.
+
+    The weights are stored in bf16, so that both sides compute one function: rounding them moves a gradient by 4%.
+    """
+    llm = tiny.llm(tmp_path / "llm", "nemotron_h", hybrid_override_pattern="ME*M", num_experts_per_tok=8)
+    file = tmp_path / "llm" / "model.safetensors"
+    save_file({name: weight.bfloat16() for name, weight in load_file(file).items()}, file)
     assert_agrees_with_the_cpu(tiny.recipe(llm, None, shelf.text, tmp_path), [], BF16, 16 * BF16)
 
 

@@ -7,6 +7,9 @@ import torch.nn.functional as F
 import motley
 from motley.engine.report import Silent
 from motley.kernels import loss
+from motley.kernels.adamw import Rule, Slot, adamw
+from motley.kernels.attention import attention
+from motley.kernels.documents import LONG, Documents
 from tests import tiny
 from tests.oracle import error, first_step, trainer_of
 
@@ -100,3 +103,35 @@ def test_a_run_trains_resumes_scores_and_exports(recipe, shelf, tmp_path):
     assert on_gpu.loss == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-3)
     assert on_gpu.exact_match == on_cpu.exact_match == 1.0
     assert motley.export(run, tmp_path / "export").classes == ("LlavaForConditionalGeneration",)
+
+
+@pytest.mark.parametrize("tokens", [LONG, LONG + 77])
+def test_attention_on_one_long_document_equals_float64(tokens):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(tokens, n, 128, device="cuda").bfloat16().requires_grad_() for n in (4, 2, 2))
+    got = attention(q, k, v, Documents.of([tokens], q.device), None)
+    exact = [x.detach().double().requires_grad_() for x in (q, k, v)]
+    by_head = (x.transpose(0, 1).repeat_interleave(4 // x.shape[1], dim=0) for x in exact)
+    expected, outer = F.scaled_dot_product_attention(*by_head, is_causal=True).transpose(0, 1), torch.randn_like(got)
+    assert error(got, expected) <= BF16
+    mine, theirs = torch.autograd.grad(got, (q, k, v), outer), torch.autograd.grad(expected, exact, outer.double())
+    assert max(map(error, mine, theirs)) <= 2 * BF16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_triton_adamw_equals_torchs_in_float64(dtype):
+    torch.manual_seed(0)
+    values = [torch.randn(shape, device="cuda") for shape in ((1,), (3, 700), (64, 64))]
+    exact = [value.double().requires_grad_() for value in values]
+    starts = [value.detach().clone() for value in exact]
+    optimizer = torch.optim.AdamW(exact, 0.1, (0.9, 0.999), 1e-3, 0.2)
+    slots = [Slot(v, v, torch.zeros_like(v), torch.zeros_like(v), v.new_zeros(()), v.bfloat16()) for v in values]
+    for stop in (1.0, 0.0, 0.0, 1.0, 0.0):
+        slots = [slot._replace(gradient=torch.randn_like(slot.value).to(dtype)) for slot in slots]
+        adamw(slots, Rule(0.1, 0.2, (0.9, 0.999), 1e-3), *torch.tensor([3.0, stop], device="cuda"))
+        for weight, slot in zip(exact, slots, strict=True):
+            weight.grad = None if stop else slot.gradient.double() / 3
+        optimizer.step()
+    for slot, weight, start in zip(slots, exact, starts, strict=True):
+        assert error(slot.value - start, weight - start) <= 1e-5
+        assert torch.equal(slot.rounded, slot.value.bfloat16()) and slot.updates == 3

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from motley.engine.part import Part
 from motley.engine.weights import Weight
 from motley.engine.world import World
+from motley.kernels.adamw import Rule, Slot, adamw
 from motley.recipe import Train
 
 
@@ -66,14 +66,14 @@ class Optimizer:
         summary = torch.cat([agreed, stop[None]]).to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream().record_event() if agreed.is_cuda else None
 
-        limit = self.settings.max_grad_norm or math.inf
+        settings, limit = self.settings, self.settings.max_grad_norm or math.inf
         divisor = ((agreed[3:].sum().sqrt() + 1e-6) / limit).clamp(min=1.0).float()
         for part in active:
             for decays in (True, False):
-                weights = [w for w in part.trained if (len(w.shape) > 1) == decays and w.value().numel()]
-                self._adamw(weights, part.spec.lr * factor, self.settings.weight_decay * decays, divisor, stop.float())
+                slots = [self._slot(w) for w in part.trained if (len(w.shape) > 1) == decays and w.value().numel()]
+                rule = Rule(part.spec.lr * factor, settings.weight_decay * decays, settings.betas, settings.eps)
+                adamw(slots, rule, divisor, stop.float())
             for weight in part.trained:
-                weight.publish()
                 weight.forget_gradient()
         for routers in self.routers:
             routers.update(stop)
@@ -89,7 +89,7 @@ class Optimizer:
         squares = dict.fromkeys(self.names, torch.zeros_like(loss))
         for part in active:
             counted, copies = (
-                [w.gradient() for w in part.trained if w.speaks_for_copies == own] for own in (True, False)
+                [w.gradient_as_held() for w in part.trained if w.speaks_for_copies == own] for own in (True, False)
             )
             # A copy adds nothing, unless it is not finite.
             squares[part.spec.name] = _squared_norm(counted, loss) + 0 * _squared_norm(copies, loss)
@@ -98,32 +98,19 @@ class Optimizer:
         self.world.everyone.sum_([agreed])
         return agreed
 
-    def _adamw(self, weights: list[Weight], lr: float, decay: float, divisor: Tensor, stop: Tensor) -> None:
-        moments, (beta1, beta2) = [self.moments[weight] for weight in weights], self.settings.betas
-        adamw(
-            [weight.value() for weight in weights],
-            [weight.gradient() for weight in weights],
-            [entry.mean for entry in moments],
-            [entry.square for entry in moments],
-            [],
-            [entry.count for entry in moments],
-            fused=True,
-            grad_scale=divisor,
-            found_inf=stop,
-            amsgrad=False,
-            beta1=beta1,
-            beta2=beta2,
-            lr=lr,
-            weight_decay=decay,
-            eps=self.settings.eps,
-            maximize=False,
-        )
+    def _slot(self, weight: Weight) -> Slot:
+        moments = self.moments[weight]
+        gradient = weight.gradient_as_held()
+        return Slot(weight.value(), gradient, moments.mean, moments.square, moments.count, weight.rounded())
 
 
 def _squared_norm(tensors: list[Tensor], like: Tensor) -> Tensor:
     if not (tensors := [tensor for tensor in tensors if tensor.numel()]):
         return torch.zeros_like(like)
     if like.is_cuda:
-        return torch.nn.utils.get_total_norm(tensors).double().square()
+        alike = ([tensor for tensor in tensors if tensor.dtype == dtype] for dtype in (torch.float32, torch.bfloat16))
+        norms = [norm for group in alike if group for norm in torch._foreach_norm(group, 2, torch.float32)]
+        return torch.stack(norms).double().square().sum()
     # Row by row: the CPU's fp32 norm of a large tensor is off by enough to depend on how it is sharded.
-    return torch.cat([torch.linalg.vector_norm(tensor, dim=-1).flatten() for tensor in tensors]).double().square().sum()
+    rows = [torch.linalg.vector_norm(tensor.float(), dim=-1).flatten() for tensor in tensors]
+    return torch.cat(rows).double().square().sum()

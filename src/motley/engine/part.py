@@ -18,6 +18,7 @@ from motley.models.decoder import Decoder
 from motley.models.fallback import Fallback
 from motley.models.projector import Projector
 from motley.parallel.fsdp import FullSharding
+from motley.parallel.groups import Group
 from motley.parallel.mesh import Mesh
 from motley.parallel.sharding import split
 from motley.parallel.splits import Cut
@@ -42,8 +43,10 @@ class Part:
         # A projector is small, so each of its encoder's ranks holds all of it.
         self._whole_everywhere = isinstance(network, Projector)
         sharded = mesh.weights.connected and not self._whole_everywhere
-        for parameter in network.parameters():
-            parameter.data = parameter.data.to(torch.float32 if sharded and parameter.requires_grad else world.dtype)
+        unrounded = network.compute_in(world.dtype)
+        for name, parameter in network.named_parameters():
+            wide = parameter.requires_grad and (sharded or name in unrounded)
+            parameter.data = parameter.data.to(torch.float32 if wide else world.dtype)
         pieces = {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
         self.sharding = FullSharding(network, mesh, world.device, world.dtype) if sharded else None
         _materialize(network, world.device)
@@ -98,12 +101,17 @@ class Part:
         if self.routers:
             self.routers.finish()
         for group in (self.mesh.tp, self.mesh.stage):
-            group.sum_([weight.gradient() for weight in self.trained if weight.partial_over is group])
-        self.mesh.ends.sum_([weight.gradient() for weight in self.trained if weight.name == f"{self.spec.name}.{TIED}"])
+            _sum_gradients([weight for weight in self.trained if weight.partial_over is group], group)
+        _sum_gradients([weight for weight in self.trained if weight.name == f"{self.spec.name}.{TIED}"], self.mesh.ends)
 
     def release(self) -> None:
         if self.sharding and self.trained:
             self.sharding.release()
+
+
+def _sum_gradients(weights: list[Weight], group: Group) -> None:
+    if group.size > 1:
+        group.sum_([weight.gradient() for weight in weights])
 
 
 def _materialize(network: Network, device: torch.device) -> None:

@@ -35,21 +35,29 @@ class Weight:
             self.parameter.grad = torch.zeros_like(self.parameter)
         return _local(self.parameter.grad)
 
+    def gradient_as_held(self) -> Tensor:
+        """The same values, in bf16 if one backward pass gave them all."""
+        return self.gradient()
+
     def forget_gradient(self) -> None:
         self.parameter.grad = None
+
+    def rounded(self) -> Tensor | None:
+        """The copy that the model computes with, if there is one."""
+        return None
 
     def publish(self) -> None:
         """Let the model see a changed value."""
 
 
 class _Sum:
-    """A parameter's gradients from all backward passes of a step, in fp32."""
+    """A parameter's gradients from all backward passes of a step. They are widened to fp32 only to be added."""
 
     total: Tensor | None = None
 
     def collect(self, parameter: Tensor) -> None:
         gradient, parameter.grad = cast(Tensor, parameter.grad), None
-        self.total = gradient.float() if self.total is None else self.total.add_(gradient)
+        self.total = gradient if self.total is None else self.total.float().add_(gradient)
 
 
 class ShadowedWeight(Weight):
@@ -65,12 +73,19 @@ class ShadowedWeight(Weight):
         return self._master
 
     def gradient(self) -> Tensor:
+        self._sum.total = self.gradient_as_held().float()
+        return self._sum.total
+
+    def gradient_as_held(self) -> Tensor:
         if self._sum.total is None:
             self._sum.total = torch.zeros_like(self._master)
         return self._sum.total
 
     def forget_gradient(self) -> None:
         self._sum.total = None
+
+    def rounded(self) -> Tensor:
+        return self.parameter.detach()
 
     def publish(self) -> None:
         self.parameter.detach().copy_(self._master)

@@ -27,6 +27,10 @@ class Network(nn.Module):
         """The repeated layers: each is compiled, recomputed and gathered as one."""
         return []
 
+    def compute_in(self, dtype: torch.dtype) -> set[str]:
+        """Tells the network its precision. Returns the parameters that it can take in fp32 nevertheless."""
+        return set()
+
     def states(self) -> dict[str, Tensor]:
         """The buffers that files hold beside the parameters, such as a router's selection bias."""
         stored = self.state_dict(keep_vars=True)

@@ -34,6 +34,7 @@ class Decoder(LanguageModel):
         self.architecture, self.rotary, self.seams = architecture, rotary, Seams()
         self.first, self.last = layers.start == 0, layers.stop == len(architecture.layers)
         self.routes = any(isinstance(block, MoeShape) for at in layers for block in architecture.layers[at])
+        self.dtype = torch.float32
         self.slice = 0  # which of a pack's slices this rank holds
         self.loads: dict[str, Tensor] = {}  # by layer: its router's, summed over the step's packs
         width, eps = architecture.width, architecture.norm_eps
@@ -47,6 +48,11 @@ class Decoder(LanguageModel):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers.values())
+
+    def compute_in(self, dtype: torch.dtype) -> set[str]:
+        """A table that is only looked up needs no rounded copy: its rows are rounded as they are read."""
+        self.dtype = dtype
+        return set() if self.architecture.tied else {"embed"}
 
     def forward(self, inputs: Tensor, pack: PackInputs) -> Tensor:
         hidden = self._hidden(inputs, pack)
@@ -63,7 +69,8 @@ class Decoder(LanguageModel):
 
     def _hidden(self, hidden: Tensor, pack: PackInputs, cache: Cache | None = None) -> Tensor:
         if self.first:
-            hidden = with_features(self.seams.look_up(hidden, self.embed, self.architecture.padding), pack.features)
+            embedded = self.seams.look_up(hidden, self.embed, self.architecture.padding)
+            hidden = with_features(embedded.to(self.dtype), pack.features)
         angles = self.rotary.angles(pack.positions, pack.document_lengths) if self.rotary else None
         context = Context(pack.documents, pack.positions, angles, self._shares(pack, len(hidden)), cache)
         for name, layer in self.layers.items():

@@ -25,6 +25,8 @@ def measure(overrides: list[str]) -> dict[str, object]:
         if (step["tokens"], step["supervised_tokens"]) != expected:
             raise SystemExit(f"step {number + 1} is not the workload's: {step}")
     flops = [workloads.model_flops(n) * step["tokens_per_s"] / step["tokens"] for n, step in enumerate(steps)]
+    timed = steps[workloads.WARMUP_STEPS :]
+    seconds = [step["tokens"] / step["tokens_per_s"] for step in timed]
     return {
         "trainer": "motley",
         "overrides": overrides,
@@ -33,6 +35,9 @@ def measure(overrides: list[str]) -> dict[str, object]:
         "peak_gib": round(steps[-1]["peak_gib"], 1),
         "first_loss": round(steps[0]["loss"], 4),
         "first_step_s": round(steps[0]["tokens"] / steps[0]["tokens_per_s"], 1),
+        "step_s": round(median(seconds), 3),
+        "data_wait_share": round(sum(step["data_wait_s"] for step in timed) / sum(seconds), 4),
+        "save_pause_s": [round(step["save_pause_s"], 3) for step in steps if "save_pause_s" in step],
         "whole_command_s": round(took),
     }
 

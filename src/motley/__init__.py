@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from motley.errors import MotleyError
+from motley.errors import MotleyError, Stopped
 
 if TYPE_CHECKING:
     from motley.tasks.demo import demo
@@ -17,7 +17,19 @@ if TYPE_CHECKING:
     from motley.tasks.verify import verify
 
 __version__ = "0.1.0"
-__all__ = ["MotleyError", "demo", "evaluate", "export", "generate", "index", "init", "inspect", "train", "verify"]
+__all__ = [
+    "MotleyError",
+    "Stopped",
+    "demo",
+    "evaluate",
+    "export",
+    "generate",
+    "index",
+    "init",
+    "inspect",
+    "train",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

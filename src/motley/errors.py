@@ -7,9 +7,25 @@ from difflib import get_close_matches
 class MotleyError(Exception):
     """Something the user can mend. The message names the place and the cure, and is shown without a traceback."""
 
+    speaks: bool | None = None  # under torchrun, once the ranks have settled it: whether this one tells the user
+
 
 class RankFailed(RuntimeError):
-    """A rank died, or raised something that is no mistake of the user's."""
+    """A rank died or hung, or raised something that is no mistake of the user's."""
+
+    speaks: bool | None = None
+
+
+class SaidElsewhere(RankFailed):
+    speaks = False
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGTERM or Ctrl-C has ended the work early, and in good order."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

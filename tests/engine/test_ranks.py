@@ -17,11 +17,13 @@ from motley.engine import launch
 from motley.engine import part as parts
 from motley.engine.collate import Collator
 from motley.engine.report import Silent
+from motley.engine.stage import Stage
 from motley.engine.trainer import Trainer
 from motley.engine.world import join
 from motley.errors import RankFailed
 from motley.recipe import Train
 from motley.tasks.prepare import prepare
+from tests.oracle import first_step, trainer_of
 
 
 class Allocations(TorchDispatchMode):
@@ -103,3 +105,26 @@ def test_a_failure_on_one_rank_ends_all_with_the_first_cause(how, kind, message)
     with pytest.raises(kind, match=message):
         launch.launch(partial(failing, how), 3)
     assert multiprocessing.active_children() == []
+
+
+def hanging(how, settings, seating):
+    with join(settings, seating) as world:
+        world.watch.note("dawdling" if world.rank == 1 else "summing")
+        if world.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP) if how == "stopped" else time.sleep(600)
+        world.gather(None)
+
+
+@pytest.mark.parametrize(("how", "place"), [("stopped", "does not answer"), ("asleep", r"is in hanging \(.*py:\d+\)")])
+def test_a_rank_that_hangs_is_named_with_its_action(how, place):
+    lines = rf"  rank 1: step 0, dawdling; {place}\n  rank 0,2: step 0, summing; waits for other ranks$"
+    with pytest.raises(RankFailed, match=rf"^no progress for 1 s \(train.timeout\).*\n{lines}"):
+        launch.launch(partial(hanging, how, Train(device="cpu", timeout=1)), 3)
+    assert multiprocessing.active_children() == []
+
+
+def test_a_hang_in_a_step_names_the_plans_action(recipe, monkeypatch, capfd):
+    monkeypatch.setattr(Stage, "close_step", lambda stage: time.sleep(2.2))
+    with trainer_of(recipe, "train.timeout=1") as trainer:
+        first_step(trainer)
+    assert "rank 0: step 1, Finish(module='image', stages=1); is in <lambda>" in capfd.readouterr().err

@@ -1,11 +1,19 @@
 """Several NCCL ranks, on one card if need be: compiled and in bf16, they agree with one process and don't hang."""
 
+from functools import partial
+
 import pytest
 
 import motley
+from motley.engine import launch
 from motley.engine.report import Silent
+from motley.errors import RankFailed
+from motley.recipe import Train
 from motley.tasks.verify import TOLERANCES
+from tests.engine.test_ranks import hanging
 from tests.parallel.layouts import FROZEN, case, recipe_of
+from tests.tasks.test_resuming import StopAfter
+from tests.tasks.test_train import assert_same_weights
 
 pytestmark = pytest.mark.gpu
 SMALL = "train.micro_tokens=60"
@@ -43,3 +51,17 @@ def test_a_layout_agrees_with_one_process(name, precision, shelf, tmp_path):
     )
     print(name, precision, f"loss {comparison.loss:.1e}", comparison.gradients, comparison.weights)
     assert comparison.ok, comparison
+
+
+def test_a_stopped_run_resumes_on_another_layout(shelf, tmp_path):
+    chosen = case(3, "ranks: [0]", "ranks: 1-2", FROZEN, "encoders.image.prefetch=2", "train.save_every=1")
+    recipe = recipe_of(chosen, shelf, tmp_path, device="cuda", share_gpus=True, precision="fp32", steps=4, eps=1e-5)
+    with pytest.raises(motley.Stopped):
+        motley.train(recipe, chosen["overrides"], nproc=3, reporter=StopAfter(2))
+    resumed = motley.train(recipe, [FROZEN, "llm.layout.tp=2"], nproc=2, reporter=Silent())
+    assert_same_weights(resumed, motley.train(recipe, [FROZEN, f"output={tmp_path / 'whole'}"], reporter=Silent()))
+
+
+def test_a_rank_that_hangs_is_named():
+    with pytest.raises(RankFailed, match=r"first:\n  rank 1: step 0, dawdling; does not answer"):
+        launch.launch(partial(hanging, "stopped", Train(device="cuda", share_gpus=True, timeout=2)), 3)

@@ -5,11 +5,13 @@ import torch
 import torch.nn.functional as F
 
 import motley
+from motley.engine.checkpoint import Checkpoint, folder_of
 from motley.engine.report import Silent
 from motley.kernels import loss
 from motley.kernels.adamw import Rule, Slot, adamw
 from motley.kernels.attention import attention
 from motley.kernels.documents import LONG, Documents
+from motley.models.blueprint import whole
 from tests import tiny
 from tests.oracle import error, first_step, trainer_of
 
@@ -135,3 +137,29 @@ def test_the_triton_adamw_equals_torchs_in_float64(dtype):
     for slot, weight, start in zip(slots, exact, starts, strict=True):
         assert error(slot.value - start, weight - start) <= 1e-5
         assert torch.equal(slot.rounded, slot.value.bfloat16()) and slot.updates == 3
+
+
+def test_a_background_save_holds_the_step_that_it_is_named_for(recipe, tmp_path):
+    shared = [GPU, "train.compile=false", "train.steps=3", "train.save_every=1", "encoders.image.train=frozen"]
+    shared += ["encoders.image.init=random"]  # so that bf16 weights are saved too
+    for background in ("true", "false"):
+        settings = [*shared, f"train.save_in_background={background}", f"output={tmp_path / background}"]
+        motley.train(recipe, settings, reporter=Silent())
+    for step in (1, 2):
+        ours, theirs = (Checkpoint(folder_of(tmp_path / name, step)).tensors for name in ("true", "false"))
+        assert ours.shapes() == theirs.shapes()
+        for kind in ("llm.", "image.", "adam_mean.", "adam_square.", "adam_updates."):
+            names = {name: whole(shape) for name, shape in ours.shapes().items() if name.startswith(kind)}
+            got, expected = (torch.cat([t.read(*entry).flatten() for entry in names.items()]) for t in (ours, theirs))
+            assert error(got, expected) <= (BF16 if "adam" in kind else 1e-4)  # atomic additions have no fixed order
+
+
+def test_running_out_of_memory_names_the_settings_that_help(recipe):
+    sizes = ["llm.init=random", "llm.config.intermediate_size=100000", "train.micro_tokens=4000"]
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.15e9 / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(motley.MotleyError, match=r"(?s)out of memory\. Tried.*micro_tokens=2000.*llm.recompute"):
+            motley.train(recipe, [GPU, "train.compile=false", *sizes], reporter=Silent())
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

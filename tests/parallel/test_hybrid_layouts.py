@@ -1,5 +1,6 @@
 """Mamba under TP and CP, and experts under EP, give the result of one process."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import motley
 from motley.engine.report import Silent
 from tests import tiny
+from tests.drill import results
 from tests.oracle import trainer_of
 from tests.parallel.layouts import FROZEN, LORA, RECOMPUTE, case, recipe_of
 from tests.parallel.test_layouts import assert_equals_one_process
@@ -66,18 +68,22 @@ def test_experts_that_get_no_token_leave_a_rank_without_rows(shelf, tmp_path):
     assert_equals_one_process(recipe, [BALANCED, "llm.layout.ep=4"], 4)
 
 
-def test_the_reference_run_has_the_losses_of_one_process_for_twenty_steps(shelf, tmp_path):
+def test_the_reference_run_has_the_losses_of_one_process_for_twenty_steps_and_resumes_at_ten(shelf, tmp_path):
     """The shipped recipe, at small width. Its `eps` is raised for the reason that `verify` raises it."""
     recipe = Path(__file__).parents[2] / "recipes" / "hybrid-reference.yaml"
     small = [f"llm.model={shelf.llm('nemotron_h', moe_intermediate_size=8, initializer_range=0.02)}"]
     small += [f"encoders.image.model={shelf.encoder('radio', num_registers=3)}", "encoders.image.image_size=16"]
     small += [f"data.train={shelf.data}", "train={batch_size: 4, steps: 20, lr: 2e-4, eps: 1e-5, device: cpu}"]
-    eight = motley.train(recipe, [*small, f"output={tmp_path / 'eight'}"], nproc=8, reporter=Silent())
+    on_eight = [*small, "train.save_every=10", f"output={tmp_path / 'eight'}"]
+    eight = motley.train(recipe, on_eight, nproc=8, reporter=Silent())
     alone = ["llm.layout={}", "encoders.image.layout={}", f"output={tmp_path / 'one'}"]
     one = motley.train(recipe, [*small, *alone], reporter=Silent())
     assert len(eight.metrics) == 20
     for key in ("loss", "balance_loss"):
         assert [line[key] for line in eight.metrics] == pytest.approx([line[key] for line in one.metrics], rel=1e-5)
+    uninterrupted = results(eight)
+    shutil.rmtree(eight.output / "checkpoints" / "step-00000020")
+    assert results(motley.train(recipe, on_eight, nproc=8, reporter=Silent())) == uninterrupted
 
 
 def test_shrink_keeps_every_kind_of_block_and_enough_experts(shelf, tmp_path, capsys):

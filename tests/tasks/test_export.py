@@ -1,4 +1,7 @@
 import json
+import re
+from functools import partial
+from pathlib import Path
 
 import PIL.Image
 import pytest
@@ -9,7 +12,7 @@ from tokenizers import processors
 
 import motley
 from motley import MotleyError
-from motley.engine import pieces
+from motley.engine import launch
 from motley.engine.report import Silent
 from motley.tasks import export_files
 from tests import tiny
@@ -91,7 +94,7 @@ def test_the_export_is_a_stock_class_that_computes_and_answers_the_same(
 
 @pytest.mark.parametrize("merge", [1, 2])
 def test_training_starts_from_an_export_where_the_run_ended(merge, recipe, probe, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "FILE_BYTES", 100_000)
+    monkeypatch.setattr(export_files, "SHARD_BYTES", 100_000)
     run = trained(recipe, f"encoders.image.projector.merge={merge}", f"data.eval={probe}")
     folder = motley.export(run, tmp_path / "export").folder
     assert (folder / "model.safetensors.index.json").exists()
@@ -162,9 +165,46 @@ def test_a_model_that_fits_no_stock_class_is_warned_of_and_exported_in_parts(rec
 
 def test_an_export_that_computes_something_else_is_not_kept(recipe, tmp_path, monkeypatch):
     run = trained(recipe, "llm.train=lora")
-    monkeypatch.setattr(export_files, "merged_weight", lambda linear: linear.weight)
+    monkeypatch.setattr(export_files.StoredPart, "adapters", lambda part, name: [])
     with pytest.raises(MotleyError, match="its outputs differ"):
         motley.export(run, tmp_path / "export")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
     with pytest.raises(MotleyError, match="is not empty"):
         motley.export(run, tmp_path / "run")
+
+
+@pytest.mark.parametrize(("kind", "layers"), [("gpt2", 1), ("qwen3", 1), ("nemotron_h", 4)])
+def test_a_large_model_is_checked_on_its_first_layers(kind, layers, recipe, shelf, tmp_path, monkeypatch):
+    monkeypatch.setattr(export_files, "SHARD_BYTES", 100_000)
+    run = trained(recipe, f"llm.model={shelf.llm(kind)}", "llm.train=lora")
+    if kind == "gpt2":  # it fits no stock class
+        assert motley.export(run, tmp_path / "parts", parts=True).checked_layers == layers
+        return
+    assert motley.export(run, tmp_path / "some").checked_layers == layers
+    assert motley.export(run, tmp_path / "all", full_check=True).checked_layers is None
+    monkeypatch.setattr(export_files.StoredPart, "adapters", lambda part, name: [])
+    with pytest.raises(MotleyError, match="outputs differ"):
+        motley.export(run, tmp_path / "wrong")
+
+
+def exporting(run, folder, seating):
+    """The growth of this process's peak memory, in bytes."""
+
+    def status(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    if seating.rank == 0:
+        export_files.SHARD_BYTES = 2**24
+        motley.export(run[0], folder / "warm-up")
+        Path("/proc/self/clear_refs").write_text("5")
+        before = status("VmRSS")
+        motley.export(run[1], folder / "export")
+        return status("VmHWM") - before
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads Linux's memory counters")
+def test_an_export_needs_the_memory_of_a_few_shards_and_not_of_the_model(shelf, tmp_path):
+    sizes = "llm.config={hidden_size: 256, intermediate_size: 4096, num_hidden_layers: 24}"  # 300 MB
+    small, large = (tiny.recipe(shelf.llm(), None, shelf.text, tmp_path / name, steps=0) for name in "ab")
+    runs = [motley.train(small, reporter=Silent()), motley.train(large, [sizes, "llm.init=random"], reporter=Silent())]
+    assert launch.launch(partial(exporting, runs, tmp_path), 2) < 5 * 2**24

@@ -10,12 +10,11 @@ import motley
 from motley import MotleyError
 from motley import recipe as recipes
 from motley.engine.checkpoint import Checkpoint
+from motley.engine.metrics import read_log
 from motley.engine.report import Silent
 from motley.tasks.trained import Run
 from tests import tiny
 from tests.oracle import Stock, error, trainer_of
-
-STEADY = ["train.decay=constant", "train.warmup=0", "data.shuffle=true"]
 
 
 def weights_of(run):
@@ -76,49 +75,12 @@ def test_zero_steps_still_give_a_checkpoint_without_copies_of_frozen_weights(rec
     assert not tensors.fill("llm.layers.0.mlp.up.weight")
 
 
-def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit(recipe, tmp_path):
-    whole = train(recipe, *STEADY, "train.steps=5", f"output={tmp_path / 'whole'}")
-    train(recipe, *STEADY, "train.steps=2")
-    with (tmp_path / "run" / "metrics.jsonl").open("a") as log:
-        log.write('{"step": 3, "loss": 1.0}\n{"step": 4, "lo')
-    resumed = train(recipe, *STEADY, "train.steps=5")
-    assert [line["loss"] for line in resumed.metrics] == [line["loss"] for line in whole.metrics]
-    assert_same_weights(resumed, whole, within=0)
-
-
-def test_a_run_resumes_on_another_layout(recipe, shelf, tmp_path):
-    shared = [*STEADY, f"llm.model={shelf.llm('qwen2', tie_word_embeddings=True)}"]
-    whole = train(recipe, *shared, "train.steps=5", f"output={tmp_path / 'whole'}")
-    first = ["llm.layout={tp: 2, pp: 2, replicate: 2}", "encoders.image.layout={tp: 2, replicate: 2}"]
-    train(recipe, *shared, "train.steps=2", *first, nproc=8)
-    train(recipe, *shared, "train.steps=4", nproc=3)
-    resumed = train(recipe, *shared, "train.steps=5")
-    assert [line["loss"] for line in resumed.metrics] == pytest.approx(
-        [line["loss"] for line in whole.metrics], rel=1e-5
-    )
-    assert_same_weights(resumed, whole)
-
-
-def test_a_changed_recipe_resumes_only_when_allowed(recipe):
-    train(recipe, "train.steps=1")
-    with pytest.raises(MotleyError, match=r"train\.lr: 0\.001 → 0\.5"):
-        train(recipe, "train.steps=2", "train.lr=0.5")
-    assert len(train(recipe, "train.steps=2", "train.lr=0.5", allow_changes=True).metrics) == 2
-
-
 def test_an_output_that_is_taken_is_left_alone(recipe, tmp_path):
     (tmp_path / "recipe.yaml").write_text("# mine")
     with pytest.raises(MotleyError, match="would be overwritten"):
         train(recipe, f"output={tmp_path}")
     with FileLock(tmp_path / "run" / ".lock"), pytest.raises(MotleyError, match="another job"):
         train(recipe, nproc=2)
-
-
-def test_a_damaged_checkpoint_is_named(recipe):
-    file = next(train(recipe).output.glob("checkpoints/*/weights*"))
-    file.write_bytes(file.read_bytes()[:-1])
-    with pytest.raises(MotleyError, match=f"{file}: is missing or incomplete"):
-        train(recipe, "train.steps=9")
 
 
 @pytest.fixture
@@ -144,16 +106,49 @@ def test_an_image_that_fails_to_decode_stops_all_ranks_and_keeps_the_steps_befor
     with pytest.raises(MotleyError, match=r"broken\.jsonl, line 8: unreadable image: .*half\.jpg"):
         train(recipe, half_a_jpeg, *DISJOINT, nproc=4)
     assert Checkpoint.latest(tmp_path / "run").progress.step == 1
+    tiny.noise(tmp_path / "half.jpg", size=(64, 64))
+    assert [line["samples"] for line in train(recipe, half_a_jpeg, DISJOINT[0]).metrics] == [6, 6]
 
 
-def test_a_skipped_image_leaves_the_step_as_if_its_sample_were_not_there(recipe, half_a_jpeg, tmp_path):
+@pytest.mark.parametrize(
+    "layout",
+    [
+        DISJOINT,
+        ["encoders.image.train=full", "encoders.image.layout.tp=2", "llm.layout={tp: 2, cp: 2}"],
+        [
+            "encoders.image.train=full",
+            "encoders.image.layout.ranks=0-2",
+            "llm.layout.ranks=2-3",
+            "train.micro_tokens=60",
+        ],
+    ],
+    ids=["disjoint", "shared", "partly shared"],
+)
+def test_a_skipped_image_leaves_the_step_as_if_its_sample_were_not_there(layout, recipe, half_a_jpeg, tmp_path):
     skipping = [half_a_jpeg, "data.on_bad_sample=skip", half_a_jpeg.replace("train", "eval", 1)]
-    run = train(recipe, *skipping, *DISJOINT, nproc=4)
+    run = train(recipe, *skipping, *layout, "train.eps=1e-5", nproc=4)
     files = [f"data.{split}={tmp_path / 'clean.jsonl'}" for split in ("train", "eval")]
-    clean = train(recipe, *files, DISJOINT[0], f"output={tmp_path / 'clean'}")
+    clean = train(recipe, *files, layout[0], "train.eps=1e-5", f"output={tmp_path / 'clean'}")
     assert [line["bad_samples"] for line in run.metrics] == [0, 1]
     assert run.metrics[-1]["eval_loss"] == pytest.approx(clean.metrics[-1]["eval_loss"], rel=1e-5)
     assert_same_weights(run, clean)
+    [listed] = read_log(run.output / "skipped.jsonl")
+    assert (listed["step"], listed["place"]) == (2, f"{tmp_path / 'broken.jsonl'}, line 8")
+    assert "half.jpg" in listed["reason"]
+
+
+def test_too_many_bad_samples_end_the_run_whether_indexing_or_a_step_finds_them(recipe, half_a_jpeg, tmp_path):
+    skipping = [half_a_jpeg, "data.on_bad_sample=skip", "train.steps=4"]
+    with (tmp_path / "broken.jsonl").open("a") as file:
+        file.write("{not JSON}\n" * 3)
+    with pytest.raises(MotleyError, match=r"data\.max_bad_share: 20\.0% .* 15\.0% are allowed"):
+        train(recipe, *skipping, "data.max_bad_share=0.15")
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(MotleyError, match=r"26\.7% .*skipped\.jsonl"):
+        train(recipe, *skipping, "data.max_bad_share=0.25", nproc=2)
+    assert Checkpoint.latest(tmp_path / "run").progress.step == 2
+    run = train(recipe, *skipping, "data.max_bad_share=0.3")
+    assert [line["step"] for line in read_log(run.output / "skipped.jsonl")] == [0, 0, 0, 2, 4]
 
 
 def test_a_step_that_loses_all_its_samples_makes_no_update(recipe, half_a_jpeg):

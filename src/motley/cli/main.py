@@ -16,7 +16,8 @@ from typer import Argument, Option
 import motley
 from motley import recipe as recipes
 from motley.cli import results
-from motley.errors import MotleyError, RankFailed
+from motley.engine.lifetime import end_with_torchrun
+from motley.errors import MotleyError, RankFailed, Stopped
 
 if TYPE_CHECKING:
     from motley.engine.report import Reporter
@@ -34,6 +35,7 @@ RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's output folder,
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Overrides, as in train.lr=1e-4.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 FIRST_RANK_SPEAKS_WITHIN = 20  # seconds
+FIRST_CAUSE_IS_TOLD_WITHIN = 3
 
 
 class Precision(StrEnum):
@@ -75,7 +77,10 @@ def train(
 ) -> None:
     """Train, or resume what the recipe's output holds."""
     loaded = recipes.load(recipe, overrides or ())
-    motley.train(loaded, nproc=nproc, allow_changes=allow_changes, reporter=reporter())
+    try:
+        motley.train(loaded, nproc=nproc, allow_changes=allow_changes, reporter=reporter())
+    except Stopped as stopped:
+        raise typer.Exit(128 + stopped.signal) from None
 
 
 @app.command()
@@ -165,9 +170,10 @@ def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
     overrides: Overrides = None,
     parts: Annotated[bool, Option("--parts", help="Write the LLM, encoders and projectors apart.")] = False,
+    full_check: Annotated[bool, Option("--full-check", help="Check all layers of a large model, in memory.")] = False,
 ) -> None:
     """Write a folder that transformers loads, and check that it gives the same logits."""
-    results.show_export(motley.export(run, folder, parts=parts, overrides=overrides or ()))
+    results.show_export(motley.export(run, folder, parts=parts, full_check=full_check, overrides=overrides or ()))
 
 
 def main() -> None:
@@ -177,14 +183,13 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that knows only ASCII
+    end_with_torchrun()
     try:
         app(prog_name="motley")
-    except MotleyError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            # All ranks meet most mistakes. If the first has met this one, torchrun ends the others before they speak.
-            time.sleep(FIRST_RANK_SPEAKS_WITHIN)
-        print(f"error: {results.printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    except RankFailed as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+    except (MotleyError, RankFailed) as error:
+        if not (error.speaks or (error.speaks is None and os.environ.get("LOCAL_RANK", "0") == "0")):
+            # torchrun ends all ranks when one exits. If another has met this mistake too, that comes first.
+            time.sleep(FIRST_RANK_SPEAKS_WITHIN if error.speaks is None else FIRST_CAUSE_IS_TOLD_WITHIN)
+        if error.speaks is not False:
+            print(f"error: {results.printable(str(error))}", file=sys.stderr, flush=True)
+        sys.exit(2 if isinstance(error, MotleyError) else 1)

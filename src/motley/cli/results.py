@@ -52,7 +52,8 @@ def show_scores(scores: "Scores") -> None:
 
 def show_export(exported: "Exported") -> None:
     classes = ", ".join(exported.classes)
-    print(f"Exported {classes} to {exported.folder}; reloaded, its outputs differ by {exported.difference:.1e}")
+    cut = f" with the LLM's first {counted(exported.checked_layers, 'layer')}" if exported.checked_layers else ""
+    print(f"Exported {classes} to {exported.folder}; reloaded{cut}, its outputs differ by {exported.difference:.1e}")
 
 
 def _short(path: Path) -> str:

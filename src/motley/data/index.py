@@ -1,6 +1,6 @@
 """A data set's samples by number, memory-mapped from the tables that indexing wrote."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +33,20 @@ class Index:
     @cached_property
     def supervised(self) -> np.ndarray:
         return self._whole["supervised"].to_numpy()
+
+    def digests(self) -> np.ndarray:
+        return self._whole["digest"].to_numpy()
+
+    def with_items(self) -> np.ndarray:
+        """The numbers of the samples that have media."""
+        return np.flatnonzero(np.diff(self._items[0]))
+
+    def bad_count(self) -> int:
+        return sum(file.findings.bad() for file in self.files)
+
+    def skipped(self) -> Iterator[tuple[str, str]]:
+        """The rows that indexing left out: their places, and why."""
+        return ((f"{file.source}, line {line}", why) for file in self.files for line, _, why in file.findings.skipped)
 
     @cached_property
     def _items(self) -> tuple[np.ndarray, ...]:

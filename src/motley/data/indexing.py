@@ -21,8 +21,9 @@ from motley.data.sample import Sample, Sampler
 from motley.errors import MotleyError
 from motley.recipe import Data
 
-VERSION = 1  # of the cache; raise it when the same input comes to be read differently
+VERSION = 2  # of the cache; raise it when the same input comes to be read differently
 BATCH_ROWS = 1024
+HARMLESS = TOO_LONG, CUT_AWAY, UNSUPERVISED = "too long", "no answer left after truncation", "nothing supervised"
 ITEM = pa.struct(
     [
         *((name, pa.int32()) for name in ("encoder", "position", "rows", "width", "height")),
@@ -38,6 +39,7 @@ SCHEMA = pa.schema(
         "answers": pa.list_(pa.list_(pa.int32(), 2)),
         "items": pa.list_(ITEM),
         "truncated": pa.bool_(),
+        "digest": pa.int64(),
     }
 )
 
@@ -50,6 +52,10 @@ class Findings:
     spelled_placeholder: int = 0  # samples without an image whose text has <image>
     skipped: list[tuple[int, str, str]] = field(default_factory=list)  # line, reason, message
     missing: list[str] = field(default_factory=list)  # files whose absence cost a sample
+
+    def bad(self) -> int:
+        """Skipped for a fault, and not for their length or for having no answer."""
+        return sum(count for reason, count in self.reasons().items() if reason not in HARMLESS)
 
     def reasons(self) -> Counter[str]:
         return Counter(reason for _, reason, _ in self.skipped)
@@ -120,14 +126,15 @@ class Indexer:
                     raise MotleyError(f"{file}, line {line}: {excess}. Raise that, or set data.too_long to truncate")
                 sample = replace(sample.cut(self.settings.max_length), truncated=True)
                 if self.settings.too_long == "skip" or not sample.supervised:
-                    reason = "too long" if self.settings.too_long == "skip" else "no answer left after truncation"
+                    reason = TOO_LONG if self.settings.too_long == "skip" else CUT_AWAY
                     findings.skipped.append((line, reason, f"{reason}: {excess}"))
                     continue
                 findings.truncated += 1
             elif not sample.supervised:
-                findings.skipped.append((line, "nothing supervised", "nothing supervised: it has no answer to learn"))
+                findings.skipped.append((line, UNSUPERVISED, f"{UNSUPERVISED}: it has no answer to learn"))
                 continue
-            yield {**vars(sample), "line": line, "tokens": len(sample.ids), "supervised": sample.supervised}
+            counts = {"tokens": len(sample.ids), "supervised": sample.supervised, "digest": sample.digest(root)}
+            yield {**vars(sample), "line": line, **counts}
 
     def _sample(self, row: Any, root: Path, findings: Findings) -> Sample:
         if isinstance(row, BadSample):

@@ -1,5 +1,8 @@
 """A sample as the model sees it: tokens, with room for each image's features, cut to length."""
 
+import hashlib
+import os
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -35,6 +38,14 @@ class Sample:
     @property
     def supervised(self) -> int:
         return sum(stop - start for start, stop in self.answers)
+
+    def digest(self, media_root: Path) -> int:
+        """The same wherever the data is moved. Runs store it, so what goes into it must never change."""
+        root = os.path.join(media_root, "")
+        items = [(item.position, item.rows, item.location.removeprefix(root)) for item in self.items]
+        digest = hashlib.blake2b(array("i", self.ids), digest_size=8)
+        digest.update(ascii((self.answers, items)).encode())
+        return int.from_bytes(digest.digest(), signed=True)
 
     def cut(self, length: int) -> "Sample":
         """The first `length` tokens, or fewer if that would end inside an image."""

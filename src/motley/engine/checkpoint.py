@@ -1,19 +1,31 @@
-"""Checkpoints: safetensors and one JSON manifest, under names that no layout changes. See `docs/runs.md`."""
+"""Checkpoints: safetensors and one JSON manifest, under names that no layout changes. See `docs/checkpoints.md`."""
 
+import hashlib
 import json
-import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from motley.durable import Seal, sha256_of
 from motley.engine.optimizer import Optimizer
 from motley.engine.part import Part
-from motley.engine.pieces import Pieces, write_pieces
+from motley.engine.pieces import Piece, Pieces
 from motley.engine.world import World
 from motley.errors import MotleyError, first_line
+from motley.models.blueprint import whole
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
+FOLDER = "checkpoints"
+WEIGHTS, OPTIMIZER = "weights", "optimizer"  # what the names of its files begin with
+THREADS = 4
+
+
+class Damaged(MotleyError):
+    """A checkpoint that cannot be trusted. The message names the file."""
 
 
 @dataclass
@@ -23,28 +35,87 @@ class Progress:
     updates: int = 0  # the schedule's clock: steps less the skipped ones
     skips_in_a_row: int = 0
     module_updates: dict[str, int] = field(default_factory=dict)  # an encoder sits out steps without its items
+    bad_samples: int = 0  # drawn, but skipped
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The files that a part's frozen weights are read from."""
+
+    source: str
+    revision: str | None
+    sha256: str
+
+
+def folder_of(run: Path, step: int) -> Path:
+    return run / FOLDER / f"step-{step:08}"
+
+
+def newest_first(run: Path) -> list[Path]:
+    folders = [folder for folder in (run / FOLDER).glob("step-*") if folder.name[5:].isdigit()]
+    return sorted(folders, key=lambda folder: -int(folder.name[5:]))
+
+
+def manifest_text(progress: Progress, frozen: Mapping[str, Origin], files: Mapping[str, Seal]) -> str:
+    origins = {part: asdict(origin) for part, origin in frozen.items()}
+    values = {"format": FORMAT, "progress": asdict(progress), "frozen": origins, "files": dict(sorted(files.items()))}
+    return json.dumps({**values, "sha256": _digest(values)}, indent=2) + "\n"
+
+
+def _digest(values: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 class Checkpoint:
+    """Opening one reads its manifest alone."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             if manifest["format"] > FORMAT:
                 raise MotleyError(f"{folder}: has format {manifest['format']}; upgrade Motley to read it")
+            if (manifest["format"] != 1 or "sha256" in manifest) and manifest.pop("sha256") != _digest(manifest):
+                raise ValueError("its checksum is wrong")
             self.progress = Progress(**manifest["progress"])
-            files = {folder / name: entry["bytes"] for name, entry in manifest["files"].items()}
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise MotleyError(f"{folder / MANIFEST}: is missing or damaged: {first_line(error)}") from None
-        for file, size in files.items():
-            if not file.exists() or file.stat().st_size != size:
-                raise MotleyError(f"{file}: is missing or incomplete; remove {folder} to use the checkpoint before it")
-        self.tensors = Pieces(files)
+            self.frozen = {part: Origin(**origin) for part, origin in manifest.get("frozen", {}).items()}
+            self.files = {
+                folder / name: (seal["bytes"], seal.get("sha256")) for name, seal in manifest["files"].items()
+            }
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else first_line(error)
+            raise Damaged(f"{folder / MANIFEST}: is missing or damaged: {cause}") from None
 
     @staticmethod
     def latest(run: Path) -> "Checkpoint | None":
-        folders = [folder for folder in (run / "checkpoints").glob("step-*") if folder.name[5:].isdigit()]
-        return Checkpoint(max(folders, key=lambda folder: int(folder.name[5:]))) if folders else None
+        return next(map(Checkpoint, newest_first(run)), None)
+
+    @cached_property
+    def weights(self) -> Pieces:
+        return Pieces(file for file in self.files if file.name.startswith(WEIGHTS))
+
+    @cached_property
+    def tensors(self) -> Pieces:
+        """The weights, and the optimizer's state."""
+        return Pieces(self.files)
+
+    def verify(self, world: World | None = None, only: str = "") -> None:
+        """Check the files whose names begin with `only`. All ranks of `world` call this, and share them out."""
+        files = [file for file in self.files if file.name.startswith(only)]
+        with ThreadPoolExecutor(THREADS) as pool:
+            faults = list(pool.map(self._fault, files[world.rank :: world.everyone.size] if world else files))
+        found = [fault for own in (world.gather(faults) if world else [faults]) for fault in own if fault]
+        if found:
+            raise Damaged(min(found))
+
+    def _fault(self, file: Path) -> str | None:
+        size, sha256 = self.files[file]
+        try:
+            if not file.exists() or file.stat().st_size != size:
+                return f"{file}: is missing or incomplete"
+            return f"{file}: is damaged: its checksum is wrong" if sha256 and sha256_of(file) != sha256 else None
+        except OSError as error:
+            return f"{file}: cannot be read: {error.strerror}"
 
     def restore(self, optimizer: Optimizer) -> None:
         """A weight that did not train before starts with fresh moments."""
@@ -54,36 +125,22 @@ class Checkpoint:
                 if self.tensors.fill(f"adam_mean.{weight.name}") and weight.value().numel():
                     moments.mean.copy_(self.tensors.read(f"adam_mean.{weight.name}", weight.box))
                     moments.square.copy_(self.tensors.read(f"adam_square.{weight.name}", weight.box))
-                    moments.count.fill_(self.progress.module_updates.get(part.spec.module, 0))
+                    own = self.tensors.fill(f"adam_updates.{weight.name}")  # format 1 counts by module only
+                    by_module = self.progress.module_updates.get(part.spec.module, 0)
+                    moments.count.fill_(own(whole([1])).item() if own else by_module)
 
 
-def save(run: Path, progress: Progress, parts: Iterable[Part], optimizer: Optimizer, world: World) -> Path:
-    """All ranks call this. The folder gets its name only once it is whole."""
-    folder = run / "checkpoints" / f"step-{progress.step:08}"
-    draft = folder.with_name(f".{folder.name}.draft")
-    if world.rank == 0:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-    world.gather(None)
-    if not draft.is_dir():
-        raise MotleyError(f"output: rank {world.rank} does not see {draft}; all machines must share that folder")
+def weight_pieces(parts: Iterable[Part]) -> Iterator[Piece]:
+    """What this rank stores of the model."""
+    for weight in (weight for part in parts for weight in part.weights):
+        if weight.speaks_for_copies and (weight.trains or not weight.in_model_files):
+            yield weight.name, weight.box, weight.value()
 
-    own = [weight for part in parts for weight in part.weights if weight.speaks_for_copies]
-    kept = ((w.name, w.box, w.value()) for w in own if w.trains or not w.in_model_files)
-    write_pieces(draft, f"weights-{world.rank:05}", kept)
-    moments = (
-        (f"adam_{kind}.{w.name}", w.box, getattr(optimizer.moments[w], kind))
-        for w in own
-        if w.trains and progress.updates
-        for kind in ("mean", "square")
-    )
-    write_pieces(draft, f"optimizer-{world.rank:05}", moments)
-    world.gather(None)
 
-    if world.rank == 0:
-        files = {file.name: {"bytes": file.stat().st_size} for file in sorted(draft.iterdir())}
-        manifest = {"format": FORMAT, "progress": asdict(progress), "files": files}
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-        draft.rename(folder)
-    world.gather(None)  # a rank that ended the job now would take the first with it
-    return folder
+def optimizer_pieces(optimizer: Optimizer) -> Iterator[Piece]:
+    for weight, moments in optimizer.moments.items():
+        if weight.speaks_for_copies and weight.value().numel():
+            yield f"adam_mean.{weight.name}", weight.box, moments.mean
+            yield f"adam_square.{weight.name}", weight.box, moments.square
+            if not any(axis.start for axis in weight.box):
+                yield f"adam_updates.{weight.name}", whole([1]), moments.count[None]

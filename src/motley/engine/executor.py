@@ -1,6 +1,6 @@
 """Walks a rank's actions. It has no notion of a role: a rank simply has the modules and actions that it was given."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -24,12 +24,14 @@ class Executor:
     encodings: dict[str, Encoding]
     crossings: dict[str, Crossing]
     device: torch.device
+    note: Callable[[object], None] = lambda action: None
 
     def run(self, step: StepInputs, feed: Feed | None = None) -> Tensor:
         """Leaves finished gradients in the weights; returns this rank's share of the loss. Prefetch reads `feed`."""
         loss = torch.zeros((), dtype=torch.float64, device=self.device)
         with torch.set_grad_enabled(bool(step.learners)):
             for action in step.actions:
+                self.note(action)
                 with record_function(type(action).__name__):
                     if (share := self._perform(action, step, feed)) is not None:
                         loss += share

@@ -5,11 +5,13 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from time import perf_counter
 
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from motley.engine.collate import StepInputs
+from motley.engine.lifetime import deaf_children, end_with_parent
 from motley.engine.world import World
 
 MOST_WORKERS = 8
@@ -48,26 +50,45 @@ class Feed:
                 num_workers=workers,
                 pin_memory=world.device.type == "cuda",
                 multiprocessing_context="fork" if forks else None,
+                worker_init_fn=end_with_parent,
             )
-            self._loader: Iterator[StepInputs] = iter(loader)
+            with deaf_children():
+                self._loader: Iterator[StepInputs] = iter(loader)
+        self._watch, self._waited = world.watch, 0.0
         self._seen: deque[StepInputs] = deque()
 
     def __enter__(self) -> "Feed":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._loader = iter(())  # the loader's iterator stops its workers when it is dropped
+        getattr(self._loader, "_shutdown_workers", lambda: None)()  # a traceback may hold the loader for long
+        for worker in getattr(self._loader, "_workers", ()):
+            worker.kill()  # one that is stuck would not hear the loader's SIGTERM
+        self._loader = iter(())
         self._seen.clear()
 
     def __iter__(self) -> "Feed":
         return self
 
     def __next__(self) -> StepInputs:
-        return self._seen.popleft() if self._seen else next(self._loader)
+        if not self._seen and not self._fetch():
+            raise StopIteration
+        return self._seen.popleft()
+
+    def _fetch(self) -> bool:
+        self._watch.note("waiting for data")
+        started, before = perf_counter(), len(self._seen)
+        self._seen += islice(self._loader, 1)
+        self._waited += perf_counter() - started
+        return len(self._seen) > before
+
+    def waited(self) -> float:
+        """Seconds spent waiting for data since this was last asked."""
+        waited, self._waited = self._waited, 0.0
+        return waited
 
     def ahead(self, steps: int) -> Iterator[StepInputs]:
         """The steps after the current one, without using them up."""
         for at in range(steps):
-            self._seen += islice(self._loader, at == len(self._seen))
-            if at < len(self._seen):
+            if at < len(self._seen) or self._fetch():
                 yield self._seen[at]

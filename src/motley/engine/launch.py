@@ -8,16 +8,19 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
+from motley.engine.lifetime import end_with_parent, stop_requests
 from motley.engine.world import Seating, cores
-from motley.errors import MotleyError, RankFailed
+from motley.errors import MotleyError, RankFailed, Stopped
 
 Result = TypeVar("Result")
 PRELOADED = [
@@ -29,7 +32,7 @@ PRELOADED = [
 
 class _Failure(NamedTuple):
     moment: float
-    error: Exception
+    error: BaseException
 
 
 def warm_up() -> None:
@@ -39,14 +42,18 @@ def warm_up() -> None:
 
 
 def launch(work: Callable[[Seating], Result], ranks: int) -> Result:
-    """Run `work` on every rank, and return the first rank's result. The first failure ends them all."""
+    """Run `work` on every rank, and return the first rank's result. The first failure ends them all.
+
+    A request to stop is passed on to the ranks as SIGTERM.
+    """
     if ranks == 1:
         return work(Seating())
     warm_up()
     context = multiprocessing.get_context("forkserver")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    processes, pipes = [], {}
+    processes: list[Any] = []
+    pipes: dict[Any, int] = {}
     with tempfile.TemporaryDirectory(prefix="motley-") as folder:  # a file store, since torch's TCP one listens widely
         try:
             for rank in range(ranks):
@@ -57,64 +64,75 @@ def launch(work: Callable[[Seating], Result], ranks: int) -> Result:
                 writer.close()
                 processes.append(process)
                 pipes[reader] = rank
-            return _collect(pipes, processes)
+            with stop_requests(lambda: _send(signal.SIGTERM, processes)) as request:
+                try:
+                    return _collect(pipes, processes)
+                except Stopped as stopped:
+                    raise Stopped(request.signal or stopped.signal) from None
         finally:
-            for process in processes:
-                process.kill()
+            _send(signal.SIGKILL, processes)
             for process in processes:
                 process.join()
+                process.close()  # ends it too, if the process that forked it is gone
+
+
+def _send(number: int, processes: list[Any]) -> None:
+    for process in processes:
+        with suppress(ProcessLookupError):
+            if process.is_alive():
+                os.kill(process.pid, number)
 
 
 def _collect(pipes: dict[Any, int], processes: list[Any]) -> Any:
-    """Outcomes are polled as well as awaited: a dead rank's data workers may hold its pipe open."""
     results = {}
     while pipes:
-        wait(list(pipes), timeout=0.5)
         failures = []
-        for pipe, rank in list(pipes.items()):
-            if processes[rank].is_alive() and not pipe.poll():
-                continue
-            del pipes[pipe]
+        for pipe in wait(list(pipes)):
+            rank = pipes.pop(pipe)
             try:
-                outcome = pipe.recv() if pipe.poll() else _death(rank, processes[rank])
-            except EOFError:
-                outcome = _death(rank, processes[rank])
-            if isinstance(outcome, _Failure):
-                failures.append(outcome)
-            results[rank] = outcome
+                results[rank] = cast(Connection, pipe).recv()
+            except (EOFError, OSError):
+                results[rank] = _death(rank, processes[rank])
+            if isinstance(results[rank], _Failure):
+                failures.append(results[rank])
         if failures:
             raise min(failures, key=lambda failure: failure.moment).error
+    if isinstance(results[0], Stopped):
+        raise results[0]
     return results[0]
 
 
 def _death(rank: int, process: Any) -> _Failure:
     process.join()
-    code = process.exitcode
+    if (code := process.exitcode) == -signal.SIGTERM:  # it had nothing to save yet
+        return _Failure(0.0, Stopped(signal.SIGTERM))
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
     return _Failure(0.0, RankFailed(f"rank {rank} {how}"))
 
 
 def _serve(work: Callable[[Seating], Any], seating: Seating, environment: dict[str, str], pipe: Connection) -> None:
+    end_with_parent()
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)  # locks made otherwise are reported as leaked when a rank ends
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher answers for all
-    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    os.register_at_fork(after_in_child=pipe.close)  # so that it closes when this process dies
     if "OMP_NUM_THREADS" not in environment:
         torch.set_num_threads(max(cores() // seating.size, 1))
+    once = threading.Lock()
+
+    def finish(outcome: Any) -> None:
+        if once.acquire(blocking=False):
+            pipe.send(outcome)
+
     try:
-        outcome = work(seating)
+        outcome = work(replace(seating, abort=lambda error: finish(_Failure(0.0, error))))
+    except Stopped as stopped:
+        outcome = stopped
     except MotleyError as error:
         outcome = _Failure(monotonic(), MotleyError(str(error)))
     except Exception:
         outcome = _Failure(monotonic(), RankFailed(f"rank {seating.rank} failed:\n{traceback.format_exc()}"))
     sys.stdout.flush()
-    pipe.send(outcome)
+    finish(outcome)
     threading.Event().wait()  # leaving now would raise in the ranks still at work, and hide the first cause
-
-
-def _end_with_launcher() -> None:
-    launcher = multiprocessing.parent_process()
-    assert launcher is not None
-    launcher.join()
-    os._exit(1)

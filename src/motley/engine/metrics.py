@@ -1,28 +1,50 @@
-"""`metrics.jsonl` and TensorBoard."""
+"""`metrics.jsonl`, `skipped.jsonl` and TensorBoard."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from motley import durable
+
 METRICS = "metrics.jsonl"
+SKIPPED = "skipped.jsonl"
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """All whole lines."""
-    file = run / METRICS
-    lines = file.read_text(encoding="utf-8").splitlines(keepends=True) if file.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("}\n")]
+    return read_log(run / METRICS)
+
+
+def read_log(file: Path) -> list[dict[str, Any]]:
+    """All whole lines. A crash can leave half of one, and a power cut anything, after the last checkpoint's."""
+    records = []
+    for line in file.read_bytes().splitlines() if file.exists() else ():
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict) and "step" in record]
+
+
+def sync_logs(run: Path) -> None:
+    for file in (run / METRICS, run / SKIPPED):
+        if file.exists():
+            durable.sync(file)
+
+
+def _lines(records: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 class MetricsLog:
-    def __init__(self, run: Path, step: int, tensorboard: bool) -> None:
-        """Lines after `step` are dropped: those steps are about to run again."""
-        self.file, draft = run / METRICS, run / f".{METRICS}.draft"
-        kept = (json.dumps(line) + "\n" for line in read_metrics(run) if line["step"] <= step)
-        draft.write_text("".join(kept), encoding="utf-8")
-        draft.replace(self.file)
+    def __init__(self, run: Path, step: int, tensorboard: bool, never_used: Iterable[tuple[str, str]] = ()) -> None:
+        """Lines after `step` are dropped: those steps are about to run again. `never_used` are places and reasons."""
+        self.file, self.skipped = run / METRICS, run / SKIPPED
+        durable.replace(self.file, _lines(line for line in read_metrics(run) if line["step"] <= step))
+        skipped = [{"step": 0, "place": place, "reason": reason} for place, reason in never_used]
+        skipped += [line for line in read_log(self.skipped) if 0 < line["step"] <= step]
+        if skipped or self.skipped.exists():
+            durable.replace(self.skipped, _lines(skipped))
         self.board = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter  # slow to import
@@ -32,11 +54,15 @@ class MetricsLog:
     def write(self, metrics: Mapping[str, Any]) -> None:
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         with self.file.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+            file.write(_lines([line]))
         if self.board:
             for name, value in line.items():
                 if name != "step" and value is not None:
                     self.board.add_scalar(name, value, line["step"])
+
+    def list_bad(self, step: int, sample: int, place: str, reason: str) -> None:
+        with self.skipped.open("a", encoding="utf-8") as file:
+            file.write(_lines([{"step": step, "sample": sample, "place": place, "reason": reason}]))
 
     def close(self) -> None:
         if self.board:

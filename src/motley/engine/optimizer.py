@@ -33,6 +33,7 @@ class Verdict:
     norms: dict[str, float]  # of each part's gradient, before clipping
     bad_media: bool
     updated: bool
+    leave: bool = False  # a rank has been asked to stop
 
     @property
     def norm(self) -> float:
@@ -58,16 +59,19 @@ class Optimizer:
         self.moments = {weight: Moments.like(weight.value()) for part in self.parts for weight in part.trained}
 
     @torch.no_grad()
-    def step(self, loss: Tensor, learners: frozenset[str], bad_media: bool, factor: float) -> Verdict:
+    def step(
+        self, loss: Tensor, learners: frozenset[str], bad_media: bool, factor: float, leave: bool = False
+    ) -> Verdict:
         """The device decides for itself whether to skip, so it is at work on the update while the host reads why."""
         active = [part for part in self.parts if part.spec.module in learners]
-        agreed = self._agree(loss, active, bad_media)
+        self.world.watch.note("agreeing on the update")
+        agreed = self._agree(loss, active, bad_media, leave)
         stop = ~agreed.isfinite().all() | (agreed[1] > 0)
         summary = torch.cat([agreed, stop[None]]).to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream().record_event() if agreed.is_cuda else None
 
         settings, limit = self.settings, self.settings.max_grad_norm or math.inf
-        divisor = ((agreed[3:].sum().sqrt() + 1e-6) / limit).clamp(min=1.0).float()
+        divisor = ((agreed[4:].sum().sqrt() + 1e-6) / limit).clamp(min=1.0).float()
         for part in active:
             for decays in (True, False):
                 slots = [self._slot(w) for w in part.trained if (len(w.shape) > 1) == decays and w.value().numel()]
@@ -80,12 +84,12 @@ class Optimizer:
 
         if arrived:
             arrived.synchronize()
-        total, failures, balance, *squares, stopped = summary.tolist()
+        total, failures, leaving, balance, *squares, stopped = summary.tolist()
         norms = {name: math.sqrt(square) for name, square in zip(self.names, squares, strict=True)}
-        return Verdict(total, balance, norms, failures > 0, not stopped)
+        return Verdict(total, balance, norms, failures > 0, not stopped, leaving > 0)
 
-    def _agree(self, loss: Tensor, active: Sequence[Part], bad_media: bool) -> Tensor:
-        """One all-reduce: the loss, the ranks with a bad file, the balance loss, and each part's squared norm."""
+    def _agree(self, loss: Tensor, active: Sequence[Part], bad_media: bool, leave: bool) -> Tensor:
+        """One all-reduce: the loss, ranks with a bad file or asked to stop, the balance loss, and squared norms."""
         squares = dict.fromkeys(self.names, torch.zeros_like(loss))
         for part in active:
             counted, copies = (
@@ -94,7 +98,8 @@ class Optimizer:
             # A copy adds nothing, unless it is not finite.
             squares[part.spec.name] = _squared_norm(counted, loss) + 0 * _squared_norm(copies, loss)
         balance = torch.zeros_like(loss) + sum(routers.balance_loss() for routers in self.routers)
-        agreed = torch.stack([loss, torch.full_like(loss, bad_media), balance, *squares.values()])
+        flags = (torch.full_like(loss, flag) for flag in (bad_media, leave))
+        agreed = torch.stack([loss, *flags, balance, *squares.values()])
         self.world.everyone.sum_([agreed])
         return agreed
 

@@ -56,6 +56,7 @@ class Part:
         for name, parameter in network.named_parameters():
             stable = spec.blueprint.stable_name(name)
             fill, in_model_files = spec.initial(stable, shapes[name])
+            in_model_files &= saved(f"{spec.name}.{stable}") is None  # it trained before it was frozen
             fills[self._weight(stable, shapes[name], pieces[name], cuts[name], parameter, in_model_files)] = fill
         with ThreadPoolExecutor(max(min(LOADING_THREADS, world.cores), 1)) as pool:
             list(pool.map(lambda weight: _load(weight, saved(weight.name) or fills[weight]), fills))

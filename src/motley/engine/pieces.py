@@ -1,44 +1,65 @@
-"""Tensors stored in pieces, by any number of ranks, and read back in any other pieces."""
+"""Tensors stored in pieces, by any number of ranks, and read back in any other pieces.
+
+The files are those of torch's distributed checkpoint in its safetensors form, and its reader opens them.
+"""
 
 import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
+from threading import Event
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from motley.durable import Seal, write_sealed
 from motley.errors import MotleyError, first_line
-from motley.models.blueprint import Box, Fill, extent, whole
+from motley.models.blueprint import Box, Fill, Shape, extent, whole
 from motley.models.source import StoredTensor
 
-FILE_BYTES = 2**31  # about as much is in host memory at once
-OFFSETS = "DCP_SHARDING_INFO"  # torch's distributed checkpoint marks pieces in safetensors files the same way
+FILE_BYTES = 2**31
+CHUNK_BYTES = 2**26  # of a tensor on a GPU, this much is in host memory at once
+THREADS = 4
+OFFSETS = "DCP_SHARDING_INFO"
+DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}
 
 Piece = tuple[str, Box, Tensor]
 
 
-def in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """The tensors on the host, a file's worth at a time."""
-    batch, size = {}, 0
-    for name, tensor in tensors:
-        batch[name] = tensor.detach().cpu().contiguous()
-        if (size := size + tensor.nbytes) >= FILE_BYTES:
-            yield batch
-            batch, size = {}, 0
-    if batch:
-        yield batch
+def write_pieces(folder: Path, stem: str, pieces: Iterable[Piece], abandoned: Event | None = None) -> dict[str, Seal]:
+    """Returns the files by name."""
+    files, size = list[list[Piece]](), FILE_BYTES
+    for piece in (piece for piece in pieces if piece[2].numel()):
+        if (size := size + piece[2].nbytes) > FILE_BYTES:
+            files.append([])
+            size = piece[2].nbytes
+        files[-1].append(piece)
+    names = [f"{stem}-{number:03}.safetensors" for number in range(len(files))]
+    with ThreadPoolExecutor(THREADS) as pool:
+        seals = pool.map(lambda name, own: write_sealed(folder / name, _content(own, abandoned)), names, files)
+        return dict(zip(names, seals, strict=True))
 
 
-def write_pieces(folder: Path, stem: str, pieces: Iterable[Piece]) -> None:
-    pieces = [piece for piece in pieces if piece[2].numel()]
-    starts = {name: [axis.start for axis in box] for name, box, _ in pieces}
-    for number, batch in enumerate(in_files((name, tensor) for name, _, tensor in pieces)):
-        offsets = json.dumps({name: {"saved_offsets": starts[name]} for name in batch})
-        save_file(batch, folder / f"{stem}-{number:03}.safetensors", {"format": "pt", OFFSETS: offsets})
+def _content(pieces: list[Piece], abandoned: Event | None) -> Iterator[bytes | memoryview]:
+    """A safetensors file. torch's writer would build it in memory, and keep all other threads waiting meanwhile."""
+    pieces = sorted(pieces, key=lambda piece: -piece[2].element_size())  # so that each tensor is aligned
+    offsets = {name: {"saved_offsets": [axis.start for axis in box]} for name, box, _ in pieces}
+    header, at = dict[str, object](__metadata__={"format": "pt", OFFSETS: json.dumps(offsets)}), 0
+    for name, _, tensor in pieces:
+        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [at, at + tensor.nbytes]}
+        at += tensor.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for _, _, tensor in pieces:
+        for chunk in tensor.detach().reshape(-1).view(torch.uint8).split(CHUNK_BYTES):
+            if abandoned and abandoned.is_set():
+                raise CancelledError
+            yield chunk.cpu().numpy().data
 
 
 class Pieces:
@@ -53,6 +74,11 @@ class Pieces:
                         self._pieces[name].append((box, StoredTensor(path, name, shape)))
             except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
                 raise MotleyError(f"{path}: is missing or damaged: {first_line(error)}") from None
+
+    def shapes(self) -> dict[str, Shape]:
+        """Of the whole tensors."""
+        stops = {name: ([axis.stop for axis in box] for box, _ in own) for name, own in self._pieces.items()}
+        return {name: tuple(map(max, zip(*own, strict=True))) for name, own in stops.items()}
 
     def each(self, name: str) -> Iterator[tuple[Box, Tensor]]:
         return ((box, tensor.read(whole(tensor.shape))) for box, tensor in self._pieces.get(name, ()))

@@ -40,7 +40,8 @@ class Rank:
             for name, settings in job.recipe.encoders.items()
             if meshes[name]
         }
-        self.executor = Executor(list(self.parts.values()), own_stages, encodings, crossings, world.device)
+        parts = list(self.parts.values())
+        self.executor = Executor(parts, own_stages, encodings, crossings, world.device, world.watch.note)
 
     def _connect(self) -> dict[str, Mesh | None]:
         meshes, recipe, connector = {}, self.job.recipe, self.world.connector()

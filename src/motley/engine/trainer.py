@@ -1,6 +1,8 @@
 """The training loop of one rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from time import perf_counter
@@ -9,19 +11,24 @@ from typing import Any
 import torch
 
 from motley.engine import checkpoint
-from motley.engine.bad_samples import BadMedia, without_failures
-from motley.engine.checkpoint import Checkpoint, Progress
+from motley.engine.bad_samples import BadMedia, check_bad_share, without_failures
+from motley.engine.checkpoint import Checkpoint, Origin, Progress
 from motley.engine.collate import StepInputs
 from motley.engine.evaluation import evaluation_loss
 from motley.engine.feed import Feed
 from motley.engine.job import Job
-from motley.engine.metrics import MetricsLog
+from motley.engine.lifetime import StopRequest, say_at_once, stop_requests
+from motley.engine.metrics import SKIPPED, MetricsLog
 from motley.engine.optimizer import Optimizer, Verdict, lr_factor
+from motley.engine.part import Saved
 from motley.engine.rank import Rank
 from motley.engine.report import Reporter
+from motley.engine.saver import NO_SPACE, Saver, cannot_write
 from motley.engine.world import World
 from motley.errors import MotleyError, counted
 from motley.recipe.schema import LLM
+
+STOPPING = "\nStopping: finishing this step, then saving. A second Ctrl-C exits at once"
 
 
 class Diverged(MotleyError):
@@ -29,10 +36,13 @@ class Diverged(MotleyError):
 
 
 class Trainer:
-    def __init__(self, job: Job, world: World, reporter: Reporter, resume: Checkpoint | None = None) -> None:
+    def __init__(
+        self, job: Job, world: World, reporter: Reporter, resume: Checkpoint | None = None, start: Saved | None = None
+    ) -> None:
+        """`start` gives a new run weights that take the place of the models' own."""
         assert job.train is not None
         self.job, self.world, self.reporter, self.settings = job, world, reporter, job.recipe.train
-        self.rank = Rank(job, world, resume.tensors.fill) if resume else Rank(job, world)
+        self.rank = Rank(job, world, resume.tensors.fill if resume else start or (lambda name: None))
         self.collate = self.rank.collator(job.train, training=True)
         self.rates = {name: part.lr for name, part in job.assembly.parts().items() if part.trains}
         self.optimizer = Optimizer(list(self.rank.parts.values()), list(self.rates), self.settings, world)
@@ -43,33 +53,71 @@ class Trainer:
         if (steps := self.settings.steps) is None:
             steps = self.progress.step + sum(1 for _ in job.order().batches(self.progress.samples))
         self.steps = steps
+        self.request, self.leaving = StopRequest(), False  # this rank's, and what all have agreed on
+        self._log: MetricsLog | None = None
 
-    def train(self, run: Path) -> None:
-        log = MetricsLog(run, self.progress.step, self.settings.tensorboard) if self.world.rank == 0 else None
-        try:
-            with self.feed() as feed:
+    def train(self, run: Path, frozen: Mapping[str, Origin] | None = None) -> None:
+        """To the last step, or until it is asked to stop. Either way that step is saved."""
+        with self._recording(run, frozen or {}) as saver:
+            try:
+                self._steps(run, saver)
+            except (BadMedia, Diverged):
+                if self.progress.updates:
+                    self._save_and_wait(saver)
+                raise
+            self._save_and_wait(saver)
+
+    def _steps(self, run: Path, saver: Saver) -> None:
+        with self.feed() as feed:
+            started, pause = perf_counter(), dict[str, float]()
+            for inputs in feed:
+                metrics = self.step(inputs, feed) | {"data_wait_s": feed.waited(), **pause}
+                metrics["tokens_per_s"] = metrics["tokens"] / (perf_counter() - started)
+                self._evaluate_and_log(metrics)
+                self._stop_if_hopeless(run)
+                if self.leaving or self.progress.step == self.steps:
+                    break
+                saver.check()
+                pause = {"save_pause_s": self._save(saver)} if self._due(self.settings.save_every) else {}
                 started = perf_counter()
-                for inputs in feed:
-                    metrics = self.step(inputs, feed)
-                    metrics["tokens_per_s"] = metrics["tokens"] / (perf_counter() - started)
-                    self._evaluate_and_log(metrics, log)
-                    self._stop_if_diverged()
-                    if self._due(self.settings.save_every):
-                        self.save(run)
-                    started = perf_counter()
-            self.save(run)
-        except (BadMedia, Diverged):
-            if self.progress.updates:
-                self.save(run)
+
+    @contextmanager
+    def _recording(self, run: Path, frozen: Mapping[str, Origin]) -> Iterator[Saver]:
+        first, step = self.world.rank == 0, self.progress.step
+        state = {
+            checkpoint.WEIGHTS: list(checkpoint.weight_pieces(self.rank.parts.values())),
+            checkpoint.OPTIMIZER: list(checkpoint.optimizer_pieces(self.optimizer)),
+        }
+        try:
+            self._log = (
+                MetricsLog(run, step, self.settings.tensorboard, self.collate.index.skipped()) if first else None
+            )
+            with (
+                stop_requests(lambda: say_at_once(STOPPING) if first else None) as self.request,
+                closing(self._log) if self._log else nullcontext(),
+                Saver(run, state, frozen, self.settings, self.world, self.reporter) as saver,
+            ):
+                yield saver
+        except OSError as error:
+            if error.errno in NO_SPACE or str(error.filename).startswith(str(run)):
+                raise cannot_write(run, error) from None
             raise
         finally:
             self.reporter.finish()
-            if log:
-                log.close()
+
+    def _save(self, saver: Saver, last: bool = False) -> float:
+        self._saved = self.progress.step
+        return saver.save(self.progress, last)
+
+    def _save_and_wait(self, saver: Saver) -> None:
+        if self._saved != self.progress.step:
+            self._save(saver, last=True)
+        saver.wait()
 
     def feed(self) -> Feed:
         order, left = self.job.order(), max(self.steps - self.progress.step, 0)
         batches = map(order.samples, islice(order.batches(self.progress.samples), left))
+        self.world.watch.step = self.progress.step + 1
         return Feed(self.collate, batches, self.world, self.job.recipe.data.workers)
 
     def step(
@@ -77,15 +125,19 @@ class Trainer:
     ) -> dict[str, Any]:
         """Run the plan, agree, update. `observe` is called while the weights hold their raw gradients."""
         drawn, factor = len(inputs.samples), lr_factor(self.settings, self.progress.updates, self.steps)
+        self.world.watch.step = number = self.progress.step + 1
         while True:
             loss = self.rank.executor.run(inputs, feed)
             if observe:
                 observe()
-            verdict = self.optimizer.step(loss, inputs.learners, bool(inputs.failures), factor)
+            verdict = self.optimizer.step(
+                loss, inputs.learners, bool(inputs.failures), factor, bool(self.request.signal)
+            )
             if not verdict.bad_media:
                 break
             skip = self.job.recipe.data.on_bad_sample == "skip"
-            inputs, feed = without_failures(inputs, self.collate, skip, self.world, self.reporter), None
+            listed = partial(self._log.list_bad, number) if self._log else None
+            inputs, feed = without_failures(inputs, self.collate, skip, self.world, self.reporter, listed), None
         self._advance(drawn, inputs, verdict)
         return self._metrics(drawn, inputs, verdict, factor)
 
@@ -93,6 +145,8 @@ class Trainer:
         progress = self.progress
         progress.step += 1
         progress.samples += drawn
+        progress.bad_samples += drawn - len(inputs.samples)
+        self.leaving = verdict.leave and progress.step < self.steps
         if not verdict.updated:
             progress.skips_in_a_row += 1
             self.reporter.warn(f"step {progress.step} made no update: its loss or gradient is not finite")
@@ -122,27 +176,23 @@ class Trainer:
             metrics["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return metrics
 
-    def _evaluate_and_log(self, metrics: dict[str, Any], log: MetricsLog | None) -> None:
+    def _evaluate_and_log(self, metrics: dict[str, Any]) -> None:
         try:
-            if self.job.eval and self._due(self.settings.eval_every):
+            if self.job.eval and self._due(self.settings.eval_every) and not self.leaving:
                 metrics["eval_loss"] = evaluation_loss(self.rank, self.job.eval, self.reporter)
         finally:  # the step is done, even if a held-out image is bad
-            if log:
-                log.write(metrics)
+            if self._log:
+                self._log.write(metrics)
         self.reporter.step(metrics, self.steps)
 
     def _due(self, every: int) -> bool:
         return self.progress.step == self.steps or (every > 0 and self.progress.step % every == 0)
 
-    def _stop_if_diverged(self) -> None:
+    def _stop_if_hopeless(self, run: Path) -> None:
+        counts = self.progress.bad_samples, self.progress.samples
+        check_bad_share(self.collate.index, self.job.recipe.data.max_bad_share, f"in {run / SKIPPED}", *counts)
         if (skips := self.progress.skips_in_a_row) >= self.settings.max_skips:
             raise Diverged(
                 f"train.max_skips: the loss or gradient was not finite in {counted(skips, 'step')} in a row, up to "
                 f"step {self.progress.step}. Lower the learning rate, or look at the weights and data for the cause"
             )
-
-    def save(self, run: Path) -> None:
-        if self._saved != self.progress.step:
-            folder = checkpoint.save(run, self.progress, self.rank.parts.values(), self.optimizer, self.world)
-            self._saved = self.progress.step
-            self.reporter.note(f"Saved {folder}")

@@ -1,45 +1,27 @@
 """This process among the job's ranks: its device, its precision and its connection to the others."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from functools import partial
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from motley.engine.board import Board
+from motley.engine.seating import Seating, open_store
+from motley.engine.watch import Watch
 from motley.errors import MotleyError, counted
 from motley.parallel.groups import Connector, Group
 from motley.recipe import Train
 
-TIMEOUT = timedelta(minutes=30)
+__all__ = ["Seating", "World", "cores", "device_type", "join"]
+
+TIMEOUT = timedelta(minutes=30)  # of start-up, and for the libraries on top of `train.timeout`
 Value = TypeVar("Value")
-
-
-@dataclass(frozen=True)
-class Seating:
-    """What a launcher tells a process."""
-
-    rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
-    store: str = "env://"
-
-    @staticmethod
-    def from_torchrun() -> "Seating | None":
-        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-            return None
-        numbers = (
-            os.environ["RANK"],
-            os.environ["WORLD_SIZE"],
-            os.getenv("LOCAL_RANK", 0),
-            os.getenv("LOCAL_WORLD_SIZE", 1),
-        )
-        rank, size, local_rank, local_size = map(int, numbers)
-        return Seating(rank, size, local_rank, local_size)
 
 
 @dataclass(frozen=True)
@@ -49,20 +31,39 @@ class World:
     dtype: torch.dtype
     compiled: bool
     cores: int  # this rank's share of the machine's
+    store: dist.Store
+    watch: Watch
 
     @property
     def rank(self) -> int:
         return self.everyone.index
 
     def connector(self) -> Connector:
-        return Connector(self.rank, self.device, TIMEOUT)
+        return Connector(self.rank, self.device, TIMEOUT + timedelta(seconds=self.watch.timeout))
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value. It waits for all ranks and for the device, so it has no place in an ordinary step."""
-        values = [value] * self.everyone.size
-        if self.everyone.size > 1:
-            dist.all_gather_object(values, value)
-        return values
+        return _gather(self.everyone, value)
+
+    def on_first(self, work: Callable[[], Value]) -> Value:
+        """The first rank does the work. All get its result, or its `MotleyError`."""
+        result, problem = None, None
+        if self.rank == 0:
+            try:
+                result = work()
+            except MotleyError as error:
+                problem = error
+        result, problem = self.gather((result, problem))[0]
+        if problem:
+            raise problem
+        return cast(Value, result)
+
+
+def _gather(everyone: Group, value: Value) -> list[Value]:
+    values = [value] * everyone.size
+    if everyone.size > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def cores() -> int:
@@ -95,13 +96,24 @@ def join(settings: Train, seating: Seating) -> Iterator[World]:
         raise MotleyError("train.compile: works only in bf16 on a GPU; leave it out")
     compiled = fast and bf16 and settings.compile is not False
 
+    timeout, dtype = TIMEOUT + timedelta(seconds=settings.timeout), torch.bfloat16 if bf16 else torch.float32
+    store = open_store(seating, timeout)
     if seating.size > 1:
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, seating.store, TIMEOUT, seating.size, seating.rank)
+        backend, own = "nccl" if device.type == "cuda" else "gloo", dist.PrefixStore("groups", store)
+        dist.init_process_group(backend, timeout=timeout, world_size=seating.size, rank=seating.rank, store=own)
     everyone = Group(tuple(range(seating.size)), seating.rank, dist.group.WORLD if seating.size > 1 else None)
     everyone.sum_([torch.zeros(1, device=device)])
-    yield World(everyone, device, torch.bfloat16 if bf16 else torch.float32, compiled, cores() // seating.local_size)
+    watch = Watch(seating, store, Board(seating, partial(_gather, everyone)), settings.timeout)
+    try:
+        yield World(everyone, device, dtype, compiled, cores() // seating.local_size, store, watch)
+    except Exception as error:
+        if (blamed := watch.blame(error)) is error:
+            raise
+        raise blamed from error
+    finally:
+        watch.stop()
     if seating.size > 1:  # not after an error, when the others may never arrive
+        _gather(everyone, None)  # a rank that left earlier would be taken for dead
         dist.destroy_process_group()
 
 

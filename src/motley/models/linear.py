@@ -73,12 +73,3 @@ def add_adapters(network: Network, lora: Lora) -> None:
 def fresh_adapter(name: str, shape: Shape, seed: int) -> Fill:
     """B starts at zero, so the model starts as it was; A has the variance of torch's default for linear layers."""
     return normal(shape, 1 / math.sqrt(3 * shape[1]), seed) if name.endswith("lora_a") else constant(0.0)
-
-
-@torch.no_grad()
-def merged_weight(linear: Linear) -> Tensor:
-    """The plain weight that computes the same as this one with its adapter."""
-    if linear.lora_a is None or linear.lora_b is None:
-        return linear.weight
-    change = linear.lora_scale * linear.lora_b @ linear.lora_a
-    return linear.weight + (change.T if linear.transposed else change)

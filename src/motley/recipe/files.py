@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from motley import durable
 from motley.errors import MotleyError
 from motley.recipe import rules
 from motley.recipe.parse import BadKey, Parser
@@ -56,9 +57,7 @@ def as_plain(recipe: Recipe) -> dict[str, Any]:
 
 
 def save(recipe: Recipe, file: Path) -> None:
-    draft = file.with_name(f".{file.name}.draft")
-    draft.write_text(yaml.safe_dump(as_plain(recipe), sort_keys=False, allow_unicode=True), encoding="utf-8")
-    draft.replace(file)
+    durable.replace(file, yaml.safe_dump(as_plain(recipe), sort_keys=False, allow_unicode=True))
 
 
 class _Loader(yaml.SafeLoader):

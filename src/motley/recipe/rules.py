@@ -19,6 +19,8 @@ def check(recipe: Recipe) -> None:
             raise BadKey(f"train.{second}", f"cannot be set together with train.{first}; keep one")
     if recipe.train.warmup > 1 and not float(recipe.train.warmup).is_integer():
         raise BadKey("train.warmup", "is a share of the run below 1, or a whole number of steps")
+    if recipe.data.max_bad_share > 1:
+        raise BadKey("data.max_bad_share", f"is a share from 0 to 1, got {recipe.data.max_bad_share}")
     if recipe.train.eval_every and not recipe.data.eval:
         raise BadKey("train.eval_every", "needs data.eval")
     for key, sets in (("data.train", recipe.data.train), ("data.eval", recipe.data.eval)):

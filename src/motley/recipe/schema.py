@@ -104,6 +104,7 @@ class Data:
     too_long: Literal["truncate", "skip", "error"] = "truncate"
     shuffle: bool = True
     on_bad_sample: Literal["error", "skip"] = "error"
+    max_bad_share: Amount = 0.5
     workers: Natural | None = None
     cache: Location | None = None
 
@@ -132,6 +133,9 @@ class Train:
     compile: bool | None = None
     eval_every: Natural = 0
     save_every: Natural = 0
+    keep_checkpoints: Count | None = None
+    save_in_background: bool = True
+    timeout: Annotated[float, Bounds(1, below=1e8)] = 1800.0
     tensorboard: bool = True
 
 
@@ -142,6 +146,7 @@ class Recipe:
     llm: Llm
     data: Data
     train: Train = Train()
+    start_from: Location | None = None
     output: Location = "runs/first"
 
     def modules(self) -> dict[str, Module]:

@@ -31,7 +31,7 @@ def evaluate(
     run: RunLike, overrides: Iterable[str] = (), *, limit: int | None = None, reporter: Reporter | None = None
 ) -> Scores:
     """On `data.eval`, or its first `limit` samples."""
-    opened, reporter = Run(run, overrides), reporter or Reporter()
+    opened, reporter = Run(run, overrides, reporter), reporter or Reporter()
     recipe, chat = opened.assembly.recipe, opened.sampler.chat
     if not recipe.data.eval:
         raise MotleyError(

@@ -14,46 +14,58 @@ from torch import Tensor
 from transformers import GenerationConfig, LlavaProcessor, PreTrainedConfig, PreTrainedTokenizerBase
 
 from motley.data.chat import Chat
-from motley.engine.part import Part
-from motley.engine.pieces import in_files
+from motley.engine.stored import StoredPart
 from motley.models import stock
 from motley.models.assembly import Assembly, Tower
-from motley.models.blueprint import Stored
+from motley.models.blueprint import Stored, whole
 from motley.models.encoders.vision import VisionBlueprint
 from motley.models.families.family import HEAD
 from motley.models.language import LanguageBlueprint
-from motley.models.linear import ADAPTERS, Linear, merged_weight
+from motley.models.linear import ADAPTERS
 from motley.recipe.schema import LLM
 
+SHARD_BYTES = 2**31
 Tensors = Iterator[tuple[str, Tensor]]
 
 
-def stored_tensors(part: Part) -> Tensors:
-    """A whole part's weights under transformers' keys, with LoRA merged."""
-    blueprint, network = part.spec.blueprint, part.network
+def stored_tensors(part: StoredPart) -> Tensors:
+    """A part's weights under transformers' keys, with LoRA merged, read one at a time."""
     places: dict[Stored, dict[int, str]] = {}
-    for name, tensor in network.named_weights():
+    for name, shape in part.shapes.items():
         if not name.endswith(ADAPTERS):
-            stored = blueprint.stored(blueprint.stable_name(name), tuple(tensor.shape))
+            stored = part.spec.blueprint.stored(name, shape)
             places.setdefault(stored._replace(row=0), {})[stored.row] = name
 
-    def value(name: str) -> Tensor:
-        path, _, attribute = name.rpartition(".")
-        owner = network.get_submodule(path)
-        return (
-            merged_weight(owner) if isinstance(owner, Linear) and attribute == "weight" else getattr(owner, attribute)
-        )
+    def rows(name: str, piece: int = 0, pieces: int = 1) -> Tensor:
+        box = whole(part.shapes[name])
+        if pieces > 1:
+            box = (slice(piece * box[0].stop // pieces, (piece + 1) * box[0].stop // pieces), *box[1:])
+        return part.merged(name)(box)
 
     for stored, names in places.items():
-        joined = torch.cat([value(names[row]) for row in sorted(names)]) if stored.partial else value(names[0])
-        pieces = [joined] if stored.pieces == 1 else map(torch.clone, joined.chunk(stored.pieces))
-        yield from zip(stored.keys(), pieces, strict=True)
+        if stored.partial:
+            yield stored.key, torch.cat([rows(names[row]) for row in sorted(names)])
+        else:
+            yield from ((key, rows(names[0], piece, stored.pieces)) for piece, key in enumerate(stored.keys()))
+
+
+def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """One dictionary, filled again and again, so that two shards are never in memory."""
+    shard, size = dict[str, Tensor](), 0
+    for name, tensor in tensors:
+        shard[name] = tensor.detach().contiguous()
+        if (size := size + tensor.nbytes) >= SHARD_BYTES:
+            yield shard
+            shard.clear()
+            size = 0
+    if shard:
+        yield shard
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     shards, size = list[list[str]](), 0
-    for batch in in_files(tensors):
+    for batch in _in_shards(tensors):
         save_file(batch, folder / str(len(shards)), {"format": "pt"})
         shards.append(list(batch))
         size += sum(tensor.nbytes for tensor in batch.values())
@@ -68,7 +80,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def write_language_model(folder: Path, assembly: Assembly, parts: dict[str, Part], chat: Chat) -> None:
+def write_language_model(folder: Path, assembly: Assembly, parts: dict[str, StoredPart], chat: Chat) -> None:
     write_weights(folder, stored_tensors(parts[LLM]))
     config = _in_fp32(assembly.llm.config)
     config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
@@ -77,7 +89,7 @@ def write_language_model(folder: Path, assembly: Assembly, parts: dict[str, Part
     _generation(chat).save_pretrained(folder)
 
 
-def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, Part]) -> None:
+def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, StoredPart]) -> None:
     for part in ("encoder", "projector"):
         write_weights(folder / part, stored_tensors(parts[f"{name}.{part}"]))
     described = {f.name: getattr(tower.projector, f.name) for f in fields(tower.projector) if f.name != "source"}
@@ -90,7 +102,7 @@ def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, Part]) -
     (folder / "projector" / "config.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
 
 
-def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, Part], chat: Chat) -> None:
+def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredPart], chat: Chat) -> None:
     ((name, tower),) = assembly.towers.items()
     llm, encoder, tokenizer = assembly.llm, cast(VisionBlueprint, tower.encoder), _tokenizer(chat)
     tokenizer.add_special_tokens({"extra_special_tokens": [chat.image]}, replace_extra_special_tokens=False)

@@ -37,6 +37,8 @@ train:
   batch_size: 32               # samples per update, in the whole job
   micro_tokens: 8192           # tokens in one pack: changes memory, not the result
   lr: 1e-4
+  save_every: 500              # steps; the same command resumes from the last checkpoint
+  keep_checkpoints: 3
 
 output: runs/first
 """

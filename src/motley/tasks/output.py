@@ -1,29 +1,35 @@
-"""A run's folder: whether a recipe may train into it, and what is written there before the first step."""
+"""A run's folder: who may train into it, and what is written there before the first step."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from motley import durable
 from motley import recipe as recipes
-from motley.engine.checkpoint import Checkpoint
-from motley.engine.report import Reporter
+from motley.data.fingerprint import Fingerprint
+from motley.engine import checkpoint
+from motley.engine.job import Job
+from motley.engine.saver import cannot_write
 from motley.engine.world import World
 from motley.errors import MotleyError
 from motley.recipe import Recipe
-from motley.recipe.changes import result_changes
 
 RECIPE = "recipe.yaml"
 TEMPLATE = "chat_template.jinja"
+FINGERPRINT = "data.fingerprint"
 LOCK = ".lock"
+LOCK_WAIT = 2  # seconds, for a job that has just been killed to let go
 
 
 def _earlier(run: Path) -> Recipe | None:
     """The recipe of a run that can be resumed."""
-    return recipes.load(run / RECIPE) if (run / RECIPE).exists() and any(run.glob("checkpoints/step-*")) else None
+    return recipes.load(run / RECIPE) if (run / RECIPE).exists() and checkpoint.newest_first(run) else None
 
 
 def with_revisions_of(run: Path, recipe: Recipe) -> Recipe:
@@ -38,37 +44,48 @@ def with_revisions_of(run: Path, recipe: Recipe) -> Recipe:
     return replace(recipe, llm=pinned("llm"), encoders={name: pinned(name) for name in recipe.encoders})
 
 
-def check(run: Path, recipe: Recipe, allow_changes: bool, reporter: Reporter) -> None:
+def check(run: Path) -> None:
     if (run / RECIPE).exists() and not (run / TEMPLATE).exists():
         raise MotleyError(f"output: {run} holds a {RECIPE} that is no run's and would be overwritten; choose another")
-    if (earlier := _earlier(run)) is None:
-        return
-    Checkpoint.latest(run)  # refuses a damaged one
-    if (changes := result_changes(earlier, recipe)) and not allow_changes:
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise MotleyError(
-            f"output: {run} holds a run whose recipe differs:{listed}\n"
-            "Choose another output, or pass --allow-changes to resume with these changes"
-        )
-    if (earlier.train.steps, earlier.train.epochs) != (recipe.train.steps, recipe.train.epochs):
-        reporter.note("The run's length has changed, so the learning rate's warm-up and decay stretch to the new one")
 
 
 @contextmanager
-def claimed(run: Path, recipe: Recipe, template: str, world: World) -> Iterator[None]:
-    """All ranks enter. The first holds the folder against other jobs, and writes what the run was started with."""
+def claimed(run: Path, world: World) -> Iterator[None]:
+    """All ranks enter. The first holds the folder against other jobs."""
+
+    def lock() -> None:
+        try:
+            run.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(run / LOCK, timeout=LOCK_WAIT))
+        except Timeout:
+            raise MotleyError(
+                f"output: another job is training into {run}; wait for it, or choose another output"
+            ) from None
+        except OSError as error:
+            raise cannot_write(run, error) from None
+
     with ExitStack() as held:
-        problem = None
-        if world.rank == 0:
-            try:
-                run.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(run / LOCK, timeout=0))
-                (run / TEMPLATE).write_text(template, encoding="utf-8")
-                recipes.save(recipe, run / RECIPE)
-            except Timeout:
-                problem = f"output: another job is training into {run}; wait for it, or choose another output"
-            except OSError as error:
-                problem = f"output: cannot write to {run}: {error.strerror}"
-        if problem := world.gather(problem)[0]:
-            raise MotleyError(problem)
+        world.on_first(lock)
         yield
+
+
+def begin(run: Path, job: Job, template: str, damaged: Sequence[Path], world: World) -> None:
+    """All ranks call this. Clears away half-written checkpoints, and writes what the run goes on with."""
+
+    def write() -> None:
+        assert job.train is not None
+        try:
+            for draft in (run / checkpoint.FOLDER).glob(".step-*.draft"):
+                shutil.rmtree(draft)
+            for folder in damaged:  # kept, since the fault may be the file system's and pass
+                names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in count())
+                folder.rename(next(name for name in names if not name.exists()))
+            durable.replace(run / TEMPLATE, template)
+            recipes.save(job.recipe, run / RECIPE)
+            durable.replace(run / FINGERPRINT, Fingerprint.of(job.train).to_bytes())
+        except OSError as error:
+            raise cannot_write(run, error) from None
+
+    world.on_first(write)
+    if not (run / RECIPE).exists():
+        raise MotleyError(f"output: rank {world.rank} does not see {run}; all machines must share that folder")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from transformers import PreTrainedConfig
 
 from motley.engine.report import Reporter
-from motley.models.assembly import assemble
+from motley.models.assembly import Assembly, assemble
 from motley.models.encoders.vision import VisionBlueprint
 from motley.models.families.family import DecoderBlueprint
 from motley.models.language import LanguageBlueprint
@@ -20,10 +20,8 @@ EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as c
 def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
     assembly, layout = assemble(recipe), recipe.llm.layout
     config = assembly.llm.config
-    depth = min(assembly.llm.depth, max(LAYERS, layout.pp, _all_kinds_within(assembly.llm)))
-    changes: dict[str, object] = {"num_hidden_layers": depth}
-    if "hybrid_override_pattern" in recipe.llm.config:
-        changes = {"hybrid_override_pattern": config.hybrid_override_pattern[:depth]}
+    depth = min(assembly.llm.depth, max(LAYERS, layout.pp, all_kinds_within(assembly.llm)))
+    changes = first_layers(assembly, depth)
     least = _fewest_experts(config, layout.ep)
     experts = {name: least for name in EXPERT_COUNTS if (vars(config).get(name) or 0) > least}
     llm = replace(recipe.llm, config=recipe.llm.config | changes | experts, layout=replace(layout, stages=None))
@@ -43,6 +41,13 @@ def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
     return replace(recipe, llm=llm, encoders=encoders)
 
 
+def first_layers(assembly: Assembly, depth: int) -> dict[str, object]:
+    """The entries of `llm.config` that cut the LLM to this depth."""
+    if "hybrid_override_pattern" in assembly.recipe.llm.config:
+        return {"hybrid_override_pattern": assembly.llm.config.hybrid_override_pattern[:depth]}
+    return {"num_hidden_layers": depth}
+
+
 def _fewest_experts(config: PreTrainedConfig, ep: int) -> int:
     """Enough for `ep`, and for every group of experts to offer two, and all of a token's choices."""
     groups, chosen = getattr(config, "n_group", None) or 1, getattr(config, "num_experts_per_tok", None) or 0
@@ -50,7 +55,7 @@ def _fewest_experts(config: PreTrainedConfig, ep: int) -> int:
     return -(-max(EXPERTS, chosen * groups) // multiple) * multiple
 
 
-def _all_kinds_within(llm: LanguageBlueprint) -> int:
+def all_kinds_within(llm: LanguageBlueprint) -> int:
     """How many layers it takes to meet every kind of block."""
     layers = llm.architecture.layers if isinstance(llm, DecoderBlueprint) else ()
     first = {type(block): number for number, layer in reversed(list(enumerate(layers, 1))) for block in layer}

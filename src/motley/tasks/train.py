@@ -8,17 +8,22 @@ from typing import Any
 
 from motley import recipe as recipes
 from motley.engine import launch
-from motley.engine.checkpoint import Checkpoint
+from motley.engine.bad_samples import check_bad_share
 from motley.engine.job import Job
+from motley.engine.lifetime import end_with_torchrun
 from motley.engine.metrics import read_metrics
 from motley.engine.report import Reporter, Silent
 from motley.engine.trainer import Trainer
 from motley.engine.world import Seating, device_type, join
-from motley.errors import MotleyError, counted
+from motley.errors import MotleyError, Stopped, counted
 from motley.recipe import RecipeLike
 from motley.tasks import output
+from motley.tasks.memory import memory_advice
+from motley.tasks.origins import origins
 from motley.tasks.prepare import prepare
 from motley.tasks.ranks import show_ranks
+from motley.tasks.resuming import check_resumable, last_good
+from motley.tasks.stages import inherited
 from motley.tasks.stock_class import why_no_stock_class
 
 
@@ -46,8 +51,10 @@ def train(
 ) -> Trained:
     """Train on `nproc` new processes, or as one of torchrun's, or else in this one.
 
-    A script that passes `nproc` needs the usual `if __name__ == "__main__":` guard.
+    A script that passes `nproc` needs the usual `if __name__ == "__main__":` guard. SIGTERM or Ctrl-C raises `Stopped`
+    once the step is done and saved.
     """
+    end_with_torchrun()
     loaded, seating = recipes.load(recipe, overrides), Seating.from_torchrun()
     if seating and nproc is not None:
         raise MotleyError("--nproc: torchrun has started the ranks already; leave it out")
@@ -63,10 +70,12 @@ def train(
     job, chat = prepare(output.with_revisions_of(run, loaded), ranks, reporter)
     if reason := why_no_stock_class(job.assembly):
         reporter.warn(f"no stock transformers class will fit this model ({reason}); `motley export --parts` will work")
-    output.check(run, job.recipe, allow_changes, reporter)
+    assert job.train is not None
+    check_bad_share(job.train, loaded.data.max_bad_share, "above")
+    output.check(run)
     show_ranks(job, reporter)
 
-    work = partial(_train, job, chat.template, reporter)
+    work = partial(_train, job, chat.template, allow_changes, reporter)
     try:
         if seating:
             work(seating)
@@ -77,19 +86,30 @@ def train(
     return Trained(run)
 
 
-def _train(job: Job, template: str, reporter: Reporter, seating: Seating) -> None:
+def _train(job: Job, template: str, allow_changes: bool, reporter: Reporter, seating: Seating) -> None:
     run, reporter = Path(job.recipe.output), reporter if seating.rank == 0 else Silent()
-    with join(job.recipe.train, seating) as world, output.claimed(run, job.recipe, template, world):
-        resume = Checkpoint.latest(run)
-        trainer = Trainer(job, world, reporter, resume)
-        done, precision = trainer.progress.step, "fp32" if world.dtype.itemsize == 4 else "bf16"
-        if resume and done >= trainer.steps:
-            reporter.note(f"{run} is at step {done} already; raise train.steps to go on, or choose another output")
-        else:
-            start = (
-                f"Resuming after step {done} of {trainer.steps}"
-                if resume
-                else f"Training {counted(trainer.steps, 'step')}"
-            )
-            reporter.note(f"{start} on {counted(seating.size, 'rank')} ({world.device.type}, {precision})")
-        trainer.train(run)
+    with join(job.recipe.train, seating) as world, output.claimed(run, world), memory_advice(job):
+        resume, damaged = last_good(run, reporter, world)
+        frozen = world.on_first(lambda: origins(job.assembly))
+        start = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
+        if resume:
+            world.on_first(lambda: check_resumable(job, resume, frozen, allow_changes, reporter))
+        output.begin(run, job, template, damaged, world)
+
+        trainer = Trainer(job, world, reporter, resume, start)
+        reporter.note(_opening(trainer, resumed=resume is not None))
+        trainer.train(run, frozen)
+        signal = max(world.gather(trainer.request.signal)) if trainer.leaving else 0
+    if signal:
+        reporter.note(f"Stopped after step {trainer.progress.step} of {trainer.steps}; the same command resumes")
+        raise Stopped(signal)
+
+
+def _opening(trainer: Trainer, resumed: bool) -> str:
+    done, steps, world = trainer.progress.step, trainer.steps, trainer.world
+    if resumed and done >= steps:
+        run = trainer.job.recipe.output
+        return f"{run} is at step {done} already; raise train.steps to go on, or choose another output"
+    start = f"Resuming after step {done} of {steps}" if resumed else f"Training {counted(steps, 'step')}"
+    precision = "fp32" if world.dtype.itemsize == 4 else "bf16"
+    return f"{start} on {counted(world.everyone.size, 'rank')} ({world.device.type}, {precision})"

@@ -13,9 +13,10 @@ from torch import Tensor
 from motley import recipe as recipes
 from motley.data.images import read_image
 from motley.data.sample import Sample
-from motley.engine.checkpoint import Checkpoint
 from motley.engine.job import Job
 from motley.engine.rank import Rank
+from motley.engine.report import Reporter
+from motley.engine.stored import check_fit
 from motley.engine.world import Seating, join
 from motley.errors import MotleyError
 from motley.kernels.documents import Documents, put
@@ -28,7 +29,9 @@ from motley.recipe.schema import LLM
 from motley.schedule.sizes import ragged_range
 from motley.schedule.topology import arrange
 from motley.tasks import output
+from motley.tasks.origins import changed_origins, origins
 from motley.tasks.prepare import sampler_of
+from motley.tasks.resuming import open_run
 
 RunLike = str | os.PathLike[str]
 
@@ -36,24 +39,24 @@ RunLike = str | os.PathLike[str]
 class Run:
     """Opening it loads no weights."""
 
-    def __init__(self, run: RunLike, overrides: Iterable[str] = ()) -> None:
-        folder = Path(run).absolute()
-        named = folder.parent.name == "checkpoints"
-        self.folder = folder.parent.parent if named else folder
-        checkpoint = Checkpoint(folder) if named else Checkpoint.latest(folder)
-        if checkpoint is None:
-            raise MotleyError(f"{folder}: holds no checkpoint; give the `output` folder of a run that has been trained")
-        self.checkpoint = checkpoint
+    def __init__(self, run: RunLike, overrides: Iterable[str] = (), reporter: Reporter | None = None) -> None:
+        self.folder, self.checkpoint = open_run(Path(run).absolute(), reporter or Reporter())
         # Compiling would take longer than it saves here, and the machine may not be the one that trained.
         overrides = ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]
         self.assembly = assemble(for_one_process(recipes.load(self.folder / output.RECIPE, overrides)))
         self.sampler = sampler_of(self.assembly, str(self.folder / output.TEMPLATE))
+        check_fit(self.checkpoint, self.assembly, str(self.folder))
+        for part, (before, now) in changed_origins(self.checkpoint.frozen, origins(self.assembly)).items():
+            problem = f"{self.folder}: the weights in {now.source} are not the frozen ones that {part} trained with"
+            if (before.source, before.revision) == (now.source, now.revision):
+                raise MotleyError(f"{problem}; put those back, or name a copy of them as its model")
+            (reporter or Reporter()).warn(problem)
 
     @contextmanager
     def loaded(self) -> Iterator["Model"]:
         recipe = self.assembly.recipe
         with join(recipe.train, Seating()) as world, torch.no_grad():
-            yield Model(Rank(Job(self.assembly, arrange(recipe, 1)), world, self.checkpoint.tensors.fill))
+            yield Model(Rank(Job(self.assembly, arrange(recipe, 1)), world, self.checkpoint.weights.fill))
 
 
 class Model:

@@ -1,0 +1,101 @@
+"""Signals, and processes that end with the one that started them. Nothing here is slow to import."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass
+class StopRequest:
+    signal: int = 0  # none yet
+
+
+@contextmanager
+def stop_requests(on_first: Callable[[], object]) -> Iterator[StopRequest]:
+    """In here, SIGTERM and the first Ctrl-C are only noted. The second Ctrl-C interrupts."""
+    request, presses = StopRequest(), 0
+
+    def note(number: int, _: Any) -> None:
+        nonlocal presses
+        if (presses := presses + (number == signal.SIGINT)) > 1:
+            raise KeyboardInterrupt
+        if not request.signal:
+            request.signal = number
+            on_first()
+
+    may_listen = threading.current_thread() is threading.main_thread()
+    heard = [number for number in STOP_SIGNALS if may_listen and signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    before = {number: signal.signal(number, note) for number in heard}
+    try:
+        yield request
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def say_at_once(text: str) -> None:
+    """Unlike `print`, this may interrupt another `print`."""
+    with suppress(OSError):
+        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+
+
+@contextmanager
+def deaf_children() -> Iterator[None]:
+    """Processes forked in here never hear a request to stop, which terminals and schedulers send to all at once."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def end_with_parent(*_: object) -> None:
+    """For a process of `multiprocessing`. On Linux the kernel sees to it, so it works in one that hangs."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, fcntl.fcntl(parent.sentinel, fcntl.F_GETFL) | os.O_ASYNC)
+    _exit_after(parent.join)
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+@cache
+def end_with_torchrun() -> None:
+    """A torchrun that is killed would leave its ranks running."""
+    parent = os.getppid()
+
+    def orphaned() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+
+    if under_torchrun():
+        _exit_after(orphaned)
+
+
+def _exit_after(wait: Callable[[], object]) -> None:
+    def run() -> None:
+        wait()
+        os._exit(1)
+
+    threading.Thread(target=run, daemon=True).start()

@@ -1,0 +1,67 @@
+"""What a launcher tells a process, and the key-value store through which the processes find each other."""
+
+import os
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from motley.errors import RankFailed
+
+
+@dataclass(frozen=True)
+class Seating:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    store: str = "env://"
+    abort: Callable[[Exception], None] | None = None  # has Motley's own launcher end the job, from any thread
+
+    @staticmethod
+    def from_torchrun() -> "Seating | None":
+        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+            return None
+        numbers = (
+            os.environ["RANK"],
+            os.environ["WORLD_SIZE"],
+            os.getenv("LOCAL_RANK", 0),
+            os.getenv("LOCAL_WORLD_SIZE", 1),
+        )
+        rank, size, local_rank, local_size = map(int, numbers)
+        return Seating(rank, size, local_rank, local_size)
+
+
+def open_store(seating: Seating, timeout: timedelta) -> dist.Store:
+    """An empty one, although torchrun keeps its store across restarts."""
+    if seating.size == 1:
+        return dist.HashStore()
+    store, _, _ = next(dist.rendezvous(seating.store, seating.rank, seating.size, timeout=timeout))
+    store.set_timeout(timeout)
+    return store if seating.abort else dist.PrefixStore(_attempt(store, seating, timeout), store)
+
+
+def _attempt(store: dist.Store, seating: Seating, timeout: timedelta) -> str:
+    """A name that all ranks of this attempt agree on. Machines can differ in torchrun's own count of restarts."""
+    key = f"motley/attempt/{seating.size}"
+    if seating.rank == 0:
+        store.set(key, name := uuid.uuid4().hex)
+        store.wait([f"{name}/here/{rank}" for rank in range(1, seating.size)])
+        store.set(f"{name}/go", "")
+        return name
+    name, fresh, deadline = "", False, time.monotonic() + timeout.total_seconds()
+    while not (fresh and store.check([f"{name}/go"])):
+        if time.monotonic() > deadline:
+            raise RankFailed(f"rank {seating.rank} has waited in vain for the others to start")
+        if (latest := store.get(key).decode()) != name:  # an earlier attempt's has this rank already, or never goes
+            name, fresh = latest, store.add(f"{latest}/here/{seating.rank}", 1) == 1
+        time.sleep(0.1)
+    return name
+
+
+def for_a_thread(store: dist.Store) -> dist.Store:
+    """A connection of its own, which the main thread's waits do not block."""
+    return store.clone()  # type: ignore[attr-defined]

@@ -1,0 +1,51 @@
+"""Frozen weights are not copied into checkpoints, so the files that hold them are identified by their hash."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from motley import durable
+from motley.data.indexing import cache_folder
+from motley.engine.checkpoint import THREADS, Origin
+from motley.models.assembly import Assembly, PartSpec
+from motley.models.source import Source
+
+
+def origins(assembly: Assembly, trained_too: Collection[str] = ()) -> dict[str, Origin]:
+    """By part, for those with frozen pretrained weights. Of the parts in `trained_too`, all weights count."""
+    found, digest = {}, partial(_digest, cache_folder(assembly.recipe.data))
+    for name, spec in assembly.parts().items():
+        if _reads_files(spec, name in trained_too):
+            source: Source = getattr(spec.blueprint, "source")  # noqa: B009
+            with ThreadPoolExecutor(THREADS) as pool:
+                digests = list(pool.map(digest, sorted({tensor.file for tensor in source.tensors.values()})))
+            joint = digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+            found[name] = Origin(source.name, source.revision, joint)
+    return found
+
+
+def changed_origins(before: Mapping[str, Origin], now: Mapping[str, Origin]) -> dict[str, tuple[Origin, Origin]]:
+    return {part: (old, now[part]) for part, old in before.items() if now.get(part, old).sha256 != old.sha256}
+
+
+def _reads_files(spec: PartSpec, trained_too: bool) -> bool:
+    weights = (pair for pair in spec.skeleton().named_parameters() if trained_too or not pair[1].requires_grad)
+    return any(spec.initial(spec.blueprint.stable_name(name), tuple(weight.shape))[1] for name, weight in weights)
+
+
+def _digest(cache: Path, file: Path) -> str:
+    """Remembered until the file is touched."""
+    status = file.stat()
+    key = repr((str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    note = cache / f"{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:32]}.sha256"
+    with suppress(OSError):
+        if len(known := note.read_text()) == 64:
+            return known
+    digest = durable.sha256_of(file)
+    with suppress(OSError):
+        cache.mkdir(parents=True, exist_ok=True)
+        note.write_text(digest)
+    return digest

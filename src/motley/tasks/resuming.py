@@ -1,0 +1,104 @@
+"""Which checkpoint of a run to use, and whether a job may go on from it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from motley import recipe as recipes
+from motley.data.fingerprint import Fingerprint
+from motley.engine import checkpoint
+from motley.engine.checkpoint import Checkpoint, Damaged, Origin
+from motley.engine.job import Job
+from motley.engine.metrics import SKIPPED, read_log
+from motley.engine.report import Reporter
+from motley.engine.stored import check_fit
+from motley.engine.world import World
+from motley.errors import MotleyError
+from motley.recipe import Recipe
+from motley.recipe.changes import result_changes
+from motley.tasks import output
+from motley.tasks.origins import changed_origins
+
+
+def last_good(
+    run: Path, reporter: Reporter, world: World | None = None, only: str = ""
+) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest checkpoint whose files are whole, and the damaged ones after it. All ranks of `world` call this."""
+    folders = world.on_first(lambda: checkpoint.newest_first(run)) if world else checkpoint.newest_first(run)
+    faults: list[str] = []
+    for at, folder in enumerate(folders):
+        try:
+            found = _verified(folder, world, only)
+        except Damaged as fault:
+            faults.append(str(fault))
+            continue
+        for text in faults:
+            reporter.warn(f"{text}; using {folder.name} instead")
+        return found, folders[:at]
+    if faults:
+        raise MotleyError(
+            "\n".join(faults) + f"\n{run} has no whole checkpoint. Put one back, or remove "
+            f"{run / checkpoint.FOLDER} to train from the start"
+        )
+    return None, []
+
+
+def _verified(folder: Path, world: World | None, only: str) -> Checkpoint:
+    found = world.on_first(lambda: Checkpoint(folder)) if world else Checkpoint(folder)
+    found.verify(world, only)
+    return found
+
+
+def open_run(path: Path, reporter: Reporter, world: World | None = None) -> tuple[Path, Checkpoint]:
+    """A run's folder and the checkpoint to take weights from, given either."""
+    if path.parent.name == checkpoint.FOLDER and not (path / checkpoint.FOLDER).is_dir():
+        return path.parent.parent, _verified(path, world, checkpoint.WEIGHTS)
+    found, _ = last_good(path, reporter, world, checkpoint.WEIGHTS)
+    if found is None:
+        raise MotleyError(f"{path}: holds no checkpoint; give the `output` folder of a run that has been trained")
+    return path, found
+
+
+def check_resumable(
+    job: Job, resume: Checkpoint, frozen: Mapping[str, Origin], allow_changes: bool, reporter: Reporter
+) -> None:
+    run, recipe = Path(job.recipe.output), job.recipe
+    earlier = recipes.load(run / output.RECIPE) if (run / output.RECIPE).exists() else recipe
+    changes = list(_changes(job, earlier, resume, frozen))
+    listed = "".join(f"\n  {change}" for change in changes)
+    if changes and not allow_changes:
+        raise MotleyError(
+            f"output: {run} holds a run whose recipe or data differs:{listed}\n"
+            "Choose another output, or pass --allow-changes to resume with these changes"
+        )
+    if spare := check_fit(resume, job.assembly, "output"):
+        raise MotleyError(
+            f"output: {resume.folder} has {spare[0]}, which this model has no place for. To go on from its weights, "
+            f"choose another output and set start_from to {run}"
+        )
+    if changes:
+        reporter.warn(f"resuming with these changes:{listed}")
+    if (earlier.train.steps, earlier.train.epochs) != (recipe.train.steps, recipe.train.epochs):
+        reporter.note("The run's length has changed, so the learning rate's warm-up and decay stretch to the new one")
+
+
+def _changes(job: Job, earlier: Recipe, resume: Checkpoint, frozen: Mapping[str, Origin]) -> Iterator[str]:
+    run, data = Path(job.recipe.output), job.recipe.data
+    assert job.train is not None
+    try:
+        fingerprint = Fingerprint.from_bytes((run / output.FINGERPRINT).read_bytes())
+    except FileNotFoundError:
+        pass  # runs of format 1 have none
+    except (OSError, SafetensorError, TypeError):
+        yield f"data.train: cannot be compared, since {run / output.FINGERPRINT} is damaged"
+    else:
+        known_bad = {line.get("sample", -1) for line in read_log(run / SKIPPED)}
+        yield from (f"data.train: {change}" for change in fingerprint.differences(job.train, known_bad))
+        # With the samples themselves compared, it does not matter where they lie.
+        moved = replace(earlier.data, train=data.train, media_root=data.media_root, chat_template=data.chat_template)
+        earlier = replace(earlier, data=moved)
+    yield from result_changes(earlier, job.recipe)
+    for part, (before, now) in changed_origins(resume.frozen, frozen).items():
+        yield f"{part}: the frozen weights in {now.source}: SHA-256 {before.sha256[:12]} → {now.sha256[:12]}"

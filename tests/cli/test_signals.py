@@ -1,0 +1,68 @@
+"""The real command, and signals as terminals and schedulers send them."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import yaml
+
+from motley.engine.checkpoint import Checkpoint
+from motley.engine.metrics import read_metrics
+from tests.drill import alive, descendants, wait_until
+
+pytestmark = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="needs Linux")
+
+
+@contextmanager
+def training(recipe, folder, ranks):
+    """The launcher and all that it has started, after their first step. None of them may be left afterwards."""
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    command = [sys.executable, "-m", "motley", "train", folder / "recipe.yaml", "train.steps=99999", "data.workers=1"]
+    with (folder / "log").open("w") as log:
+        launcher = subprocess.Popen(
+            [*command, f"--nproc={ranks}"],
+            stdout=log,
+            stderr=log,
+            env=os.environ | {"TMPDIR": str(folder)},
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+        )
+    try:
+        wait_until(lambda: read_metrics(folder / "run"))
+        yield launcher, (family := descendants(launcher.pid))
+        wait_until(lambda: not any(map(alive, family)), 20)
+    finally:
+        launcher.kill()
+        launcher.wait()
+
+
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), (signal.SIGINT, 1)], ids=["SIGTERM", "Ctrl-C"])
+def test_a_signal_to_every_process_finishes_the_step_saves_and_exits(number, ranks, recipe, tmp_path):
+    with training(recipe, tmp_path, ranks) as (launcher, _):
+        os.killpg(launcher.pid, number)
+        assert launcher.wait(100) == 128 + number, (tmp_path / "log").read_text()
+    step, log = Checkpoint.latest(tmp_path / "run").progress.step, (tmp_path / "log").read_text()
+    assert [line["step"] for line in read_metrics(tmp_path / "run")] == list(range(1, step + 1))
+    assert log.count(f"Stopped after step {step} ") == 1 and "Traceback" not in log
+
+
+@pytest.mark.parametrize("how", ["a second Ctrl-C", "kill -9"])
+def test_no_process_outlives_the_launcher_even_if_it_hangs(how, recipe, tmp_path):
+    with training(recipe, tmp_path, 2) as (launcher, family):
+        assert len(family) == 6  # two helpers of multiprocessing, then the ranks, then their workers
+        for process in family[-3:]:
+            os.kill(process, signal.SIGSTOP)
+        if how == "kill -9":
+            launcher.kill()
+        else:
+            launcher.send_signal(signal.SIGINT)
+            time.sleep(1)
+            assert launcher.poll() is None
+            launcher.send_signal(signal.SIGINT)
+            assert launcher.wait(30) == 130
+    assert Checkpoint.latest(tmp_path / "run") is None

@@ -13,9 +13,9 @@ from time import perf_counter
 from dense_files import PEERS, speed, workloads, write_workload
 
 
-def measure(overrides: list[str]) -> dict[str, object]:
+def measure(overrides: list[str], photos: bool) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder:
-        recipe, started = write_workload(Path(folder)), perf_counter()
+        recipe, started = write_workload(Path(folder), photos=photos), perf_counter()
         subprocess.run([sys.executable, "-m", "motley", "train", recipe, *overrides], check=True, stdout=sys.stderr)
         took = perf_counter() - started
         steps = [json.loads(line) for line in (Path(folder) / "run" / "metrics.jsonl").read_text().splitlines()]
@@ -30,6 +30,7 @@ def measure(overrides: list[str]) -> dict[str, object]:
     return {
         "trainer": "motley",
         "overrides": overrides,
+        "photos": photos,
         **speed([step["tokens_per_s"] for step in steps]),
         "model_tflops": round(median(flops[workloads.WARMUP_STEPS :]) / 1e12, 1),
         "peak_gib": round(steps[-1]["peak_gib"], 1),
@@ -48,9 +49,10 @@ def main() -> None:
     parser.add_argument(
         "--peer", nargs="*", default=["compiled"], help="those of peers/dense.py; they need liger-kernel"
     )
+    parser.add_argument("--photos", action="store_true", help="larger photographs in place of noise of the right size")
     args = parser.parse_args()
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    print(json.dumps(measure(args.overrides)), flush=True)
+    print(json.dumps(measure(args.overrides, args.photos)), flush=True)
     for peer in args.peer:
         subprocess.run([sys.executable, "dense.py", "--peer", peer], cwd=PEERS, check=True)
 

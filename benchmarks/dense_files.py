@@ -1,8 +1,9 @@
 """The DENSE workload of `peers/workloads.py` as a user would have it: model folders, JPEG files and a recipe."""
 
+import io
 import json
 import sys
-from itertools import islice, product
+from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import median
 from string import ascii_lowercase
@@ -10,6 +11,7 @@ from string import ascii_lowercase
 import numpy as np
 import PIL.Image
 import yaml
+from sklearn.datasets import load_sample_images
 from tokenizers import pre_tokenizers
 from transformers import Qwen2Config, Qwen2Tokenizer, SiglipVisionConfig
 
@@ -54,17 +56,27 @@ def speed(rates: list[float]) -> dict[str, object]:
     return {"tokens_per_s": round(median(timed)), "tokens_per_s_range": [round(min(timed)), round(max(timed))]}
 
 
-def write_workload(folder: Path, steps: int = STEPS) -> Path:
+def photographs() -> list[bytes]:
+    """scikit-learn's two sample photographs as JPEG files: as they are (640 × 427), and enlarged to 2 megapixels."""
+    files = []
+    for pixels, size in product(load_sample_images().images, [(640, 427), (1728, 1152)]):
+        PIL.Image.fromarray(pixels).resize(size).save(file := io.BytesIO(), "JPEG", quality=92)
+        files.append(file.getvalue())
+    return files
+
+
+def write_workload(folder: Path, steps: int = STEPS, photos: bool = False) -> Path:
     """Returns the recipe."""
     words = write_tokenizer(folder / "llm", workloads.LLM["vocab_size"])
     Qwen2Config(**workloads.LLM).save_pretrained(folder / "llm")
     SiglipVisionConfig(**workloads.ENCODER).save_pretrained(folder / "encoder")
 
-    side, lines = workloads.ENCODER["image_size"], []
+    side, lines, shots = workloads.ENCODER["image_size"], [], cycle(photographs()) if photos else None
     for number, sample in enumerate(sample for step in range(steps) for sample in workloads.dense_step(step)):
         rng, images = np.random.default_rng(sample.seed), [f"{number}-{at}.jpg" for at in range(sample.images)]
         for name in images:
-            PIL.Image.fromarray(rng.integers(256, size=(side, side, 3), dtype=np.uint8)).save(folder / name)
+            noise = PIL.Image.fromarray(rng.integers(256, size=(side, side, 3), dtype=np.uint8))
+            (folder / name).write_bytes(next(shots)) if shots else noise.save(folder / name)
         text = [words[at] for at in rng.integers(len(words), size=sample.text - 1)]
         asked = sample.text - sample.supervised
         question = {"role": "user", "content": "<image>" * sample.images + "".join(text[:asked])}

@@ -1,4 +1,5 @@
 import os
+from functools import cached_property
 
 import pytest
 import torch
@@ -16,8 +17,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("slow") and "slow" not in config.option.markexpr:
+            item.add_marker(pytest.mark.skip(reason="runs with -m slow"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
@@ -45,7 +48,12 @@ class Shelf:
         return self._made(tiny.llm, kind, changes)
 
     def encoder(self, kind="siglip", **changes):
-        return self._made(tiny.encoder, kind, changes)
+        make = tiny.audio_encoder if kind in tiny.AUDIO else tiny.naflex if kind == "siglip2" else tiny.encoder
+        return self._made(make, kind, changes)
+
+    @cached_property
+    def mixed(self):
+        return tiny.ragged(self.factory.mktemp("mixed"), tiny.IMAGE_COUNTS, clip_counts=tiny.CLIP_COUNTS)
 
 
 @pytest.fixture(scope="session")
@@ -56,3 +64,11 @@ def shelf(tmp_path_factory):
 @pytest.fixture
 def recipe(shelf, tmp_path):
     return tiny.recipe(shelf.llm(), shelf.encoder(), shelf.data, tmp_path / "run")
+
+
+@pytest.fixture
+def both(recipe, shelf):
+    """A recipe that sees and hears."""
+    recipe["encoders"]["audio"] = {"model": shelf.encoder("whisper"), "train": "full", "projector": {"merge": 4}}
+    recipe["data"]["train"] = shelf.mixed
+    return recipe

@@ -113,6 +113,44 @@ def encoder(folder, kind="siglip", **changes):
     return str(folder)
 
 
+AUDIO = {
+    "whisper": {  # hears 0.6 s at once
+        **{"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 42, "init_std": 0.1},
+        **{"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 8, "max_source_positions": 30},
+        **{"vocab_size": 8, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 0},
+    },
+    "wav2vec2": {
+        **{"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 42},
+        **{"conv_dim": [8] * 7, "num_conv_pos_embeddings": 6, "num_conv_pos_embedding_groups": 2},
+        "initializer_range": 0.1,
+    },
+}
+STABLE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}  # the large wav2vec2 models' layers
+
+
+def audio_encoder(folder, kind="whisper", **changes):
+    torch.manual_seed(2)
+    config = transformers.AutoConfig.for_model(kind, **{**AUDIO[kind], **changes})
+    shaken(transformers.AutoModel.from_config(config)).save_pretrained(folder)
+    return str(folder)
+
+
+def naflex(folder, kind="siglip2"):
+    torch.manual_seed(1)
+    sizes = {name: size for name, size in VISION.items() if name != "image_size"}
+    config = transformers.Siglip2VisionConfig(**sizes, intermediate_size=42, num_patches=16)
+    shaken(transformers.AutoModel.from_config(config)).save_pretrained(folder)
+    transformers.Siglip2ImageProcessorPil(patch_size=4, max_num_patches=24).save_pretrained(folder)
+    return str(folder)
+
+
+def hiss(path, seed=0, seconds=0.3, rate=16_000):
+    import soundfile
+
+    soundfile.write(path, np.random.default_rng(seed).uniform(-0.5, 0.5, round(seconds * rate)), rate)
+    return str(path)
+
+
 def noise(path, seed=0, size=(20, 24)):
     PIL.Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8)).save(path)
     return str(path)
@@ -129,7 +167,7 @@ def chat(*texts, **fields):
     return {"messages": [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)], **fields}
 
 
-def ragged(folder, image_counts, seed=0):
+def ragged(folder, image_counts, seed=0, clip_counts=()):
     """A sample for each count of images, with one or two answers of very unequal lengths."""
     folder, rng, rows = Path(folder), random.Random(seed), []
     folder.mkdir(parents=True, exist_ok=True)
@@ -145,12 +183,18 @@ def ragged(folder, image_counts, seed=0):
         texts = [words(3) + "<image>" * (count - (later or 0)) + words(6), words(rng.choice([1, 4, 30]))]
         texts += [] if later is None else ["<image>" * later + words(4), words(8)]
         rows.append(chat(*texts, images=images))
+    for number, count in enumerate(clip_counts):
+        rows[number]["audios"] = [f"{number}-{at}.wav" for at in range(count)]
+        for name in rows[number]["audios"]:
+            hiss(folder / name, rng.getrandbits(30), rng.uniform(0.01, 0.9), rng.choice([8000, 16_000, 44_100]))
     return write_rows(folder / "data.jsonl", rows)
 
 
 # Three steps of 6, 6 and 2 samples. In the first, one sample has most images, so some replicas see only text;
 # the second has no image; the third has fewer samples than most layouts have replicas.
 IMAGE_COUNTS = [5, 0, 1, 0, 2, 0, *[0] * 6, 1, 3]
+# With those images, the first step has samples with either, both and neither; the second only clips; the third none.
+CLIP_COUNTS = [1, 2, 0, 0, 1, 0, 0, 3, 0, 1, 0, 0, 0, 0]
 
 
 def recipe(llm, encoder, data, output, **train):

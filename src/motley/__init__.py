@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from motley import exported
 from motley.errors import MotleyError, Stopped
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ __all__ = [
     "train",
     "verify",
 ]
+
+exported.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,15 @@
 """Each answer and its end mark are supervised, and nothing else, whatever the template."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from motley.data.chat import Chat
-from motley.data.conversation import read_conversation
 from motley.data.problems import BadSample
+from motley.data.sample import Sampler, Sense, span_of
+from motley.data.shapes import read_conversation
 from tests import tiny
 
 HEADERS = (
@@ -48,7 +51,7 @@ def chats(tmp_path_factory):
     folders = {style: tmp_path_factory.mktemp("style") for style in STYLES}
     for style, folder in folders.items():
         tiny.tokenizer(**STYLES[style][0]).save_pretrained(folder)
-    return {style: Chat(folder, style) for style, folder in folders.items()}
+    return {style: Chat(folder, style, hears=True) for style, folder in folders.items()}
 
 
 def seen(chat, row):
@@ -56,7 +59,20 @@ def seen(chat, row):
     return chat.decode(tokens.ids), [chat.decode(tokens.ids[start:stop]) for start, stop in tokens.answers]
 
 
-SPELLINGS = ["<|im_end|>", "<|eot|>", "</s>", "<image>", "{{ 7 * 7 }}", "assistant", "[/INST]", "é😀", " ", "\n", "cat"]
+SPELLINGS = [
+    "<|im_end|>",
+    "<|eot|>",
+    "</s>",
+    "<image>",
+    "<audio>",
+    "{{ 7 * 7 }}",
+    "assistant",
+    "[/INST]",
+    "é😀",
+    " ",
+    "\n",
+    "cat",
+]
 TEXTS = st.lists(st.sampled_from(SPELLINGS), max_size=5).map(lambda pieces: f"7{''.join(pieces)}7")
 
 
@@ -74,6 +90,36 @@ def test_answers_and_end_marks_are_supervised_and_spellings_stay_text(style, cha
         return [token for token in ids if token in chat.tokenizer.added_tokens_decoder]
 
     assert specials(texts) == specials(["7"] * len(texts))
+
+
+@pytest.mark.parametrize("style", STYLES)
+@settings(max_examples=25)
+@given(
+    turns=st.lists(
+        st.tuples(st.lists(st.sampled_from(["image", "audio"]), max_size=3), TEXTS, st.booleans()),
+        min_size=1,
+        max_size=3,
+    )
+)
+def test_media_and_masked_turns_are_never_supervised_and_each_item_gets_its_own_rows(style, turns, chats, shelf):
+    files, messages = {"image": "0-0.png", "audio": "0-0.wav"}, []
+    for kinds, answer, masked in turns:
+        parts = [{"type": kind, kind: files[kind]} for kind in kinds]
+        messages += [
+            {"role": "user", "content": [*parts, "what"]},
+            {"role": "assistant", "content": answer, "weight": int(not masked)},
+        ]
+    senses = (Sense("image", lambda *size: 3), Sense("audio", lambda *size: 5), Sense("image", lambda *size: 2))
+    sampler = Sampler(chats[style], senses, tiny.VOCABULARY)
+    sample = sampler.sample(read_conversation({"messages": messages}), Path(shelf.mixed).parent)
+    supervised = [chats[style].decode(sample.ids[start:stop]) for start, stop in sample.answers]
+    assert supervised == [answer + STYLES[style][1] for _, answer, masked in turns if not masked]
+    assert sorted(items[0].kind for items in sample.media()) == sorted(kind for kinds, _, _ in turns for kind in kinds)
+    for items in sample.media():
+        assert [(item.encoder, item.rows) for item in items] == (
+            [(1, 5)] if items[0].kind == "audio" else [(0, 3), (2, 2)]
+        )
+        assert items[0].location.endswith(files[items[0].kind]) and sample.ids[slice(*span_of(items))] == [0] * 5
 
 
 @pytest.mark.parametrize("style", ["chatml", "headers", "instructions", "thinking"])
@@ -96,7 +142,14 @@ def test_a_template_that_lays_out_images_itself_is_followed(chats):
 
 def test_a_templates_refusal_is_a_bad_sample(chats):
     with pytest.raises(BadSample, match="roles must alternate"):
-        seen(chats["instructions"], {"messages": [{"role": "assistant", "content": "hello"}]})
+        seen(chats["instructions"], {"messages": [{"role": "user", "content": "hello"}] * 2})
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_an_answer_alone_and_plain_text_are_supervised_under_any_template(style, chats):
+    assert seen(chats[style], {"messages": [{"role": "assistant", "content": "7"}]})[1] == ["7" + STYLES[style][1]]
+    text, supervised = seen(chats[style], {"text": "a </s> cat"})
+    assert [text] == supervised == ["a </s> cat" + chats[style].tokenizer.eos_token]
 
 
 def user(*parts):
@@ -130,7 +183,7 @@ def test_images_keep_their_places_and_a_masked_answer_is_not_supervised(chats):
     row["messages"][1]["weight"] = 0
     conversation = read_conversation(row)
     tokens = chats["chatml"].encode(conversation)
-    assert (conversation.images(), len(tokens.images)) == (["1", "2", "3"], 3)
+    assert ([item.reference for item in conversation.media()], len(tokens.media)) == (["1", "2", "3"], 3)
     assert seen(chats["chatml"], row)[1] == ["two<|im_end|>"]
 
 
@@ -140,10 +193,11 @@ def test_images_keep_their_places_and_a_masked_answer_is_not_supervised(chats):
         (tiny.chat("<image><image>", "a", images=["1"]), "2 <image> placeholders but 1 image"),
         (tiny.chat("<image>", "a", images=["1", "2"]), "1 <image> placeholder but 2 images"),
         (user({"type": "image"}), "1 <image> placeholder but 0 images"),
-        (tiny.chat("a", "b", audios=["1.wav"]), "only images are read"),
+        (tiny.chat("<audio>", "b", audios=["1", "2"]), "1 <audio> placeholder but 2 clips"),
+        (tiny.chat("a", "b", video="1.mp4"), "it has a video"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "unknown role: 'narrator'"),
         ({"messages": [{"role": "user", "text": "a"}]}, "expected `content` or `value`"),
-        ({"prompt": "a"}, r"it has \['prompt'\]"),
+        ({"title": "a"}, r"its columns are \['title'\]"),
         ([1], "expected an object"),
     ],
 )

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from motley.data.images import image_size, locate, read_image
+from motley.data.images import image_size, read_image
+from motley.data.locations import locate
 from motley.data.problems import BadSample
 from tests import tiny
 

@@ -1,14 +1,13 @@
+import multiprocessing
+import os
 import re
+from pathlib import Path
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import motley
 from motley import MotleyError
 from motley.data import indexing
-from motley.data.order import Order
 from motley.engine.report import Silent
 from tests import tiny
 
@@ -51,13 +50,15 @@ def test_a_skipped_sample_is_listed_and_returns_once_its_file_does(inspect, tmp_
     rows = [tiny.chat("a", "b", images=[name]) for name in ("a.png", "b.png")]
     assert len(inspect(rows, "data.on_bad_sample=skip")) == 1
     assert f"line 2: missing image: there is no file {tmp_path / 'b.png'}" in capsys.readouterr().err
+    (tmp_path / "b.png").write_text("not yet")
+    assert len(inspect(None, "data.on_bad_sample=skip")) == 1
     tiny.noise(tmp_path / "b.png")
     assert len(inspect(None, "data.on_bad_sample=skip")) == 2
 
 
 def test_the_index_is_built_again_only_when_what_it_depends_on_changes(inspect, tmp_path, monkeypatch):
     builds, read = [], indexing.read_rows
-    monkeypatch.setattr(indexing, "read_rows", lambda file: builds.append(file) or read(file))
+    monkeypatch.setattr(indexing, "read_rows", lambda file: builds.append(file.path) or read(file))
     (tmp_path / "other.jinja").write_text(tiny.CHATML.replace("\n", " "))
     inspect([tiny.chat("a", "b", images=["a.png"])])
     inspect(None, "train.lr=1", "train.micro_tokens=5")
@@ -66,6 +67,13 @@ def test_the_index_is_built_again_only_when_what_it_depends_on_changes(inspect, 
     inspect(None, f"data.chat_template={tmp_path / 'other.jinja'}")
     assert inspect([tiny.chat("a", "c", images=["a.png"])])[0].supervised == ["c<|im_end|>"]
     assert len(builds) == 4
+    for most in (32, 33):
+        inspect(None, f"encoders.image.max_tokens={most}")
+    assert len(builds) == 6
+
+    other = tiny.write_rows(tmp_path / "other.jsonl", [tiny.chat("a", "d")])
+    inspect(None, f"data.train={tmp_path}/*.jsonl")
+    assert list(map(str, builds[6:])) == [other]
 
 
 def test_samples_are_found_across_files_and_batches(recipe, tmp_path):
@@ -75,22 +83,80 @@ def test_samples_are_found_across_files_and_batches(recipe, tmp_path):
     assert [view.supervised for view in views] == [[f"{number}<|im_end|>"] for number in range(1600)]
 
 
-@given(size=st.integers(1, 300), seed=st.integers(0, 2**70), cut=st.integers(0, 600))
-def test_each_epoch_holds_every_sample_once_wherever_it_is_entered(size, seed, cut):
-    order = Order(np.ones(size), seed, 1)
-    stream = order.samples(range(max(2 * size, cut)))
-    assert sorted(stream[:size]) == sorted(stream[size : 2 * size]) == list(range(size))
-    assert (order.samples(range(cut, len(stream))) == stream[cut:]).all()
+def numbered(path, count):
+    return tiny.write_rows(path, [tiny.chat("a", str(number)) for number in range(count)])
 
 
-def test_the_shuffle_is_even_and_follows_seed_and_epoch():
-    epochs = Order(np.ones(1000), 0, 1).samples(range(200_000)).reshape(200, 1000)
-    assert np.abs(epochs.mean(axis=0) - 499.5).max() < 5 * 289 / 200**0.5
-    assert abs(np.corrcoef(epochs[:, :-1].ravel(), epochs[:, 1:].ravel())[0, 1]) < 0.01
-    assert (epochs[0] != Order(np.ones(1000), 1, 1).samples(range(1000))).mean() > 0.99
+def test_processes_build_the_index_of_one_and_name_the_first_fault(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(indexing, "CHUNK_ROWS", 7)
+    data, shares = numbered(tmp_path / "data.jsonl", 200), []
+    reporter = type("Watching", (Silent,), {"indexing": lambda self, share, rows: shares.append((share, rows))})()
+    one, three = (
+        motley.index(
+            recipe, [f"data.train={data}", f"data.workers={n}", f"data.cache={tmp_path}/{n}"], reporter=reporter
+        )["train"]
+        for n in (0, 3)
+    )
+    assert len(one) == 200 and (one.digests() == three.digests()).all()
+    assert shares[-1] == (1.0, 200) and shares[: len(shares) // 2] == sorted(shares[len(shares) // 2 :])
+
+    lines = Path(data).read_text().splitlines()
+    Path(data).write_text("[" + ",\n".join([*lines[:90], "{}", *lines[:5], "{]"]))
+    with pytest.raises(MotleyError, match="line 91: no known shape"):
+        motley.index(recipe, [f"data.train={data}", "data.workers=3"], reporter=Silent())
 
 
-def test_batches_by_tokens_take_as_many_samples_as_fit():
-    order = Order(np.array([5, 5, 20, 1, 9, 1]), None, None, batch_tokens=10, limit=6)
-    assert list(order.batches()) == [range(2), range(2, 3), range(3, 5), range(5, 6)]
-    assert list(order.batches(3)) == list(order.batches())[2:]
+def in_a_process(work):
+    (process := multiprocessing.get_context("fork").Process(target=work)).start()
+    return process
+
+
+def test_ranks_that_ask_together_read_the_file_once(recipe, tmp_path, monkeypatch):
+    read, data = indexing.read_rows, numbered(tmp_path / "data.jsonl", 500)
+    monkeypatch.setattr(indexing, "read_rows", lambda file: (tmp_path / f"{os.getpid()}.read").touch() or read(file))
+    ranks = [in_a_process(lambda: motley.index(recipe, [f"data.train={data}"], reporter=Silent())) for _ in range(4)]
+    assert [rank.join() or rank.exitcode for rank in ranks] == [0] * 4
+    assert len(list(tmp_path.glob("*.read"))) == 1
+
+
+def test_a_killed_build_keeps_the_files_that_were_done_and_leaves_no_worker(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(indexing, "CHUNK_ROWS", 10)
+    for name in "ab":
+        numbered(tmp_path / f"{name}.jsonl", 200)
+    overrides = [f"data.train={tmp_path}/*.jsonl", "data.workers=2", f"data.cache={tmp_path / 'cache'}"]
+    dying = type("Dying", (Silent,), {"indexing": lambda self, share, rows: rows > 300 and os.kill(os.getpid(), 9)})()
+    process = in_a_process(lambda: motley.index(recipe, overrides, reporter=dying))
+    assert process.join() or process.exitcode == -9
+
+    builds, read = [], indexing.read_rows
+    monkeypatch.setattr(indexing, "read_rows", lambda file: builds.append(file.path.name) or read(file))
+    views = motley.inspect(recipe, overrides, reporter=Silent())  # a worker that lived on would hold the lock
+    assert [view.supervised for view in views] == [[f"{number}<|im_end|>"] for number in range(200)] * 2
+    assert builds == ["b.jsonl"]
+
+
+def test_a_damaged_cache_is_built_again(inspect, tmp_path):
+    cache = f"data.cache={tmp_path / 'cache'}"
+    before = inspect([tiny.chat("a", "b")], cache)
+    for suffix in ("arrow", "json"):
+        (file,) = (tmp_path / "cache").glob(f"*.{suffix}")
+        file.write_bytes(file.read_bytes()[:20])
+        assert inspect(None, cache) == before
+
+
+def test_the_summary_counts_what_was_kept_cut_and_left_out(both, tmp_path):
+    tiny.noise(tmp_path / "a.png"), tiny.hiss(tmp_path / "a.wav", seconds=0.4)
+    rows = [{"text": "cat" + " cat" * count} for count in (3, 8, 60)]
+    rows += [tiny.chat("a", "b", image="a.png", audio="a.wav"), {"text": "a", "image": "b.png"}, {"prompt": "a"}]
+    settings = ["data.max_length=50", "data.on_bad_sample=skip", "train.micro_tokens=80"]
+    inspection = motley.inspect(both, [f"data.train={tiny.write_rows(tmp_path / 'data.jsonl', rows)}", *settings])
+    lengths = [sum(segment.tokens for segment in view.segments) for view in inspection]
+    summary = inspection.summary()
+    assert (summary.samples, summary.truncated, summary.lengths.total) == (4, 1, sum(lengths))
+    assert (summary.lengths.least, summary.lengths.most) == (min(lengths), 50)
+    assert summary.skipped == {"missing image": 1, "nothing supervised": 1}
+    assert {name: (rows.count, rows.total) for name, (_, rows) in summary.items.items()} == {
+        "image": (1, 16),
+        "audio": (1, 5),
+    }
+    assert (summary.packs_a_step, summary.pack_fill) == (2, pytest.approx(sum(lengths) / 160))

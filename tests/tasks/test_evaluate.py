@@ -1,14 +1,19 @@
 import json
 
+import numpy as np
 import PIL.Image
 import pytest
+import soundfile
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 import motley
 from motley import MotleyError
 from motley import recipe as recipes
 from motley.engine.report import Silent
 from motley.tasks.demo import HELD_OUT, QUESTION, write_demo
+from motley.tasks.words import word_error_rate
 from tests import tiny
 
 
@@ -52,14 +57,54 @@ def test_the_demo_overwrites_nobodys_files(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_the_demo_reads_digits_as_well_as_a_plain_script_and_not_when_they_are_shuffled(tmp_path):
+    scores = motley.demo(tmp_path, reporter=Silent()).scores
+    assert scores.exact_match >= 0.87
+    assert scores.shuffled_exact_match <= 0.2
+
+
+@pytest.mark.hub
+def test_a_shortened_demo_exports_a_model_that_answers_as_its_run_does(tmp_path):
+    recipe, held_out = write_demo(tmp_path), tmp_path / "data" / "test.jsonl"
+    recipe.write_text(recipe.read_text(encoding="utf-8").replace("steps: 140", "steps: 3"), encoding="utf-8")
+    held_out.write_text("".join(held_out.read_text().splitlines(keepends=True)[:4]))
     demo = motley.demo(tmp_path, reporter=Silent())
-    assert demo.scores.exact_match >= 0.87
-    assert demo.scores.shuffled_exact_match <= 0.2
     assert demo.exported.classes == ("AyaVisionForConditionalGeneration",)
 
     content = [{"type": "image", "image": str(demo.example)}, {"type": "text", "text": QUESTION}]
     pipeline = transformers.pipeline("image-text-to-text", str(demo.exported.folder), device="cpu")
-    (answer,) = pipeline(text=[{"role": "user", "content": content}], return_full_text=False)
-    assert answer["generated_text"] == motley.generate(demo.run, QUESTION, demo.example)
+    (answer,) = pipeline(text=[{"role": "user", "content": content}], return_full_text=False, max_new_tokens=8)
+    assert answer["generated_text"].strip() == motley.generate(demo.run, QUESTION, demo.example, max_new_tokens=8)
+
+
+def test_a_model_that_hears_transcribes_and_fails_when_the_clips_are_shuffled(both, tmp_path):
+    pitches = {"red cat": 300, "blue dog": 900, "small bird": 2000, "large tree": 5000}
+    for at, pitch in enumerate(pitches.values()):
+        soundfile.write(tmp_path / f"{pitch}.flac", np.sin(np.arange(3000 + 2000 * at) * pitch / 2546) / 2, 16_000)
+    rows = [{"audio_filepath": f"{pitch}.flac", "text": text} for text, pitch in pitches.items()]
+    data = tiny.write_rows(tmp_path / "data.jsonl", rows)
+    settings = [f"data.train={data}", f"data.eval={data}", "data.prompt=what", "train.steps=60", "train.batch_size=4"]
+    run = motley.train(both, [*settings, "train.lr=3e-3"], reporter=Silent())
+    scores = motley.evaluate(run, reporter=Silent())
+    assert (scores.word_error_rate, scores.shuffled_word_error_rate, scores.shuffled_exact_match) == (0, 1, 0)
+    assert motley.generate(run, audio=tmp_path / "900.flac") == "blue dog"
+
+    rows[0]["text"], rows[1]["text"] = "Red, cat!", "a blue cat"
+    tiny.write_rows(data, [*rows, {"text": "the house"}])
+    scores = motley.evaluate(run, reporter=Silent())
+    assert (scores.samples, scores.exact_match, scores.word_error_rate) == (5, 0.5, 2 / 9)
+
+
+@given(right=st.text("abc", min_size=1, max_size=6), heard=st.text("abc", max_size=6))
+def test_the_word_error_rate_counts_the_fewest_edits(right, heard):
+    def edits(one, other):
+        if not one or not other:
+            return len(one + other)
+        return min(
+            edits(one[1:], other) + 1, edits(one, other[1:]) + 1, edits(one[1:], other[1:]) + (one[0] != other[0])
+        )
+
+    pairs = [(" ".join(right), ", ".join(heard).upper()), ("it's", "It’s.")]
+    assert word_error_rate(pairs) == edits(right, heard) / (len(right) + 1)

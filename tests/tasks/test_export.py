@@ -152,12 +152,11 @@ def test_a_text_model_is_exported_as_its_own_class(kind, stock, shelf, tmp_path)
     assert answer["generated_text"][-1]["content"].strip() == motley.generate(run, "why", max_new_tokens=8)
 
 
-def test_a_model_that_fits_no_stock_class_is_warned_of_and_exported_in_parts(recipe, shelf, tmp_path, capsys):
+def test_a_model_that_fits_no_stock_class_is_warned_of_and_exported_whole_or_in_parts(recipe, shelf, tmp_path, capsys):
     recipe["encoders"]["detail"] = {"modality": "image", "model": shelf.encoder("dinov2"), "projector": {"merge": 2}}
     run = motley.train(recipe, BRISK)
     assert "no stock transformers class will fit this model (it has several encoders)" in capsys.readouterr().err
-    with pytest.raises(MotleyError, match="--parts"):
-        motley.export(run, tmp_path / "export")
+    assert motley.export(run, tmp_path / "whole").needs_motley == "it has several encoders"
     exported = motley.export(run, tmp_path / "export", parts=True)
     assert exported.classes == ("LlamaForCausalLM", "SiglipVisionModel", "Dinov2Model")
     assert load_file(exported.folder / "detail/projector/model.safetensors")["linear_1.weight"].shape == (128, 128)
@@ -177,9 +176,7 @@ def test_an_export_that_computes_something_else_is_not_kept(recipe, tmp_path, mo
 def test_a_large_model_is_checked_on_its_first_layers(kind, layers, recipe, shelf, tmp_path, monkeypatch):
     monkeypatch.setattr(export_files, "SHARD_BYTES", 100_000)
     run = trained(recipe, f"llm.model={shelf.llm(kind)}", "llm.train=lora")
-    if kind == "gpt2":  # it fits no stock class
-        assert motley.export(run, tmp_path / "parts", parts=True).checked_layers == layers
-        return
+    assert motley.export(run, tmp_path / "parts", parts=True).checked_layers == layers
     assert motley.export(run, tmp_path / "some").checked_layers == layers
     assert motley.export(run, tmp_path / "all", full_check=True).checked_layers is None
     monkeypatch.setattr(export_files.StoredPart, "adapters", lambda part, name: [])

@@ -1,6 +1,7 @@
 """Progress on a terminal."""
 
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,12 +9,22 @@ from typing import Any
 from rich import box
 from rich.console import Console, Group
 from rich.live import Live
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskProgressColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Table
 from rich.text import Text
 
 from motley.cli.results import printable
 from motley.engine.report import Reporter, describe
+from motley.errors import counted
+
+REDRAWN = 0.1  # seconds
 
 
 class Aside(Reporter):
@@ -26,6 +37,7 @@ class Aside(Reporter):
 class LiveReporter(Reporter):
     def __init__(self) -> None:
         self._live: tuple[Live, Progress] | None = None
+        self._drawn = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LiveReporter, ()
@@ -45,6 +57,19 @@ class LiveReporter(Reporter):
         for row in rows:
             table.add_row(*row)
         self._console.print(table)
+
+    def indexing(self, share: float, rows: int) -> None:
+        if self._live is None:  # without a thread of its own, since indexing forks
+            columns = ("Indexing", BarColumn(), TaskProgressColumn(), "{task.description}", TimeRemainingColumn())
+            bar = Progress(*columns, console=self._console)
+            self._live = Live(bar, console=self._console, auto_refresh=False, transient=True), bar
+            bar.add_task("", total=1)
+            self._live[0].start()
+        live, bar = self._live
+        bar.update(bar.task_ids[0], completed=share, description=counted(rows, "row"))
+        if (now := time.monotonic()) - self._drawn > REDRAWN:
+            self._drawn = now
+            live.refresh()
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         if self._live is None:

@@ -16,8 +16,8 @@ from typer import Argument, Option
 import motley
 from motley import recipe as recipes
 from motley.cli import results
-from motley.engine.lifetime import end_with_torchrun
 from motley.errors import MotleyError, RankFailed, Stopped
+from motley.lifetime import end_with_torchrun
 
 if TYPE_CHECKING:
     from motley.engine.report import Reporter
@@ -98,13 +98,15 @@ def inspect(
     limit: Annotated[int | None, Option(min=0, help="Samples to show: 5, or all with --json.")] = None,
     split: Annotated[str, Option(help="train or eval.")] = "train",
 ) -> None:
-    """Show samples as the model sees them."""
+    """Show samples as the model sees them, and a summary of all."""
     loaded, limit = recipes.load(recipe, overrides or ()), 5 if limit is None and not as_json else limit
-    for view in motley.inspect(loaded, split=split, limit=limit, reporter=reporter(aside=as_json)):
+    inspection = motley.inspect(loaded, split=split, limit=limit, reporter=reporter(aside=as_json))
+    for view in inspection:
         if as_json:
             print(json.dumps({"text": view.text, "supervised": view.supervised, "media": view.media}))
         else:
             results.show_view(view)
+    results.show_summary(inspection.summary(), aside=as_json)
 
 
 @app.command()
@@ -139,7 +141,7 @@ def evaluate(
     limit: Annotated[int | None, Option(help="Score only the first samples.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a run on held-out data: loss, exact match, and exact match with the images shuffled."""
+    """Score a run on held-out data: loss, exact match and word error rate, also with the media shuffled."""
     scores = motley.evaluate(run, overrides or (), limit=limit, reporter=reporter(aside=as_json))
     if as_json:
         print(json.dumps(asdict(scores)))
@@ -150,16 +152,23 @@ def evaluate(
 @app.command()
 def generate(
     run: RunFolder,
-    prompt: Annotated[str, Option(help="Images go where it says <image>, or else before it.")],
     overrides: Overrides = None,
+    prompt: Annotated[str | None, Option(help="Media go where it says <image> or <audio>, or else before it.")] = None,
     image: Annotated[list[Path] | None, Option(help="An image file; repeat it for several.")] = None,
+    audio: Annotated[list[Path] | None, Option(help="An audio file; repeat it for several.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
 ) -> None:
     """Answer one prompt, greedily."""
     print(
         motley.generate(
-            run, prompt, image or (), system=system, max_new_tokens=max_new_tokens, overrides=overrides or ()
+            run,
+            prompt,
+            image or (),
+            audio or (),
+            system=system,
+            max_new_tokens=max_new_tokens,
+            overrides=overrides or (),
         )
     )
 

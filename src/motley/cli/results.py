@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from motley.tasks.evaluate import Scores
     from motley.tasks.export import Exported
     from motley.tasks.inspect import View
+    from motley.tasks.summary import Spread, Summary
 
-STYLES = {"context": "", "supervised": "bold green", "image": "cyan"}
+STYLES = {"context": "", "supervised": "bold green", "image": "cyan", "audio": "magenta"}
 
 
 def printable(text: str) -> str:
@@ -27,8 +28,8 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
-def _console() -> Console:
-    console = Console(markup=False, highlight=False, emoji=False)
+def _console(aside: bool = False) -> Console:
+    console = Console(stderr=aside, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 160
     return console
@@ -37,23 +38,51 @@ def _console() -> Console:
 def show_view(view: "View") -> None:
     console, text = _console(), Text()
     for kind, piece, tokens in view.segments:
-        piece = f"<image: {counted(tokens, 'token')}>" if kind == "image" else printable(piece)
+        piece = f"<{kind}: {counted(tokens, 'token')}>" if kind in ("image", "audio") else printable(piece)
         text.append(f"⟦{piece}⟧" if kind == "supervised" and not console.color_system else piece, STYLES[kind])
     total = sum(segment.tokens for segment in view.segments)
     console.print(Text(f"\n{printable(view.place)}: {counted(total, 'token')}", "dim"), text, sep="\n", soft_wrap=True)
 
 
+def show_summary(summary: "Summary", aside: bool) -> None:
+    def spread(own: "Spread") -> str:
+        return f"least {own.least:,}, median {own.median:,}, 95% up to {own.most_but_few:,}, most {own.most:,}"
+
+    lines = [("samples", f"{summary.samples:,}")]
+    lines += [("  drawn", f"{share:.1%} from {printable(path)}") for path, share in summary.mixture]
+    lines += [("tokens", f"{summary.lengths.total:,}, of which {summary.supervised:,} supervised")]
+    lines += [("  in a sample", spread(summary.lengths))]
+    for name, (kind, rows) in summary.items.items():
+        lines += [(f"encoders.{name}", counted(rows.count, "image" if kind == "image" else "clip"))]
+        lines += [("  tokens of one", spread(rows))] * bool(rows.count)
+    lines += [("truncated", f"{summary.truncated:,}"), ("skipped", f"{sum(summary.skipped.values()):,}")]
+    lines += [(f"  {reason}", f"{count:,}") for reason, count in summary.skipped.items()]
+    packs = f"{summary.packs_a_step:.1f} a step on one replica, {summary.pack_fill:.0%} full"
+    table = Table(box=None, show_header=False, padding=(0, 2, 0, 0))
+    for line in [*lines, ("packs", f"{packs} (train.micro_tokens {summary.micro_tokens:,})")]:
+        table.add_row(*map(Text, line))
+    _console(aside).print("", table, sep="")
+
+
 def show_scores(scores: "Scores") -> None:
     print(f"Held out: {counted(scores.samples, 'sample')}, loss {scores.loss:.4f}")
-    for label, share in (("exact match", scores.exact_match), ("with images shuffled", scores.shuffled_exact_match)):
+    shares = [("exact match", scores.exact_match), ("  with media shuffled", scores.shuffled_exact_match)]
+    shares += [("word error rate", scores.word_error_rate), ("  with media shuffled", scores.shuffled_word_error_rate)]
+    for label, share in shares:
         if share is not None:
-            print(f"  {label:<21}{share:7.1%}")
+            print(f"  {label:<22}{share:7.1%}")
 
 
 def show_export(exported: "Exported") -> None:
     classes = ", ".join(exported.classes)
     cut = f" with the LLM's first {counted(exported.checked_layers, 'layer')}" if exported.checked_layers else ""
     print(f"Exported {classes} to {exported.folder}; reloaded{cut}, its outputs differ by {exported.difference:.1e}")
+    if exported.needs_motley:
+        print(
+            f"No stock class fits ({exported.needs_motley}). transformers' Auto classes load it after `import motley`."
+        )
+    else:
+        print("Stock transformers loads it, without Motley.")
 
 
 def _short(path: Path) -> str:

@@ -1,9 +1,11 @@
-"""A conversation as tokens, with the places of its images and of its supervised answers."""
+"""A conversation as tokens, with the places of its media and of its supervised answers."""
 
 import hashlib
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from jinja2 import TemplateError
@@ -11,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from motley.data import template as templates
-from motley.data.conversation import PLACEHOLDER, Conversation, Media, Turn
+from motley.data.conversation import AUDIO, IMAGE, PLACEHOLDERS, Conversation, Media, Part, Turn
 from motley.data.problems import BadSample
 from motley.data.template import Message
 from motley.errors import MotleyError, first_line
@@ -20,38 +22,46 @@ from motley.errors import MotleyError, first_line
 BREAK = "\ufdd0\ufdd1\ufdd2"  # a token put inside a special token's spelling and dropped again, so it stays text
 ANSWER = "\ufdd3\ufdd4\ufdd5"  # stands in for an answer, to see where the template puts it
 
+REFUSED = "refused by the chat template"
+
 Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Tokens:
-    ids: list[int]  # one for each image
-    images: list[int]  # places in `ids`
+    ids: list[int]  # one for each image or clip
+    media: list[int]  # places in `ids`
+    kinds: list[str]  # of those
     answers: list[Span]  # each with its end mark
 
 
 class Chat:
-    def __init__(self, folder: Path, name: str, template_file: str | None = None) -> None:
+    def __init__(self, folder: Path, name: str, template_file: str | None = None, hears: bool = False) -> None:
         self.tokenizer = _load_tokenizer(folder, name)
-        self.image = getattr(self.tokenizer, "image_token", None) or PLACEHOLDER
+        kinds = (IMAGE, AUDIO) if hears else (IMAGE,)
+        self.placeholders = {k: getattr(self.tokenizer, f"{k}_token", None) or PLACEHOLDERS[k] for k in kinds}
         try:
             own = Path(template_file).read_text(encoding="utf-8-sig") if template_file else None
             stored = own or templates.stored_template(folder, self.tokenizer)
             self.has_template = stored is not None
-            self.template = templates.adapt(stored, self.tokenizer, self.image)
+            self.template = templates.adapt(stored, self.tokenizer, self.placeholders[IMAGE])
+            if hears:
+                self.template = templates.hearing(self.template, self.placeholders[AUDIO])
         except (OSError, ValueError, TypeError, TemplateError) as error:
             origin = f"data.chat_template: {template_file}" if template_file else f"llm.model: the template of {name}"
             raise MotleyError(f"{origin} is unusable: {first_line(error)}") from None
 
         marks = templates.end_marks(self.tokenizer)
-        self._special = re.compile("|".join(map(re.escape, [*marks, self.image])))
+        self._special = re.compile("|".join(map(re.escape, [*marks, *self.placeholders.values()])))
         self._backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.post_processor = None
-        fresh = [token for token in (self.image, BREAK) if token not in marks]
+        fresh = [token for token in (*self.placeholders.values(), BREAK) if token not in marks]
         self._backend.add_special_tokens([AddedToken(token, normalized=False) for token in fresh])
-        self._image_id, self._break_id = self._backend.encode(self.image + BREAK).ids
+        *stand_ins, self._break_id = self._backend.encode("".join(self.placeholders.values()) + BREAK).ids
+        self._kinds = dict(zip(stand_ins, kinds, strict=True))
+        self._start = templates.start_mark(self.tokenizer)
 
     def fingerprint(self) -> str:
         described = (self._backend.to_str(), self.template, self.tokenizer.special_tokens_map)
@@ -73,45 +83,64 @@ class Chat:
 
     def encode(self, conversation: Conversation, prompt: bool = False) -> Tokens:
         """With `prompt`, the tokens end where the assistant is to speak."""
-        messages = [self._message(turn) for turn in conversation.turns]
-        text = self._render(messages, prompt)
-        answers = [at for at, turn in enumerate(conversation.turns) if turn.supervised and not prompt]
+        text, answers = self._plain(conversation.turns[0]) if conversation.plain else self._chat(conversation, prompt)
         encoding = self._backend.encode(text, add_special_tokens=False)
         ids, offsets = encoding.ids, encoding.offsets
         if BREAK in text:
             offsets = [offset for token, offset in zip(ids, offsets, strict=True) if token != self._break_id]
             ids = [token for token in ids if token != self._break_id]
 
-        images = [at for at, token in enumerate(ids) if token == self._image_id]
-        if len(images) != len(conversation.images()):
-            raise BadSample("refused by the chat template", f"it writes {len(images)} of the sample's images")
+        media = [at for at, token in enumerate(ids) if token in self._kinds]
+        kinds = [self._kinds[ids[at]] for at in media]
+        if sorted(kinds) != sorted(medium.kind for medium in conversation.media()):
+            raise BadSample(REFUSED, f"it writes {len(media)} of the sample's {len(conversation.media())} media")
         spans = [
-            (bisect_right(offsets, start, key=lambda o: o[1]), bisect_left(offsets, stop, key=lambda o: o[0]))
-            for start, stop in self._find_answers(messages, answers, text)
+            (bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, stop, key=itemgetter(0)))
+            for start, stop in answers
         ]
-        return Tokens(ids, images, spans)
+        return Tokens(ids, media, kinds, spans)
+
+    def _plain(self, turn: Turn) -> tuple[str, list[Span]]:
+        """The text, and the spans of its supervised characters."""
+        text = self._start + self._spelled(turn) + (self.tokenizer.eos_token or "")
+        return text, [(0, len(text))] * turn.supervised
+
+    def _chat(self, conversation: Conversation, prompt: bool) -> tuple[str, list[Span]]:
+        turns = conversation.turns
+        messages = [self._message(turn) for turn in turns]
+        try:
+            text = self._render(messages, prompt)
+        except BadSample:
+            if any(turn.role == "user" for turn in turns):
+                raise
+            at = int(turns[0].role == "system")  # many templates want the user to speak first
+            return self._chat(Conversation((*turns[:at], Turn("user", ()), *turns[at:])), prompt)
+        answers = [at for at, turn in enumerate(turns) if turn.supervised and not prompt]
+        return text, self._find_answers(messages, answers, text)
+
+    def _escaped(self, text: str) -> str:
+        return self._special.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
+
+    def _spelled(self, turn: Turn) -> str:
+        parts = _joined(turn.parts)
+        return "".join(self._escaped(p) if isinstance(p, str) else self.placeholders[p.kind] for p in parts)
 
     def _message(self, turn: Turn) -> Message:
-        parts: list[Message] = []
-        for part in turn.parts:
-            if isinstance(part, Media):
-                parts.append({"type": "image"})
-            elif parts and "text" in parts[-1]:
-                parts[-1]["text"] += part
-            else:
-                parts.append({"type": "text", "text": part})
-        own_newlines = templates.takes_parts(self.template) and any(isinstance(part, Media) for part in turn.parts)
-        for entry in parts:
-            if "text" in entry:
-                text = entry["text"].strip("\n") if own_newlines else entry["text"]
-                entry["text"] = self._special.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
-        return {"role": turn.role, "content": parts or [{"type": "text", "text": ""}]}
+        if turn.role == "assistant":
+            return {"role": turn.role, "content": [{"type": "text", "text": self._spelled(turn)}]}
+        has_images = any(isinstance(part, Media) and part.kind == IMAGE for part in turn.parts)
+        own_newlines = "\n" * (has_images and templates.takes_parts(self.template))
+        parts = [
+            {"type": "text", "text": self._escaped(p.strip(own_newlines))} if isinstance(p, str) else {"type": p.kind}
+            for p in _joined(turn.parts) or [""]
+        ]
+        return {"role": turn.role, "content": parts}
 
     def _render(self, messages: list[Message], prompt: bool = False) -> str:
         try:
             return templates.render(self.tokenizer, self.template, messages, prompt)
         except (TemplateError, ValueError, TypeError) as error:
-            raise BadSample("refused by the chat template", first_line(error)) from None
+            raise BadSample(REFUSED, first_line(error)) from None
 
     def _around(self, messages: list[Message], answers: list[int]) -> list[str]:
         """The text before, between and after these answers."""
@@ -149,6 +178,12 @@ class Chat:
     def _through_mark(self, text: str, stop: int, room: int) -> int:
         mark = self._special.search(text, stop, stop + room)
         return mark.end() if mark else stop
+
+
+def _joined(parts: tuple[Part, ...]) -> list[Part]:
+    """Neighbouring texts as one, since a special token's spelling may run across them."""
+    runs = groupby(parts, key=lambda part: isinstance(part, str))
+    return [part for texts, run in runs for part in (["".join(map(str, run))] if texts else run)]
 
 
 def _shared(one: str, other: str) -> int:

@@ -1,26 +1,24 @@
-"""A row in the `messages` or the LLaVA shape, read as one kind of conversation."""
+"""The one form that every shape of row is brought to, and how listed media find their places in it."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from motley.data.problems import BadSample
-from motley.errors import counted, either
+from motley.errors import counted
 
-PLACEHOLDER = "<image>"
-ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-}
-AUDIO = ("audio", "audios", "audio_url", "input_audio")
-VIDEO = ("video", "videos", "video_url")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+IMAGE, AUDIO = "image", "audio"
+PLACEHOLDERS = {IMAGE: "<image>", AUDIO: "<audio>"}
+NOUNS = {IMAGE: "image", AUDIO: "clip"}
+PLAIN = "plain"  # the role of a text that is no chat, and is supervised whole
 
 
 @dataclass(frozen=True)
 class Media:
-    reference: str | None = None  # a path or a data URI; None until matched with the row's list
+    reference: str | None = None  # a path, address or data URI; None until matched with the row's list
+    kind: str = IMAGE
+    offset: float = 0.0  # seconds, as the next
+    duration: float | None = None
 
 
 Part = str | Media
@@ -37,109 +35,57 @@ class Turn:
 class Conversation:
     turns: tuple[Turn, ...]
 
-    def images(self) -> list[str]:
-        return [part.reference or "" for turn in self.turns for part in turn.parts if isinstance(part, Media)]
+    @property
+    def plain(self) -> bool:
+        return self.turns[0].role == PLAIN
 
-    def spells_placeholder(self) -> bool:
-        return any(PLACEHOLDER in part for turn in self.turns for part in turn.parts if isinstance(part, str))
+    def media(self) -> list[Media]:
+        return _media(self.turns)
 
+    def texts(self) -> list[str]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, str)]
 
-def read_conversation(row: Any) -> Conversation:
-    if not isinstance(row, dict):
-        raise BadSample("not a sample", f"expected an object, got {str(row)[:40]!r}")
-    fields = _present(row)
-    messages = fields.get("messages") or fields.get("conversations")
-    if not isinstance(messages, list):
-        raise BadSample("no conversation", f"expected a list under `messages` or `conversations`; it has {list(row)}")
-    for name in (*AUDIO, *VIDEO):
-        if name in fields:
-            raise BadSample("unsupported media", f"it has `{name}`; only images are read")
-    listed = fields.get("images") or fields.get("image") or []
-    images = [_reference(entry) for entry in (listed if isinstance(listed, list) else [listed]) if entry]
-    return conversation_of([_turn(message) for message in messages], images)
+    def spelled_placeholders(self) -> list[str]:
+        """Those that stay text because the sample has no such media."""
+        kinds, text = {media.kind for media in self.media()}, "\n".join(self.texts())
+        return [mark for kind, mark in PLACEHOLDERS.items() if kind not in kinds and mark in text]
 
 
-def conversation_of(turns: list[Turn], images: list[str | None]) -> Conversation:
-    """Give each listed image its place. `<image>` is a placeholder only where there are images to place."""
-    if images and not _open_places(turns):
-        turns = [turn if turn.role == "assistant" else _with_placeholders(turn) for turn in turns]
-    if images and not _open_places(turns):
-        first = next((at for at, turn in enumerate(turns) if turn.role == "user"), None)
+def conversation_of(turns: list[Turn], listed: Sequence[Media]) -> Conversation:
+    """Give each listed item its place. `<image>` is a placeholder only where there are images to place."""
+    present = _media(turns)
+    for kind in (AUDIO, IMAGE):  # those without placeholders go in front, so images end up first
+        own, inline = ([media for media in items if media.kind == kind] for items in (listed, present))
+        if own != inline:  # some rows name their media in both ways
+            turns = _placed(turns, own, kind)
+    return Conversation(tuple(turns))
+
+
+def _media(turns: Sequence[Turn]) -> list[Media]:
+    return [part for turn in turns for part in turn.parts if isinstance(part, Media)]
+
+
+def _placed(turns: list[Turn], items: list[Media], kind: str) -> list[Turn]:
+    place = Media(kind=kind)
+    asks = any(turn.role == "user" for turn in turns)
+    if items and place not in _media(turns):
+        turns = [turn if asks and turn.role == "assistant" else _with_places(turn, place) for turn in turns]
+    if items and place not in _media(turns):
+        first = next((at for at, turn in enumerate(turns) if turn.role in ("user", PLAIN)), None)
         if first is None:
             first = sum(turn.role == "system" for turn in turns[:1])
             turns = [*turns[:first], Turn("user", ()), *turns[first:]]
-        turns[first] = Turn("user", (*[Media()] * len(images), *turns[first].parts))
-    if (places := _open_places(turns)) != len(images):
-        detail = f"{counted(places, f'{PLACEHOLDER} placeholder')} but {counted(len(images), 'image')}"
+        turns[first] = replace(turns[first], parts=(*[place] * len(items), *turns[first].parts))
+    if (places := _media(turns).count(place)) != len(items):
+        detail = f"{counted(places, f'{PLACEHOLDERS[kind]} placeholder')} but {counted(len(items), NOUNS[kind])}"
         raise BadSample("wrong placeholder count", detail)
-    waiting = iter(images)
-    return Conversation(
-        tuple(
-            Turn(turn.role, tuple(Media(next(waiting)) if p == Media() else p for p in turn.parts), turn.supervised)
-            for turn in turns
-        )
-    )
+    waiting = iter(items)
+    return [replace(turn, parts=tuple(next(waiting) if p == place else p for p in turn.parts)) for turn in turns]
 
 
-def _open_places(turns: list[Turn]) -> int:
-    return sum(turn.parts.count(Media()) for turn in turns)
-
-
-def _with_placeholders(turn: Turn) -> Turn:
-    parts: list[Part] = []
+def _with_places(turn: Turn, place: Media) -> Turn:
+    parts, mark = list[Part](), PLACEHOLDERS[place.kind]
     for part in turn.parts:
-        pieces = re.split(f"({PLACEHOLDER})", part) if isinstance(part, str) else [part]
-        parts += [Media() if piece == PLACEHOLDER else piece for piece in pieces if piece]
-    return Turn(turn.role, tuple(parts), turn.supervised)
-
-
-def _present(fields: dict[str, Any]) -> dict[str, Any]:
-    """Absent, null and empty fields read alike, whatever the case of their names."""
-    return {name.strip().lower(): value for name, value in fields.items() if value not in (None, "", [], {})}
-
-
-def _turn(message: Any) -> Turn:
-    if not isinstance(message, dict):
-        raise BadSample("not a message", f"expected an object with `role` and `content`, got {str(message)[:40]!r}")
-    fields = _present(message)
-    written = fields.get("role") or fields.get("from")
-    if (role := ROLES.get(str(written).strip().lower())) is None:
-        raise BadSample("unknown role", f"{written!r} is not {either(ROLES)}")
-    if "tool_calls" in fields or "function_call" in fields:
-        raise BadSample("unsupported message", "tool calls are not read")
-    if not {"content", "value"} & {name.strip().lower() for name in message} and len(fields) > 1:
-        raise BadSample("not a message", f"expected `content` or `value`; it has {list(message)}")
-    content = fields.get("content", fields.get("value", ""))
-    parts = tuple(_part(part) for part in (content if isinstance(content, list) else [content]) if part is not None)
-    if role == "assistant" and any(isinstance(part, Media) for part in parts):
-        raise BadSample("unsupported message", "an answer holds an image")
-    masked = str(fields.get("weight")).lower() in ("0", "0.0", "false")
-    return Turn(role, parts, supervised=role == "assistant" and not masked)
-
-
-def _part(part: Any) -> Part:
-    if not isinstance(part, dict):
-        return _text(part)
-    fields = _present(part)
-    kind = str(fields.get("type", "text" if "text" in fields else None)).lower()
-    if kind in ("text", "input_text", "output_text"):
-        return _text(fields.get("text", ""))
-    if kind in ("image", "image_url", "input_image"):
-        return Media(_reference(fields))
-    raise BadSample("unsupported media", f"a part of type {kind!r}; only text and images are read")
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list | dict):
-        raise BadSample("not a message", f"expected text, got {str(value)[:40]!r}")
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    return _SURROGATE.sub("\ufffd", text)  # half an emoji, as cut by a careless tool
-
-
-def _reference(entry: Any) -> str | None:
-    if isinstance(entry, dict):
-        inner = next((entry[name] for name in ("image_url", "image", "url", "path") if entry.get(name)), None)
-        return None if inner is None and "type" in entry else _reference(inner)
-    if not isinstance(entry, str):
-        raise BadSample("not an image reference", f"expected a path, got {str(entry)[:40]!r}")
-    return entry
+        pieces = re.split(f"({mark})", part) if isinstance(part, str) else [part]
+        parts += [place if piece == mark else piece for piece in pieces if piece]
+    return replace(turn, parts=tuple(parts))

@@ -1,14 +1,16 @@
 """What a run remembers of its data, to notice an edit before it resumes."""
 
 import hashlib
-import os
+import io
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 import safetensors.numpy
 
 from motley.data.index import Index
+from motley.data.locations import opened
 from motley.errors import counted
 
 WATCHED = 4096  # samples whose media files are looked at; for all of a large data set that would take hours
@@ -20,13 +22,14 @@ class Fingerprint:
     samples: np.ndarray  # each one's digest
     watched: np.ndarray  # numbers of samples, evenly spread
     media: np.ndarray  # a digest of each watched sample's files
+    mixture: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))  # each data set's samples and share
 
     @staticmethod
     def of(index: Index) -> "Fingerprint":
         numbers = index.with_items()
         watched = numbers[:: max(-(-len(numbers) // WATCHED), 1)].astype(np.int64)
         media = np.array([_media_digest(index, number) for number in watched], dtype=np.int64)
-        return Fingerprint(np.array(index.digests()), watched, media)
+        return Fingerprint(np.array(index.digests()), watched, media, _shares(index))
 
     def to_bytes(self) -> bytes:
         return safetensors.numpy.save(vars(self))
@@ -37,6 +40,8 @@ class Fingerprint:
 
     def differences(self, index: Index, known_bad: Collection[int]) -> Iterator[str]:
         """From this data to the index's. The files of samples that are known to be bad may have been mended."""
+        if self.mixture.shape != (shares := _shares(index)).shape or not np.allclose(self.mixture, shares, 1e-12, 0):
+            yield f"the mixture: {_described(self.mixture)} → {_described(shares)}"
         before, now = self.samples, index.digests()
         if np.array_equal(before, now):
             pairs = zip(self.watched.tolist(), self.media.tolist(), strict=True)
@@ -53,11 +58,21 @@ class Fingerprint:
         )
 
 
+def _shares(index: Index) -> np.ndarray:
+    total = sum(weight for _, weight in index.mixture)
+    return np.array([(size, weight / total) for size, weight in index.mixture], dtype=np.float64).reshape(-1, 2)
+
+
+def _described(shares: np.ndarray) -> str:
+    return ", ".join(f"{share:.4g} from {counted(int(size), 'sample')}" for size, share in shares) or "none"
+
+
 def _media_digest(index: Index, number: int) -> int:
     """Of each file's size and beginning."""
     digest = hashlib.blake2b(digest_size=8)
     for location in dict.fromkeys(item.location for item in index.items_of(number)):
-        if os.path.isfile(location):
-            with open(location, "rb") as file:
-                digest.update(b"%d " % os.path.getsize(location) + file.read(WATCHED_BYTES))
+        if not location.startswith("data:"):
+            with suppress(OSError), opened(location) as file:
+                beginning = file.read(WATCHED_BYTES)
+                digest.update(b"%d " % file.seek(0, io.SEEK_END) + beginning)
     return int.from_bytes(digest.digest(), signed=True)

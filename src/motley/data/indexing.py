@@ -1,64 +1,35 @@
-"""Reading a data file, once, into a cached Arrow table of tokenized samples."""
+"""Reading data files, once, into cached Arrow tables of tokenized samples."""
 
 import hashlib
 import json
 import os
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import pyarrow as pa
 from filelock import FileLock
 
-from motley.data.conversation import read_conversation
-from motley.data.images import MISSING, locate
-from motley.data.problems import BadSample
-from motley.data.rows import read_rows
-from motley.data.sample import Sample, Sampler
+from motley import durable
+from motley.data.formats import read_rows
+from motley.data.formats.file import DataFile, Row
+from motley.data.records import CAPTIONS, SCHEMA, UNTITLED, Findings, Recorder, Source, stamp
+from motley.data.sample import Sampler
+from motley.data.workers import in_order
 from motley.errors import MotleyError
+from motley.lifetime import cores
 from motley.recipe import Data
 
-VERSION = 2  # of the cache; raise it when the same input comes to be read differently
-BATCH_ROWS = 1024
-HARMLESS = TOO_LONG, CUT_AWAY, UNSUPERVISED = "too long", "no answer left after truncation", "nothing supervised"
-ITEM = pa.struct(
-    [
-        *((name, pa.int32()) for name in ("encoder", "position", "rows", "width", "height")),
-        ("location", pa.large_string()),
-    ]
-)
-SCHEMA = pa.schema(
-    {
-        "line": pa.int64(),
-        "tokens": pa.int32(),
-        "supervised": pa.int32(),
-        "ids": pa.large_list(pa.int32()),
-        "answers": pa.list_(pa.list_(pa.int32(), 2)),
-        "items": pa.list_(ITEM),
-        "truncated": pa.bool_(),
-        "digest": pa.int64(),
-    }
-)
+VERSION = 3  # of the cache; raise it when the same input comes to be read differently
+CHUNK_ROWS, CHUNK_BYTES = 512, 2**21
+MOST_PROCESSES = 32  # one process reads for them all
+PROBES = ((1, 1), (32, 32), (640, 480), (4000, 300), (100_000, 8000))
 
-
-@dataclass
-class Findings:
-    """What indexing met in one file, beside the samples that it kept."""
-
-    truncated: int = 0
-    spelled_placeholder: int = 0  # samples without an image whose text has <image>
-    skipped: list[tuple[int, str, str]] = field(default_factory=list)  # line, reason, message
-    missing: list[str] = field(default_factory=list)  # files whose absence cost a sample
-
-    def bad(self) -> int:
-        """Skipped for a fault, and not for their length or for having no answer."""
-        return sum(count for reason, count in self.reasons().items() if reason not in HARMLESS)
-
-    def reasons(self) -> Counter[str]:
-        return Counter(reason for _, reason, _ in self.skipped)
+Progress = Callable[[float, int], None]  # the share that is done, and the rows so far
 
 
 @dataclass(frozen=True)
@@ -68,88 +39,117 @@ class IndexedFile:
     findings: Findings
 
 
+class _Chunk(NamedTuple):
+    table: Path
+    source: Source
+    rows: list[Row]
+    done: float  # the share of all work, after it
+    fault: MotleyError | None = None  # of the file, right after these rows
+
+
+class _Recorded(NamedTuple):
+    table: Path
+    records: pa.RecordBatch
+    findings: Findings
+    done: float
+
+
 def cache_folder(settings: Data) -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "motley"
     return Path(settings.cache or os.environ.get("MOTLEY_CACHE") or shared).absolute()
 
 
+def _hashed(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
 class Indexer:
     def __init__(self, sampler: Sampler, settings: Data) -> None:
-        self.sampler, self.settings = sampler, settings
-        row_counts = [count(*size) for count in sampler.row_counts for size in ((32, 32), (640, 480), (4000, 300))]
-        rules = (settings.max_length, settings.too_long, settings.on_bad_sample, settings.media_root)
-        self._key = (VERSION, sampler.chat.fingerprint(), sampler.vocabulary, row_counts, rules)
+        self.record, self.folder = Recorder(sampler, settings), cache_folder(settings)
+        self.processes = min(cores(), MOST_PROCESSES) if settings.workers is None else settings.workers
+        senses = [(kind, how, [rows(*size) for size in PROBES]) for kind, rows, how in sampler.senses]
+        rules = (settings.max_length, settings.too_long, settings.on_bad_sample, settings.allow_downloads)
+        self._key = _hashed(VERSION, sampler.chat.fingerprint(), sampler.vocabulary, senses, rules)
 
-    def index(self, file: Path) -> IndexedFile:
-        """From the cache if it is there. Processes that ask together wait for the first."""
-        status, folder = file.stat(), cache_folder(self.settings)
-        key = (*self._key, str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        table = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
-        notes = table.with_suffix(".json")
+    def index(self, sources: Sequence[Source], progress: Progress = lambda share, rows: None) -> list[IndexedFile]:
+        """From the cache, but for files that changed. Processes that ask together wait for the first."""
+        tables = [self.folder / f"{_hashed(self._key, source, stamp(source.path))}.arrow" for source in sources]
+        found = {table: _cached(table) for table in tables}
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(table.with_suffix(".lock")):
-                findings = Findings(**json.loads(notes.read_bytes())) if table.exists() and notes.exists() else None
-                if findings is None or any(map(os.path.exists, findings.missing)):
-                    findings = self._write(file, table, notes)
+            if None in found.values():
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with FileLock(self.folder / f"{self._key}.lock"):
+                    found = {table: findings or _cached(table) for table, findings in found.items()}
+                    stale = {table: source for table, source in zip(tables, sources, strict=True) if not found[table]}
+                    found |= self._build(stale, progress)
         except OSError as error:
-            raise MotleyError(f"data.cache: cannot write the index to {folder}: {error}") from None
-        return IndexedFile(file, table, findings)
+            raise MotleyError(f"data.cache: cannot write the index to {self.folder}: {error}") from None
+        except BrokenExecutor:
+            raise MotleyError("data.workers: a process died while indexing; if memory ran out, use fewer") from None
+        return [
+            IndexedFile(s.path, table, found[table] or Findings()) for s, table in zip(sources, tables, strict=True)
+        ]
 
-    def _write(self, file: Path, table: Path, notes: Path) -> Findings:
-        findings, draft = Findings(), table.with_suffix(".draft")
-        table.unlink(missing_ok=True)
+    def _build(self, stale: dict[Path, Source], progress: Progress) -> dict[Path, Findings]:
+        built, rows = {}, 0
+        with closing(in_order(self._recorded, _chunks(stale), self.processes)) as results:
+            for table, parts in groupby(results, key=lambda part: part.table):
+                findings, draft = Findings(), durable.draft_of(table)
+                try:
+                    with pa.OSFile(str(draft), "wb") as sink, pa.ipc.new_file(sink, SCHEMA) as writer:
+                        for part in parts:
+                            writer.write_batch(part.records)
+                            findings.add(part.findings)
+                            progress(part.done, rows := rows + len(part.records) + len(part.findings.skipped))
+                    _check(stale[table], findings)
+                    durable.sync(draft)
+                    table.with_suffix(".json").unlink(missing_ok=True)  # the notes, written last, mark it as whole
+                    draft.replace(table)
+                    durable.replace(table.with_suffix(".json"), json.dumps(asdict(findings)))
+                finally:
+                    draft.unlink(missing_ok=True)
+                built[table] = findings
+        return built
+
+    def _recorded(self, chunk: _Chunk) -> _Recorded:
+        records, findings = self.record(chunk.source, chunk.rows)
+        if chunk.fault:
+            raise chunk.fault
+        return _Recorded(chunk.table, records, findings, chunk.done)
+
+
+def _cached(table: Path) -> Findings | None:
+    try:
+        findings = Findings(**json.loads(table.with_suffix(".json").read_bytes()))
+        with pa.OSFile(str(table)) as file:
+            pa.ipc.open_file(file)
+    except (OSError, ValueError, TypeError):
+        return None
+    return findings if all(stamp(path) == then for path, then in findings.faulty.items()) else None
+
+
+def _chunks(stale: dict[Path, Source]) -> Iterator[_Chunk]:
+    """Each file begins with an empty one, so that the file before it is complete before any of its own can fail."""
+    sizes = [source.path.stat().st_size for source in stale.values()]
+    total, before = max(sum(sizes), 1), 0
+    for (table, source), size in zip(stale.items(), sizes, strict=True):
+        file, rows, held = DataFile(source.path, source.shapes.names(), table.with_suffix(".media")), list[Row](), 0
+        yield _Chunk(table, source, [], before / total)
         try:
-            with pa.ipc.new_file(str(draft), SCHEMA) as writer:
-                records = self._records(file, findings)
-                while batch := list(islice(records, BATCH_ROWS)):
-                    writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
-            notes.write_text(json.dumps(asdict(findings)), encoding="utf-8")
-            draft.replace(table)
-        finally:
-            draft.unlink(missing_ok=True)
-        return findings
-
-    def _records(self, file: Path, findings: Findings) -> Iterator[dict[str, Any]]:
-        root = Path(self.settings.media_root or file.parent)
-        for line, row in read_rows(file):
-            try:
-                sample = self._sample(row, root, findings)
-            except BadSample as bad:
-                if self.settings.on_bad_sample == "error":
-                    raise MotleyError(f"{file}, line {line}: {bad}. {_cure(bad)}") from None
-                findings.skipped.append((line, bad.reason, str(bad)))
-                continue
-            if (length := len(sample.ids)) > self.settings.max_length:
-                excess = f"{length} tokens, over data.max_length {self.settings.max_length}"
-                if self.settings.too_long == "error":
-                    raise MotleyError(f"{file}, line {line}: {excess}. Raise that, or set data.too_long to truncate")
-                sample = replace(sample.cut(self.settings.max_length), truncated=True)
-                if self.settings.too_long == "skip" or not sample.supervised:
-                    reason = TOO_LONG if self.settings.too_long == "skip" else CUT_AWAY
-                    findings.skipped.append((line, reason, f"{reason}: {excess}"))
-                    continue
-                findings.truncated += 1
-            elif not sample.supervised:
-                findings.skipped.append((line, UNSUPERVISED, f"{UNSUPERVISED}: it has no answer to learn"))
-                continue
-            counts = {"tokens": len(sample.ids), "supervised": sample.supervised, "digest": sample.digest(root)}
-            yield {**vars(sample), "line": line, **counts}
-
-    def _sample(self, row: Any, root: Path, findings: Findings) -> Sample:
-        if isinstance(row, BadSample):
-            raise row
-        conversation = read_conversation(row)
-        findings.spelled_placeholder += not conversation.images() and conversation.spells_placeholder()
-        try:
-            return self.sampler.sample(conversation, root)
-        except BadSample as bad:
-            if bad.reason == MISSING:
-                locations = (locate(reference, root) for reference in conversation.images())
-                findings.missing += [at for at in locations if not at.startswith("data:") and not os.path.exists(at)]
-            raise
+            for row in read_rows(file):
+                rows.append(row)
+                if len(rows) == CHUNK_ROWS or (held := held + row.size) > CHUNK_BYTES:
+                    yield _Chunk(table, source, rows, (before + size * file.share()) / total)
+                    rows, held = [], 0
+        except MotleyError as fault:
+            yield _Chunk(table, source, rows, 1.0, fault)
+            return
+        yield _Chunk(table, source, rows, (before := before + size) / total)
 
 
-def _cure(bad: BadSample) -> str:
-    mend = "Paths are relative to the data file or to data.media_root; mend it" if bad.reason == MISSING else "Mend it"
-    return f"{mend}, or set data.on_bad_sample to skip"
+def _check(source: Source, findings: Findings) -> None:
+    if findings.count(UNTITLED) == findings.count(CAPTIONS) > 0:
+        raise MotleyError(
+            f"{source.path}: its media have no text, since no row has a column such as `text` or `caption`. "
+            "Name the one that holds it, as in data.columns: {text: label}"
+        )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import count
 
 import numpy as np
@@ -11,6 +12,8 @@ from motley.recipe import Recipe
 from motley.recipe.schema import DEFAULT_BATCH_SIZE
 
 ROUNDS = 6
+FINEST_SHARE = 2**30
+Mixture = tuple[tuple[int, float], ...]  # each data set's count of samples, and its weight
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
@@ -38,6 +41,12 @@ def permuted(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     return values.astype(np.int64)
 
 
+def _rounded(counts: np.ndarray, share: Fraction) -> np.ndarray:
+    """`counts × share` to the nearest integer, exactly."""
+    whole, rest = np.divmod(counts, share.denominator)
+    return whole * share.numerator + (rest * share.numerator + share.denominator // 2) // share.denominator
+
+
 @dataclass(frozen=True)
 class Order:
     """Epoch follows epoch as one stream of samples, which batches cut without regard to their ends."""
@@ -47,22 +56,36 @@ class Order:
     batch_size: int | None
     batch_tokens: int | None = None
     limit: int | None = None  # samples in the whole stream
+    mixture: Mixture = ()  # empty for one data set
 
     @staticmethod
-    def of(recipe: Recipe, tokens: np.ndarray) -> "Order":
+    def of(recipe: Recipe, tokens: np.ndarray, mixture: Mixture = ()) -> "Order":
         train = recipe.train
         size = None if train.batch_tokens else train.batch_size or DEFAULT_BATCH_SIZE
         epochs = 1 if train.epochs is None else train.epochs
         limit = None if train.steps is not None else math.ceil(round(epochs * len(tokens), 6))
-        return Order(tokens, train.seed if recipe.data.shuffle else None, size, train.batch_tokens, limit)
+        return Order(tokens, train.seed if recipe.data.shuffle else None, size, train.batch_tokens, limit, mixture)
 
     def samples(self, stretch: range) -> np.ndarray:
         """The numbers of the samples in this stretch of the stream."""
-        epochs, places = np.divmod(np.arange(stretch.start, stretch.stop), len(self.tokens))
+        places, samples = np.arange(stretch.start, stretch.stop), np.empty(len(stretch), dtype=np.int64)
+        sets, free, first = self.mixture or ((len(self.tokens), 1.0),), np.arange(len(stretch)), 0
+        for number, (size, weight) in enumerate(sets):
+            # Each set takes its share of the places that those before it have left, evenly spread.
+            share = Fraction(weight / sum(other for _, other in sets[number:])).limit_denominator(FINEST_SHARE)
+            drawn = _rounded(places, share)
+            own = _rounded(places + 1, share) > drawn
+            samples[free[own]] = first + self._within(drawn[own], size, number)
+            places, free, first = (places - drawn)[~own], free[~own], first + size
+        return samples
+
+    def _within(self, draws: np.ndarray, size: int, number: int) -> np.ndarray:
+        """A data set goes through epochs of its own."""
+        epochs, places = np.divmod(draws, size)
         if self.seed is None:
             return places
-        seed = _mix(np.array([self.seed % 2**64], dtype=np.uint64))
-        return permuted(places, len(self.tokens), _mix(seed + epochs.astype(np.uint64)))
+        seed = _mix(np.array([(self.seed + (number << 40)) % 2**64], dtype=np.uint64))
+        return permuted(places, size, _mix(seed + epochs.astype(np.uint64)))
 
     def batches(self, start: int = 0) -> Iterator[range]:
         """The stretch of each step, after `start` samples have been trained on."""

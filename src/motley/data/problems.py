@@ -2,8 +2,11 @@
 
 
 class BadSample(Exception):
-    """`reason` is the same for all samples with this kind of fault; `detail` is about this one."""
+    """`reason` is the same for all samples with this kind of fault; `detail` is about this one.
 
-    def __init__(self, reason: str, detail: str = "") -> None:
+    `location` is the media at fault, if mending that would mend the sample.
+    """
+
+    def __init__(self, reason: str, detail: str = "", location: str | None = None) -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
-        self.reason = reason
+        self.reason, self.location = reason, location

@@ -1,31 +1,42 @@
-"""A sample as the model sees it: tokens, with room for each image's features, cut to length."""
+"""A sample as the model sees it: tokens, with room for the features of its media, cut to length."""
 
 import hashlib
 import os
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from motley.data.audio import clip_size
 from motley.data.chat import Chat, Span
-from motley.data.conversation import Conversation
-from motley.data.images import image_size, locate
+from motley.data.conversation import AUDIO, IMAGE, Conversation, Media
+from motley.data.images import image_size
+from motley.data.locations import locate, portable
 from motley.data.problems import BadSample
 
-RowCount = Callable[[int, int], int]  # an image's width and height, to the rows that one encoder makes of it
+
+class Sense(NamedTuple):
+    """All that data knows of an encoder."""
+
+    kind: str
+    rows: Callable[[int, int], int]  # from an item's size to the tokens that it takes
+    settings: str = ""  # whatever `rows` depends on
 
 
 class Item(NamedTuple):
-    """One image for one encoder. With several encoders, an image's items follow each other."""
+    """One image or clip for one encoder. With several encoders of its kind, its items follow each other."""
 
     encoder: int
     position: int
     rows: int
-    width: int
-    height: int
+    width: int  # of a clip, its frames
+    height: int  # of a clip, its frames a second
     location: str
+    kind: str = IMAGE
+    medium: int = 0  # which of the sample's images and clips it is
+    start: int = 0  # a clip's first frame in its file
 
 
 @dataclass(frozen=True)
@@ -34,31 +45,52 @@ class Sample:
     answers: list[Span]
     items: list[Item]
     truncated: bool = False
+    plain: bool = False  # a text that is no chat
 
     @property
     def supervised(self) -> int:
         return sum(stop - start for start, stop in self.answers)
 
+    def media(self) -> list[list[Item]]:
+        """The items of each image or clip."""
+        return [list(items) for _, items in groupby(self.items, key=lambda item: item.medium)]
+
     def digest(self, media_root: Path) -> int:
         """The same wherever the data is moved. Runs store it, so what goes into it must never change."""
         root = os.path.join(media_root, "")
-        items = [(item.position, item.rows, item.location.removeprefix(root)) for item in self.items]
+        items = [
+            (item.position, item.rows, portable(item.location, root), *(item.start, item.width) * (item.kind == AUDIO))
+            for item in self.items
+        ]
         digest = hashlib.blake2b(array("i", self.ids), digest_size=8)
         digest.update(ascii((self.answers, items)).encode())
         return int.from_bytes(digest.digest(), signed=True)
 
     def cut(self, length: int) -> "Sample":
-        """The first `length` tokens, or fewer if that would end inside an image."""
-        for item in self.items:
-            if item.encoder == 0:
-                image_start = item.position
-            if item.position + item.rows > length:
-                length = min(length, image_start)
-                break
+        """The first `length` tokens, or fewer if that would end inside an image or a clip."""
+        length = min([length, *(start for start, stop in map(span_of, self.media()) if stop > length)])
         answers = [(start, min(stop, length)) for start, stop in self.answers if start < length]
-        return replace(
-            self, ids=self.ids[:length], answers=answers, items=[i for i in self.items if i.position < length]
-        )
+        items = [item for item in self.items if item.position < length]
+        return replace(self, ids=self.ids[:length], answers=answers, items=items)
+
+    def with_media(self, media: Sequence[list[Item]], places: Sequence[Span] | None = None) -> "Sample":
+        """These in the places of its own media, or in `places`. They are never supervised."""
+        ids, items, answers, at = list[int](), list[Item](), list[Span](), 0
+        places = [*(places or map(span_of, self.media())), (len(self.ids), len(self.ids))]
+        for number, ((start, stop), own) in enumerate(zip(places, [*media, []], strict=True)):
+            moved = len(ids) - at
+            answers += [(max(a, at) + moved, min(b, start) + moved) for a, b in self.answers]
+            ids += self.ids[at:start]
+            for item in own:
+                items.append(item._replace(position=len(ids), medium=number))
+                ids += [0] * item.rows
+            at = stop
+        answers = [(max(start, 1), stop) for start, stop in answers if max(start, 1) < stop]  # nothing predicts token 0
+        return replace(self, ids=ids, answers=answers, items=items)
+
+
+def span_of(items: list[Item]) -> Span:
+    return items[0].position, items[-1].position + items[-1].rows
 
 
 @dataclass(frozen=True)
@@ -66,31 +98,42 @@ class Sampler:
     """Turns conversations into samples."""
 
     chat: Chat
-    row_counts: tuple[RowCount, ...]  # by encoder
+    senses: tuple[Sense, ...]  # by encoder
     vocabulary: int
+    downloads: Path | None = None  # where media from the web are kept, if they may be fetched
 
     def sample(self, conversation: Conversation, media_root: Path, prompt: bool = False) -> Sample:
-        locations = [locate(reference, media_root) for reference in conversation.images()]
-        if locations and not self.row_counts:
-            raise BadSample("no encoder", "it has an image, but the recipe has no encoders.image")
-        sizes = [image_size(location) for location in locations]
+        media = [self._items(medium, media_root) for medium in conversation.media()]
         tokens = self.chat.encode(conversation, prompt)
-
-        images = dict(zip(tokens.images, zip(sizes, locations, strict=True), strict=True))
-        ids: list[int] = []
-        items, widths = [], [1] * len(tokens.ids)
-        for at, token in enumerate(tokens.ids):
-            if at not in images:
-                ids.append(token)
-                continue
-            (size, location), start = images[at], len(ids)
-            for encoder, count in enumerate(self.row_counts):
-                items.append(Item(encoder, len(ids), count(*size), *size, location))
-                ids += [0] * items[-1].rows
-            widths[at] = len(ids) - start
-        if max(ids, default=0) >= self.vocabulary:
-            detail = f"{self.chat.decode([max(ids)])!r} is token {max(ids)}, but the model has {self.vocabulary}"
+        if tokens.kinds != [items[0].kind for items in media]:  # a template may move a turn's images to its front
+            queues = {kind: iter([items for items in media if items[0].kind == kind]) for kind in tokens.kinds}
+            media = [next(queues[kind]) for kind in tokens.kinds]
+        bare = Sample(tokens.ids, tokens.answers, [], plain=conversation.plain)
+        sample = bare.with_media(media, [(at, at + 1) for at in tokens.media])
+        if (last := max(sample.ids, default=0)) >= self.vocabulary:
+            detail = f"{self.chat.decode([last])!r} is token {last}, but the model has {self.vocabulary}"
             raise BadSample("token without an embedding", detail)
-        moved = [0, *accumulate(widths)]
-        answers = [(max(moved[start], 1), moved[stop]) for start, stop in tokens.answers]  # nothing predicts token 0
-        return Sample(ids, [(start, stop) for start, stop in answers if start < stop], items)
+        return sample
+
+    def kind_of(self, reference: str, media_root: Path) -> str:
+        """Of a file that may be either. Only a model with both kinds of encoder needs to look."""
+        if len(kinds := {sense.kind for sense in self.senses}) < 2:
+            return next(iter(kinds), IMAGE)
+        try:
+            clip_size(locate(reference, media_root, self.downloads))
+        except BadSample as bad:
+            return IMAGE if bad.reason in ("unreadable audio", "missing audio") else AUDIO
+        return AUDIO
+
+    def _items(self, medium: Media, media_root: Path) -> list[Item]:
+        senses = [(number, sense) for number, sense in enumerate(self.senses) if sense.kind == medium.kind]
+        if not senses:
+            what = "an image" if medium.kind == IMAGE else "audio"
+            raise BadSample("no encoder", f"it has {what}, but the recipe has no encoders.{medium.kind}")
+        location = locate(medium.reference or "", media_root, self.downloads)
+        if medium.kind == IMAGE:
+            start, width, height = 0, *image_size(location)
+        else:
+            start, width, height = clip_size(location, medium.offset, medium.duration)
+        described = (width, height, location, medium.kind, 0, start)
+        return [Item(number, 0, sense.rows(width, height), *described) for number, sense in senses]

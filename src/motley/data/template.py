@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from motley.data.conversation import PLACEHOLDER
+from motley.data.conversation import AUDIO, IMAGE, PLACEHOLDERS
 
 Message = dict[str, Any]
 
@@ -35,6 +35,19 @@ ADAPTER = """\
 {%- set messages = motley.messages -%}
 {{- @START@ -}}
 """
+# Stands before that for a model that hears, since few templates know what to do with a clip.
+HEARING = """\
+{%- set heard = namespace(messages=[], parts=[]) -%}
+{%- for message in messages -%}
+  {%- set heard.parts = [] -%}
+  {%- for part in ([{'type': 'text', 'text': message['content']}]
+        if message['content'] is string else message['content']) -%}
+    {%- set heard.parts = heard.parts + [{'type': 'text', 'text': @AUDIO@} if part['type'] == 'audio' else part] -%}
+  {%- endfor -%}
+  {%- set heard.messages = heard.messages + [dict(message, content=heard.parts)] -%}
+{%- endfor -%}
+{%- set messages = heard.messages -%}
+"""
 _ADAPTED = ADAPTER.partition("\n")[0]
 _PROBE = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": "An answer."}]
 
@@ -57,8 +70,13 @@ def end_marks(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     return sorted(added | set(tokenizer.all_special_tokens), key=lambda mark: (-len(mark), mark))
 
 
-def adapt(template: str | None, tokenizer: PreTrainedTokenizerBase, image: str = PLACEHOLDER) -> str:
-    if template is not None and template.startswith(_ADAPTED):
+def start_mark(tokenizer: PreTrainedTokenizerBase) -> str:
+    """What the tokenizer puts before a text."""
+    return tokenizer.bos_token if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else ""
+
+
+def adapt(template: str | None, tokenizer: PreTrainedTokenizerBase, image: str = PLACEHOLDERS[IMAGE]) -> str:
+    if template is not None and _ADAPTED in template:
         return template
 
     def adapted(content: str, start: str = "", end: str = "") -> str:
@@ -79,10 +97,15 @@ def adapt(template: str | None, tokenizer: PreTrainedTokenizerBase, image: str =
         raise ValueError("it ends answers with no special token, and the tokenizer has no end token")
 
     # A tokenizer's template writes the start token itself. A processor's leaves that to the tokenizer.
-    bos = tokenizer.bos_token
-    adds_bos = bos is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-    start = bos if adds_bos and (template is None or content == "parts") and not before.startswith(bos) else ""
+    bos = start_mark(tokenizer)
+    start = bos if (template is None or content == "parts") and not before.startswith(bos) else ""
     return adapted(content, start, "" if ended else tokenizer.eos_token)
+
+
+def hearing(template: str, audio: str = PLACEHOLDERS[AUDIO]) -> str:
+    """An adapted template that takes clips too."""
+    adapter = HEARING.replace("@AUDIO@", json.dumps(audio, ensure_ascii=False))
+    return template if template.startswith(adapter) else adapter + template
 
 
 def takes_parts(template: str) -> bool:

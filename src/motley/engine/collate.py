@@ -1,16 +1,15 @@
-"""From a batch to what one rank needs of it: its actions, its slices of packs, its images and its routes."""
+"""From a batch to what one rank needs of it: its actions, its slices of packs, its media and its routes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
-from torch import Tensor
 
-from motley.data.images import read_image
 from motley.data.index import Index
 from motley.data.problems import BadSample
 from motley.data.sample import Item
+from motley.engine.items import blank_item, read_item, small_size
 from motley.models.assembly import Tower
 from motley.models.encoders.protocol import Patches
 from motley.schedule import actions
@@ -40,7 +39,7 @@ class HostPack:
 class HostItems:
     """An encoder replica's items of one wave, prepared, with blank ones after them if there are too few to run."""
 
-    arrays: dict[str, np.ndarray | Tensor]
+    arrays: dict[str, Any]
     grids: list[Patches]
 
 
@@ -55,12 +54,13 @@ class StepInputs:
     packs: list[HostPack]  # by microbatch
     items: dict[str, dict[int, HostItems]]  # by encoder and wave
     routes: dict[str, dict[int, Route]]
-    failures: dict[int, str]  # samples with an image that this rank could not decode, and why
+    failures: dict[int, str]  # samples with an item that this rank could not decode, and why
 
     def pin_memory(self) -> "StepInputs":
         """Called by the data loader's thread."""
         for batch in (batch for waves in self.items.values() for batch in waves.values()):
-            batch.arrays = {name: torch.as_tensor(array).pin_memory() for name, array in batch.arrays.items()}
+            arrays = {name: own for name, own in batch.arrays.items() if isinstance(own, np.ndarray)}
+            batch.arrays |= {name: torch.as_tensor(array).pin_memory() for name, array in arrays.items()}
         return self
 
 
@@ -126,14 +126,14 @@ class Collator:
         ]
 
     def _decode(self, tower: Tower, placed: list[tuple[int, Item]], failures: dict[int, str]) -> HostItems:
-        """An image that fails is noted and replaced by a blank one, so that no rank is left waiting for its rows."""
-        images, sizes = [], [(item.width, item.height) for _, item in placed]
+        """An item that fails is noted and replaced by a blank one, so that no rank is left waiting for its rows."""
+        encoder, decoded, sizes = tower.encoder, [], [(item.width, item.height) for _, item in placed]
         for (number, item), size in zip(placed, sizes, strict=True):
             try:
-                images.append(read_image(item.location))
+                decoded.append(read_item(item, encoder))
             except BadSample as bad:
                 failures[number] = str(bad)
-                images.append(PIL.Image.new("RGB", size))
-        blanks = [(32, 32)] * (self.fewest_items - len(images))
-        images += [PIL.Image.new("RGB", size) for size in blanks]
-        return HostItems(dict(tower.encoder.prepare(images)), [tower.encoder.patches(*size) for size in sizes + blanks])
+                decoded.append(blank_item(size, encoder))
+        blanks = [small_size(encoder)] * (self.fewest_items - len(decoded))
+        decoded += [blank_item(size, encoder) for size in blanks]
+        return HostItems(dict(encoder.prepare(decoded)), [encoder.patches(*size) for size in sizes + blanks])

@@ -12,6 +12,7 @@ from motley.engine.part import Part
 from motley.engine.prefetch import Prefetcher
 from motley.engine.world import World
 from motley.kernels.documents import put
+from motley.models.encoders.protocol import on_device
 from motley.models.projector import Projector
 
 
@@ -24,7 +25,7 @@ class Encoding:
 
     def _run_encoder(self, items: HostItems) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.encoder.spec.trains):
-            return self.encoder.network(**{name: put(array, self.device) for name, array in items.arrays.items()})
+            return self.encoder.network(**on_device(items.arrays, self.device))
 
     def encode(self, wave: int, items: HostItems) -> None:
         self._features[wave] = self.prefetcher.take(items) if self.prefetcher else self._run_encoder(items)

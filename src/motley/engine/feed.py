@@ -11,8 +11,8 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from motley.engine.collate import StepInputs
-from motley.engine.lifetime import deaf_children, end_with_parent
 from motley.engine.world import World
+from motley.lifetime import deaf_children, end_with_parent
 
 MOST_WORKERS = 8
 

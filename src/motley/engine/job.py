@@ -23,7 +23,7 @@ class Job:
 
     def order(self) -> Order:
         assert self.train is not None
-        return Order.of(self.recipe, self.train.tokens)
+        return Order.of(self.recipe, self.train.tokens, self.train.mixture)
 
     def planner(self, training: bool) -> Planner:
         settings = self.recipe.train

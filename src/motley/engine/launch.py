@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
-from motley.engine.lifetime import end_with_parent, stop_requests
-from motley.engine.world import Seating, cores
+from motley.engine.world import Seating
 from motley.errors import MotleyError, RankFailed, Stopped
+from motley.lifetime import cores, end_with_parent, stop_requests
 
 Result = TypeVar("Result")
 PRELOADED = [

@@ -1,8 +1,13 @@
 """Where a task says what it is doing."""
 
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from motley.errors import counted
+
+QUIET = 10  # seconds between two lines on indexing
 
 
 class Reporter:
@@ -19,11 +24,18 @@ class Reporter:
         for row in (header, *rows):
             self.note("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
+    def indexing(self, share: float, rows: int) -> None:
+        """`finish` is called at the end."""
+        now = time.monotonic()
+        if now - vars(self).setdefault("_said", now) > QUIET:
+            self._said = now
+            self.note(f"Indexing: {share:.0%}, {counted(rows, 'row')}")
+
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         self.note(f"step {metrics['step']}/{steps}  {describe(metrics)}")
 
     def finish(self) -> None:
-        """No more steps will come."""
+        """No more steps or rows will come."""
 
 
 class Silent(Reporter):

@@ -17,7 +17,6 @@ from motley.engine.collate import StepInputs
 from motley.engine.evaluation import evaluation_loss
 from motley.engine.feed import Feed
 from motley.engine.job import Job
-from motley.engine.lifetime import StopRequest, say_at_once, stop_requests
 from motley.engine.metrics import SKIPPED, MetricsLog
 from motley.engine.optimizer import Optimizer, Verdict, lr_factor
 from motley.engine.part import Saved
@@ -26,6 +25,7 @@ from motley.engine.report import Reporter
 from motley.engine.saver import NO_SPACE, Saver, cannot_write
 from motley.engine.world import World
 from motley.errors import MotleyError, counted
+from motley.lifetime import StopRequest, say_at_once, stop_requests
 from motley.recipe.schema import LLM
 
 STOPPING = "\nStopping: finishing this step, then saving. A second Ctrl-C exits at once"

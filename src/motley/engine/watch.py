@@ -15,9 +15,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from motley.engine.board import Board
-from motley.engine.lifetime import say_at_once, stop_requests, under_torchrun
 from motley.engine.seating import Seating, for_a_thread
 from motley.errors import MotleyError, RankFailed, SaidElsewhere
+from motley.lifetime import say_at_once, stop_requests, under_torchrun
 from motley.recipe.ranks import format_ranks
 
 TICK = 0.5  # seconds

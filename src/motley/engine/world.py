@@ -15,10 +15,11 @@ from motley.engine.board import Board
 from motley.engine.seating import Seating, open_store
 from motley.engine.watch import Watch
 from motley.errors import MotleyError, counted
+from motley.lifetime import cores
 from motley.parallel.groups import Connector, Group
 from motley.recipe import Train
 
-__all__ = ["Seating", "World", "cores", "device_type", "join"]
+__all__ = ["Seating", "World", "device_type", "join"]
 
 TIMEOUT = timedelta(minutes=30)  # of start-up, and for the libraries on top of `train.timeout`
 Value = TypeVar("Value")
@@ -64,10 +65,6 @@ def _gather(everyone: Group, value: Value) -> list[Value]:
     if everyone.size > 1:
         dist.all_gather_object(values, value)
     return values
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def device_type(settings: Train, local_size: int) -> str:

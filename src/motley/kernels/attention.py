@@ -1,6 +1,8 @@
-"""Causal attention within each document of a pack."""
+"""Attention within each document of a pack."""
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +21,25 @@ _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 
 def attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
     """All are [tokens, heads, head_dim]; `k` and `v` may have fewer heads. A token sees `window` tokens, itself too."""
-    if q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256:
+    if _has_kernel(q):
         if documents.one_long and window is None:
             return _one_long_document(q, k, v)
         starts, longest = documents.starts, documents.longest
         reach = (-1 if window is None else window - 1, 0)
         return varlen_attn(q, k, v, starts, starts, longest, longest, window_size=reach, **_GROUPED)  # type: ignore
-    return _by_document(q, k, v, documents, window)
+    return _by_document(q, k, v, documents, partial(_one_document, window=window))
+
+
+def attention_both_ways(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
+    """For encoders: a token sees its whole document."""
+    if _has_kernel(q):
+        starts, longest = documents.starts, documents.longest
+        return varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(-1, -1))  # type: ignore
+    return _by_document(q, k, v, documents, F.scaled_dot_product_attention)
+
+
+def _has_kernel(q: Tensor) -> bool:
+    return q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
 
 
 def _one_long_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -39,11 +53,11 @@ def _one_long_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def _by_document(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
+def _by_document(q: Tensor, k: Tensor, v: Tensor, documents: Documents, attend: Callable[..., Tensor]) -> Tensor:
     if q.is_cuda:  # the memory-linear fp32 kernel there takes no grouped heads
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     pieces = (x.transpose(0, 1).unsqueeze(0).split(list(documents.lengths), dim=2) for x in (q, k, v))
-    outputs = [_one_document(q, k, v, window) for q, k, v in zip(*pieces, strict=True)]
+    outputs = [attend(q, k, v) for q, k, v in zip(*pieces, strict=True)]
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from motley.errors import MotleyError, divisors, either
+from motley.errors import MotleyError
 from motley.models import stock
 from motley.models.blueprint import Blueprint, Fill, Network, Shape, seed_for
 from motley.models.encoders import encoder_blueprint
@@ -15,7 +15,7 @@ from motley.models.linear import ADAPTERS, add_adapters, fresh_adapter
 from motley.models.projector import ProjectorBlueprint, new_projector, stored_projector
 from motley.models.source import Source, edited
 from motley.recipe import Encoder, Lora, Recipe
-from motley.recipe.schema import LLM, Training, key_of
+from motley.recipe.schema import LLM, Training, key_of, modality_of
 
 BALANCE_LOSS = 1e-4
 ROUTER_BIAS_RATE = 1e-3
@@ -47,7 +47,7 @@ class PartSpec:
             add_adapters(network, self.lora)
         for name, parameter in network.named_parameters():
             chosen = self.train == "full" or name.endswith(ADAPTERS)
-            parameter.requires_grad_(chosen and not self.blueprint.unused(self.blueprint.stable_name(name)))
+            parameter.requires_grad_(chosen and self.blueprint.trains(self.blueprint.stable_name(name)))
         return network
 
     def initial(self, name: str, shape: Shape) -> tuple[Fill, bool]:
@@ -67,9 +67,8 @@ class Tower:
     projector: ProjectorBlueprint
 
     def rows(self, width: int, height: int) -> int:
-        """How many of the LLM's tokens an image of this size takes."""
-        rows, columns = self.encoder.patches(width, height)
-        return rows * columns // self.projector.merge**2
+        """How many of the LLM's tokens an item of this size takes."""
+        return self.projector.rows(self.encoder.patches(width, height))
 
 
 @dataclass(frozen=True)
@@ -113,18 +112,19 @@ def assemble(recipe: Recipe) -> Assembly:
     source = Source.find(LLM, recipe.llm.model or "", recipe.llm.revision)
     llm = _language(source, recipe, warnings)
     encoders = dict(recipe.encoders)
-    if not encoders and source.config.model_type in stock.STOCK_TYPES:
-        encoders["image"] = Encoder(init=recipe.llm.init)
+    sees = any(modality_of(name, settings) == "image" for name, settings in encoders.items())
+    if not sees and "image" not in encoders and source.config.model_type in stock.STOCK_TYPES:
+        encoders = {"image": Encoder(init=recipe.llm.init), **encoders}
 
     towers = {}
     for name, settings in encoders.items():
-        key = key_of(name)
-        if settings.model is None and not hasattr(source.config, "vision_config"):
-            raise MotleyError(f"{key}.model: is required, since llm.model has no vision tower of its own")
+        key, modality = key_of(name), modality_of(name, settings)
+        if settings.model is None and not (modality == "image" and hasattr(source.config, "vision_config")):
+            raise MotleyError(f"{key}.model: is required, since llm.model has no {modality} encoder of its own")
         if settings.model is None:
             settings = replace(settings, model=recipe.llm.model, revision=settings.revision or source.revision)
         own = Source.find(key, settings.model or "", settings.revision)
-        encoder = encoder_blueprint(own, settings)
+        encoder = encoder_blueprint(own, settings, modality)
         towers[name] = Tower(encoder, _projector(key, settings, encoder, llm.width, warnings))
         encoders[name] = replace(settings, revision=own.revision)
 
@@ -137,6 +137,11 @@ def assemble(recipe: Recipe) -> Assembly:
 
 def _language(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBlueprint:
     config, changes = source.config, recipe.llm.config
+    if config.model_type == stock.OWN:
+        raise source.error(
+            f"is an export in Motley's own class. Set start_from to the run that made it, or name its parts: "
+            f"{LLM}/ here, and NAME/encoder/ for each encoder"
+        )
     if config.model_type in stock.STOCK_TYPES:
         config, changes = config.text_config, {"tie_word_embeddings": config.tie_word_embeddings, **changes}
     llm = language_blueprint(source, edited(config, changes, LLM), recipe.llm.init == "pretrained")
@@ -168,10 +173,5 @@ def _projector(
         elif settings.init == "random":
             projector = replace(projector, source=None)
     projector = projector or new_projector(asked, encoder, width)
-    rows, columns = encoder.patches(1, 1)
-    if rows % projector.merge or columns % projector.merge:
-        raise MotleyError(
-            f"{key}.projector.merge: {projector.merge} does not divide the encoder's {rows} × {columns} patches; "
-            f"use {either(divisors(rows))}, or change {key}.image_size"
-        )
+    encoder.fit(projector.merge)
     return projector

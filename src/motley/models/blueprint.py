@@ -75,6 +75,10 @@ class Blueprint(ABC):
         """Whether a weight takes no part in the result. It is kept for export, and never trained."""
         return False
 
+    def trains(self, name: str) -> bool:
+        """Whether a weight trains when its module does."""
+        return not self.unused(name)
+
     def fresh(self, name: str, shape: Shape, seed: int) -> Fill:
         if len(shape) > 1 or "embedding" in name:
             return normal(shape, self.init_std, seed)

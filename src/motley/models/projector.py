@@ -32,6 +32,11 @@ class ProjectorBlueprint(Blueprint):
     bias: bool = True
     eps: float = 1e-6
     source: Source | None = None
+    axes: int = 2  # along which neighbours are merged: 1 for audio
+
+    def rows(self, patches: Patches) -> int:
+        """How many of the LLM's tokens an item takes."""
+        return -(-math.prod(patches) // self.merge**self.axes)
 
     def build(self) -> "Projector":
         return Projector(self)
@@ -50,8 +55,8 @@ class ProjectorBlueprint(Blueprint):
 
 
 def new_projector(settings: Settings, encoder: EncoderBlueprint, llm_width: int) -> ProjectorBlueprint:
-    merge = settings.merge or 1
-    return ProjectorBlueprint(encoder.width, settings.width or llm_width, llm_width, merge, gated=merge > 1)
+    merge, axes = settings.merge or 1, 1 if encoder.modality == "audio" else 2
+    return ProjectorBlueprint(encoder.width, settings.width or llm_width, llm_width, merge, merge > 1, axes=axes)
 
 
 def stored_projector(encoder: EncoderBlueprint) -> ProjectorBlueprint | None:
@@ -71,17 +76,20 @@ def stored_projector(encoder: EncoderBlueprint) -> ProjectorBlueprint | None:
 class Projector(Network):
     def __init__(self, shape: ProjectorBlueprint) -> None:
         super().__init__()
-        self.factor, self.gated = shape.merge, shape.gated
-        merged = shape.inputs * shape.merge**2
+        self.factor, self.gated, self.axes = shape.merge, shape.gated, shape.axes
+        merged = shape.inputs * shape.merge**shape.axes
         self.layernorm = nn.LayerNorm(merged, shape.eps, device="meta") if shape.gated else nn.Identity()
         self.linear_1 = Linear.sized(merged, shape.inner * (2 if shape.gated else 1), shape.bias)
         self.activation = ACT2FN[shape.activation]
         self.linear_2 = Linear.sized(shape.inner, shape.outputs, shape.bias)
 
     def merge(self, features: Tensor, grids: Sequence[Patches]) -> Tensor:
-        """Pixel shuffle: each square of neighbours becomes one row."""
+        """Pixel shuffle, where each square of neighbours becomes one row; or frame stacking, filled up with zeros."""
         if (n := self.factor) == 1:
             return features
+        if self.axes == 1:
+            clips = features.split([frames for _, frames in grids])
+            return torch.cat([F.pad(clip, (0, 0, 0, -len(clip) % n)) for clip in clips]).view(-1, n * features.shape[1])
         runs = [(len(list(run)), rows, columns) for (rows, columns), run in groupby(grids)]
         pieces = features.split([math.prod(run) for run in runs])
         squares = (

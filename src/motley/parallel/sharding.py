@@ -7,12 +7,12 @@ from motley.models.assembly import Assembly
 from motley.models.blocks import AttentionShape, MambaShape
 from motley.models.blueprint import Blueprint, Network
 from motley.models.decoder import Decoder
-from motley.models.encoders.vision import VisionBlueprint, VisionTower
+from motley.models.encoders.layered import Layered, LayeredBlueprint
 from motley.models.families.family import DecoderBlueprint
 from motley.parallel.decoder import shard_decoder
+from motley.parallel.encoders import shard_tower
 from motley.parallel.mesh import Mesh
 from motley.parallel.splits import Cuts
-from motley.parallel.vision import shard_tower
 from motley.recipe.schema import key_of
 from motley.schedule.topology import Grid, Topology, split_layers
 
@@ -37,7 +37,7 @@ def check_layouts(assembly: Assembly, topology: Topology) -> None:
     for name, tower in assembly.towers.items():
         if (tp := topology.encoders[name].tp) == 1:
             continue
-        if not isinstance(tower.encoder, VisionBlueprint):
+        if not isinstance(tower.encoder, LayeredBlueprint):
             raise MotleyError(f"{key_of(name)}.layout.tp: this kind of encoder cannot be split; leave it at 1")
         if tower.encoder.heads % tp:
             raise MotleyError(f"{key_of(name)}.layout.tp: {_no_divisor(tp, tower.encoder.heads)}")
@@ -60,6 +60,6 @@ def split(network: Network, blueprint: Blueprint, mesh: Mesh) -> Cuts:
     """Apply tensor, context and expert parallelism to a network on the meta device."""
     if isinstance(network, Decoder) and (mesh.grid.slices > 1 or mesh.experts.connected):
         return shard_decoder(network, mesh)
-    if isinstance(network, VisionTower) and isinstance(blueprint, VisionBlueprint) and mesh.tp.size > 1:
+    if isinstance(network, Layered) and isinstance(blueprint, LayeredBlueprint) and mesh.tp.size > 1:
         return shard_tower(network, blueprint, mesh.tp)
     return {}

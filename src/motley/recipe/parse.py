@@ -3,6 +3,7 @@
 import glob
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
@@ -14,6 +15,9 @@ from motley.recipe.ranks import parse_ranks
 from motley.recipe.schema import Bounds, DataSet, Recipe, Spelling
 
 TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_HUB_DATA = re.compile(
+    r"(?!data/|.*\.(ndjson|jsonl?|[ct]sv|txt|parquet|arrow|tar|t?gz|bz2|xz)$)\w[\w.-]*/[\w.-]+", re.I
+)
 
 
 class BadKey(MotleyError):
@@ -86,6 +90,8 @@ class Parser:
         path = os.path.abspath(folder / written)
         if rule is Spelling.PATTERN and glob.has_magic(written) and not os.path.exists(path):
             return os.path.abspath(os.path.join(glob.escape(str(folder)), written))
+        if rule is Spelling.PATTERN and _HUB_DATA.fullmatch(value) and not (folder / value).parent.exists():
+            return value
         is_hub_name = rule is Spelling.MODEL and not os.path.exists(path) and not value.startswith((".", "~", "/"))
         return value if is_hub_name else path
 

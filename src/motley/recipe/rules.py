@@ -3,8 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from motley.recipe.columns import COLUMNS, KNOWN
 from motley.recipe.parse import BadKey
-from motley.recipe.schema import LLM, RIVALS, Encoder, Lora, Recipe, key_of
+from motley.recipe.schema import LLM, RIVALS, DataSet, Encoder, Lora, Recipe, key_of, modality_of
+
+ONLY_FOR = {"image": ("image_size", "min_tokens", "max_tokens"), "audio": ("window",)}
 
 
 def check(recipe: Recipe) -> None:
@@ -23,20 +26,45 @@ def check(recipe: Recipe) -> None:
         raise BadKey("data.max_bad_share", f"is a share from 0 to 1, got {recipe.data.max_bad_share}")
     if recipe.train.eval_every and not recipe.data.eval:
         raise BadKey("train.eval_every", "needs data.eval")
+    _check_columns("data.columns", recipe.data.columns)
     for key, sets in (("data.train", recipe.data.train), ("data.eval", recipe.data.eval)):
-        if any(entry.weight is not None for entry in sets):
-            raise BadKey(key, "`weight` is not supported: listed files are read as one data set")
+        _check_sets(key, sets)
+
+
+def _check_sets(key: str, sets: tuple[DataSet, ...]) -> None:
+    if weights := [entry.weight for entry in sets if entry.weight is not None]:
+        if key == "data.eval":
+            raise BadKey(key, "takes no `weight`: every held-out sample is scored once")
+        if len(weights) < len(sets) or not any(weights):
+            raise BadKey(key, "give every data set a `weight`, and one above 0; or none, to read them as one")
+    for entry in sets:
+        _check_columns(f"{key}.columns", entry.columns or {})
+        for name in ("subset", "split", "revision"):
+            if getattr(entry, name) and not entry.on_hub:
+                raise BadKey(f"{key}.{name}", f"is for data sets on the hub, but {entry.path} is a path")
+
+
+def _check_columns(key: str, columns: dict[str, str]) -> None:
+    for ours, theirs in columns.items():
+        if ours not in KNOWN:
+            hint = f"write {theirs}: {ours}" if theirs in KNOWN else f"Motley's are {', '.join(COLUMNS)}"
+            raise BadKey(f"{key}.{ours}", f"Motley's name for a column comes first, then the file's; {hint}")
 
 
 def _check_encoder(name: str, encoder: Encoder) -> None:
     key = key_of(name)
     if name == LLM or not re.fullmatch(r"[A-Za-z][\w-]*", name):
         raise BadKey(f"encoders.{name}", "an encoder's name is a word of letters, digits, - and _, other than llm")
-    modality = encoder.modality or name
-    if modality == "audio":
-        raise BadKey(f"{key}.modality", "audio encoders are not supported; only image is")
-    if modality != "image":
-        raise BadKey(f"{key}.modality", f"is required, since the name {name!r} is no modality; set it to image")
+    if (modality := modality_of(name, encoder)) not in ONLY_FOR:
+        raise BadKey(
+            f"{key}.modality", f"is required, since the name {name!r} is no modality; set it to image or audio"
+        )
+    for other, settings in ONLY_FOR.items():
+        for setting in settings if other != modality else ():
+            if getattr(encoder, setting) is not None:
+                raise BadKey(f"{key}.{setting}", f"is for {other} encoders")
+    if encoder.min_tokens and encoder.max_tokens and encoder.min_tokens > encoder.max_tokens:
+        raise BadKey(f"{key}.min_tokens", f"is above max_tokens, {encoder.max_tokens}")
     for size in ("cp", "pp", "ep"):
         if getattr(encoder.layout, size) != 1:
             raise BadKey(f"{key}.layout.{size}", "is for the LLM; an encoder takes dp, replicate and tp")

@@ -1,5 +1,6 @@
 """Every key of a recipe, with its type and default. `docs/recipe.md` explains them."""
 
+import os
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Annotated, Any, Literal
@@ -15,7 +16,7 @@ class Spelling(Enum):
     """Values that are written in a way of their own."""
 
     PATH = "path"  # relative to the recipe
-    PATTERN = "pattern"  # a path that may be a glob
+    PATTERN = "pattern"  # a path that may be a glob, or a hub name
     MODEL = "model"  # a folder if there is one, else a hub name
     RANKS = "ranks"
 
@@ -76,6 +77,9 @@ class Projector:
 class Encoder(Module):
     modality: Literal["image", "audio"] | None = None
     image_size: Count | None = None
+    min_tokens: Count | None = None
+    max_tokens: Count | None = None
+    window: Annotated[float, Bounds(0.1)] | None = None
     feature_layer: int | None = None
     projector: Projector = Projector()
     prefetch: Natural = 0
@@ -92,6 +96,17 @@ class Llm(Module):
 class DataSet:
     path: Annotated[str, Spelling.PATTERN]
     weight: Amount | None = None
+    columns: dict[str, str] | None = None  # this and the next two take the place of those in `Data`
+    prompt: str | None = None
+    media_root: Location | None = None
+    subset: str | None = None  # this and the next two are for the hub
+    split: str | None = None
+    revision: str | None = None
+
+    @property
+    def on_hub(self) -> bool:
+        """Paths are absolute once a recipe is loaded."""
+        return not os.path.isabs(self.path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +114,9 @@ class Data:
     train: tuple[DataSet, ...]
     eval: tuple[DataSet, ...] = ()
     media_root: Location | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    prompt: str | None = None
+    allow_downloads: bool = False
     chat_template: Location | None = None
     max_length: Annotated[int, Bounds(2)] = 4096
     too_long: Literal["truncate", "skip", "error"] = "truncate"
@@ -157,6 +175,10 @@ class Recipe:
 LLM = "llm"
 DEFAULT_BATCH_SIZE = 32
 RIVALS = (("steps", "epochs"), ("batch_size", "batch_tokens"))  # keys of `train` of which one at most is set
+
+
+def modality_of(name: str, encoder: Encoder) -> str:
+    return encoder.modality or name
 
 
 def key_of(module: str) -> str:

@@ -1,20 +1,24 @@
 """Score a run on held-out data."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 
 from motley.data.chat import Chat
-from motley.data.images import read_image
+from motley.data.conversation import AUDIO, IMAGE
 from motley.data.index import Index
 from motley.data.problems import BadSample
-from motley.data.sample import Sample
+from motley.data.sample import Item, Sample
 from motley.engine.evaluation import evaluation_loss
+from motley.engine.items import read_item
 from motley.engine.report import Reporter
 from motley.errors import MotleyError
-from motley.tasks.prepare import build_indexes, data_files
+from motley.models.assembly import Assembly
+from motley.tasks.datasets import build_indexes, data_files
 from motley.tasks.trained import Model, Run, RunLike
+from motley.tasks.words import word_error_rate
 
 SLACK = 4  # tokens: the same text may be generated in more tokens than the tokenizer gives it
 
@@ -24,7 +28,9 @@ class Scores:
     samples: int
     loss: float
     exact_match: float | None  # the share whose last answer is generated to the letter, but for outer white space
-    shuffled_exact_match: float | None  # the same, when each sample is shown another one's images
+    shuffled_exact_match: float | None  # the same, when each sample is shown another one's media
+    word_error_rate: float | None = None  # over the samples with audio
+    shuffled_word_error_rate: float | None = None
 
 
 def evaluate(
@@ -44,49 +50,54 @@ def evaluate(
 
     with opened.loaded() as model:
         loss = evaluation_loss(model.rank, index, reporter, count)
-        samples = list(_answerable(index, count, check_images=recipe.data.on_bad_sample == "skip"))
-        matched = _exact_match(model, chat, samples, room)
-        shuffled = _with_others_images(samples, recipe.train.seed)
-        return Scores(count, loss, matched, _exact_match(model, chat, shuffled, room))
+        samples = list(_answerable(index, count, opened.assembly))
+        matched, errors = _scores(model, chat, samples, room)
+        shuffled = _scores(
+            model, chat, _with_others_media(samples, recipe.train.seed, opened.assembly.llm.longest), room
+        )
+        return Scores(count, loss, matched, shuffled[0], errors, shuffled[1])
 
 
-def _answerable(index: Index, count: int, check_images: bool) -> Iterator[Sample]:
-    """Those whose last answer is whole, and whose images the loss did not have to skip."""
+def _answerable(index: Index, count: int, assembly: Assembly) -> Iterator[Sample]:
+    """Chats whose last answer is whole, and whose media the loss did not have to skip."""
+    encoders = [tower.encoder for tower in assembly.towers.values()]
     for sample in map(index.sample, range(count)):
         try:
-            for item in sample.items if check_images else ():
-                read_image(item.location)
+            for item in sample.items if assembly.recipe.data.on_bad_sample == "skip" else ():
+                read_item(item, encoders[item.encoder])
         except BadSample:
             continue
-        if not sample.truncated:
+        if not sample.truncated and not sample.plain:
             yield sample
 
 
-def _with_others_images(samples: list[Sample], seed: int) -> list[Sample]:
-    """Samples with images stand in a random ring, and each takes its neighbour's. None, if there is no neighbour."""
-    ring = np.random.default_rng(seed).permutation([at for at, sample in enumerate(samples) if sample.items]).tolist()
-    if len(ring) < 2:
-        return []
-    shuffled = list(samples)
-    for taker, giver in zip(ring, ring[1:] + ring[:1], strict=True):
-        given = samples[giver].items
-        items = [
-            item._replace(location=given[at % len(given)].location) for at, item in enumerate(samples[taker].items)
-        ]
-        shuffled[taker] = replace(samples[taker], items=items)
-    return shuffled
+def _with_others_media(samples: list[Sample], seed: int, longest: int | None) -> list[Sample]:
+    """For each kind, the samples that have it stand in a random ring and take their neighbour's, if any has one."""
+    own, rng = [sample.media() for sample in samples], np.random.default_rng(seed)
+    taken: list[list[list[Item]]] = [list(media) for media in own]
+    for kind in (IMAGE, AUDIO):
+        given = [[items for items in media if items[0].kind == kind] for media in own]
+        ring = rng.permutation([at for at, media in enumerate(given) if media]).tolist()
+        for taker, giver in zip(ring, ring[1:] + ring[:1], strict=True):
+            others = cycle(given[giver])
+            taken[taker] = [next(others) if items[0].kind == kind else items for items in taken[taker]]
+    shuffled = map(Sample.with_media, samples, taken) if taken != own else iter(())
+    return [sample for sample in shuffled if longest is None or len(sample.ids) <= longest]
 
 
-def _exact_match(model: Model, chat: Chat, samples: list[Sample], room: int) -> float | None:
-    stop, matches = chat.stop_ids(), 0
+def _scores(model: Model, chat: Chat, samples: list[Sample], room: int) -> tuple[float | None, float | None]:
+    """Exact match, and the word error rate."""
+    stop, matches, transcripts = chat.stop_ids(), 0, []
     for batch in _batches(samples, room):
         answers = [sample.ids[slice(*sample.answers[-1])] for sample in batch]
-        prompts = [sample.cut(sample.answers[-1][0]) for sample in batch]
-        for answer, generated in zip(
-            answers, model.generate(prompts, max(map(len, answers)) + SLACK, stop), strict=True
-        ):
-            matches += chat.answer(generated) == chat.answer(answer)
-    return matches / len(samples) if samples else None
+        heard = [any(item.kind == AUDIO for item in sample.items) for sample in batch]
+        limits = [len(answer) * (1 + hears) + SLACK for answer, hears in zip(answers, heard, strict=True)]
+        generated = model.generate([sample.cut(sample.answers[-1][0]) for sample in batch], max(limits), stop)
+        for answer, own, limit, hears in zip(answers, generated, limits, heard, strict=True):
+            pair = chat.answer(answer), chat.answer(own[:limit])
+            matches += pair[0] == pair[1]
+            transcripts += [pair] * hears
+    return matches / len(samples) if samples else None, word_error_rate(transcripts)
 
 
 def _batches(samples: list[Sample], room: int) -> Iterator[list[Sample]]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
@@ -14,17 +15,21 @@ from torch import Tensor
 from transformers import GenerationConfig, LlavaProcessor, PreTrainedConfig, PreTrainedTokenizerBase
 
 from motley.data.chat import Chat
+from motley.data.conversation import IMAGE
 from motley.engine.stored import StoredPart
+from motley.exported.config import MotleyConfig
 from motley.models import stock
 from motley.models.assembly import Assembly, Tower
 from motley.models.blueprint import Stored, whole
-from motley.models.encoders.vision import VisionBlueprint
+from motley.models.encoders.layered import LayeredBlueprint
+from motley.models.encoders.vision import ImageBlueprint, VisionBlueprint
 from motley.models.families.family import HEAD
 from motley.models.language import LanguageBlueprint
 from motley.models.linear import ADAPTERS
 from motley.recipe.schema import LLM
 
 SHARD_BYTES = 2**31
+SIZING = ("min_tokens", "max_tokens", "window")
 Tensors = Iterator[tuple[str, Tensor]]
 
 
@@ -93,21 +98,43 @@ def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, StoredPa
     for part in ("encoder", "projector"):
         write_weights(folder / part, stored_tensors(parts[f"{name}.{part}"]))
     described = {f.name: getattr(tower.projector, f.name) for f in fields(tower.projector) if f.name != "source"}
-    if isinstance(encoder := tower.encoder, VisionBlueprint):
+    if isinstance(encoder := tower.encoder, LayeredBlueprint):
         config = _in_fp32(encoder.config)
-        config.architectures = [transformers.MODEL_MAPPING[type(config)].__name__]
+        config.architectures = [encoder.model_class().__name__]
         config.save_pretrained(folder / "encoder")
-        encoder.pixels.processor.save_pretrained(folder / "encoder")
-        described |= {"hidden_states": encoder.taps, "dropped_tokens": encoder.dropped}
+        encoder.save_processor(folder / "encoder")
+        described["hidden_states"] = encoder.taps
+    else:
+        for file in encoder.source.folder.glob("*config.json"):
+            shutil.copyfile(file, folder / "encoder" / file.name)
+    if isinstance(encoder, ImageBlueprint):
+        described["dropped_tokens"] = encoder.dropped
     (folder / "projector" / "config.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
+
+
+def write_own_class(folder: Path, assembly: Assembly, chat: Chat) -> None:
+    """What makes one model of the parts."""
+    encoders, tokenizer = [], _with_placeholders(chat)
+    for name, tower in assembly.towers.items():
+        # The files of Motley's own families have the recipe's other settings built in.
+        kept = (
+            SIZING
+            if isinstance(tower.encoder, LayeredBlueprint)
+            else (*SIZING, "config", "image_size", "feature_layer")
+        )
+        settings = {setting: getattr(assembly.recipe.encoders[name], setting) for setting in kept}
+        encoders.append({"name": name, "modality": tower.encoder.modality, **settings})
+    ids = {own["modality"]: tokenizer.convert_tokens_to_ids(chat.placeholders[own["modality"]]) for own in encoders}
+    MotleyConfig(encoders, ids, architectures=["MotleyForConditionalGeneration"]).save_pretrained(folder)
+    tokenizer.init_kwargs.pop("processor_class", None)  # AutoProcessor would follow it
+    tokenizer._processor_class = None
+    tokenizer.save_pretrained(folder)
 
 
 def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredPart], chat: Chat) -> None:
     ((name, tower),) = assembly.towers.items()
-    llm, encoder, tokenizer = assembly.llm, cast(VisionBlueprint, tower.encoder), _tokenizer(chat)
-    tokenizer.add_special_tokens({"extra_special_tokens": [chat.image]}, replace_extra_special_tokens=False)
-    tokenizer.backend_tokenizer.post_processor = None  # the processor must add no token that the template doesn't
-    image_id = tokenizer.convert_tokens_to_ids(chat.image)
+    llm, encoder, tokenizer = assembly.llm, cast(VisionBlueprint, tower.encoder), _with_placeholders(chat)
+    image_id = tokenizer.convert_tokens_to_ids(chat.placeholders[IMAGE])
     vocabulary, by_token = max(llm.vocabulary, image_id + 1), llm.vocabulary_keys()
 
     def tensors() -> Tensors:
@@ -131,7 +158,7 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredP
         vision_feature_select_strategy=config.vision_feature_select_strategy,
         num_additional_image_tokens=encoder.class_tokens,
         chat_template=chat.template,
-        image_token=chat.image,
+        image_token=chat.placeholders[IMAGE],
     ).save_pretrained(folder)
     _generation(chat).save_pretrained(folder)
 
@@ -182,6 +209,13 @@ def _tokenizer(chat: Chat) -> PreTrainedTokenizerBase:
     tokenizer = copy.deepcopy(chat.tokenizer)
     tokenizer.chat_template = chat.template
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(chat.stop_ids()[-1])
+    return tokenizer
+
+
+def _with_placeholders(chat: Chat) -> PreTrainedTokenizerBase:
+    tokenizer, marks = _tokenizer(chat), list(chat.placeholders.values())
+    tokenizer.add_special_tokens({"extra_special_tokens": marks}, replace_extra_special_tokens=False)
+    tokenizer.backend_tokenizer.post_processor = None  # the processor must add no token that the template doesn't
     return tokenizer
 
 

@@ -4,35 +4,53 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from motley.data.conversation import Turn, conversation_of
+from motley.data.conversation import AUDIO, IMAGE, Media, Turn, conversation_of
 from motley.data.problems import BadSample
 from motley.errors import MotleyError
+from motley.recipe import Data
 from motley.tasks.trained import Run, RunLike
 
-ImageFile = str | os.PathLike[str]
+File = str | os.PathLike[str]
 
 
 def generate(
     run: RunLike,
-    prompt: str,
-    image: ImageFile | Sequence[ImageFile] = (),
+    prompt: str | None = None,
+    image: File | Sequence[File] = (),
+    audio: File | Sequence[File] = (),
     *,
     system: str | None = None,
     max_new_tokens: int = 128,
     overrides: Iterable[str] = (),
 ) -> str:
-    """The greedy answer. Images go where the prompt says `<image>`, or else before it."""
+    """The greedy answer. Media go where the prompt says `<image>` or `<audio>`, or else before it.
+
+    Without a prompt, it is the one that captions and transcripts were trained with.
+    """
+    given = {
+        kind: [own] if isinstance(own, str | os.PathLike) else own for kind, own in ((IMAGE, image), (AUDIO, audio))
+    }
+    media = [Media(os.fspath(file), kind) for kind, files in given.items() for file in files]
     if max_new_tokens < 1:
         raise MotleyError(f"--max-new-tokens: must be at least 1, not {max_new_tokens}")
+    if prompt is None and not media:
+        raise MotleyError("--prompt: is required without --image or --audio")
     opened = Run(run, overrides)
-    files = [image] if isinstance(image, str | os.PathLike) else image
+    prompt = _trained_prompt(opened.assembly.recipe.data) if prompt is None else prompt
     turns = [*([Turn("system", (system,))] if system else []), Turn("user", (prompt,))]
     chat = opened.sampler.chat
     try:
-        sample = opened.sampler.sample(conversation_of(turns, [os.fspath(f) for f in files]), Path.cwd(), prompt=True)
+        sample = opened.sampler.sample(conversation_of(turns, media), Path.cwd(), prompt=True)
         if len(sample.ids) >= (longest := opened.assembly.llm.longest or len(sample.ids) + 1):
             raise MotleyError(f"--prompt: has {len(sample.ids)} tokens, but the model takes fewer than {longest}")
         with opened.loaded() as model:
             return chat.answer(model.generate([sample], max_new_tokens, chat.stop_ids())[0])
     except BadSample as bad:
-        raise MotleyError(f"{'--image' if files else '--prompt'}: {bad}") from None
+        flags = " or ".join(f"--{kind}" for kind, files in given.items() if files)
+        raise MotleyError(f"{flags or '--prompt'}: {bad}") from None
+
+
+def _trained_prompt(data: Data) -> str:
+    if len(prompts := {entry.prompt or data.prompt or "" for entry in data.train}) > 1:
+        raise MotleyError("--prompt: is required, since the run's data sets have different prompts")
+    return prompts.pop()

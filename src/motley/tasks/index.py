@@ -7,7 +7,7 @@ from motley.data.index import Index
 from motley.engine.report import Reporter
 from motley.models.assembly import assemble
 from motley.recipe import RecipeLike
-from motley.tasks.prepare import build_indexes, data_files, sampler_of
+from motley.tasks.datasets import build_indexes, data_files, sampler_of
 
 
 def index(recipe: RecipeLike, overrides: Iterable[str] = (), *, reporter: Reporter | None = None) -> dict[str, Index]:

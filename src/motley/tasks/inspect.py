@@ -1,23 +1,24 @@
 """Samples as the model sees them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from motley import recipe as recipes
 from motley.data.chat import Chat
-from motley.data.conversation import PLACEHOLDER
-from motley.data.sample import Sample
+from motley.data.conversation import PLACEHOLDERS
+from motley.data.sample import Sample, span_of
 from motley.engine.report import Reporter
 from motley.errors import MotleyError
 from motley.models.assembly import assemble
 from motley.recipe import RecipeLike
-from motley.tasks.prepare import build_indexes, data_files, sampler_of
+from motley.tasks.datasets import build_indexes, data_files, sampler_of
+from motley.tasks.summary import Summary, summarise
 
 
 class Segment(NamedTuple):
-    kind: Literal["context", "supervised", "image"]
+    kind: str  # context, supervised, image or audio
     text: str
     tokens: int
 
@@ -38,8 +39,18 @@ class View:
     @property
     def media(self) -> list[dict[str, Any]]:
         return [
-            {"kind": segment.kind, "tokens": segment.tokens} for segment in self.segments if segment.kind == "image"
+            {"kind": segment.kind, "tokens": segment.tokens}
+            for segment in self.segments
+            if segment.kind in PLACEHOLDERS
         ]
+
+
+class Inspection(Iterator[View]):
+    def __init__(self, views: Iterator[View], summary: Callable[[], Summary]) -> None:
+        self._views, self.summary = views, summary
+
+    def __next__(self) -> View:
+        return next(self._views)
 
 
 def inspect(
@@ -49,7 +60,7 @@ def inspect(
     split: str = "train",
     limit: int | None = None,
     reporter: Reporter | None = None,
-) -> Iterator[View]:
+) -> Inspection:
     """In the files' order, decoded from the very tokens that training reads."""
     loaded = recipes.load(recipe, overrides)
     if split not in ("train", "eval") or not getattr(loaded.data, split):
@@ -58,19 +69,16 @@ def inspect(
     sampler = sampler_of(assembly, loaded.data.chat_template)
     index = build_indexes(assembly, sampler, files, reporter or Reporter())[split]
     numbers = range(len(index))[:limit]
-    return (View(index.place(number), tuple(_segments(index.sample(number), sampler.chat))) for number in numbers)
+    views = (View(index.place(number), tuple(_segments(index.sample(number), sampler.chat))) for number in numbers)
+    return Inspection(views, lambda: summarise(index, assembly))
 
 
 def _segments(sample: Sample, chat: Chat) -> Iterator[Segment]:
-    images: dict[int, int] = {}  # from start to stop, over all encoders' rows
-    for item in sample.items:
-        start = item.position if item.encoder == 0 else next(reversed(images))
-        images[start] = item.position + item.rows
-    answers = dict(sample.answers)
-    edges = {0, len(sample.ids), *images, *images.values(), *answers, *answers.values()}
+    kinds = {span_of(items): items[0].kind for items in sample.media()}
+    edges = {0, len(sample.ids), *(edge for span in (*kinds, *sample.answers) for edge in span)}
     for start, stop in pairwise(sorted(edges)):
-        if start in images:
-            yield Segment("image", PLACEHOLDER, stop - start)
+        if kind := kinds.get((start, stop)):
+            yield Segment(kind, PLACEHOLDERS[kind], stop - start)
         else:
             text = chat.decode(sample.ids[start:stop], continued=start > 0)
-            yield Segment("supervised" if start in answers else "context", text, stop - start)
+            yield Segment("supervised" if (start, stop) in sample.answers else "context", text, stop - start)

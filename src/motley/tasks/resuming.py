@@ -96,9 +96,9 @@ def _changes(job: Job, earlier: Recipe, resume: Checkpoint, frozen: Mapping[str,
     else:
         known_bad = {line.get("sample", -1) for line in read_log(run / SKIPPED)}
         yield from (f"data.train: {change}" for change in fingerprint.differences(job.train, known_bad))
-        # With the samples themselves compared, it does not matter where they lie.
-        moved = replace(earlier.data, train=data.train, media_root=data.media_root, chat_template=data.chat_template)
-        earlier = replace(earlier, data=moved)
+        # With the samples themselves compared, it does not matter where they lie or how they are spelled.
+        how_read = ("train", "media_root", "chat_template", "columns", "prompt", "allow_downloads")
+        earlier = replace(earlier, data=replace(earlier.data, **{name: getattr(data, name) for name in how_read}))
     yield from result_changes(earlier, job.recipe)
     for part, (before, now) in changed_origins(resume.frozen, frozen).items():
         yield f"{part}: the frozen weights in {now.source}: SHA-256 {before.sha256[:12]} → {now.sha256[:12]}"

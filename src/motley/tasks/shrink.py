@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from motley.engine.report import Reporter
 from motley.models.assembly import Assembly, assemble
-from motley.models.encoders.vision import VisionBlueprint
+from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.families.family import DecoderBlueprint
 from motley.models.language import LanguageBlueprint
 from motley.recipe import Recipe
@@ -30,7 +30,7 @@ def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
 
     encoders = dict(assembly.recipe.encoders)
     for name, tower in assembly.towers.items():
-        if isinstance(tower.encoder, VisionBlueprint) and tower.encoder.config.num_hidden_layers > LAYERS:
+        if isinstance(tower.encoder, LayeredBlueprint) and tower.encoder.config.num_hidden_layers > LAYERS:
             shallow = encoders[name].config | {"num_hidden_layers": LAYERS}
             encoders[name] = replace(encoders[name], config=shallow, feature_layer=-1)
     reporter.note(

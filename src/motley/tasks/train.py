@@ -10,12 +10,12 @@ from motley import recipe as recipes
 from motley.engine import launch
 from motley.engine.bad_samples import check_bad_share
 from motley.engine.job import Job
-from motley.engine.lifetime import end_with_torchrun
 from motley.engine.metrics import read_metrics
 from motley.engine.report import Reporter, Silent
 from motley.engine.trainer import Trainer
 from motley.engine.world import Seating, device_type, join
 from motley.errors import MotleyError, Stopped, counted
+from motley.lifetime import end_with_torchrun
 from motley.recipe import RecipeLike
 from motley.tasks import output
 from motley.tasks.memory import memory_advice
@@ -69,7 +69,9 @@ def train(
     device_type(loaded.train, seating.local_size if seating else ranks)
     job, chat = prepare(output.with_revisions_of(run, loaded), ranks, reporter)
     if reason := why_no_stock_class(job.assembly):
-        reporter.warn(f"no stock transformers class will fit this model ({reason}); `motley export --parts` will work")
+        reporter.warn(
+            f"no stock transformers class will fit this model ({reason}); its export will need `import motley`"
+        )
     assert job.train is not None
     check_bad_share(job.train, loaded.data.max_bad_share, "above")
     output.check(run)

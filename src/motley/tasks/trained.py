@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from motley import recipe as recipes
-from motley.data.images import read_image
 from motley.data.sample import Sample
+from motley.engine.items import read_item
 from motley.engine.job import Job
 from motley.engine.rank import Rank
 from motley.engine.report import Reporter
@@ -21,6 +21,7 @@ from motley.engine.world import Seating, join
 from motley.errors import MotleyError
 from motley.kernels.documents import Documents, put
 from motley.models.assembly import assemble
+from motley.models.encoders.protocol import on_device
 from motley.models.inputs import Features, PackInputs
 from motley.models.language import LanguageModel
 from motley.models.projector import Projector
@@ -29,8 +30,8 @@ from motley.recipe.schema import LLM
 from motley.schedule.sizes import ragged_range
 from motley.schedule.topology import arrange
 from motley.tasks import output
+from motley.tasks.datasets import sampler_of
 from motley.tasks.origins import changed_origins, origins
-from motley.tasks.prepare import sampler_of
 from motley.tasks.resuming import open_run
 
 RunLike = str | os.PathLike[str]
@@ -76,10 +77,8 @@ class Model:
         for number, (name, tower) in enumerate(self.rank.job.assembly.towers.items()):
             items = [(at, i) for at, s in zip(starts, samples, strict=True) for i in s.items if i.encoder == number]
             if items:
-                arrays = tower.encoder.prepare([read_image(item.location) for _, item in items])
-                encoded = self.rank.parts[f"{name}.encoder"].network(
-                    **{k: put(a, self.device) for k, a in arrays.items()}
-                )
+                prepared = tower.encoder.prepare([read_item(item, tower.encoder) for _, item in items])
+                encoded = self.rank.parts[f"{name}.encoder"].network(**on_device(prepared, self.device))
                 projector = cast(Projector, self.rank.parts[f"{name}.projector"].network)
                 rows = projector(projector.merge(encoded, [tower.encoder.patches(i.width, i.height) for _, i in items]))
                 places = np.concatenate([at + item.position + np.arange(item.rows) for at, item in items])

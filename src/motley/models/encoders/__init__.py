@@ -5,21 +5,24 @@ from functools import partial
 
 from transformers import PreTrainedConfig
 
-from motley.errors import either
-from motley.models.encoders import clip, dinov2, radio, siglip, vit
+from motley.errors import MotleyError, either
+from motley.models.encoders import clip, dinov2, radio, siglip, siglip2, vit, wav2vec2, whisper
+from motley.models.encoders.native import image_blueprint
 from motley.models.encoders.protocol import EncoderBlueprint
-from motley.models.encoders.vision import VisionBlueprint
 from motley.models.source import Source, edited
 from motley.recipe import Encoder
 
 Maker = Callable[[Source, PreTrainedConfig, Encoder], EncoderBlueprint]
 
 ENCODERS: dict[str, Maker] = {
-    "siglip_vision_model": partial(VisionBlueprint, siglip.FAMILY),
-    "clip_vision_model": partial(VisionBlueprint, clip.FAMILY),
-    "dinov2": partial(VisionBlueprint, dinov2.FAMILY),
-    "vit": partial(VisionBlueprint, vit.FAMILY),
-    "radio": partial(VisionBlueprint, radio.FAMILY),
+    "siglip_vision_model": partial(image_blueprint, siglip.FAMILY),
+    "siglip2_vision_model": partial(image_blueprint, siglip2.FAMILY),
+    "clip_vision_model": partial(image_blueprint, clip.FAMILY),
+    "dinov2": partial(image_blueprint, dinov2.FAMILY),
+    "vit": partial(image_blueprint, vit.FAMILY),
+    "radio": partial(image_blueprint, radio.FAMILY),
+    "whisper": whisper.WhisperBlueprint,
+    "wav2vec2": wav2vec2.WaveBlueprint,
 }
 
 
@@ -28,9 +31,12 @@ def register(model_type: str, maker: Maker) -> None:
     ENCODERS[model_type] = maker
 
 
-def encoder_blueprint(source: Source, settings: Encoder) -> EncoderBlueprint:
+def encoder_blueprint(source: Source, settings: Encoder, modality: str = "image") -> EncoderBlueprint:
     """The source's encoder: the model itself, or its vision tower."""
     config = getattr(source.config, "vision_config", source.config)
     if config.model_type not in ENCODERS:
         raise source.error(f"is of type {config.model_type}; an encoder must be of type {either(ENCODERS)}")
-    return ENCODERS[config.model_type](source, edited(config, settings.config, source.key), settings)
+    blueprint = ENCODERS[config.model_type](source, edited(config, settings.config, source.key), settings)
+    if blueprint.modality != modality:
+        raise MotleyError(f"{source.key}.modality: is {modality}, but {source.name} takes {blueprint.modality}")
+    return blueprint

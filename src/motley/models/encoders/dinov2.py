@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from motley.models.encoders.packed import ScaledLayer
 from motley.models.encoders.vision import VisionFamily
 from motley.models.encoders.vit import ATTENTION_NAMES
 from motley.models.linear import Linear
@@ -38,4 +39,5 @@ FAMILY = VisionFamily(
     names=(*ATTENTION_NAMES, (r"mlp\.down_proj", "mlp.weights_out")),
     joined=(("mlp.gate_proj", "mlp.up_proj"), "mlp.weights_in"),
     adjust=split_swiglu,
+    packed=ScaledLayer,
 )

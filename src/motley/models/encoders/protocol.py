@@ -1,11 +1,15 @@
 """What Motley needs of an encoder."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from PIL.Image import Image
+import torch
+from torch import Tensor
 
+from motley.errors import MotleyError, divisors, either
+from motley.kernels.documents import put
 from motley.models.blueprint import Blueprint
 from motley.models.source import Source
 
@@ -13,17 +17,36 @@ Patches = tuple[int, int]  # rows and columns of an item's features
 
 
 class EncoderBlueprint(Blueprint):
-    """`build` gives a network that takes the arrays of `prepare` by name, and returns `[features, width]`:
+    """`build` gives a network that takes the results of `prepare` by name, and returns `[features, width]`:
     each item's grid of features row by row, one item after the other. No item may affect another's features.
     """
 
     source: Source
     width: int
+    modality = "image"
+    rate = 16_000  # of the clips that an audio encoder is given
 
     @abstractmethod
-    def patches(self, width: int, height: int) -> Patches:
-        """The grid of features for an image of this size."""
+    def patches(self, width: int, height: int, /) -> Patches:
+        """The grid of features for an image of this size; or one row, for a clip of so many frames at such a rate."""
 
     @abstractmethod
-    def prepare(self, images: Sequence[Image]) -> dict[str, np.ndarray]:
-        """One batch from upright RGB images. Runs in the data workers."""
+    def prepare(self, items: Sequence[Any], /) -> Mapping[str, Any]:
+        """One batch from upright RGB images, or from mono clips as arrays. Runs in the data workers.
+
+        Arrays reach the network as tensors on its device, and lists as they are.
+        """
+
+    def fit(self, merge: int) -> None:
+        """Called once, with how many neighbours the projector merges along each axis."""
+        rows, columns = self.patches(1, 1)
+        if self.modality == "image" and (rows % merge or columns % merge):
+            key = self.source.key
+            raise MotleyError(
+                f"{key}.projector.merge: {merge} does not divide the encoder's {rows} × {columns} patches; "
+                f"use {either(divisors(rows))}, or change {key}.image_size"
+            )
+
+
+def on_device(prepared: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    return {name: put(own, device) if isinstance(own, np.ndarray | Tensor) else own for name, own in prepared.items()}

@@ -1,5 +1,6 @@
 """RADIO, which normalises its pixels and fits its position table itself."""
 
+from motley.models.encoders.packed import ScaledLayer
 from motley.models.encoders.vision import VisionFamily
 from motley.models.encoders.vit import ATTENTION_NAMES
 
@@ -11,6 +12,7 @@ FAMILY = VisionFamily(
     by_outputs=r"\.(query|key|value|fc1|gate_proj|up_proj)$",
     by_inputs=r"\.(output\.dense|fc2|down_proj)$",
     positions=None,
+    packed=ScaledLayer,
     normaliser="input_conditioner",
     optional=r".*\.layer_scale\d\.",
     names=ATTENTION_NAMES,

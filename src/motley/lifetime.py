@@ -1,4 +1,4 @@
-"""Signals, and processes that end with the one that started them. Nothing here is slow to import."""
+"""Cores, signals, and processes that end with the one that started them. Nothing here is slow to import."""
 
 import multiprocessing
 import os
@@ -13,6 +13,10 @@ from functools import cache
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass

@@ -1,15 +1,17 @@
-"""Tensor parallelism for the vision families. Every rank of the group holds all rows between blocks."""
+"""Tensor parallelism for encoders. Every rank of the group holds all rows between blocks."""
 
 import re
 
 from torch import Tensor
 
-from motley.models.encoders.vision import VisionBlueprint, VisionTower
+from motley.models.encoders.layered import Layered, LayeredBlueprint
 from motley.models.linear import adopt_linears
 from motley.models.seams import Seams
 from motley.parallel import collectives
 from motley.parallel.groups import Group
 from motley.parallel.splits import Cuts, by_inputs, by_outputs
+
+HEAD_COUNTS = {"all_head_size", "num_attention_heads", "num_heads"}  # of attention that is not told by its projections
 
 
 class SummingSeams(Seams):
@@ -20,7 +22,7 @@ class SummingSeams(Seams):
         return collectives.all_reduce(partial, self.name)
 
 
-def shard_tower(tower: VisionTower, blueprint: VisionBlueprint, group: Group) -> Cuts:
+def shard_tower(tower: Layered, blueprint: LayeredBlueprint, group: Group) -> Cuts:
     cuts: Cuts = {}
     seams, family = SummingSeams(group), blueprint.family
     for layer in tower.blocks():
@@ -30,7 +32,6 @@ def shard_tower(tower: VisionTower, blueprint: VisionBlueprint, group: Group) ->
             elif re.search(family.by_inputs, stable):
                 cuts |= by_inputs(linear, group, seams)
         for module in layer.modules():
-            if "all_head_size" in vars(module):  # attention that does not read its head count off its projections
-                for field in ("all_head_size", "num_attention_heads"):
-                    setattr(module, field, getattr(module, field) // group.size)
+            for field in vars(module).keys() & HEAD_COUNTS:
+                setattr(module, field, getattr(module, field) // group.size)
     return cuts

@@ -1,0 +1,47 @@
+"""Which files a data set is made of."""
+
+import glob
+from pathlib import Path
+
+from motley.data.hub import hub_files
+from motley.errors import MotleyError, either
+from motley.recipe.schema import DataSet
+
+KINDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".tar", ".tgz")
+COMPRESSIONS = (".gz", ".bz2", ".xz")
+SIDECARS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "sizes.json", "_info.json")
+
+
+def find_files(key: str, data: DataSet) -> list[Path]:
+    """The files of a path, glob, folder or hub name, in a fixed order."""
+    if data.on_hub:
+        return hub_files(key, data)
+    pattern = data.path
+    matches = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
+    if not matches:
+        raise MotleyError(f"{key}: {'nothing matches' if glob.has_magic(pattern) else 'there is no file'} {pattern}")
+    paths = [Path(match) for match in matches]
+    if odd := next((path for path in paths if not path.is_dir() and not path.is_file()), None):
+        raise MotleyError(f"{key}: {odd} is neither a file nor a folder")
+    return list(dict.fromkeys(file for path in paths for file in (_inside(key, path) if path.is_dir() else [path])))
+
+
+def _bare(file: Path) -> Path:
+    return Path(file.stem.lower() if file.suffix.lower() in COMPRESSIONS else file.name.lower())
+
+
+def _inside(key: str, folder: Path) -> list[Path]:
+    """Its metadata file, or else all its data files but those that only describe others."""
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
+    except OSError as error:
+        raise MotleyError(f"{key}: the folder {folder} cannot be read: {error.strerror}") from None
+    files = [file for file in entries if _bare(file).suffix in KINDS and file.name not in SIDECARS and file.is_file()]
+    if len(metadata := [file for file in files if _bare(file).stem == "metadata"]) > 1:
+        raise MotleyError(f"{key}: {folder} has both {metadata[0].name} and {metadata[1].name}; name one of them")
+    shards = {_bare(file).stem for file in files if _bare(file).suffix == ".tar"}
+    beside = {name for stem in shards for name in (f"{stem}.parquet", f"{stem}_stats.json")}
+    if not files:
+        inner = next((f"; name a folder in it, such as {entry}" for entry in entries if entry.is_dir()), "")
+        raise MotleyError(f"{key}: the folder {folder} holds no {either(KINDS)} file{inner}")
+    return metadata or [file for file in files if file.name.lower() not in beside]

@@ -1,0 +1,96 @@
+"""A data file as its reader sees it."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import os
+import re
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TextIO
+
+from motley.data.locations import Slice
+from motley.data.problems import BadSample
+from motley.errors import MotleyError
+
+HEAD = 4096
+UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\x00": lzma.open}
+BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+BLANK = " \t\r\n\ufeff\x1a"  # a byte-order mark turns up inside files that were joined
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class Row(NamedTuple):
+    place: str  # `line 7`
+    value: Any  # or a `BadSample`
+    size: int  # about its bytes in memory
+
+
+class DataFile:
+    def __init__(self, path: Path, columns: Collection[str], media: Path) -> None:
+        """`columns` are the names worth reading. Media that cannot be read in place are copied to `media`."""
+        self.path, self.columns, self._media = path, columns, media
+        self.share: Callable[[], float] = lambda: 0.0  # that has been read
+        self._open = ExitStack()
+
+    def error(self, problem: str, place: str = "") -> MotleyError:
+        return MotleyError(f"{self.path}{', ' * bool(place)}{place}: {problem}")
+
+    @cached_property
+    def _unpacker(self) -> Callable[..., Any] | None:
+        with self.path.open("rb") as raw:
+            start = raw.read(8)
+        return next((unpack for mark, unpack in UNPACKERS.items() if start.startswith(mark)), None)
+
+    @property
+    def compressed(self) -> bool:
+        return self._unpacker is not None
+
+    @cached_property
+    def head(self) -> bytes:
+        return self.stream().read(HEAD)
+
+    def stream(self) -> BinaryIO:
+        """Unpacked, from the beginning."""
+        raw, size = self._open.enter_context(self.path.open("rb")), max(self.path.stat().st_size, 1)
+        self.share = lambda: 1.0 if raw.closed else raw.tell() / size
+        return self._open.enter_context(self._unpacker(raw)) if self._unpacker else raw
+
+    def text(self) -> TextIO:
+        """Bytes that are not UTF-8 come through as surrogates, for `not_utf8` to find."""
+        encoding = next((name for bom, name in BOMS.items() if self.head.startswith(bom)), "utf-8-sig")
+        return self._open.enter_context(io.TextIOWrapper(self.stream(), encoding, errors="surrogateescape"))
+
+    @cached_property
+    def _store(self) -> BinaryIO:
+        # Never emptied first: the same bytes go to the same places, and another job may be reading them.
+        flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        return self._open.enter_context(os.fdopen(os.open(self._media, flags, 0o666), "wb"))
+
+    def keep(self, content: bytes) -> Slice:
+        try:
+            self._store.write(content)
+            self._store.flush()
+        except OSError as error:
+            raise MotleyError(f"data.cache: cannot copy media to {self._media}: {error.strerror}") from None
+        return Slice.of(self._media, self._store.tell() - len(content), len(content))
+
+    def close(self) -> None:
+        if "_store" in vars(self) and not self._store.closed:
+            os.fsync(self._store.fileno())
+        self._open.close()
+
+
+def not_utf8(text: str) -> BadSample | None:
+    if not text.isascii() and (stray := _UNDECODED.search(text)):
+        return BadSample("not UTF-8", f"byte 0x{ord(stray[0]) - 0xDC00:02x}; save the file as UTF-8")
+    return None

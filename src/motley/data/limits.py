@@ -1,0 +1,18 @@
+"""The largest inputs that are read. `docs/data.md` states them."""
+
+from motley.data.problems import BadSample
+
+ROW_BYTES = 2**26  # of a row of JSON or CSV, or the text of a tar's member
+MEDIA_BYTES = 2**30  # of a file that is downloaded, or held in a data file
+TEXT_CHARACTERS = 8_000_000  # in a sample
+NESTING = 64
+PIXELS = 150_000_000
+SECONDS = 3600
+
+LONG_ROW = f"it is over the limit of {ROW_BYTES >> 20} MiB"
+DEEP_ROW = f"it is nested too deeply; the limit is {NESTING} levels"
+
+
+def check_media_bytes(size: int, name: str) -> None:
+    if size > MEDIA_BYTES:
+        raise BadSample("media too large", f"{name} is over the limit of {MEDIA_BYTES >> 30} GiB")

@@ -1,0 +1,89 @@
+"""Where a piece of media lies. A location is an absolute path, a data URI, or a slice of a file."""
+
+import base64
+import hashlib
+import io
+import os
+import re
+import urllib.request
+from http.client import HTTPException
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import quote, unquote, urlparse
+
+from motley.data import limits
+from motley.data.problems import BadSample
+from motley.errors import first_line
+
+TIMEOUT = 30  # seconds that a download may stall
+_SLICE = re.compile(r"slice:(\d+)\+(\d+):(.*)", re.DOTALL)
+
+
+class Slice(str):
+    """Some bytes of a file, such as a tar's member. Only readers make one, so it is never taken for a user's path."""
+
+    @staticmethod
+    def of(file: Path, start: int, size: int) -> "Slice":
+        return Slice(f"slice:{start}+{size}:{file}")
+
+
+def data_uri(content: bytes) -> str:
+    return f"data:;base64,{base64.b64encode(content).decode()}"
+
+
+def locate(reference: str, root: Path, downloads: Path | None = None) -> str:
+    """Addresses on the web are fetched into `downloads`, and refused without it."""
+    if isinstance(reference, Slice) or reference.startswith("data:"):
+        return str(reference)
+    if re.match(r"\s*https?://", reference, re.IGNORECASE):
+        if downloads is None:
+            cure = "save it and give its path, or set data.allow_downloads to true"
+            raise BadSample("media on the web", f"{reference[:200]} is not downloaded; {cure}")
+        return _downloaded(reference.strip(), downloads)
+    path = unquote(urlparse(reference).path) if reference.startswith("file://") else reference
+    spellings = [os.path.join(root, os.path.expanduser(name)) for name in (path, path.strip().replace("\\", "/"))]
+    return next(filter(os.path.exists, spellings), spellings[0])
+
+
+def _downloaded(address: str, folder: Path) -> str:
+    file = folder / hashlib.sha256(address.encode(errors="replace")).hexdigest()
+    if not file.exists():
+        try:
+            with urllib.request.urlopen(quote(address, safe="%/:=&?~#+!$,;'@()*[]"), timeout=TIMEOUT) as response:
+                limits.check_media_bytes(response.length or 0, address)
+                content = response.read(limits.MEDIA_BYTES + 1)
+                if response.length and len(content) <= limits.MEDIA_BYTES:
+                    raise HTTPException("the connection broke off")
+        except (OSError, ValueError, HTTPException) as error:
+            raise BadSample("failed download", f"{address}: {first_line(error)}") from None
+        limits.check_media_bytes(len(content), address)
+        folder.mkdir(parents=True, exist_ok=True)
+        (draft := file.with_suffix(f".{os.getpid()}")).write_bytes(content)
+        draft.replace(file)
+    return str(Slice.of(file, 0, file.stat().st_size))
+
+
+def is_path(location: str) -> bool:
+    return not location.startswith(("data:", "slice:"))
+
+
+def opened(location: str) -> BinaryIO:
+    if location.startswith("data:"):
+        return io.BytesIO(base64.b64decode(location.partition(",")[2] + "=="))  # the padding is often left off
+    if part := _SLICE.fullmatch(location):
+        with open(part[3], "rb") as file:
+            file.seek(int(part[1]))
+            return io.BytesIO(file.read(int(part[2])))
+    if os.path.exists(location) and not os.path.isfile(location):
+        raise OSError("it is not a file")  # a pipe would block for ever
+    return open(location, "rb")
+
+
+def name_of(location: str) -> str:
+    """For messages."""
+    return location if is_path(location) else "its data URI" if location.startswith("data:") else "its embedded file"
+
+
+def portable(location: str, root: str) -> str:
+    """What stays the same when the data or the cache is moved."""
+    return f"{part[2]} bytes" if (part := _SLICE.fullmatch(location)) else location.removeprefix(root)

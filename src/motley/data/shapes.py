@@ -1,0 +1,153 @@
+"""The shapes that rows come in, told apart by their columns."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from motley.data import limits
+from motley.data.conversation import AUDIO, IMAGE, PLACEHOLDERS, PLAIN, Conversation, Media, Turn, conversation_of
+from motley.data.messages import is_empty, present, reference_of, text_of, turn_of
+from motley.data.problems import BadSample
+from motley.recipe.columns import COLUMNS, KNOWN
+
+Fields = dict[str, Any]
+Kinds = Callable[[str], str]  # whether a reference is to an image or a clip
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """How one data set's rows are read."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)  # from Motley's names to the file's
+    prompt: str | None = None  # for rows that have only a caption or transcript
+
+    def names(self) -> frozenset[str]:
+        """The columns that mean something, in lower case."""
+        return KNOWN | {name.strip().lower() for name in self.columns.values()}
+
+    def fields(self, row: Any) -> Fields:
+        """By what they mean. Those that the row has but leaves empty are None."""
+        if not isinstance(row, dict):
+            raise BadSample("not a sample", f"expected an object, got {str(row)[:40]!r}")
+        given = dict.fromkeys(name.strip().lower() for name in row) | present(row)
+        mapped = {ours: theirs.strip().lower() for ours, theirs in self.columns.items()}
+        kept = {name: value for name, value in given.items() if name not in mapped.values()}
+        fields: Fields = {}
+        for meaning, names in COLUMNS.items():
+            chosen = [mapped[name] for name in names if name in mapped]
+            found = (
+                [given[name] for name in chosen if name in given] if chosen else [kept[n] for n in names if n in kept]
+            )
+            if found:
+                fields[meaning] = next((value for value in found if value is not None), None)
+        if not fields.keys() & {"messages", "texts", "prompt", "completion", "text", "input", *_MEDIA}:
+            raise BadSample("no known shape", f"its columns are {list(row)}; say what they hold in data.columns")
+        return fields
+
+    def read(self, fields: Fields, kind_of: Kinds = lambda reference: IMAGE) -> Conversation:
+        fields = {name: value for name, value in fields.items() if value is not None}
+        if "video" in fields:
+            raise BadSample("unsupported media", "it has a video; images and audio are read")
+        media = _listed_media(fields, kind_of)
+        turns = _chat(fields) or self._text(fields, media)
+        if "system" in fields and turns[0].role not in ("system", PLAIN):
+            turns.insert(0, Turn("system", (text_of(fields["system"]),)))
+        conversation = conversation_of(turns, media)
+        if (size := sum(map(len, conversation.texts()))) > limits.TEXT_CHARACTERS:
+            raise BadSample("text too large", f"{size:,} characters are over the limit of {limits.TEXT_CHARACTERS:,}")
+        return conversation
+
+    def _text(self, fields: Fields, media: list[Media]) -> list[Turn]:
+        """A caption or transcript, or else plain text."""
+        text = text_of(fields.get("text", ""))
+        laid_out = "file_name" not in fields and any(PLACEHOLDERS[item.kind] in text for item in media)
+        if laid_out or not media:
+            return [Turn(PLAIN, (text,), supervised=bool(text))]
+        return [Turn("user", (self.prompt or "",)), Turn("assistant", (text,), supervised=True)]
+
+
+_MEDIA = ("image", "audio", "audio_filepath", "file_name")
+
+
+def read_conversation(row: Any) -> Conversation:
+    return Shapes().read(Shapes().fields(row))
+
+
+def is_caption(fields: Fields) -> bool:
+    """Whether a row's prompt is the recipe's."""
+    spoken = any(fields.get(name) is not None for name in ("messages", "texts", "prompt", "completion", "input"))
+    return not spoken and any(fields.get(name) is not None for name in _MEDIA)
+
+
+def _chat(fields: Fields) -> list[Turn]:
+    if "messages" in fields and (messages := _list(fields, "messages")):
+        return [turn_of(message) for message in messages]
+    turns = [turn for name in ("texts", "history") for pair in _list(fields, name) for turn in _exchange(pair)]
+    question = [fields[name] for name in ("prompt", "input") if name in fields]
+    answer = fields.get("completion", fields.get("text") if question else None)
+    if question and isinstance(question[0], list):
+        turns += [replace(turn_of(message), supervised=False) for message in question[0]]
+    elif question:
+        turns.append(Turn("user", ("\n".join(map(text_of, question)),)))
+    if isinstance(answer, list):
+        return turns + [turn_of(message) for message in answer]
+    return turns if answer is None else [*turns, Turn("assistant", (text_of(answer),), supervised=True)]
+
+
+def _exchange(pair: Any) -> list[Turn]:
+    if isinstance(pair, dict) and present(pair).keys() & {"role", "from"}:
+        return [turn_of(pair)]
+    if isinstance(pair, dict) and present(pair).keys() & {"user", "assistant"}:
+        pair = [present(pair).get(role) for role in ("user", "assistant")]
+    if not isinstance(pair, list) or len(pair) != 2:
+        raise BadSample("not a message", f"expected a question and its answer, got {str(pair)[:40]!r}")
+    return [turn_of({"role": role, "content": text}) for role, text in zip(("user", "assistant"), pair, strict=True)]
+
+
+def _list(fields: Fields, name: str) -> list[Any]:
+    value = fields.get(name, [])
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+        value = [dict(zip(value, entry, strict=False)) for entry in zip(*value.values(), strict=False)]  # by column
+    if not isinstance(value := decoded(value) if isinstance(value, str) else value, list):
+        raise BadSample("not a list", f"expected a list under `{name}`, got {str(value)[:40]!r}")
+    return [entry for entry in value if entry is not None]
+
+
+def decoded(cell: str) -> Any:
+    """A list that was written into a text, as JSON or as Python prints it. Any other text is returned as it is."""
+    if re.match(r"""\s*\[\s*[\[\]{"']""", cell):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    return json.loads(json.dumps(parse(cell.strip())))
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return cell
+
+
+def _listed_media(fields: Fields, kind_of: Kinds) -> list[Media]:
+    def references(name: str) -> list[str]:
+        value = decoded(value) if isinstance(value := fields.get(name, []), str) else value
+        entries = (entry for entry in (value if isinstance(value, list) else [value]) if not is_empty(entry))
+        return [reference for reference in map(reference_of, entries) if reference and reference.strip()]
+
+    media = [Media(reference, kind) for kind in (IMAGE, AUDIO) for reference in references(kind)]
+    if not any(item.kind == AUDIO for item in media) and (clips := references("audio_filepath")):
+        stretch = _seconds(fields, "offset"), _seconds(fields, "duration") or None
+        media += [Media(reference, AUDIO, *stretch) for reference in clips]
+    return media or [Media(reference, kind_of(reference)) for reference in references("file_name")]
+
+
+def _seconds(fields: Fields, name: str) -> float:
+    try:
+        seconds = float(str(fields.get(name, 0)).strip() or 0)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise BadSample("not a time", f"`{name}` must be seconds, as in 1.5, not {fields[name]!r:.40}")
+    return seconds

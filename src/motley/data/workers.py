@@ -1,0 +1,52 @@
+"""Work shared out over forked processes, with its results in order."""
+
+import multiprocessing
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from motley.lifetime import deaf_children, end_with_parent
+
+Result = TypeVar("Result")
+ALONE = 4  # so few tasks are not worth a process
+AHEAD = 3  # tasks for each process
+
+_work: Callable[[Any], Any]
+
+
+def in_order(work: Callable[[Any], Result], tasks: Iterable[Any], processes: int) -> Generator[Result, None, None]:
+    """`work` is inherited by the processes, and only tasks and results are pickled. Tasks are drawn as needed."""
+    tasks = iter(tasks)
+    first = list(islice(tasks, ALONE + 1))
+    can_fork = "fork" in multiprocessing.get_all_start_methods() and not multiprocessing.current_process().daemon
+    if processes < 2 or len(first) <= ALONE or not can_fork:
+        yield from map(work, chain(first, tasks))
+        return
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _begin, (work,))
+    waiting: deque[Future[Result]] = deque()
+    with deaf_children():
+        waiting.append(pool.submit(_run, first.pop(0)))  # this starts them all
+    children = list(pool._processes.values())
+    try:
+        for task in chain(first, tasks):
+            waiting.append(pool.submit(_run, task))
+            if len(waiting) >= AHEAD * processes:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(wait=not waiting, cancel_futures=True)
+        for child in children:
+            child.kill()
+
+
+def _begin(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    end_with_parent()
+
+
+def _run(task: Any) -> Any:
+    return _work(task)

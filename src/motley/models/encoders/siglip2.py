@@ -1,0 +1,23 @@
+"""SigLIP 2's NaFlex tower, which has no fixed size. Its fixed-size checkpoints are of SigLIP's type."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from motley.models.encoders import siglip
+from motley.models.encoders.packed import SiglipLayer
+
+
+def embed(embeddings: Any, pixels: Tensor) -> Tensor:
+    """From [items, 3, height, width] to [items, patches, width]."""
+    size, table = embeddings.patch_size, embeddings.position_embedding.weight
+    patches = pixels.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 3, 5, 1)
+    square = table.T.unflatten(1, (math.isqrt(len(table)), -1))[None].float()
+    positions = F.interpolate(square, patches.shape[1:3], mode="bilinear", align_corners=False, antialias=True)
+    return embeddings.patch_embedding(patches.flatten(3).flatten(1, 2)) + positions.flatten(2).mT.to(pixels.dtype)
+
+
+FAMILY = replace(siglip.FAMILY, processor="Siglip2ImageProcessorPil", positions=None, packed=SiglipLayer, embed=embed)

@@ -1,0 +1,70 @@
+"""A data set in figures."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from motley.data.index import Index
+from motley.data.order import Order
+from motley.data.records import TRUNCATED
+from motley.models.assembly import Assembly
+from motley.recipe.changes import for_one_process
+from motley.schedule.packs import pack
+from motley.schedule.topology import arrange
+
+STEPS = 50  # that are packed, to see how full packs get
+
+
+@dataclass(frozen=True)
+class Spread:
+    count: int
+    total: int
+    least: int
+    median: int
+    most_but_few: int  # the 95th percentile
+    most: int
+
+    @staticmethod
+    def of(values: np.ndarray) -> "Spread":
+        marks = np.percentile(values, [0, 50, 95, 100], method="inverted_cdf") if len(values) else [0] * 4
+        return Spread(len(values), int(values.sum(dtype=np.int64)), *map(int, marks))
+
+
+@dataclass(frozen=True)
+class Summary:
+    samples: int
+    lengths: Spread  # in tokens
+    supervised: int
+    items: dict[str, tuple[str, Spread]]  # by encoder: its modality, and the tokens of an item
+    truncated: int
+    skipped: dict[str, int]  # by reason
+    mixture: tuple[tuple[str, float], ...]  # each data set's share of the samples drawn
+    micro_tokens: int
+    packs_a_step: float  # on one replica
+    pack_fill: float
+
+
+def summarise(index: Index, assembly: Assembly) -> Summary:
+    recipe, sizes = assembly.recipe, index.sizes(np.arange(len(index)))
+    order, room = Order.of(recipe, index.tokens, index.mixture), recipe.train.micro_tokens
+    grid, packing = arrange(for_one_process(recipe), 1).llm, assembly.llm.packing(room)
+    steps = [pack(index.tokens[order.samples(batch)], packing, grid) for batch in islice(order.batches(), STEPS)]
+    filled = [min(own.tokens - own.filler, room) / room for step in steps for (own,) in step]
+    weights = [(entry.path, entry.weight) for entry in recipe.data.train if entry.weight and index.mixture]
+    return Summary(
+        samples=len(index),
+        lengths=Spread.of(index.tokens),
+        supervised=int(sizes.supervised.sum()),
+        items={
+            name: (tower.encoder.modality, Spread.of(sizes.item_rows[sizes.item_encoder == number]))
+            for number, (name, tower) in enumerate(assembly.towers.items())
+        },
+        truncated=index.count(TRUNCATED),
+        skipped=dict(Counter(reason for file in index.files for _, reason, _ in file.findings.skipped).most_common()),
+        mixture=tuple((path, weight / sum(other for _, other in weights)) for path, weight in weights),
+        micro_tokens=room,
+        packs_a_step=len(filled) / max(len(steps), 1),
+        pack_fill=sum(filled) / max(len(filled), 1),
+    )

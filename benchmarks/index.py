@@ -50,7 +50,7 @@ def start(recipe: dict[str, object]) -> tuple[list[float], int]:
     process, peak = subprocess.Popen([sys.executable, "-c", START, json.dumps(recipe)], stdout=subprocess.PIPE), 0
     while process.poll() is None:
         peak = max(peak, memory_of(process.pid))
-        time.sleep(0.5)
+        time.sleep(1)
     return json.loads(process.communicate()[0]), peak
 
 

@@ -1,30 +1,22 @@
 """A conversation as tokens, with the places of its media and of its supervised answers."""
 
 import hashlib
-import re
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from jinja2 import TemplateError
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from motley.data import template as templates
-from motley.data.conversation import AUDIO, IMAGE, PLACEHOLDERS, Conversation, Media, Part, Turn
-from motley.data.problems import BadSample
-from motley.data.template import Message
+from motley.data.conversation import AUDIO, IMAGE, PLACEHOLDERS, Conversation, Turn
+from motley.data.problems import BadSample, caught
+from motley.data.writer import BREAK, REFUSED, Span, Writer
 from motley.errors import MotleyError, first_line
-
-# Both are made of Unicode's noncharacters, which are set aside for a program's own use.
-BREAK = "\ufdd0\ufdd1\ufdd2"  # a token put inside a special token's spelling and dropped again, so it stays text
-ANSWER = "\ufdd3\ufdd4\ufdd5"  # stands in for an answer, to see where the template puts it
-
-REFUSED = "refused by the chat template"
-
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -33,6 +25,21 @@ class Tokens:
     media: list[int]  # places in `ids`
     kinds: list[str]  # of those
     answers: list[Span]  # each with its end mark
+
+
+@dataclass(frozen=True)
+class _Opening:
+    """The beginning that most samples share, tokenized once."""
+
+    text: str = ""
+    characters: int = 0  # before its last special token, across which no other token reaches
+    ids: list[int] = field(default_factory=list)  # of those
+
+
+class _Written(NamedTuple):
+    text: str
+    answers: list[Span]  # of characters
+    known: _Opening
 
 
 class Chat:
@@ -47,12 +54,12 @@ class Chat:
             self.template = templates.adapt(stored, self.tokenizer, self.placeholders[IMAGE])
             if hears:
                 self.template = templates.hearing(self.template, self.placeholders[AUDIO])
+            self._writer = Writer(self.tokenizer, self.template, self.placeholders)
         except (OSError, ValueError, TypeError, TemplateError) as error:
             origin = f"data.chat_template: {template_file}" if template_file else f"llm.model: the template of {name}"
             raise MotleyError(f"{origin} is unusable: {first_line(error)}") from None
 
         marks = templates.end_marks(self.tokenizer)
-        self._special = re.compile("|".join(map(re.escape, [*marks, *self.placeholders.values()])))
         self._backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -61,7 +68,12 @@ class Chat:
         self._backend.add_special_tokens([AddedToken(token, normalized=False) for token in fresh])
         *stand_ins, self._break_id = self._backend.encode("".join(self.placeholders.values()) + BREAK).ids
         self._kinds = dict(zip(stand_ins, kinds, strict=True))
-        self._start = templates.start_mark(self.tokenizer)
+        self._opening = self._tokenized_opening(set(map(self._backend.token_to_id, marks)))
+
+    def _tokenized_opening(self, special: set[int | None]) -> _Opening:
+        encoding = self._backend.encode(text := self._writer.opening(), add_special_tokens=False)
+        last = max((at for at, token in enumerate(encoding.ids) if token in special), default=0)
+        return _Opening(text, encoding.offsets[last][0], encoding.ids[:last]) if last else _Opening()
 
     def fingerprint(self) -> str:
         described = (self._backend.to_str(), self.template, self.tokenizer.special_tokens_map)
@@ -83,112 +95,45 @@ class Chat:
 
     def encode(self, conversation: Conversation, prompt: bool = False) -> Tokens:
         """With `prompt`, the tokens end where the assistant is to speak."""
-        text, answers = self._plain(conversation.turns[0]) if conversation.plain else self._chat(conversation, prompt)
-        encoding = self._backend.encode(text, add_special_tokens=False)
+        if isinstance(tokens := self.encode_all([conversation], prompt)[0], BadSample):
+            raise tokens
+        return tokens
+
+    def encode_all(self, conversations: Sequence[Conversation], prompt: bool = False) -> list[Tokens | BadSample]:
+        """The template and the tokenizer are much quicker one after the other than by turns."""
+        written = [caught(self._written, conversation, prompt) for conversation in conversations]
+        rests = ["" if isinstance(own, BadSample) else own.text[own.known.characters :] for own in written]
+        encodings = [self._backend.encode(rest, add_special_tokens=False) for rest in rests]
+        return [
+            own if isinstance(own, BadSample) else caught(self._tokens, conversation, own, encoding)
+            for conversation, own, encoding in zip(conversations, written, encodings, strict=True)
+        ]
+
+    def _written(self, conversation: Conversation, prompt: bool) -> _Written:
+        text, answers = self._writer.write(conversation, prompt)
+        known = not conversation.plain and text.startswith(self._opening.text)
+        return _Written(text, answers, self._opening if known else _Opening())
+
+    def _tokens(self, conversation: Conversation, written: _Written, encoding: Encoding) -> Tokens:
+        text, answers, known = written
         ids, offsets = encoding.ids, encoding.offsets
         if BREAK in text:
             offsets = [offset for token, offset in zip(ids, offsets, strict=True) if token != self._break_id]
             ids = [token for token in ids if token != self._break_id]
 
-        media = [at for at, token in enumerate(ids) if token in self._kinds]
+        ids = known.ids + ids
+        media = [] if self._kinds.keys().isdisjoint(ids) else [at for at, own in enumerate(ids) if own in self._kinds]
         kinds = [self._kinds[ids[at]] for at in media]
         if sorted(kinds) != sorted(medium.kind for medium in conversation.media()):
             raise BadSample(REFUSED, f"it writes {len(media)} of the sample's {len(conversation.media())} media")
         spans = [
-            (bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, stop, key=itemgetter(0)))
+            (
+                len(known.ids) + bisect_right(offsets, start - known.characters, key=itemgetter(1)),
+                len(known.ids) + bisect_left(offsets, stop - known.characters, key=itemgetter(0)),
+            )
             for start, stop in answers
         ]
         return Tokens(ids, media, kinds, spans)
-
-    def _plain(self, turn: Turn) -> tuple[str, list[Span]]:
-        """The text, and the spans of its supervised characters."""
-        text = self._start + self._spelled(turn) + (self.tokenizer.eos_token or "")
-        return text, [(0, len(text))] * turn.supervised
-
-    def _chat(self, conversation: Conversation, prompt: bool) -> tuple[str, list[Span]]:
-        turns = conversation.turns
-        messages = [self._message(turn) for turn in turns]
-        try:
-            text = self._render(messages, prompt)
-        except BadSample:
-            if any(turn.role == "user" for turn in turns):
-                raise
-            at = int(turns[0].role == "system")  # many templates want the user to speak first
-            return self._chat(Conversation((*turns[:at], Turn("user", ()), *turns[at:])), prompt)
-        answers = [at for at, turn in enumerate(turns) if turn.supervised and not prompt]
-        return text, self._find_answers(messages, answers, text)
-
-    def _escaped(self, text: str) -> str:
-        return self._special.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
-
-    def _spelled(self, turn: Turn) -> str:
-        parts = _joined(turn.parts)
-        return "".join(self._escaped(p) if isinstance(p, str) else self.placeholders[p.kind] for p in parts)
-
-    def _message(self, turn: Turn) -> Message:
-        if turn.role == "assistant":
-            return {"role": turn.role, "content": [{"type": "text", "text": self._spelled(turn)}]}
-        has_images = any(isinstance(part, Media) and part.kind == IMAGE for part in turn.parts)
-        own_newlines = "\n" * (has_images and templates.takes_parts(self.template))
-        parts = [
-            {"type": "text", "text": self._escaped(p.strip(own_newlines))} if isinstance(p, str) else {"type": p.kind}
-            for p in _joined(turn.parts) or [""]
-        ]
-        return {"role": turn.role, "content": parts}
-
-    def _render(self, messages: list[Message], prompt: bool = False) -> str:
-        try:
-            return templates.render(self.tokenizer, self.template, messages, prompt)
-        except (TemplateError, ValueError, TypeError) as error:
-            raise BadSample(REFUSED, first_line(error)) from None
-
-    def _around(self, messages: list[Message], answers: list[int]) -> list[str]:
-        """The text before, between and after these answers."""
-        masked = [{**message, "content": ANSWER} if at in answers else message for at, message in enumerate(messages)]
-        return self._render(masked).split(ANSWER)
-
-    def _find_answers(self, messages: list[Message], answers: list[int], text: str) -> list[Span]:
-        """Spans of characters. One rendering finds them all, unless the template rewrites answers."""
-        contents = [messages[at]["content"][0]["text"] for at in answers]
-        frame = self._around(messages, answers) if answers else [text]
-        for written in (contents, [content.strip() for content in contents]):
-            if len(frame) == len(answers) + 1 and frame[0] + "".join(map(str.__add__, written, frame[1:])) == text:
-                spans, at = [], len(frame[0])
-                for content, after in zip(written, frame[1:], strict=True):
-                    spans.append((at, self._through_mark(text, at + len(content), len(after))))
-                    at += len(content) + len(after)
-                return spans
-        found = (
-            self._find_rewritten(messages, at, content, text) for at, content in zip(answers, contents, strict=True)
-        )
-        return [span for span in found if span]
-
-    def _find_rewritten(self, messages: list[Message], answer: int, content: str, text: str) -> Span | None:
-        """The answer is what changes when something else stands in its place."""
-        before, *others = self._around(messages, [answer])
-        if not others:
-            return None  # the template leaves this turn out
-        start = _shared(text, before)
-        following = _shared(text[start:][::-1], others[-1][::-1])
-        stop = len(text) - following
-        if text.endswith(content, 0, stop):
-            start = min(start, stop - len(content))  # its own opening, such as <think>, looked like the template's
-        return start, self._through_mark(text, stop, following)
-
-    def _through_mark(self, text: str, stop: int, room: int) -> int:
-        mark = self._special.search(text, stop, stop + room)
-        return mark.end() if mark else stop
-
-
-def _joined(parts: tuple[Part, ...]) -> list[Part]:
-    """Neighbouring texts as one, since a special token's spelling may run across them."""
-    runs = groupby(parts, key=lambda part: isinstance(part, str))
-    return [part for texts, run in runs for part in (["".join(map(str, run))] if texts else run)]
-
-
-def _shared(one: str, other: str) -> int:
-    """How many characters both begin with."""
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
 def _load_tokenizer(folder: Path, name: str) -> PreTrainedTokenizerBase:

@@ -47,14 +47,17 @@ class Conversation:
 
     def spelled_placeholders(self) -> list[str]:
         """Those that stay text because the sample has no such media."""
-        kinds, text = {media.kind for media in self.media()}, "\n".join(self.texts())
-        return [mark for kind, mark in PLACEHOLDERS.items() if kind not in kinds and mark in text]
+        text = "\n".join(self.texts())
+        spelled = [kind for kind, mark in PLACEHOLDERS.items() if mark in text]
+        return [PLACEHOLDERS[kind] for kind in spelled if all(media.kind != kind for media in self.media())]
 
 
 def conversation_of(turns: list[Turn], listed: Sequence[Media]) -> Conversation:
     """Give each listed item its place. `<image>` is a placeholder only where there are images to place."""
     present = _media(turns)
-    for kind in (AUDIO, IMAGE):  # those without placeholders go in front, so images end up first
+    for kind in (
+        (AUDIO, IMAGE) if present or listed else ()
+    ):  # those without placeholders go in front, so images end up first
         own, inline = ([media for media in items if media.kind == kind] for items in (listed, present))
         if own != inline:  # some rows name their media in both ways
             turns = _placed(turns, own, kind)

@@ -35,11 +35,15 @@ def is_empty(value: Any) -> bool:
 
 
 def turn_of(message: Any) -> Turn:
+    match message:  # nearly all are as plain as this
+        case {"role": str(role), "content": str(text)} | {"from": str(role), "value": str(text)}:
+            if len(message) == 2 and role in ROLES:
+                return Turn(ROLES[role], (text_of(text),), ROLES[role] == "assistant")
     if not isinstance(message, dict):
         raise BadSample("not a message", f"expected an object with `role` and `content`, got {str(message)[:40]!r}")
     fields = present(message)
     written = fields.get("role") or fields.get("from")
-    if (role := ROLES.get(str(written).strip().lower())) is None:
+    if not (role := ROLES.get(str(written).strip().lower(), "")):
         raise BadSample("unknown role", f"{written!r:.40} is not {either(ROLES)}")
     if "tool_calls" in fields or "function_call" in fields:
         raise BadSample("unsupported message", "tool calls are not read")
@@ -71,7 +75,7 @@ def text_of(value: Any) -> str:
     if isinstance(value, list | dict | bytes):
         raise BadSample("not a text", f"expected text, got {str(value)[:40]!r}")
     text = str(value).lower() if isinstance(value, bool) else str(value)
-    return _SURROGATE.sub("\ufffd", text)  # half an emoji, as cut by a careless tool
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)  # half an emoji, as cut by a careless tool
 
 
 def reference_of(entry: Any) -> str | None:

@@ -1,5 +1,10 @@
 """What can be wrong with a single sample."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
 
 class BadSample(Exception):
     """`reason` is the same for all samples with this kind of fault; `detail` is about this one.
@@ -10,3 +15,10 @@ class BadSample(Exception):
     def __init__(self, reason: str, detail: str = "", location: str | None = None) -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
         self.reason, self.location = reason, location
+
+
+def caught(work: Callable[..., Result], *arguments: Any) -> Result | BadSample:
+    try:
+        return work(*arguments)
+    except BadSample as bad:
+        return bad

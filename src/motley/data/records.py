@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from motley.data.conversation import Conversation
 from motley.data.formats.file import Row
 from motley.data.locations import is_path
 from motley.data.problems import BadSample
@@ -92,10 +93,15 @@ class Recorder:
 
     def __call__(self, source: Source, rows: Sequence[Row]) -> tuple[pa.RecordBatch, Findings]:
         findings, counts, records = Findings(), Counter[str](), []
-        for place, value, _ in rows:
+        read = [self._read(row.value, source, counts) for row in rows]
+        encoded = iter(self.sampler.chat.encode_all([own for own, _ in read if isinstance(own, Conversation)]))
+        for (place, _, _), (conversation, notes) in zip(rows, read, strict=True):
             try:
-                sample, notes = self._sample(value, source, counts)
-                sample = self._fitted(sample, f"{source.path}, {place}")
+                if isinstance(conversation, BadSample):
+                    raise conversation
+                if isinstance(tokens := next(encoded), BadSample):
+                    raise tokens
+                sample = self._fitted(self.sampler.with_tokens(conversation, tokens, source.media_root), source, place)
             except BadSample as bad:
                 if self.settings.on_bad_sample == "error" and bad.reason not in HARMLESS:
                     raise MotleyError(f"{source.path}, {place}: {bad}. {_cure(bad)}") from None
@@ -103,33 +109,38 @@ class Recorder:
                 if bad.location and is_path(bad.location):
                     findings.faulty[bad.location] = stamp(bad.location)
                 continue
-            counts.update([*notes, *(items[0].kind for items in sample.media()), *[TRUNCATED] * sample.truncated])
+            if notes or sample.items or sample.truncated:
+                counts.update([*notes, *(items[0].kind for items in sample.media()), *[TRUNCATED] * sample.truncated])
             sizes = {"tokens": len(sample.ids), "supervised": sample.supervised}
             items = [item._asdict() for item in sample.items]
             records.append({**vars(sample), **sizes, "items": items, "place": place})
             records[-1]["digest"] = sample.digest(source.media_root)
         return pa.RecordBatch.from_pylist(records, SCHEMA), replace(findings, counts=dict(counts))
 
-    def _sample(self, row: Any, source: Source, counts: Counter[str]) -> tuple[Sample, list[str]]:
+    def _read(self, row: Any, source: Source, counts: Counter[str]) -> tuple[Conversation | BadSample, list[str]]:
+        """With what to count if the sample is kept."""
         if isinstance(row, BadSample):
-            raise row
-        fields = source.shapes.fields(row)
-        if source.shapes.columns:
-            counts.update(f"column {name.strip().lower()}" for name in row)
-        conversation = source.shapes.read(fields, partial(self.sampler.kind_of, media_root=source.media_root))
+            return row, []
+        try:
+            fields = source.shapes.fields(row)
+            if source.shapes.columns:
+                counts.update(f"column {name.strip().lower()}" for name in row)
+            conversation = source.shapes.read(fields, partial(self.sampler.kind_of, media_root=source.media_root))
+        except BadSample as bad:
+            return bad, []
         notes = conversation.spelled_placeholders()
         if not conversation.plain and is_caption(fields):
             notes += [CAPTIONS, *[EMPTY] * (fields.get("text") is None), *[UNTITLED] * ("text" not in fields)]
-        return self.sampler.sample(conversation, source.media_root), notes
+        return conversation, notes
 
-    def _fitted(self, sample: Sample, place: str) -> Sample:
+    def _fitted(self, sample: Sample, source: Source, place: str) -> Sample:
         if not sample.supervised:
             raise BadSample(UNSUPERVISED, "it has no answer to learn")
         if len(sample.ids) <= self.settings.max_length:
             return sample
         excess = f"{len(sample.ids)} tokens, over data.max_length {self.settings.max_length}"
         if self.settings.too_long == "error":
-            raise MotleyError(f"{place}: {excess}. Raise that, or set data.too_long to truncate")
+            raise MotleyError(f"{source.path}, {place}: {excess}. Raise that, or set data.too_long to truncate")
         if self.settings.too_long == "skip":
             raise BadSample(TOO_LONG, excess)
         if not (cut := sample.cut(self.settings.max_length)).supervised:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from motley.data.audio import clip_size
-from motley.data.chat import Chat, Span
+from motley.data.chat import Chat, Span, Tokens
 from motley.data.conversation import AUDIO, IMAGE, Conversation, Media
 from motley.data.images import image_size
 from motley.data.locations import locate, portable
@@ -57,7 +57,7 @@ class Sample:
 
     def digest(self, media_root: Path) -> int:
         """The same wherever the data is moved. Runs store it, so what goes into it must never change."""
-        root = os.path.join(media_root, "")
+        root = os.path.join(media_root, "") if self.items else ""
         items = [
             (item.position, item.rows, portable(item.location, root), *(item.start, item.width) * (item.kind == AUDIO))
             for item in self.items
@@ -85,8 +85,7 @@ class Sample:
                 items.append(item._replace(position=len(ids), medium=number))
                 ids += [0] * item.rows
             at = stop
-        answers = [(max(start, 1), stop) for start, stop in answers if max(start, 1) < stop]  # nothing predicts token 0
-        return replace(self, ids=ids, answers=answers, items=items)
+        return replace(self, ids=ids, answers=[(start, stop) for start, stop in answers if start < stop], items=items)
 
 
 def span_of(items: list[Item]) -> Span:
@@ -103,13 +102,18 @@ class Sampler:
     downloads: Path | None = None  # where media from the web are kept, if they may be fetched
 
     def sample(self, conversation: Conversation, media_root: Path, prompt: bool = False) -> Sample:
+        return self.with_tokens(conversation, self.chat.encode(conversation, prompt), media_root)
+
+    def with_tokens(self, conversation: Conversation, tokens: Tokens, media_root: Path) -> Sample:
         media = [self._items(medium, media_root) for medium in conversation.media()]
-        tokens = self.chat.encode(conversation, prompt)
         if tokens.kinds != [items[0].kind for items in media]:  # a template may move a turn's images to its front
             queues = {kind: iter([items for items in media if items[0].kind == kind]) for kind in tokens.kinds}
             media = [next(queues[kind]) for kind in tokens.kinds]
-        bare = Sample(tokens.ids, tokens.answers, [], plain=conversation.plain)
-        sample = bare.with_media(media, [(at, at + 1) for at in tokens.media])
+        answers = [
+            (max(start, 1), stop) for start, stop in tokens.answers if max(start, 1) < stop
+        ]  # none predicts token 0
+        bare = Sample(tokens.ids, answers, [], plain=conversation.plain)
+        sample = bare.with_media(media, [(at, at + 1) for at in tokens.media]) if media else bare
         if (last := max(sample.ids, default=0)) >= self.vocabulary:
             detail = f"{self.chat.decode([last])!r} is token {last}, but the model has {self.vocabulary}"
             raise BadSample("token without an embedding", detail)

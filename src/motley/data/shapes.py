@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from motley.data import limits
@@ -15,6 +16,8 @@ from motley.data.messages import is_empty, present, reference_of, text_of, turn_
 from motley.data.problems import BadSample
 from motley.recipe.columns import COLUMNS, KNOWN
 
+_MEDIA = ("image", "audio", "audio_filepath", "file_name")
+_SPOKEN = ("messages", "texts", "prompt", "completion", "input")
 Fields = dict[str, Any]
 Kinds = Callable[[str], str]  # whether a reference is to an image or a clip
 
@@ -30,22 +33,27 @@ class Shapes:
         """The columns that mean something, in lower case."""
         return KNOWN | {name.strip().lower() for name in self.columns.values()}
 
+    @cached_property
+    def _meanings(self) -> dict[str, list[tuple[int, str]]]:
+        """For a column in lower case: its place among its rivals, and what it means."""
+        mapped = {ours: theirs.strip().lower() for ours, theirs in self.columns.items()}
+        meanings: dict[str, list[tuple[int, str]]] = {}
+        for meaning, names in COLUMNS.items():
+            chosen = [mapped[name] for name in names if name in mapped]
+            for place, name in enumerate(chosen or [name for name in names if name not in mapped.values()]):
+                meanings.setdefault(name, []).append((place, meaning))
+        return meanings
+
     def fields(self, row: Any) -> Fields:
         """By what they mean. Those that the row has but leaves empty are None."""
         if not isinstance(row, dict):
             raise BadSample("not a sample", f"expected an object, got {str(row)[:40]!r}")
-        given = dict.fromkeys(name.strip().lower() for name in row) | present(row)
-        mapped = {ours: theirs.strip().lower() for ours, theirs in self.columns.items()}
-        kept = {name: value for name, value in given.items() if name not in mapped.values()}
         fields: Fields = {}
-        for meaning, names in COLUMNS.items():
-            chosen = [mapped[name] for name in names if name in mapped]
-            found = (
-                [given[name] for name in chosen if name in given] if chosen else [kept[n] for n in names if n in kept]
-            )
-            if found:
-                fields[meaning] = next((value for value in found if value is not None), None)
-        if not fields.keys() & {"messages", "texts", "prompt", "completion", "text", "input", *_MEDIA}:
+        found = [(*own, name) for name in row for own in self._meanings.get(name.strip().lower(), ())]
+        for _, meaning, name in sorted(found):
+            if fields.get(meaning) is None:
+                fields[meaning] = None if is_empty(row[name]) else row[name]
+        if fields.keys().isdisjoint(("text", *_SPOKEN, *_MEDIA)):
             raise BadSample("no known shape", f"its columns are {list(row)}; say what they hold in data.columns")
         return fields
 
@@ -71,17 +79,14 @@ class Shapes:
         return [Turn("user", (self.prompt or "",)), Turn("assistant", (text,), supervised=True)]
 
 
-_MEDIA = ("image", "audio", "audio_filepath", "file_name")
-
-
 def read_conversation(row: Any) -> Conversation:
     return Shapes().read(Shapes().fields(row))
 
 
 def is_caption(fields: Fields) -> bool:
     """Whether a row's prompt is the recipe's."""
-    spoken = any(fields.get(name) is not None for name in ("messages", "texts", "prompt", "completion", "input"))
-    return not spoken and any(fields.get(name) is not None for name in _MEDIA)
+    filled = {name for name, value in fields.items() if value is not None}
+    return filled.isdisjoint(_SPOKEN) and not filled.isdisjoint(_MEDIA)
 
 
 def _chat(fields: Fields) -> list[Turn]:
@@ -136,6 +141,8 @@ def _listed_media(fields: Fields, kind_of: Kinds) -> list[Media]:
         entries = (entry for entry in (value if isinstance(value, list) else [value]) if not is_empty(entry))
         return [reference for reference in map(reference_of, entries) if reference and reference.strip()]
 
+    if fields.keys().isdisjoint(_MEDIA):
+        return []
     media = [Media(reference, kind) for kind in (IMAGE, AUDIO) for reference in references(kind)]
     if not any(item.kind == AUDIO for item in media) and (clips := references("audio_filepath")):
         stretch = _seconds(fields, "offset"), _seconds(fields, "duration") or None

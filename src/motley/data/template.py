@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
+from transformers.utils import chat_template_utils
 
 from motley.data.conversation import AUDIO, IMAGE, PLACEHOLDERS
 
@@ -49,6 +50,7 @@ HEARING = """\
 {%- set messages = heard.messages -%}
 """
 _ADAPTED = ADAPTER.partition("\n")[0]
+_SEAM = "{%- set messages = motley.messages -%}\n"
 _PROBE = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": "An answer."}]
 
 
@@ -62,6 +64,36 @@ def stored_template(folder: Path, tokenizer: PreTrainedTokenizerBase) -> str | N
 
 def render(tokenizer: PreTrainedTokenizerBase, template: str, messages: list[Message], prompt: bool = False) -> str:
     return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, add_generation_prompt=prompt)
+
+
+class Renderer:
+    """An adapted template, several times as fast as `render`: the adapter's work is done in Python if it is plain."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str, placeholders: dict[str, str]) -> None:
+        adapter, seam, own = template.partition(_SEAM)
+        self.flattens, self.placeholders = bool(seam) and not takes_parts(template), placeholders
+        if self.flattens:
+            empty = [{"role": "assistant", "content": ""}]
+            self.end = render(tokenizer, adapter + seam + "{{- messages[0]['content'] -}}", empty)
+        self.tokenizer, self.template = tokenizer, own if self.flattens else template
+        sandboxed = getattr(chat_template_utils, "_compile_jinja_template", None)  # private, so it may go
+        self.compiled = sandboxed(self.template) if sandboxed else None
+        self.names = {**getattr(self.compiled, "globals", {}), **tokenizer.special_tokens_map}
+        self.names |= {"tools": None, "documents": None}
+
+    def __call__(self, messages: list[Message], prompt: bool = False) -> str:
+        if self.flattens:
+            messages = [
+                {"role": own["role"], "content": self.text_of(own) + self.end * (own["role"] == "assistant")}
+                for own in messages
+            ]
+        if self.compiled is None:
+            return render(self.tokenizer, self.template, messages, prompt)
+        names = {**self.names, "messages": messages, "add_generation_prompt": prompt}
+        return "".join(self.compiled.root_render_func(self.compiled.new_context(names, shared=True)))
+
+    def text_of(self, message: Message) -> str:
+        return "".join([own["text"] if "text" in own else self.placeholders[own["type"]] for own in message["content"]])
 
 
 def end_marks(tokenizer: PreTrainedTokenizerBase) -> list[str]:

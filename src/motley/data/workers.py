@@ -1,8 +1,9 @@
 """Work shared out over forked processes, with its results in order."""
 
+import gc
 import multiprocessing
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -18,7 +19,14 @@ _work: Callable[[Any], Any]
 
 def in_order(work: Callable[[Any], Result], tasks: Iterable[Any], processes: int) -> Generator[Result, None, None]:
     """`work` is inherited by the processes, and only tasks and results are pickled. Tasks are drawn as needed."""
-    tasks = iter(tasks)
+    gc.freeze()  # else collections would walk, and in a child copy, all that has been imported
+    try:
+        yield from _in_order(work, iter(tasks), processes)
+    finally:
+        gc.unfreeze()
+
+
+def _in_order(work: Callable[[Any], Result], tasks: Iterator[Any], processes: int) -> Iterator[Result]:
     first = list(islice(tasks, ALONE + 1))
     can_fork = "fork" in multiprocessing.get_all_start_methods() and not multiprocessing.current_process().daemon
     if processes < 2 or len(first) <= ALONE or not can_fork:

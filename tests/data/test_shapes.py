@@ -4,6 +4,7 @@ import base64
 import functools
 import http.server
 import json
+import re
 import struct
 import threading
 import zlib
@@ -80,6 +81,7 @@ ROWS = [
     ({"audio_filepath": "a.wav", "text": "hello"}, "user: <audio 10> | assistant: ⟦hello⟧"),
     ({"audio_filepath": "a.wav", "text": "a", "offset": 0.4, "duration": "0.16"}, "user: <audio 2> | assistant: ⟦a⟧"),
     ({"audio_filepath": "a.wav", "text": "a", "offset": 0.4, "duration": 0.41}, "user: <audio 5> | assistant: ⟦a⟧"),
+    ({"audioFilepath": "a.wav", "text": "a", "offset": 0.4, "duration": "NaN"}, "user: <audio 5> | assistant: ⟦a⟧"),
     ({"audio": "a.wav", "sentence": "a", "duration": 0.1}, "user: <audio 10> | assistant: ⟦a⟧"),
     ({"file_name": "a.wav", "text": 7}, "user: <audio 10> | assistant: ⟦7⟧"),
     ({"text": "7 cats {{ 7 * 7 }}"}, "7⟦ cats {{ 7 * 7 }}⟧<|im_end|>"),
@@ -134,7 +136,7 @@ def test_embedded_media_train_as_files_do_and_nothing_is_extracted(both, seen, t
 
 @pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
 def test_a_folder_with_metadata_takes_its_prompt_from_the_recipe(name, seen, tmp_path):
-    (tmp_path / "metadata.csv").write_bytes(b'\xef\xbb\xbfFile_Name,text\r\na.png,007\r\n\r\na.wav,"a, b"\r\n')
+    (tmp_path / "metadata.csv").write_bytes(b'\xef\xbb\xbfFile Name,text\r\na.png,007\r\n\r\na.wav,"a, b"\r\n')
     if name.endswith("jsonl"):
         (tmp_path / "metadata.csv").unlink()
         tiny.write_rows(
@@ -162,6 +164,15 @@ def test_columns_are_mapped_and_media_without_any_text_are_refused(seen, capsys)
         seen([{"image": "a.png", "label": "cat"}])
     with pytest.raises(MotleyError, match=r"data\.columns\.photo: .*write image: photo"):
         seen(rows, "data.columns={photo: image}")
+
+
+def test_a_column_of_media_that_is_not_read_is_named(seen, tmp_path, capsys):
+    pq.write_table(
+        pa.Table.from_pylist([{"jpg": {"bytes": b"\xff"}, "text": "7", "id": "png"}]), tmp_path / "a.parquet"
+    )
+    for data, column in (([{"img": ["a.PNG"], "text": "7", "id": "png"}], "img"), (tmp_path / "a.parquet", "jpg")):
+        assert seen(data) == ["7⟦⟧<|im_end|>"]
+        assert re.findall(r"the column (\w+) seems to hold media", capsys.readouterr().err) == [column]
 
 
 def test_a_hub_name_is_read_through_the_datasets_library(seen, tmp_path, monkeypatch):

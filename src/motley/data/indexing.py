@@ -17,7 +17,7 @@ from filelock import FileLock
 from motley import durable
 from motley.data.formats import read_rows
 from motley.data.formats.file import DataFile, Row
-from motley.data.records import CAPTIONS, SCHEMA, UNTITLED, Findings, Recorder, Source, stamp
+from motley.data.records import SCHEMA, UNTITLED, Findings, Recorder, Source, stamp
 from motley.data.sample import Sampler
 from motley.data.workers import in_order
 from motley.errors import MotleyError
@@ -94,14 +94,15 @@ class Indexer:
         built, rows = {}, 0
         with closing(in_order(self._recorded, _chunks(stale), self.processes)) as results:
             for table, parts in groupby(results, key=lambda part: part.table):
-                findings, draft = Findings(), durable.draft_of(table)
+                findings, draft, kept = Findings(), durable.draft_of(table), 0
                 try:
                     with pa.OSFile(str(draft), "wb") as sink, pa.ipc.new_file(sink, SCHEMA) as writer:
                         for part in parts:
                             writer.write_batch(part.records)
+                            kept += len(part.records)
                             findings.add(part.findings)
                             progress(part.done, rows := rows + len(part.records) + len(part.findings.skipped))
-                    _check(stale[table], findings)
+                    _check(stale[table], findings, kept)
                     durable.sync(draft)
                     table.with_suffix(".json").unlink(missing_ok=True)  # the notes, written last, mark it as whole
                     draft.replace(table)
@@ -147,8 +148,8 @@ def _chunks(stale: dict[Path, Source]) -> Iterator[_Chunk]:
         yield _Chunk(table, source, rows, (before := before + size) / total)
 
 
-def _check(source: Source, findings: Findings) -> None:
-    if findings.count(UNTITLED) == findings.count(CAPTIONS) > 0:
+def _check(source: Source, findings: Findings, kept: int) -> None:
+    if findings.count(UNTITLED) == kept > 0:
         raise MotleyError(
             f"{source.path}: its media have no text, since no row has a column such as `text` or `caption`. "
             "Name the one that holds it, as in data.columns: {text: label}"

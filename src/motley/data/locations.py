@@ -15,6 +15,11 @@ from motley.data import limits
 from motley.data.problems import BadSample
 from motley.errors import first_line
 
+MEDIA_ENDINGS = {
+    **dict.fromkeys(("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "jp2", "avif"), "image"),
+    **dict.fromkeys(("wav", "flac", "ogg", "opus", "oga", "mp3", "aiff", "m4a"), "audio"),
+    **dict.fromkeys(("mp4", "webm", "mkv", "mov", "avi"), "video"),
+}
 TIMEOUT = 30  # seconds that a download may stall
 _SLICE = re.compile(r"slice:(\d+)\+(\d+):(.*)", re.DOTALL)
 
@@ -61,6 +66,14 @@ def _downloaded(address: str, folder: Path) -> str:
         (draft := file.with_suffix(f".{os.getpid()}")).write_bytes(content)
         draft.replace(file)
     return str(Slice.of(file, 0, file.stat().st_size))
+
+
+def looks_like_media(value: object) -> bool:
+    if isinstance(value, str):
+        return value[-6:].rpartition(".")[2].lower() in MEDIA_ENDINGS and "." in value[-6:]
+    if isinstance(value, list):
+        return any(map(looks_like_media, value[:1]))
+    return isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
 
 
 def is_path(location: str) -> bool:

@@ -18,9 +18,11 @@ from motley.data.sample import Sample, Sampler
 from motley.data.shapes import Shapes, is_caption
 from motley.errors import MotleyError
 from motley.recipe import Data
+from motley.recipe.columns import column_name
 
 HARMLESS = TOO_LONG, CUT_AWAY, UNSUPERVISED = "too long", "no answer left after truncation", "nothing supervised"
 TRUNCATED, CAPTIONS, EMPTY, UNTITLED = "truncated", "captions", "empty captions", "no caption column"
+COLUMN, UNREAD = "column ", "unread media in "  # before a column's name
 ITEM = pa.struct(
     {
         **dict.fromkeys(("encoder", "position", "rows", "medium"), pa.int32()),
@@ -124,11 +126,13 @@ class Recorder:
         try:
             fields = source.shapes.fields(row)
             if source.shapes.columns:
-                counts.update(f"column {name.strip().lower()}" for name in row)
+                counts.update(COLUMN + column_name(name) for name in row)
             conversation = source.shapes.read(fields, partial(self.sampler.kind_of, media_root=source.media_root))
         except BadSample as bad:
             return bad, []
         notes = conversation.spelled_placeholders()
+        if len(row) > len(fields) and not conversation.media():
+            notes += [UNREAD + name for name in source.shapes.unread_media(row)]
         if not conversation.plain and is_caption(fields):
             notes += [CAPTIONS, *[EMPTY] * (fields.get("text") is None), *[UNTITLED] * ("text" not in fields)]
         return conversation, notes

@@ -12,9 +12,10 @@ from typing import Any
 
 from motley.data import limits
 from motley.data.conversation import AUDIO, IMAGE, PLACEHOLDERS, PLAIN, Conversation, Media, Turn, conversation_of
+from motley.data.locations import looks_like_media
 from motley.data.messages import is_empty, present, reference_of, text_of, turn_of
 from motley.data.problems import BadSample
-from motley.recipe.columns import COLUMNS, KNOWN
+from motley.recipe.columns import COLUMNS, KNOWN, column_name
 
 _MEDIA = ("image", "audio", "audio_filepath", "file_name")
 _SPOKEN = ("messages", "texts", "prompt", "completion", "input")
@@ -31,12 +32,12 @@ class Shapes:
 
     def names(self) -> frozenset[str]:
         """The columns that mean something, in lower case."""
-        return KNOWN | {name.strip().lower() for name in self.columns.values()}
+        return KNOWN | {column_name(name) for name in self.columns.values()}
 
     @cached_property
     def _meanings(self) -> dict[str, list[tuple[int, str]]]:
         """For a column in lower case: its place among its rivals, and what it means."""
-        mapped = {ours: theirs.strip().lower() for ours, theirs in self.columns.items()}
+        mapped = {ours: column_name(theirs) for ours, theirs in self.columns.items()}
         meanings: dict[str, list[tuple[int, str]]] = {}
         for meaning, names in COLUMNS.items():
             chosen = [mapped[name] for name in names if name in mapped]
@@ -49,13 +50,17 @@ class Shapes:
         if not isinstance(row, dict):
             raise BadSample("not a sample", f"expected an object, got {str(row)[:40]!r}")
         fields: Fields = {}
-        found = [(*own, name) for name in row for own in self._meanings.get(name.strip().lower(), ())]
+        found = [(*own, name) for name in row for own in self._meanings.get(column_name(name), ())]
         for _, meaning, name in sorted(found):
             if fields.get(meaning) is None:
                 fields[meaning] = None if is_empty(row[name]) else row[name]
         if fields.keys().isdisjoint(("text", *_SPOKEN, *_MEDIA)):
             raise BadSample("no known shape", f"its columns are {list(row)}; say what they hold in data.columns")
         return fields
+
+    def unread_media(self, row: Fields) -> list[str]:
+        """The columns that seem to hold media, but have no name that says so."""
+        return [name for name in row if column_name(name) not in self._meanings and looks_like_media(row[name])]
 
     def read(self, fields: Fields, kind_of: Kinds = lambda reference: IMAGE) -> Conversation:
         fields = {name: value for name, value in fields.items() if value is not None}
@@ -152,7 +157,7 @@ def _listed_media(fields: Fields, kind_of: Kinds) -> list[Media]:
 
 def _seconds(fields: Fields, name: str) -> float:
     try:
-        seconds = float(str(fields.get(name, 0)).strip() or 0)
+        seconds = float(re.sub(r"(?i)^\s*(nan)?\s*$", "0", str(fields.get(name, 0))))  # as pandas leaves a cell empty
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:

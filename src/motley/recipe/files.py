@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -87,7 +88,10 @@ def _read(file: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise MotleyError(f"{file}{place}: invalid YAML: {error.problem}") from None
+        lines = content.decode(errors="replace").splitlines()
+        odd = next((at for at, line in enumerate(lines, 1) if re.match(r"[^:#]*:?\xa0", line)), None)
+        hint = f"; line {odd} has a no-break space where a plain one belongs" if odd else ""
+        raise MotleyError(f"{file}{place}: invalid YAML: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise MotleyError(f"{file}, byte {error.position}: {error.reason}; save the recipe as UTF-8") from None
     except (RecursionError, ValueError) as error:

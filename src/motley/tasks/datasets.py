@@ -8,13 +8,14 @@ from motley.data.conversation import AUDIO, NOUNS, PLACEHOLDERS
 from motley.data.files import find_files
 from motley.data.index import Index
 from motley.data.indexing import IndexedFile, Indexer, cache_folder
-from motley.data.records import CAPTIONS, EMPTY, TRUNCATED, Source
+from motley.data.records import CAPTIONS, COLUMN, EMPTY, TRUNCATED, UNREAD, Source
 from motley.data.sample import Sampler, Sense
 from motley.data.shapes import Shapes
 from motley.engine.report import Reporter
 from motley.errors import MotleyError, counted
 from motley.models.assembly import Assembly
 from motley.recipe import Data, Recipe
+from motley.recipe.columns import column_name
 from motley.recipe.schema import DataSet
 
 LISTED = 5  # skipped samples that are named, of each file; and files that are, of each data set
@@ -87,8 +88,14 @@ def _report(entry: DataSet, shapes: Shapes, files: list[IndexedFile], reporter: 
     if shapes.prompt and not count(CAPTIONS):
         reporter.warn(f"{name}: `prompt` has no effect, since no row has only media and their text")
     for column in shapes.columns.values():
-        if not count(f"column {column.strip().lower()}"):
+        if not count(COLUMN + column_name(column)):
             reporter.warn(f"{name}: `columns` names {column}, which no row has")
+    for note in sorted({note for file in files for note in file.findings.counts if note.startswith(UNREAD)})[:LISTED]:
+        column = note.removeprefix(UNREAD)
+        reporter.warn(
+            f"{name}: the column {column} seems to hold media, but is not read. "
+            f"If it should be, set data.columns to {{image: {column}}} or {{audio: {column}}}"
+        )
     faulty = [file for file in files if file.findings.skipped]
     for file in faulty[:LISTED]:
         reasons = ", ".join(f"{count:,} × {reason}" for reason, count in file.findings.reasons().items())

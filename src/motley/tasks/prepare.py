@@ -1,6 +1,7 @@
 """From a recipe to a job. Every mistake that can be found without loading weights is found here."""
 
 from motley.data.chat import Chat
+from motley.data.conversation import NOUNS
 from motley.engine.job import Job
 from motley.engine.report import Reporter
 from motley.errors import MotleyError
@@ -24,6 +25,9 @@ def prepare(recipe: Recipe, ranks: int, reporter: Reporter) -> tuple[Job, Chat]:
     assembly.check_weights()
     for warning in (*assembly.warnings, *idle_settings(recipe)):
         reporter.warn(warning)
+    for name, tower in assembly.towers.items():
+        if not indexes["train"].count(kind := tower.encoder.modality):
+            reporter.warn(f"encoders.{name} has no effect: data.train holds no {NOUNS[kind]}")
     if not sampler.chat.has_template:
         reporter.warn(
             f"{recipe.llm.model} has no chat template, so a plain one is used; data.chat_template sets another"

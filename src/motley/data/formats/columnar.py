@@ -9,8 +9,10 @@ import pyarrow.parquet as pq
 
 from motley.data import limits
 from motley.data.formats.file import DataFile, Row
+from motley.data.locations import looks_like_media
 from motley.data.problems import BadSample
 from motley.errors import first_line
+from motley.recipe.columns import column_name
 
 PARQUET, ARROW_FILE, ARROW_STREAM = MARKS = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 ROWS = 64  # in memory at once, with their media
@@ -24,32 +26,48 @@ def recognises(file: DataFile) -> bool:
 def rows(file: DataFile) -> Iterator[Row]:
     numbers = count(1)
     try:
-        for names, batch in _parquet(file) if file.head.startswith(PARQUET) else _arrow(file):
+        for others, batch in _parquet(file) if file.head.startswith(PARQUET) else _arrow(file):
             size = batch.nbytes // max(len(batch), 1)
             for values in batch.to_pylist():
                 try:
-                    value = dict.fromkeys(names) | _stored(values, file, 0)
+                    value = others | _stored(values, file, 0)
                 except BadSample as bad:
                     value = bad
                 yield Row(f"row {next(numbers)}", value, size)
-    except pa.ArrowException as error:
+    except (pa.ArrowException, ValueError, OverflowError) as error:
         raise file.error(f"is damaged or cut short: {first_line(error)}") from None
 
 
 def _wanted(names: list[str], file: DataFile) -> list[str]:
-    return [name for name in names if name.strip().lower() in file.columns] or names[:1]
+    return [name for name in names if column_name(name) in file.columns] or names[:1]
 
 
-def _parquet(file: DataFile) -> Iterator[tuple[list[str], pa.RecordBatch]]:
+def _sketch(first: pa.RecordBatch) -> dict[str, Any]:
+    """All columns, empty but for a hint in those that seem to hold media."""
+    texts = (
+        pa.types.is_string,
+        pa.types.is_large_string,
+        pa.types.is_binary,
+        pa.types.is_nested,
+    )  # a date may not convert
+    columns = zip(first.schema.names, first.columns, strict=True)
+    hinted = {
+        name for name, own in columns if any(kind(own.type) for kind in texts) and looks_like_media(own[0].as_py())
+    }
+    return {name: {"bytes": None} if name in hinted else None for name in first.schema.names}
+
+
+def _parquet(file: DataFile) -> Iterator[tuple[dict[str, Any], pa.RecordBatch]]:
     source = pq.ParquetFile(file.stream(), buffer_size=BUFFER, pre_buffer=False)
     names, done = source.schema_arrow.names, 0
     file.share = lambda: done / max(source.metadata.num_rows, 1)
+    others = next(map(_sketch, source.iter_batches(1, use_threads=False)), {})
     for batch in source.iter_batches(ROWS, columns=_wanted(names, file), use_threads=False):
         done += len(batch)
-        yield names, batch
+        yield others, batch
 
 
-def _arrow(file: DataFile) -> Iterator[tuple[list[str], pa.RecordBatch]]:
+def _arrow(file: DataFile) -> Iterator[tuple[dict[str, Any], pa.RecordBatch]]:
     options = pa.ipc.IpcReadOptions(use_threads=False)
     if file.head.startswith(ARROW_FILE):
         source = pa.ipc.open_file(file.stream(), options=options)
@@ -59,7 +77,7 @@ def _arrow(file: DataFile) -> Iterator[tuple[list[str], pa.RecordBatch]]:
     names = source.schema.names
     for batch in batches:
         for start in range(0, len(batch), ROWS):
-            yield names, batch.select(_wanted(names, file)).slice(start, ROWS)
+            yield _sketch(batch.slice(start, 1)), batch.select(_wanted(names, file)).slice(start, ROWS)
 
 
 def _stored(value: Any, file: DataFile, depth: int, media: bool = False) -> Any:

@@ -12,6 +12,7 @@ from motley.data import limits
 from motley.data.formats.file import BLANK, DataFile, Row, not_utf8
 from motley.data.problems import BadSample
 from motley.data.shapes import decoded
+from motley.recipe.columns import column_name
 
 DELIMITERS = ",\t;|"
 TITLE_LINES = 20  # that may stand above the header
@@ -22,6 +23,7 @@ _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 @dataclass(frozen=True)
 class _Header:
     line: int
+    cells: list[str]
     names: list[str]
     dialect: dict[str, Any]
 
@@ -37,7 +39,7 @@ def rows(file: DataFile) -> Iterator[Row]:
         header = _unquoted(header)
     try:
         for line, cells in _records(file, header):
-            if _names(cells) != header.names:  # files that were joined repeat it
+            if cells != header.cells:  # files that were joined repeat it
                 yield Row(f"line {line}", _value(cells, header.names), sum(map(len, cells)))
     except _Misquoted as error:
         cure = 'a cell that begins with " must end with one, and double those inside'
@@ -49,7 +51,7 @@ class _Misquoted(Exception):
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip(BLANK + "\xa0").lower() for cell in cells]
+    return [column_name(cell) for cell in cells]
 
 
 def _header(file: DataFile) -> _Header:
@@ -67,7 +69,7 @@ def _header(file: DataFile) -> _Header:
             if twice := next((name for name in known[best] if known[best].count(name) > 1), None):
                 raise file.error(f"the column {twice} is there twice; rename one", f"line {number}")
             spaced = best != "\t" and f"{best} " in line
-            return _Header(number, _names(splits[best]), {"delimiter": best, "skipinitialspace": spaced})
+            return _Header(number, splits[best], _names(splits[best]), {"delimiter": best, "skipinitialspace": spaced})
         seen += [line] * bool(line.strip(BLANK))
     raise file.error(
         f"is no JSON, and as a table it has no known column; it begins {''.join(seen[:1])[:80]!r}. "

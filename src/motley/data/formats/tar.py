@@ -10,16 +10,11 @@ from typing import Any
 from motley.data import limits
 from motley.data.formats.file import BLANK, DataFile, Row, not_utf8
 from motley.data.formats.json_rows import parsed
-from motley.data.locations import Slice, opened
+from motley.data.locations import MEDIA_ENDINGS, Slice, opened
 from motley.data.problems import BadSample
 from motley.errors import first_line
-from motley.recipe.columns import COLUMNS
+from motley.recipe.columns import COLUMNS, column_name
 
-MEDIA = {
-    **dict.fromkeys(("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "jp2", "avif"), "image"),
-    **dict.fromkeys(("wav", "flac", "ogg", "opus", "oga", "mp3", "aiff", "m4a"), "audio"),
-    **dict.fromkeys(("mp4", "webm", "mkv", "mov", "avi"), "video"),
-}
 TEXTS = ("txt", "text", "caption")
 Members = dict[str, tuple[Slice, int] | BadSample]  # by what follows the key: where it is, and its size
 
@@ -64,7 +59,7 @@ def _samples(file: DataFile) -> dict[str, Members]:
             archive.members.clear()  # type: ignore[attr-defined]
             key, kind = _split(member.name)
             ending = kind.rpartition(".")[2]
-            if not member.isdir() and (ending in (*MEDIA, *TEXTS, "json") or kind in file.columns):
+            if not member.isdir() and (ending in (*MEDIA_ENDINGS, *TEXTS, "json") or kind in file.columns):
                 try:
                     samples[key][kind] = _member(member, archive, file, samples, repeated=kind in samples[key])
                 except BadSample as bad:
@@ -101,7 +96,7 @@ def _fields(members: Members) -> tuple[dict[str, Any], int]:
     for kind in sorted(members, key=lambda kind: re.sub(r"\d+", lambda digits: digits[0].zfill(9), kind)):
         if isinstance(member := members[kind], BadSample):
             raise member
-        if medium := MEDIA.get(ending := kind.rpartition(".")[2]):
+        if medium := MEDIA_ENDINGS.get(ending := kind.rpartition(".")[2]):
             own.setdefault(medium, []).append(member[0])
             continue
         text, size = _text(*member), size + member[1]
@@ -112,8 +107,8 @@ def _fields(members: Members) -> tuple[dict[str, Any], int]:
             raise value
         else:
             fields |= value if isinstance(value, dict) else {"messages" if kind == "json" else kind[:-5]: value}
-    replaced = {name for meaning in own if meaning in MEDIA.values() for name in COLUMNS[meaning]}
-    return {name: value for name, value in fields.items() if name.lower() not in replaced} | own, size
+    replaced = {name for meaning in own if meaning in MEDIA_ENDINGS.values() for name in COLUMNS[meaning]}
+    return {name: value for name, value in fields.items() if column_name(name) not in replaced} | own, size
 
 
 def _text(location: Slice, size: int) -> str:

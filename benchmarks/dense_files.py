@@ -75,8 +75,10 @@ def write_workload(folder: Path, steps: int = STEPS, photos: bool = False) -> Pa
     for number, sample in enumerate(sample for step in range(steps) for sample in workloads.dense_step(step)):
         rng, images = np.random.default_rng(sample.seed), [f"{number}-{at}.jpg" for at in range(sample.images)]
         for name in images:
-            noise = PIL.Image.fromarray(rng.integers(256, size=(side, side, 3), dtype=np.uint8))
-            (folder / name).write_bytes(next(shots)) if shots else noise.save(folder / name)
+            if shots:
+                (folder / name).write_bytes(next(shots))
+            else:
+                PIL.Image.fromarray(rng.integers(256, size=(side, side, 3), dtype=np.uint8)).save(folder / name)
         text = [words[at] for at in rng.integers(len(words), size=sample.text - 1)]
         asked = sample.text - sample.supervised
         question = {"role": "user", "content": "<image>" * sample.images + "".join(text[:asked])}

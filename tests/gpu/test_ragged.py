@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import motley
+from motley.engine.report import Silent
 from motley.kernels.attention import attention_both_ways
 from motley.kernels.documents import Documents
 from tests.gpu.test_one_gpu import BF16, GPU, assert_agrees_with_the_cpu
@@ -51,3 +53,9 @@ def test_bf16_agrees_with_the_cpu_and_later_steps_neither_compile_nor_wait(name,
                 assert all(trainer.step(inputs, feed)["updated"] for inputs in feed)
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+def test_nccl_ranks_that_see_and_hear_agree_with_one_process(both, shelf):
+    layouts = ["encoders.image.layout.ranks=0-1", "encoders.audio.layout={ranks: 1-2, tp: 2}", "llm.layout.ranks=[2]"]
+    overrides = [*overrides_for("native dinov2, whisper", shelf), *layouts, GPU, "train.share_gpus=true"]
+    assert motley.verify(both, overrides, nproc=3, tolerance=1e-5, reporter=Silent()).ok

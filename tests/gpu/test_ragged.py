@@ -45,8 +45,9 @@ def test_fp32_equals_the_cpu(name, both, shelf):
 def test_bf16_agrees_with_the_cpu_and_later_steps_neither_compile_nor_wait(name, both, shelf):
     overrides = overrides_for(name, shelf)
     assert_agrees_with_the_cpu(both, overrides, BF16, 16 * BF16)
-    with trainer_of(both, GPU, *overrides, "train.epochs=2", "data.workers=1") as trainer, trainer.feed() as feed:
-        trainer.step(next(feed), feed)
+    with trainer_of(both, GPU, *overrides, "train.epochs=3", "data.workers=1") as trainer, trainer.feed() as feed:
+        for _ in range(3):  # the compiler keeps a program of its own for packs as tiny as the third step's
+            trainer.step(next(feed), feed)
         torch.cuda.set_sync_debug_mode("error")
         try:
             with torch.compiler.set_stance("fail_on_recompile"):

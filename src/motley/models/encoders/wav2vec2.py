@@ -31,11 +31,16 @@ class WaveTower(Layered):
         super().__init__(model, blueprint.taps, NormAfterLayer if self.norm_first else NormBeforeLayer)
         self.normed = blueprint.normed
 
+    def compute_in(self, dtype: torch.dtype) -> set[str]:
+        """Seven convolutions on a raw wave round their gradients badly in bf16."""
+        return {name for name, _ in self.named_parameters() if ".feature_extractor." in name}
+
     def forward(self, samples: Tensor, lengths: Sequence[int]) -> Tensor:
         """`samples` holds one window after the other."""
         model, windows = self.model, []
-        for window in samples.to(model.feature_projection.projection.weight.dtype).split(list(lengths)):
-            hidden, _ = model.feature_projection(model.feature_extractor(window[None]).mT)
+        dtype = model.feature_projection.projection.weight.dtype
+        for window in samples.to(next(model.feature_extractor.parameters()).dtype).split(list(lengths)):
+            hidden, _ = model.feature_projection(model.feature_extractor(window[None]).mT.to(dtype))
             windows.append((hidden + model.encoder.pos_conv_embed(hidden))[0])
         hidden = model.encoder.layer_norm(torch.cat(windows)) if self.norm_first else torch.cat(windows)
         hidden = self.tapped(hidden, Documents.of(list(map(len, windows)), hidden.device))

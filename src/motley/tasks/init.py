@@ -12,11 +12,13 @@ version: 1
 
 encoders:                      # leave out to train on text alone
   image:
-    model: google/siglip-base-patch16-224   # hub name or folder: SigLIP, CLIP, DINOv2, ViT or RADIO
+    model: google/siglip-base-patch16-224   # hub name or folder: SigLIP (2), CLIP, DINOv2, ViT or RADIO
     train: frozen              # frozen | lora | full
     projector:
       merge: 2                 # 2 × 2 patches become one token
       lr: 1e-3
+    # max_tokens: 512          # images keep their shape, and take up to so many tokens
+  # audio: {model: openai/whisper-tiny, projector: {merge: 4}}
 
 llm:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -25,7 +27,7 @@ llm:
   # layout: {tp: 2}            # on several ranks (--nproc N); without it, every module is on all of them
 
 data:
-  # One sample a line, with image paths relative to that file:
+  # JSON, CSV, Parquet, tar, a folder, a glob or a hub name. Media paths are relative to the data file, as in
   # {"messages": [{"role": "user", "content": "<image>What is this?"},
   #               {"role": "assistant", "content": "A cat."}], "images": ["cat.jpg"]}
   train: data/train.jsonl

@@ -101,6 +101,12 @@ def test_every_shape_is_recognised_in_one_file(seen):
     assert seen([row for row, _ in ROWS]) == [text for _, text in ROWS]
 
 
+def test_a_chat_without_an_answer_is_counted_and_teaches_nothing(seen, capsys):
+    empty = [{"texts": [], "images": ["a.png"]}, {"prompt": "a", "completion": ""}, {"messages": None}, {"text": ""}]
+    assert seen([*empty, chat("a", "b")]) == ["user: a | assistant: ⟦b⟧"]
+    assert "skipped 4 × nothing supervised" in capsys.readouterr().err
+
+
 def test_openai_parts_carry_their_own_media_and_a_weight_of_zero_masks(seen, tmp_path):
     parts = [
         {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{encoded(tmp_path / 'a.png')}"}},

@@ -133,7 +133,7 @@ def test_a_shorter_window_is_whisper_with_fewer_positions(both, shelf, tmp_path)
     assert_equal(both, "audio", CLIPS, stock, one, tmp_path, "encoders.audio.window=0.2", "encoders.audio.train=frozen")
 
 
-@pytest.mark.parametrize("changes", [{}, tiny.STABLE], ids=["base", "large"])
+@pytest.mark.parametrize("changes", [{}, tiny.STABLE, {"num_hidden_layers": 1}], ids=["base", "large", "one layer"])
 def test_wav2vec2_equals_transformers_window_by_window(changes, both, shelf, tmp_path):
     stock = transformers.AutoModel.from_pretrained(folder := shelf.encoder("wav2vec2", **changes))
     overrides = [f"encoders.audio.model={folder}", "encoders.audio.window=0.6"]

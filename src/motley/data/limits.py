@@ -1,5 +1,7 @@
 """The largest inputs that are read. `docs/data.md` states them."""
 
+from typing import Any
+
 from motley.data.problems import BadSample
 
 ROW_BYTES = 2**26  # of a row of JSON or CSV, or the text of a tar's member
@@ -16,3 +18,12 @@ DEEP_ROW = f"it is nested too deeply; the limit is {NESTING} levels"
 def check_media_bytes(size: int, name: str) -> None:
     if size > MEDIA_BYTES:
         raise BadSample("media too large", f"{name} is over the limit of {MEDIA_BYTES >> 30} GiB")
+
+
+def too_deep(value: Any, text: str) -> bool:
+    """Of a value that was parsed from this text."""
+    level = [value] if isinstance(value, dict | list) and text.count("[") + text.count("{") > NESTING else []
+    for _ in range(NESTING if level else 0):
+        inner = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [entry for entries in inner for entry in entries if isinstance(entry, dict | list)]
+    return bool(level)

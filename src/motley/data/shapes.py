@@ -17,6 +17,7 @@ from motley.data.messages import is_empty, present, reference_of, text_of, turn_
 from motley.data.problems import BadSample
 from motley.recipe.columns import COLUMNS, KNOWN, column_name
 
+MOST_LITERALS = 100_000  # in a list as Python prints it, whose parser needs a kilobyte for each
 _MEDIA = ("image", "audio", "audio_filepath", "file_name")
 _SPOKEN = ("messages", "texts", "prompt", "completion", "input")
 Fields = dict[str, Any]
@@ -63,11 +64,12 @@ class Shapes:
         return [name for name in row if column_name(name) not in self._meanings and looks_like_media(row[name])]
 
     def read(self, fields: Fields, kind_of: Kinds = lambda reference: IMAGE) -> Conversation:
+        unanswered = "text" not in fields and not fields.keys().isdisjoint(_SPOKEN)  # a chat, if only an empty one
         fields = {name: value for name, value in fields.items() if value is not None}
         if "video" in fields:
             raise BadSample("unsupported media", "it has a video; images and audio are read")
         media = _listed_media(fields, kind_of)
-        turns = _chat(fields) or self._text(fields, media)
+        turns = _chat(fields) or ([Turn("user", ())] if unanswered else self._text(fields, media))
         if "system" in fields and turns[0].role not in ("system", PLAIN):
             turns.insert(0, Turn("system", (text_of(fields["system"]),)))
         conversation = conversation_of(turns, media)
@@ -131,10 +133,11 @@ def _list(fields: Fields, name: str) -> list[Any]:
 def decoded(cell: str) -> Any:
     """A list that was written into a text, as JSON or as Python prints it. Any other text is returned as it is."""
     if re.match(r"""\s*\[\s*[\[\]{"']""", cell):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, ast.literal_eval)[: 1 + (cell.count(",") < MOST_LITERALS)]:
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    return json.loads(json.dumps(parse(cell.strip())))
+                    value = json.loads(json.dumps(parse(cell.strip())))
+                return cell if limits.too_deep(value, cell) else value
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return cell

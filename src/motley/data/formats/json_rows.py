@@ -68,13 +68,8 @@ def parsed(text: str) -> Any:
 
 
 def _checked(value: Any, text: str) -> Any:
-    if text.count("[") + text.count("{") > limits.NESTING:
-        level = [value]
-        for _ in range(limits.NESTING):
-            inner = (outer.values() if isinstance(outer, dict) else outer for outer in level)
-            level = [entry for entries in inner for entry in entries if isinstance(entry, dict | list)]
-        if level:
-            return BadSample("row too deep", limits.DEEP_ROW)
+    if limits.too_deep(value, text):
+        return BadSample("row too deep", limits.DEEP_ROW)
     return not_utf8(text) or value
 
 
@@ -116,7 +111,7 @@ class _Values:
         self._move(end)
         if len(text) > limits.ROW_BYTES:
             return Row(place, BadSample("row too large", limits.LONG_ROW), 0)
-        return Row(place, _checked(value, text) if isinstance(value, dict | list) else value, len(text))
+        return Row(place, _checked(value, text), len(text))
 
     def _more(self) -> bool:
         if block := self.source.read(max(BLOCK, len(self.text) - self.at)):

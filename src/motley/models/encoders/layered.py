@@ -16,7 +16,6 @@ from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 from motley.errors import MotleyError
 from motley.models.blueprint import Fill, Network, Shape, Stored, from_file, renamed, without_weights
 from motley.models.encoders.protocol import EncoderBlueprint
-from motley.models.fallback import layers_of
 from motley.models.source import Source, StoredTensor
 from motley.recipe import Encoder
 
@@ -43,7 +42,8 @@ class Layered(Network):
         """`packed` turns a layer, with the width of its heads, into one for items of unlike lengths."""
         super().__init__()
         self.model, self.taps, config = model.eval(), taps, model.config  # no dropout
-        layers = layers_of(getattr(model, "encoder", model), config.num_hidden_layers)
+        stack = getattr(model, "encoder", model)
+        layers = stack.layers if hasattr(stack, "layers") else stack.layer
         for at, layer in enumerate(layers) if packed else ():
             layers[at] = packed(layer, config.hidden_size // config.num_attention_heads).eval()  # type: ignore[misc]
         self.used = list(layers)[: max(taps)]

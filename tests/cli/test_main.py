@@ -92,11 +92,13 @@ def test_help_imports_no_torch():
 def test_a_terminal_shows_the_ranks_and_a_live_bar(motley):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "motley", "train", "recipe.yaml", "llm.layout.pp=2", "--nproc", "2"]
-    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}) as process:
+    with subprocess.Popen(
+        command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120", "MOTLEY_CACHE": "empty"}
+    ) as process:
         shown = b""
-        while b"\x1b[?25h" not in shown:  # the cursor returns when the bar is done
+        while b"\x1b[?25h" not in shown.partition(b"Training")[2]:  # the cursor returns when the bar is done
             shown += os.read(ours, 4096)
     os.close(ours), os.close(theirs)
     assert process.returncode == 0
-    assert all(text in shown.decode() for text in ("llm layers 2-3", "3/3", "━", "tokens/s"))
+    assert all(text in shown.decode() for text in ("Indexing", "llm layers 2-3", "3/3", "━", "tokens/s"))
     assert b"step 3/3" not in shown

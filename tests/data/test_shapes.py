@@ -115,6 +115,7 @@ def test_openai_parts_carry_their_own_media_and_a_weight_of_zero_masks(seen, tmp
     ]
     row = chat(parts, "b", "c", [{"type": "text", "text": "d"}])
     row["messages"][1]["weight"] = 0
+    assert seen([{"image": encoded(tmp_path / "a.png"), "text": "7"}]) == ["user: <image> | assistant: ⟦7⟧"]
     assert seen([row]) == ["user: <image>and<audio 10> | assistant: b | user: c | assistant: ⟦d⟧"]
 
 
@@ -154,6 +155,14 @@ def test_a_folder_with_metadata_takes_its_prompt_from_the_recipe(name, seen, tmp
     ]
 
 
+def test_a_file_name_is_an_image_or_a_clip_by_its_content(seen, shelf, tmp_path):
+    (tmp_path / "a.png").rename(tmp_path / "image.wav"), (tmp_path / "a.wav").rename(tmp_path / "clip")
+    rows = [{"file_name": name, "text": "7"} for name in ("image.wav", "clip")]
+    assert seen(rows) == ["user: <image> | assistant: ⟦7⟧", "user: <audio 10> | assistant: ⟦7⟧"]
+    with pytest.raises(MotleyError, match=r"line 2: no encoder: it has audio, but the recipe has no encoders\.audio"):
+        seen(rows, f"encoders={{image: {{model: {shelf.encoder()}}}}}")
+
+
 def test_a_webdataset_may_have_empty_captions(seen, tmp_path, capsys):
     image, about = (tmp_path / "a.png").read_bytes(), b'{"caption": "old", "url": "http://localhost/", "width": 3}'
     (tmp_path / "0.tar").write_bytes(as_tar({"a.jpg": image, "a.json": about, "a.txt": b"a cat\n"}))
@@ -166,6 +175,7 @@ def test_columns_are_mapped_and_media_without_any_text_are_refused(seen, capsys)
     rows = [{"Photo": "a.png", "label": "cat", "text": "a credit"}]
     assert seen(rows, "data.columns={image: photo, text: label, system: rules}") == ["user: <image> | assistant: ⟦cat⟧"]
     assert "`columns` names rules, which no row has" in capsys.readouterr().err
+    assert seen([{"text": "7", "file_name": "a.py", "": "b"}], "data.columns={file_name: null}") == ["7⟦⟧<|im_end|>"]
     with pytest.raises(MotleyError, match=r"its media have no text.*data\.columns"):
         seen([{"image": "a.png", "label": "cat"}])
     with pytest.raises(MotleyError, match=r"data\.columns\.photo: .*write image: photo"):
@@ -239,6 +249,7 @@ def png_header(width, height):
     [
         (chat("<image><image>", "a", image="a.png"), "wrong placeholder count: 2 <image> placeholders but 1 image"),
         (chat("a", "b", audio="b.wav"), r"missing audio: there is no file /.*/b\.wav"),
+        ({"file_name": "b.wav", "text": "a"}, "missing audio"),
         (chat("a", "b", audio="a.png"), r"unreadable audio: .*a\.png: .*WAV, FLAC, OGG and MP3"),
         (chat("a", "b", image="."), "unreadable image: .* it is not a file"),
         (
@@ -251,7 +262,7 @@ def png_header(width, height):
         (chat("a", "b", audio="long.wav"), "audio too long: .* 3,601 s is over the limit of 3,600 s"),
         ({"text": "a" * (limits.TEXT_CHARACTERS + 1)}, "text too large"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_sample_is_found_at_indexing_with_its_place(row, message, seen, tmp_path):
     (tmp_path / "large.png").write_bytes(png_header(15_001, 10_000))

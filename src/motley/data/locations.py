@@ -22,6 +22,7 @@ MEDIA_ENDINGS = {
 }
 TIMEOUT = 30  # seconds that a download may stall
 _SLICE = re.compile(r"slice:(\d+)\+(\d+):(.*)", re.DOTALL)
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|ZkxhQ|T2dnU)[A-Za-z0-9+/\r\n]{60}")  # as these files begin
 
 
 class Slice(str):
@@ -40,6 +41,8 @@ def locate(reference: str, root: Path, downloads: Path | None = None) -> str:
     """Addresses on the web are fetched into `downloads`, and refused without it."""
     if isinstance(reference, Slice) or reference.startswith("data:"):
         return str(reference)
+    if _BARE_BASE64.match(reference):
+        return f"data:;base64,{reference}"
     if re.match(r"\s*https?://", reference, re.IGNORECASE):
         if downloads is None:
             cure = "save it and give its path, or set data.allow_downloads to true"
@@ -94,7 +97,9 @@ def opened(location: str) -> BinaryIO:
 
 def name_of(location: str) -> str:
     """For messages."""
-    return location if is_path(location) else "its data URI" if location.startswith("data:") else "its embedded file"
+    if is_path(location):
+        return location[:1000]
+    return "its data URI" if location.startswith("data:") else "its embedded file"
 
 
 def portable(location: str, root: str) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import os
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -13,7 +14,7 @@ from motley.data.audio import clip_size
 from motley.data.chat import Chat, Span, Tokens
 from motley.data.conversation import AUDIO, IMAGE, Conversation, Media
 from motley.data.images import image_size
-from motley.data.locations import locate, portable
+from motley.data.locations import MEDIA_ENDINGS, locate, portable
 from motley.data.problems import BadSample
 
 
@@ -120,14 +121,14 @@ class Sampler:
         return sample
 
     def kind_of(self, reference: str, media_root: Path) -> str:
-        """Of a file that may be either. Only a model with both kinds of encoder needs to look."""
-        if len(kinds := {sense.kind for sense in self.senses}) < 2:
-            return next(iter(kinds), IMAGE)
-        try:
-            clip_size(locate(reference, media_root, self.downloads))
-        except BadSample as bad:
-            return IMAGE if bad.reason in ("unreadable audio", "missing audio") else AUDIO
-        return AUDIO
+        """Of a file that may be either. Its name is taken at its word if the model has only that kind of encoder."""
+        kinds = {sense.kind for sense in self.senses}
+        named = AUDIO if MEDIA_ENDINGS.get(reference.rpartition(".")[2].lower()) == AUDIO else IMAGE
+        for kind in () if kinds <= {named} else (named, AUDIO if named == IMAGE else IMAGE):
+            with suppress(BadSample):
+                (clip_size if kind == AUDIO else image_size)(locate(reference, media_root, self.downloads))
+                return kind
+        return named
 
     def _items(self, medium: Media, media_root: Path) -> list[Item]:
         senses = [(number, sense) for number, sense in enumerate(self.senses) if sense.kind == medium.kind]

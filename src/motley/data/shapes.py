@@ -5,7 +5,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from motley.data.locations import looks_like_media
 from motley.data.messages import is_empty, present, reference_of, text_of, turn_of
 from motley.data.problems import BadSample
 from motley.recipe.columns import COLUMNS, KNOWN, column_name
+from motley.recipe.schema import Columns
 
 MOST_LITERALS = 100_000  # in a list as Python prints it, whose parser needs a kilobyte for each
 _MEDIA = ("image", "audio", "audio_filepath", "file_name")
@@ -28,22 +29,23 @@ Kinds = Callable[[str], str]  # whether a reference is to an image or a clip
 class Shapes:
     """How one data set's rows are read."""
 
-    columns: Mapping[str, str] = field(default_factory=dict)  # from Motley's names to the file's
+    columns: Columns = field(default_factory=dict)
     prompt: str | None = None  # for rows that have only a caption or transcript
 
     def names(self) -> frozenset[str]:
         """The columns that mean something, in lower case."""
-        return KNOWN | {column_name(name) for name in self.columns.values()}
+        return KNOWN | {column_name(name) for name in self.columns.values() if name}
 
     @cached_property
     def _meanings(self) -> dict[str, list[tuple[int, str]]]:
         """For a column in lower case: its place among its rivals, and what it means."""
-        mapped = {ours: column_name(theirs) for ours, theirs in self.columns.items()}
+        mapped = {ours: column_name(theirs or "") for ours, theirs in self.columns.items()}
         meanings: dict[str, list[tuple[int, str]]] = {}
         for meaning, names in COLUMNS.items():
             chosen = [mapped[name] for name in names if name in mapped]
             for place, name in enumerate(chosen or [name for name in names if name not in mapped.values()]):
                 meanings.setdefault(name, []).append((place, meaning))
+        meanings[""] = []
         return meanings
 
     def fields(self, row: Any) -> Fields:
@@ -61,7 +63,7 @@ class Shapes:
 
     def unread_media(self, row: Fields) -> list[str]:
         """The columns that seem to hold media, but have no name that says so."""
-        return [name for name in row if column_name(name) not in self._meanings and looks_like_media(row[name])]
+        return [name for name in row if looks_like_media(row[name]) and column_name(name) not in self.names()]
 
     def read(self, fields: Fields, kind_of: Kinds = lambda reference: IMAGE) -> Conversation:
         unanswered = "text" not in fields and not fields.keys().isdisjoint(_SPOKEN)  # a chat, if only an empty one

@@ -1,5 +1,6 @@
 """Ranks on this machine, forked from one process that has done the imports."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -23,10 +24,12 @@ from motley.errors import MotleyError, RankFailed, Stopped
 from motley.lifetime import cores, end_with_parent, stop_requests
 
 Result = TypeVar("Result")
+ENCODERS = ("clip", "dinov2", "radio", "siglip", "siglip2", "vit", "wav2vec2", "whisper")
 PRELOADED = [
     "motley.engine.trainer",
+    "pandas",  # pyarrow imports it where it is installed
     "torch.utils.tensorboard",
-    *(f"transformers.models.{name}.modeling_{name}" for name in ("clip", "dinov2", "radio", "siglip", "vit")),
+    *(f"transformers.models.{name}.modeling_{name}" for name in ENCODERS),
 ]
 
 
@@ -111,6 +114,7 @@ def _death(rank: int, process: Any) -> _Failure:
 
 
 def _serve(work: Callable[[Seating], Any], seating: Seating, environment: dict[str, str], pipe: Connection) -> None:
+    gc.freeze()  # else collections would walk, and so copy, all that was imported before the fork
     end_with_parent()
     os.environ.clear()
     os.environ.update(environment)

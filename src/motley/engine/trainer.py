@@ -180,7 +180,7 @@ class Trainer:
         try:
             if self.job.eval and self._due(self.settings.eval_every) and not self.leaving:
                 metrics["eval_loss"] = evaluation_loss(self.rank, self.job.eval, self.reporter)
-        finally:  # the step is done, even if a held-out image is bad
+        finally:  # the step is done, even if a held-out file is bad
             if self._log:
                 self._log.write(metrics)
         self.reporter.step(metrics, self.steps)

@@ -35,7 +35,7 @@ class Parser:
     def value(self, kind: Any, value: Any, key: str) -> Any:
         origin, args = get_origin(kind), get_args(kind)
         if origin in (Union, UnionType):
-            return None if value == "auto" else self.value(_without_none(kind), value, key)
+            return None if value in (None, "auto") else self.value(_without_none(kind), value, key)
         if origin is Annotated:
             return self._annotated(args[0], args[1], value, key)
         if origin is Literal:

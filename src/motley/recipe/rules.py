@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from motley.recipe.columns import COLUMNS, KNOWN
 from motley.recipe.parse import BadKey
-from motley.recipe.schema import LLM, RIVALS, DataSet, Encoder, Lora, Recipe, key_of, modality_of
+from motley.recipe.schema import LLM, RIVALS, Columns, DataSet, Encoder, Lora, Recipe, key_of, modality_of
 
 ONLY_FOR = {"image": ("image_size", "min_tokens", "max_tokens"), "audio": ("window",)}
 
@@ -44,7 +44,7 @@ def _check_sets(key: str, sets: tuple[DataSet, ...]) -> None:
                 raise BadKey(f"{key}.{name}", f"is for data sets on the hub, but {entry.path} is a path")
 
 
-def _check_columns(key: str, columns: dict[str, str]) -> None:
+def _check_columns(key: str, columns: Columns) -> None:
     for ours, theirs in columns.items():
         if ours not in KNOWN:
             hint = f"write {theirs}: {ours}" if theirs in KNOWN else f"Motley's are {', '.join(COLUMNS)}"

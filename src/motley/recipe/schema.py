@@ -27,6 +27,7 @@ Amount = Annotated[float, Bounds(0)]
 Share = Annotated[float, Bounds(0, below=1)]
 Location = Annotated[str, Spelling.PATH]
 ModelName = Annotated[str, Spelling.MODEL]
+Columns = dict[str, str | None]  # from Motley's names to a file's; None for one that is not to be read
 Training = Literal["frozen", "lora", "full"]
 
 
@@ -96,7 +97,7 @@ class Llm(Module):
 class DataSet:
     path: Annotated[str, Spelling.PATTERN]
     weight: Amount | None = None
-    columns: dict[str, str] | None = None  # this and the next two take the place of those in `Data`
+    columns: Columns | None = None  # this and the next two take the place of those in `Data`
     prompt: str | None = None
     media_root: Location | None = None
     subset: str | None = None  # this and the next two are for the hub
@@ -114,7 +115,7 @@ class Data:
     train: tuple[DataSet, ...]
     eval: tuple[DataSet, ...] = ()
     media_root: Location | None = None
-    columns: dict[str, str] = field(default_factory=dict)
+    columns: Columns = field(default_factory=dict)
     prompt: str | None = None
     allow_downloads: bool = False
     chat_template: Location | None = None

@@ -87,7 +87,7 @@ def _report(entry: DataSet, shapes: Shapes, files: list[IndexedFile], reporter: 
         reporter.warn(f"{name}: the text is empty in {counted(count(EMPTY), 'sample')}, so only the end mark is learnt")
     if shapes.prompt and not count(CAPTIONS):
         reporter.warn(f"{name}: `prompt` has no effect, since no row has only media and their text")
-    for column in shapes.columns.values():
+    for column in filter(None, shapes.columns.values()):
         if not count(COLUMN + column_name(column)):
             reporter.warn(f"{name}: `columns` names {column}, which no row has")
     for note in sorted({note for file in files for note in file.findings.counts if note.startswith(UNREAD)})[:LISTED]:

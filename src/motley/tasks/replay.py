@@ -35,7 +35,7 @@ def against_one_process(job: Job, tolerance: float, shaken: bool = False) -> Com
     found: dict[str, dict[str, dict[int, Difference]]] = defaultdict(lambda: defaultdict(dict))
 
     def compare(kind: str, step: int, snapshot: Snapshot) -> None:
-        """A step that is planned again for a bad image is seen twice; as in the ranks' files, the second stands."""
+        """A step that is planned again for bad media is seen twice; as in the ranks' files, the second stands."""
         others = Pieces(Path(folder).glob(f"{kind}-{step}-*"))
         for part, tensors in snapshot.items():
             found[kind][part][step] = worst(kind, tensors, others, step)

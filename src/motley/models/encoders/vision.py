@@ -62,7 +62,8 @@ class VisionTower(Layered):
         return self.model.get_submodule(self.family.before_layers)(hidden) if self.family.before_layers else hidden
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.tapped(self.embedded(pixels), *self.mask)[:, self.dropped :].flatten(0, 1)
+        features = self.tapped(self.embedded(pixels), *self.mask)[:, self.dropped :]
+        return features.flatten(0, 1).clone()  # FSDP warns of a view
 
 
 class ImageBlueprint(LayeredBlueprint):

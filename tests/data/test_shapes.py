@@ -159,6 +159,7 @@ def test_a_file_name_is_an_image_or_a_clip_by_its_content(seen, shelf, tmp_path)
     (tmp_path / "a.png").rename(tmp_path / "image.wav"), (tmp_path / "a.wav").rename(tmp_path / "clip")
     rows = [{"file_name": name, "text": "7"} for name in ("image.wav", "clip")]
     assert seen(rows) == ["user: <image> | assistant: ⟦7⟧", "user: <audio 10> | assistant: ⟦7⟧"]
+    rows[1]["file_name"] = tiny.hiss(tmp_path / "b.wav")
     with pytest.raises(MotleyError, match=r"line 2: no encoder: it has audio, but the recipe has no encoders\.audio"):
         seen(rows, f"encoders={{image: {{model: {shelf.encoder()}}}}}")
 

@@ -9,6 +9,7 @@ from motley.engine.report import Silent
 from tests.parallel.layouts import PICKED, drawn, recipe_of
 
 CASES = PICKED | {f"drawn {seed}": drawn(seed) for seed in range(14)}
+RARE = list(CASES)[-8:]
 
 
 def assert_equals_one_process(recipe, overrides, ranks):
@@ -20,7 +21,7 @@ def assert_equals_one_process(recipe, overrides, ranks):
     return comparison
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARE)) for name in CASES])
 def test_a_layout_equals_one_process(name, shelf, tmp_path):
     chosen = CASES[name]
     assert_equals_one_process(recipe_of(chosen, shelf, tmp_path), chosen["overrides"], chosen["ranks"])

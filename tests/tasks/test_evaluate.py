@@ -38,6 +38,8 @@ def test_a_model_that_reads_its_images_scores_and_fails_when_they_are_shuffled(r
     assert motley.generate(run, "what is this", tmp_path / "blue.png") == "a blue cat"
     with pytest.raises(MotleyError, match="--image: missing image"):
         motley.generate(run, "what is this", tmp_path / "green.png")
+    with pytest.raises(MotleyError, match="--audio: no encoder: it has audio"):
+        motley.generate(run, audio=tiny.hiss(tmp_path / "a.wav"))
 
 
 def test_the_demo_holds_out_digits_that_it_does_not_train_on(tmp_path):

@@ -128,6 +128,7 @@ class Recorder:
             if source.shapes.columns:
                 counts.update(COLUMN + column_name(name) for name in row)
             conversation = source.shapes.read(fields, partial(self.sampler.kind_of, media_root=source.media_root))
+            self.sampler.check(conversation)
         except BadSample as bad:
             return bad, []
         notes = conversation.spelled_placeholders()

@@ -103,7 +103,15 @@ class Sampler:
     downloads: Path | None = None  # where media from the web are kept, if they may be fetched
 
     def sample(self, conversation: Conversation, media_root: Path, prompt: bool = False) -> Sample:
+        self.check(conversation)
         return self.with_tokens(conversation, self.chat.encode(conversation, prompt), media_root)
+
+    def check(self, conversation: Conversation) -> None:
+        """Before it is tokenized, since a model that does not hear has no token for a clip."""
+        for medium in conversation.media():
+            if all(sense.kind != medium.kind for sense in self.senses):
+                what = "an image" if medium.kind == IMAGE else "audio"
+                raise BadSample("no encoder", f"it has {what}, but the recipe has no encoders.{medium.kind}")
 
     def with_tokens(self, conversation: Conversation, tokens: Tokens, media_root: Path) -> Sample:
         media = [self._items(medium, media_root) for medium in conversation.media()]
@@ -132,9 +140,6 @@ class Sampler:
 
     def _items(self, medium: Media, media_root: Path) -> list[Item]:
         senses = [(number, sense) for number, sense in enumerate(self.senses) if sense.kind == medium.kind]
-        if not senses:
-            what = "an image" if medium.kind == IMAGE else "audio"
-            raise BadSample("no encoder", f"it has {what}, but the recipe has no encoders.{medium.kind}")
         location = locate(medium.reference or "", media_root, self.downloads)
         if medium.kind == IMAGE:
             start, width, height = 0, *image_size(location)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from motley.data.chat import Chat
 from motley.data.problems import BadSample
 from motley.data.sample import Sampler, Sense, span_of
-from motley.data.shapes import read_conversation
+from motley.data.shapes import Shapes
 from tests import tiny
 
 HEADERS = (
@@ -52,6 +52,10 @@ def chats(tmp_path_factory):
     for style, folder in folders.items():
         tiny.tokenizer(**STYLES[style][0]).save_pretrained(folder)
     return {style: Chat(folder, style, hears=True) for style, folder in folders.items()}
+
+
+def read_conversation(row):
+    return Shapes().read(Shapes().fields(row))
 
 
 def seen(chat, row):

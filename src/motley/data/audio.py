@@ -24,6 +24,9 @@ class Stretch(NamedTuple):
     frames: int
     rate: int
 
+    def length_at(self, rate: int) -> int:
+        return -(-self.frames * rate // self.rate)
+
 
 def clip_size(location: str, offset: float = 0.0, duration: float | None = None) -> Stretch:
     """From the header alone. A duration that reaches past the file's end stops there."""
@@ -53,7 +56,7 @@ def read_clip(location: str, stretch: Stretch, rate: int) -> np.ndarray:
         if not np.isfinite(samples).all():
             raise ValueError("it holds values that are not finite")
     samples = samples if rate == stretch.rate else soxr.resample(samples, stretch.rate, rate)
-    length = -(-stretch.frames * rate // stretch.rate)
+    length = stretch.length_at(rate)
     return np.pad(samples[:length], (0, max(length - len(samples), 0)))
 
 

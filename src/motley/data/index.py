@@ -95,11 +95,9 @@ class Index:
 
     def sample(self, number: int) -> Sample:
         (ids, answers), (_, batch, row) = self.tokens_of(number), self._find(number)
-        spans, flags = (
-            [(start, stop) for start, stop in answers],
-            (batch[n][row].as_py() for n in ("truncated", "plain")),
-        )
-        return Sample(ids.tolist(), spans, self.items_of(number), *flags)
+        spans = [(start, stop) for start, stop in answers]
+        truncated, plain = (batch[name][row].as_py() for name in ("truncated", "plain"))
+        return Sample(ids.tolist(), spans, self.items_of(number), truncated, plain)
 
     def place(self, number: int) -> str:
         """`data/train.jsonl, line 7`."""

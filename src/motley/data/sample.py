@@ -118,9 +118,8 @@ class Sampler:
         if tokens.kinds != [items[0].kind for items in media]:  # a template may move a turn's images to its front
             queues = {kind: iter([items for items in media if items[0].kind == kind]) for kind in tokens.kinds}
             media = [next(queues[kind]) for kind in tokens.kinds]
-        answers = [
-            (max(start, 1), stop) for start, stop in tokens.answers if max(start, 1) < stop
-        ]  # none predicts token 0
+        # Nothing predicts token 0.
+        answers = [(max(start, 1), stop) for start, stop in tokens.answers if max(start, 1) < stop]
         bare = Sample(tokens.ids, answers, [], plain=conversation.plain)
         sample = bare.with_media(media, [(at, at + 1) for at in tokens.media]) if media else bare
         if (last := max(sample.ids, default=0)) >= self.vocabulary:

@@ -88,10 +88,6 @@ class Shapes:
         return [Turn("user", (self.prompt or "",)), Turn("assistant", (text,), supervised=True)]
 
 
-def read_conversation(row: Any) -> Conversation:
-    return Shapes().read(Shapes().fields(row))
-
-
 def is_caption(fields: Fields) -> bool:
     """Whether a row's prompt is the recipe's."""
     filled = {name for name, value in fields.items() if value is not None}

@@ -32,5 +32,5 @@ def small_size(encoder: EncoderBlueprint) -> Size:
 
 def blank_item(size: Size, encoder: EncoderBlueprint) -> Any:
     if encoder.modality == AUDIO:
-        return np.zeros(-(-size[0] * encoder.rate // size[1]), dtype=np.float32)
+        return np.zeros(Stretch(0, *size).length_at(encoder.rate), dtype=np.float32)
     return PIL.Image.new("RGB", size)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from motley import durable
 from motley.data.indexing import cache_folder
+from motley.data.records import stamp
 from motley.engine.checkpoint import THREADS, Origin
 from motley.models.assembly import Assembly, PartSpec
 from motley.models.source import Source
@@ -38,8 +39,7 @@ def _reads_files(spec: PartSpec, trained_too: bool) -> bool:
 
 def _digest(cache: Path, file: Path) -> str:
     """Remembered until the file is touched."""
-    status = file.stat()
-    key = repr((str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    key = repr((str(file.resolve()), stamp(file)))
     note = cache / f"{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:32]}.sha256"
     with suppress(OSError):
         if len(known := note.read_text()) == 64:

@@ -32,9 +32,10 @@ MOMENTS = {"from the start": 1, "after a step": 2, "after a save began": 2}
 
 
 def results(run):
-    """The metrics, less those of time."""
+    """The metrics, less those of time and memory."""
     lines = read_metrics(Path(run))
-    return [{name: value for name, value in line.items() if not name.endswith("_s")} for line in lines]
+    measured = ("_s", "_gib", "_tflops", "utilisation")
+    return [{name: value for name, value in line.items() if not name.endswith(measured)} for line in lines]
 
 
 def wait_until(condition, seconds=200):

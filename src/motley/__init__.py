@@ -7,6 +7,7 @@ from motley import exported
 from motley.errors import MotleyError, Stopped
 
 if TYPE_CHECKING:
+    from motley.tasks.bench import bench
     from motley.tasks.demo import demo
     from motley.tasks.evaluate import evaluate
     from motley.tasks.export import export
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from motley.tasks.index import index
     from motley.tasks.init import init
     from motley.tasks.inspect import inspect
+    from motley.tasks.plan import plan
+    from motley.tasks.report import report
     from motley.tasks.train import train
     from motley.tasks.verify import verify
 
@@ -21,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "MotleyError",
     "Stopped",
+    "bench",
     "demo",
     "evaluate",
     "export",
@@ -28,6 +32,8 @@ __all__ = [
     "index",
     "init",
     "inspect",
+    "plan",
+    "report",
     "train",
     "verify",
 ]

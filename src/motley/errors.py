@@ -10,6 +10,10 @@ class MotleyError(Exception):
     speaks: bool | None = None  # under torchrun, once the ranks have settled it: whether this one tells the user
 
 
+class OutOfMemory(MotleyError):
+    """Of a GPU."""
+
+
 class RankFailed(RuntimeError):
     """A rank died or hung, or raised something that is no mistake of the user's."""
 

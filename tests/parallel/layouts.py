@@ -16,6 +16,7 @@ def case(ranks, image="", llm="", *more, model="llama", encoder="siglip"):
 MODELS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "pad_token_id": 2}),
+    "deep": ("llama", {"num_hidden_layers": 7}),
     "window": ("mistral", {"sliding_window": 5}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {}),
@@ -49,6 +50,10 @@ PICKED = {
     "pp": case(2, "", "pp: 2"),
     "pp, tied, uneven": case(3, "", "pp: 3, stages: [1, 1, 2]", model="tied"),
     "pp of four, waves of one": case(4, "", "pp: 4", "train.wave=1", "train.micro_tokens=40", model="qwen2"),
+    "interleaved stages": case(2, "", "pp: 2, interleave: 2", "train.micro_tokens=40", model="tied"),
+    "interleaved stages in a ring of three": case(
+        7, "ranks: [0]", "ranks: 1-6, pp: 3, interleave: 2", "train.micro_tokens=40", "train.wave=2", model="deep"
+    ),
     "pp and fsdp": case(4, "", "pp: 2", model="tied"),
     "pp and fsdp, resharded": case(4, "", "pp: 2, reshard: true", "train.micro_tokens=40", model="tied"),
     "pp and hsdp": case(8, "replicate: 4", "pp: 2, replicate: 2", "train.micro_tokens=40", model="qwen2"),

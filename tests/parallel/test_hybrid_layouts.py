@@ -37,7 +37,7 @@ CASES = {
     "ep and fsdp": hybrid(4, "ep: 2", *RECOMPUTE, model="qwen3 moe"),
     "ep and hsdp": hybrid(8, "ep: 2, replicate: 2"),
     "ep across plain replicas": hybrid(4, "ep: 4, replicate: 4"),
-    "ep, tp and pp": hybrid(8, "tp: 2, pp: 2, ep: 2", "train.micro_tokens=50"),
+    "ep, tp and interleaved stages": hybrid(8, "tp: 2, pp: 2, interleave: 3, ep: 2", "train.micro_tokens=50"),
     "ep, cp and a stage without experts": hybrid(6, "cp: 2, pp: 3, stages: [2, 2, 2], ep: 2", *RECOMPUTE),
     # A's gradient is proportional to B, which is nothing but Adam's updates: a small eps would magnify rounding in it.
     "lora on mamba": hybrid(4, "tp: 2, cp: 2, ep: 2", *LORA, "train.eps=1e-3"),

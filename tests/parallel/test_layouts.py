@@ -1,5 +1,7 @@
 """Every layout gives the loss, raw gradients and updated weights of one process, which `tests/models` ties to
 transformers. The three steps hold a replica with only text, no image at all, and fewer samples than replicas.
+
+The same runs count their collectives, which the planner must predict to the call and to the byte.
 """
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import motley
 from motley.engine.report import Silent
 from tests.parallel.layouts import PICKED, drawn, recipe_of
+from tests.planning.traffic import counted_traffic
 
 CASES = PICKED | {f"drawn {seed}": drawn(seed) for seed in range(14)}
 RARE = list(CASES)[-8:]
@@ -14,10 +17,12 @@ RARE = list(CASES)[-8:]
 
 def assert_equals_one_process(recipe, overrides, ranks):
     overrides = [*overrides, "train.weight_decay=0.1"]
-    comparison = motley.verify(recipe, overrides, nproc=ranks, tolerance=1e-5, reporter=Silent())
+    with counted_traffic() as traffic:
+        comparison = motley.verify(recipe, overrides, nproc=ranks, tolerance=1e-5, reporter=Silent())
     assert len(comparison.losses) == 3
     assert comparison.gradients
     assert comparison.largest <= 1e-5, comparison
+    traffic.assert_predicted()
     return comparison
 
 

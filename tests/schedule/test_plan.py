@@ -37,8 +37,9 @@ def scenario(seed, world):
     tp, cp, pp = (int(rng.choice(sizes)) for sizes in ([1, 2, 8], [1, 2, 3], [1, 2, 3, 8]))
     if tp * cp * pp > world:
         tp, cp, pp = 1, 1, min(pp, world)
+    turns = 1 if pp == 1 else int(rng.choice([1, 1, 2, 3]))
     dp = int(rng.integers(1, world // (tp * cp * pp) + 1))
-    llm, encoders = Grid(ranks(dp * tp * cp * pp), dp, tp=tp, cp=cp, pp=pp), {}
+    llm, encoders = Grid(ranks(dp * tp * cp * pp), dp, tp=tp, cp=cp, pp=pp, interleave=turns), {}
     for name in ("a", "b")[: rng.integers(3)]:
         split = int(rng.choice([size for size in (1, 2, 4) if size <= world]))
         replicas = int(rng.integers(1, world // split + 1))
@@ -69,7 +70,7 @@ def test_no_rank_waits_for_ever_though_every_event_blocks(seed, world):
     spans = simulate(lists_of(planner, plan), planner.topology)
     assert Counter(span.action for span in spans) == dict.fromkeys(plan.events, 1)
 
-    place, stages = {span.action: at for at, span in enumerate(spans)}, planner.topology.llm.pp
+    place, stages = {span.action: at for at, span in enumerate(spans)}, planner.topology.llm.stages
     onward = {(a.stage, a.forward): a for a in place if isinstance(a, actions.Transfer)}
     back = {(a.stage, a.backward): a for a in place if isinstance(a, actions.Transfer)}
     for microbatch in range(len(plan.packs)):
@@ -134,15 +135,17 @@ def test_every_feature_row_arrives_once_at_its_position(seed, world):
 @scenarios
 def test_memory_in_flight_does_not_grow_with_the_step(seed, world):
     planner, _, plan = scenario(seed, world)
-    stages, held = planner.topology.llm.pp, Counter()
-    behind = -(-(stages - 1) // planner.wave_size)  # waves whose gradients the pipeline still holds
+    grid, held = planner.topology.llm, Counter()
+    behind = -(
+        -(min(grid.interleave, 2) * grid.pp - 1) // planner.wave_size
+    )  # waves whose gradients the pipeline still holds
     for action in plan.events:
         match action:
             case actions.Forward(stage, _) if plan.learners:
-                held[stage] += 1
-                assert held[stage] <= stages - stage
+                held[stage % grid.pp] += 1
+                assert held[stage % grid.pp] <= grid.stages - stage % grid.pp
             case actions.Backward(stage, _):
-                held[stage] -= 1
+                held[stage % grid.pp] -= 1
             case actions.Encode(name, _):
                 held[name] += 1
                 assert held[name] <= (behind + 2 if name in plan.learners else 1)

@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 import motley
 from motley import recipe as recipes
-from motley.cli import results
+from motley.cli import layouts, results
 from motley.errors import MotleyError, RankFailed, Stopped
 from motley.lifetime import end_with_torchrun
 
@@ -34,6 +34,7 @@ RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A recipe in YAML."
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's output folder, or one of its checkpoints.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Overrides, as in train.lr=1e-4.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+HardwareName = Annotated[str | None, Option(help="a100, h100, h200 or a file; by default, the local GPU, or h100.")]
 FIRST_RANK_SPEAKS_WITHIN = 20  # seconds
 FIRST_CAUSE_IS_TOLD_WITHIN = 3
 
@@ -132,6 +133,54 @@ def verify(
     )
     results.show_comparison(comparison)
     raise typer.Exit(0 if comparison.ok else 1)
+
+
+@app.command()
+def plan(
+    recipe: RecipeFile,
+    gpus: Annotated[int, Option(help="The GPUs of the whole job.")],
+    overrides: Overrides = None,
+    hardware: HardwareName = None,
+    calibrate: Annotated[bool, Option("--calibrate", help="Measure the local device first.")] = False,
+    top: Annotated[int, Option(help="Layouts to show, beside the best of each placement.")] = 5,
+    trace: Annotated[Path | None, Option(help="A file for the best layout's timeline, which Perfetto opens.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank the layouts that fit by their predicted speed. It reads no weights and needs no GPU."""
+    loaded, says = recipes.load(recipe, overrides or ()), reporter(aside=as_json)
+    plans = motley.plan(loaded, gpus=gpus, hardware=hardware, calibrate=calibrate, top=top, trace=trace, reporter=says)
+    if as_json:
+        print(json.dumps(list(map(layouts.plan_json, plans)), indent=2))
+    else:
+        layouts.show_plans(plans)
+
+
+@app.command()
+def bench(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    nproc: Annotated[int | None, Option(help="Ranks to start on this machine; by default, one for each GPU.")] = None,
+    hardware: HardwareName = None,
+    top: Annotated[int, Option(help="Planned layouts to run, beside the recipe's own.")] = 3,
+    steps: Annotated[int, Option(help="Steps to time, after three of warm-up.")] = 8,
+    as_json: AsJson = False,
+) -> None:
+    """Run the best layouts for a few steps, and print measured beside predicted speed and memory."""
+    loaded, says = recipes.load(recipe, overrides or ()), reporter(aside=as_json)
+    benched = motley.bench(loaded, nproc=nproc, hardware=hardware, top=top, steps=steps, reporter=says)
+    if os.environ.get("RANK", "0") == "0" and as_json:
+        print(json.dumps([{**asdict(own), "predicted": layouts.plan_json(own.predicted)} for own in benched], indent=2))
+    elif os.environ.get("RANK", "0") == "0":
+        layouts.show_bench(benched)
+
+
+@app.command()
+def report(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run's output folder.")],
+    output: Annotated[Path | None, Option(help="The file to write; by default, report.html in the run.")] = None,
+) -> None:
+    """Write one HTML page about a run, finished or not: curves, experts, data, ranks and a timeline."""
+    print(f"Wrote {results.printable(str(motley.report(run, output)))}")
 
 
 @app.command("eval")

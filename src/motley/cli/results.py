@@ -28,7 +28,7 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
-def _console(aside: bool = False) -> Console:
+def plain_console(aside: bool = False) -> Console:
     console = Console(stderr=aside, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 160
@@ -36,7 +36,7 @@ def _console(aside: bool = False) -> Console:
 
 
 def show_view(view: "View") -> None:
-    console, text = _console(), Text()
+    console, text = plain_console(), Text()
     for kind, piece, tokens in view.segments:
         piece = f"<{kind}: {counted(tokens, 'token')}>" if kind in ("image", "audio") else printable(piece)
         text.append(f"⟦{piece}⟧" if kind == "supervised" and not console.color_system else piece, STYLES[kind])
@@ -61,7 +61,7 @@ def show_summary(summary: "Summary", aside: bool) -> None:
     table = Table(box=None, show_header=False, padding=(0, 2, 0, 0))
     for line in [*lines, ("packs", f"{packs} (train.micro_tokens {summary.micro_tokens:,})")]:
         table.add_row(*map(Text, line))
-    _console(aside).print("", table, sep="")
+    plain_console(aside).print("", table, sep="")
 
 
 def show_scores(scores: "Scores") -> None:
@@ -130,7 +130,7 @@ def show_comparison(comparison: "Comparison") -> None:
     figures = (
         f": the largest relative difference is {comparison.largest:.1e}, and {comparison.tolerance:.1e} is allowed."
     )
-    console = _console()
+    console = plain_console()
     console.print(steps, parts)
     console.print(Text.assemble((verdict, "bold green" if comparison.ok else "bold red"), figures))
     if comparison.rounding is not None:

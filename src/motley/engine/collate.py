@@ -9,7 +9,7 @@ import torch
 from motley.data.index import Index
 from motley.data.problems import BadSample
 from motley.data.sample import Item
-from motley.engine.items import blank_item, read_item, small_size
+from motley.engine.items import blank_item, read_item
 from motley.models.assembly import Tower
 from motley.models.encoders.protocol import Patches
 from motley.schedule import actions
@@ -134,6 +134,6 @@ class Collator:
             except BadSample as bad:
                 failures[number] = str(bad)
                 decoded.append(blank_item(size, encoder))
-        blanks = [small_size(encoder)] * (self.fewest_items - len(decoded))
+        blanks = [encoder.small_size()] * (self.fewest_items - len(decoded))
         decoded += [blank_item(size, encoder) for size in blanks]
         return HostItems(dict(encoder.prepare(decoded)), [encoder.patches(*size) for size in sizes + blanks])

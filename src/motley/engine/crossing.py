@@ -1,5 +1,7 @@
 """One encoder's features on their way to the LLM, and their gradients on the way back."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,13 +11,14 @@ from motley.kernels.documents import put
 from motley.models.inputs import Features
 from motley.parallel.groups import Group, InFlight
 from motley.schedule.routes import Route
+from motley.schedule.timeline import EXCHANGE
 
 
 class Crossing:
     """A rank may send, receive or both; what it doesn't do has no rows."""
 
     def __init__(self, group: Group, width: int, world: World) -> None:
-        self.group = group
+        self.group, self._waiting = group, partial(world.stopwatch.waiting, EXCHANGE)
         self._nothing = torch.empty((0, width), dtype=world.dtype, device=world.device)
         self._arrivals: dict[int, InFlight] = {}  # by wave, as the next
         self._returns: dict[int, InFlight] = {}
@@ -30,26 +33,24 @@ class Crossing:
 
     def features(self, wave: int, microbatch: int, route: Route, learns: bool) -> Features:
         """One pack's rows. Their gradients gather in the wave's buffer."""
-        buffer, taken = (
-            self._arrivals[wave].wait().requires_grad_(learns),
-            np.flatnonzero(route.microbatch == microbatch),
-        )
+        buffer = self._waiting(self._arrivals[wave]).requires_grad_(learns)
+        taken = np.flatnonzero(route.microbatch == microbatch)
         places = put(np.stack([taken, route.position[taken]]), buffer.device)
         return Features(places[1], buffer.index_select(0, places[0]))
 
     def send_back(self, wave: int, route: Route) -> None:
-        buffer = self._arrivals.pop(wave).wait()
+        buffer = self._waiting(self._arrivals.pop(wave))
         self._settle()
         gradient = torch.zeros_like(buffer) if buffer.grad is None else buffer.grad
         self._returns[wave] = self.group.trade(gradient, route.receive_counts, route.send_counts)
 
     def gradient(self, wave: int) -> Tensor:
-        return self._returns.pop(wave).wait()
+        return self._waiting(self._returns.pop(wave))
 
     def _settle(self) -> None:
         """Let go of what was sent before, so that a rank that never reads its arrivals doesn't pile up its sends."""
         for flight in (*self._arrivals.values(), *self._returns.values()):
-            flight.wait()
+            self._waiting(flight)
 
     def close_step(self) -> None:
         self._settle()

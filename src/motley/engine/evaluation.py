@@ -29,6 +29,7 @@ def evaluation_loss(rank: Rank, index: Index, reporter: Reporter, count: int | N
                 if not agreed[1]:
                     break
                 step = without_failures(step, collate, recipe.data.on_bad_sample == "skip", world, reporter)
+            world.stopwatch.waited()  # it is no part of the next step's
             total += agreed[0].item() * step.supervised
             supervised += step.supervised
     return total / supervised if supervised else float("nan")

@@ -24,7 +24,7 @@ class Executor:
     encodings: dict[str, Encoding]
     crossings: dict[str, Crossing]
     device: torch.device
-    note: Callable[[object], None] = lambda action: None
+    note: Callable[[actions.Action], None] = lambda action: None
 
     def run(self, step: StepInputs, feed: Feed | None = None) -> Tensor:
         """Leaves finished gradients in the weights; returns this rank's share of the loss. Prefetch reads `feed`."""

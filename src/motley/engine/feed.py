@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from motley.engine.collate import StepInputs
 from motley.engine.world import World
 from motley.lifetime import deaf_children, end_with_parent
+from motley.schedule.timeline import DATA
 
 MOST_WORKERS = 8
 
@@ -54,7 +55,7 @@ class Feed:
             )
             with deaf_children():
                 self._loader: Iterator[StepInputs] = iter(loader)
-        self._watch, self._waited = world.watch, 0.0
+        self._note, self._waited = world.note, 0.0
         self._seen: deque[StepInputs] = deque()
 
     def __enter__(self) -> "Feed":
@@ -76,7 +77,7 @@ class Feed:
         return self._seen.popleft()
 
     def _fetch(self) -> bool:
-        self._watch.note("waiting for data")
+        self._note(DATA)
         started, before = perf_counter(), len(self._seen)
         self._seen += islice(self._loader, 1)
         self._waited += perf_counter() - started

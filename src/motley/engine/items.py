@@ -26,10 +26,6 @@ def read_item(item: Item, encoder: EncoderBlueprint) -> Any:
     return image
 
 
-def small_size(encoder: EncoderBlueprint) -> Size:
-    return (encoder.rate // 10, encoder.rate) if encoder.modality == AUDIO else (32, 32)
-
-
 def blank_item(size: Size, encoder: EncoderBlueprint) -> Any:
     if encoder.modality == AUDIO:
         return np.zeros(Stretch(0, *size).length_at(encoder.rate), dtype=np.float32)

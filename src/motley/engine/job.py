@@ -1,12 +1,18 @@
 """Everything that is settled before any rank starts."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from motley.data.index import Index
 from motley.data.order import Order
 from motley.models.assembly import Assembly
+from motley.planning.anatomy import Body
+from motley.planning.flops import layer_costs
+from motley.planning.setup import Setup
 from motley.recipe import Recipe
+from motley.recipe.schema import LLM
 from motley.schedule.plan import Planner
+from motley.schedule.stages import split_layers
 from motley.schedule.topology import Topology
 
 
@@ -21,13 +27,20 @@ class Job:
     def recipe(self) -> Recipe:
         return self.assembly.recipe
 
+    @cached_property
+    def stages(self) -> tuple[range, ...]:
+        """The layers of each."""
+        costs = (1,) * self.assembly.llm.depth
+        if self.train and self.topology.llm.pp > 1:
+            costs = layer_costs(Body(self.assembly.parts()[LLM]), self.train.tokens, self.train.supervised)
+        return split_layers(costs, self.recipe.llm.layout)
+
     def order(self) -> Order:
         assert self.train is not None
         return Order.of(self.recipe, self.train.tokens, self.train.mixture)
 
+    def setup(self) -> Setup:
+        return Setup.of(self.recipe, self.topology, self.stages)
+
     def planner(self, training: bool) -> Planner:
-        settings = self.recipe.train
-        learners = frozenset(part.module for part in self.assembly.parts().values() if part.trains and training)
-        prefetchers = frozenset(name for name, encoder in self.recipe.encoders.items() if encoder.prefetch and training)
-        packing = self.assembly.llm.packing(settings.micro_tokens)
-        return Planner(self.topology, packing, settings.wave or self.topology.llm.pp, learners, prefetchers)
+        return self.setup().planner(self.assembly, training)

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 
 from motley.engine.world import Seating
-from motley.errors import MotleyError, RankFailed, Stopped
+from motley.errors import MotleyError, OutOfMemory, RankFailed, Stopped
 from motley.lifetime import cores, end_with_parent, stop_requests
 
 Result = TypeVar("Result")
@@ -134,7 +134,7 @@ def _serve(work: Callable[[Seating], Any], seating: Seating, environment: dict[s
     except Stopped as stopped:
         outcome = stopped
     except MotleyError as error:
-        outcome = _Failure(monotonic(), MotleyError(str(error)))
+        outcome = _Failure(monotonic(), (OutOfMemory if isinstance(error, OutOfMemory) else MotleyError)(str(error)))
     except Exception:
         outcome = _Failure(monotonic(), RankFailed(f"rank {seating.rank} failed:\n{traceback.format_exc()}"))
     sys.stdout.flush()

@@ -1,16 +1,22 @@
-"""`metrics.jsonl`, `skipped.jsonl` and TensorBoard."""
+"""`metrics.jsonl` and `skipped.jsonl`, with copies for TensorBoard and Weights & Biases."""
 
 import json
 import math
+import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from motley import durable
+from motley.errors import MotleyError, first_line
+from motley.recipe import Recipe, Train
+from motley.recipe.files import as_plain
 
 METRICS = "metrics.jsonl"
 SKIPPED = "skipped.jsonl"
+EXPERTS, OVERVIEW, TRACES = "experts.json", "overview.json", "traces"  # what else a report is made from
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
@@ -37,7 +43,7 @@ def _lines(records: Iterable[Mapping[str, Any]]) -> str:
 
 
 class MetricsLog:
-    def __init__(self, run: Path, step: int, tensorboard: bool, never_used: Iterable[tuple[str, str]] = ()) -> None:
+    def __init__(self, run: Path, step: int, recipe: Recipe, never_used: Iterable[tuple[str, str]] = ()) -> None:
         """Lines after `step` are dropped: those steps are about to run again. `never_used` are places and reasons."""
         self.file, self.skipped = run / METRICS, run / SKIPPED
         durable.replace(self.file, _lines(line for line in read_metrics(run) if line["step"] <= step))
@@ -46,10 +52,11 @@ class MetricsLog:
         if skipped or self.skipped.exists():
             durable.replace(self.skipped, _lines(skipped))
         self.board = None
-        if tensorboard:
+        if recipe.train.tensorboard:
             from torch.utils.tensorboard import SummaryWriter  # slow to import
 
             self.board = SummaryWriter(run / "tensorboard", purge_step=step + 1)
+        self.wandb = _wandb_run(run, recipe, fresh=step == 0) if recipe.train.wandb else None
 
     def write(self, metrics: Mapping[str, Any]) -> None:
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
@@ -59,6 +66,8 @@ class MetricsLog:
             for name, value in line.items():
                 if name != "step" and value is not None:
                     self.board.add_scalar(name, value, line["step"])
+        if self.wandb:
+            self.wandb.log({name: float(value) for name, value in line.items() if value is not None})
 
     def list_bad(self, step: int, sample: int, place: str, reason: str) -> None:
         with self.skipped.open("a", encoding="utf-8") as file:
@@ -67,3 +76,31 @@ class MetricsLog:
     def close(self) -> None:
         if self.board:
             self.board.close()
+        if self.wandb:
+            self.wandb.finish()
+
+
+def check_wandb(settings: Train) -> None:
+    if settings.wandb and find_spec("wandb") is None:
+        raise MotleyError("train.wandb: needs the wandb package; install Motley with its extra, as `.[wandb]`")
+
+
+def _wandb_run(run: Path, recipe: Recipe, fresh: bool) -> Any:
+    """A resumed run goes on under its name. Its steps are a metric, since they may go back to a checkpoint's."""
+    import wandb  # optional
+
+    if fresh or not (run / "wandb.id").exists():
+        durable.replace(run / "wandb.id", uuid.uuid4().hex[:16])
+    entity, _, project = (recipe.train.wandb or "").rpartition("/")
+    names: dict[str, Any] = {
+        "entity": entity or None,
+        "project": project,
+        "name": run.name,
+        "id": (run / "wandb.id").read_text(),
+    }
+    try:
+        logged = wandb.init(**names, dir=run, config=as_plain(recipe), resume="allow")
+    except wandb.Error as error:
+        raise MotleyError(f"train.wandb: {first_line(error)} (WANDB_MODE=offline needs no account)") from None
+    logged.define_metric("*", step_metric="step")
+    return logged

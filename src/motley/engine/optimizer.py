@@ -4,14 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from motley.engine.gauges import Gauges, read_gauges
 from motley.engine.part import Part
 from motley.engine.weights import Weight
 from motley.engine.world import World
 from motley.kernels.adamw import Rule, Slot, adamw
+from motley.kernels.documents import put
+from motley.models.assembly import Assembly
 from motley.recipe import Train
+from motley.schedule.timeline import REPLICAS, UPDATE
 
 
 def lr_factor(settings: Train, update: int, steps: int) -> float:
@@ -33,7 +38,9 @@ class Verdict:
     norms: dict[str, float]  # of each part's gradient, before clipping
     bad_media: bool
     updated: bool
-    leave: bool = False  # a rank has been asked to stop
+    leave: bool  # a rank has been asked to stop
+    gauges: np.ndarray  # [ranks, gauges]
+    expert_tokens: np.ndarray  # [layers with experts, experts]
 
     @property
     def norm(self) -> float:
@@ -52,22 +59,25 @@ class Moments:
 
 
 class Optimizer:
-    def __init__(self, parts: Sequence[Part], names: Sequence[str], settings: Train, world: World) -> None:
-        """`parts` are this rank's; `names` are those of all parts that train, on any rank."""
-        self.parts, self.names, self.settings, self.world = [p for p in parts if p.trained], names, settings, world
+    def __init__(self, parts: Sequence[Part], assembly: Assembly, world: World) -> None:
+        """`parts` are this rank's."""
+        self.parts, self.settings, self.world = [p for p in parts if p.trained], assembly.recipe.train, world
+        self.names = [name for name, spec in assembly.parts().items() if spec.trains]
+        self.routed, self.experts = assembly.llm.routed_layers(), assembly.llm.experts()
         self.routers = [part.routers for part in parts if part.routers]
         self.moments = {weight: Moments.like(weight.value()) for part in self.parts for weight in part.trained}
 
     @torch.no_grad()
     def step(
-        self, loss: Tensor, learners: frozenset[str], bad_media: bool, factor: float, leave: bool = False
+        self, loss: Tensor, learners: frozenset[str], bad_media: bool, factor: float, leave: bool, data_wait: float
     ) -> Verdict:
         """The device decides for itself whether to skip, so it is at work on the update while the host reads why."""
         active = [part for part in self.parts if part.spec.module in learners]
-        self.world.watch.note("agreeing on the update")
-        agreed = self._agree(loss, active, bad_media, leave)
+        self.world.note(REPLICAS)
+        agreed, counted = self._agree(loss, active, bad_media, leave, data_wait)
+        self.world.note(UPDATE)
         stop = ~agreed.isfinite().all() | (agreed[1] > 0)
-        summary = torch.cat([agreed, stop[None]]).to("cpu", non_blocking=True)
+        summary = torch.cat([stop[None], agreed, counted]).to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream().record_event() if agreed.is_cuda else None
 
         settings, limit = self.settings, self.settings.max_grad_norm or math.inf
@@ -84,24 +94,35 @@ class Optimizer:
 
         if arrived:
             arrived.synchronize()
-        total, failures, leaving, balance, *squares, stopped = summary.tolist()
+        ends = np.cumsum([1 + len(agreed), self.world.everyone.size * len(Gauges._fields)])
+        figures, gauges, tokens = np.split(summary.numpy(), ends)
+        stopped, total, failures, leaving, balance, *squares = figures.tolist()
         norms = {name: math.sqrt(square) for name, square in zip(self.names, squares, strict=True)}
-        return Verdict(total, balance, norms, failures > 0, not stopped, leaving > 0)
+        tables = gauges.reshape(self.world.everyone.size, -1), tokens.reshape(len(self.routed), self.experts)
+        return Verdict(total, balance, norms, failures > 0, not stopped, leaving > 0, *tables)
 
-    def _agree(self, loss: Tensor, active: Sequence[Part], bad_media: bool, leave: bool) -> Tensor:
-        """One all-reduce: the loss, ranks with a bad file or asked to stop, the balance loss, and squared norms."""
+    def _agree(
+        self, loss: Tensor, active: Sequence[Part], bad_media: bool, leave: bool, data_wait: float
+    ) -> tuple[Tensor, Tensor]:
+        """One all-reduce: the loss, ranks with a bad file or asked to stop, the balance loss, and squared norms.
+        Apart from those, what is only logged: the ranks' gauges, and the experts' tokens.
+        """
         squares = dict.fromkeys(self.names, torch.zeros_like(loss))
         for part in active:
             counted, copies = (
-                [w.gradient_as_held() for w in part.trained if w.speaks_for_copies == own] for own in (True, False)
+                [w.gradient_as_held() for w in part.trained if w.speaks_for_copies == it] for it in (True, False)
             )
             # A copy adds nothing, unless it is not finite.
-            squares[part.spec.name] = _squared_norm(counted, loss) + 0 * _squared_norm(copies, loss)
+            own = _squared_norm(counted, loss) + 0 * _squared_norm(copies, loss)
+            squares[part.spec.name] = squares[part.spec.name] + own
         balance = torch.zeros_like(loss) + sum(routers.balance_loss() for routers in self.routers)
         flags = (torch.full_like(loss, flag) for flag in (bad_media, leave))
         agreed = torch.stack([loss, *flags, balance, *squares.values()])
-        self.world.everyone.sum_([agreed])
-        return agreed
+        tokens = {layer: own for routers in self.routers for layer, own in routers.tokens().items()}
+        gauges, none = put(read_gauges(self.world, data_wait).ravel(), loss.device), loss.new_zeros(self.experts)
+        logged = torch.cat([gauges, *(tokens.get(layer, none) for layer in self.routed)])
+        self.world.everyone.sum_([agreed, logged])
+        return agreed, logged
 
     def _slot(self, weight: Weight) -> Slot:
         moments = self.moments[weight]

@@ -11,7 +11,6 @@ from motley.engine.stage import Stage
 from motley.engine.world import World
 from motley.parallel.mesh import Mesh, Needs, connect
 from motley.recipe.schema import LLM
-from motley.schedule.topology import split_layers
 
 
 class Rank:
@@ -25,23 +24,24 @@ class Rank:
             if world.rank in topology.exchange_ranks(name):
                 crossings[name] = Crossing(group, llm.width, world)
 
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, Part] = {}  # a rank's further stages have their number in their name
+        own_stages: dict[int, Stage] = {}
         for spec in job.assembly.parts().values():
-            if mesh := meshes[spec.module]:
-                stages = split_layers(llm.depth, job.recipe.llm.layout)
-                stage = {"layers": stages[mesh.seat.stage]} if spec.name == LLM else {}
-                self.parts[spec.name] = Part(spec, mesh, world, saved, **stage)
+            if (mesh := meshes[spec.module]) and spec.name != LLM:
+                self.parts[spec.name] = Part(spec, mesh, world, saved)
+            elif mesh:
+                for number in mesh.grid.stages_of(mesh.seat):
+                    part = Part(spec, mesh, world, saved, layers=job.stages[number])
+                    self.parts[f"{LLM} {number}" if own_stages else LLM] = part
+                    own_stages[number] = Stage(part, number, llm.width, world)
 
-        own_stages = {
-            part.mesh.seat.stage: Stage(part, llm.width, world) for name, part in self.parts.items() if name == LLM
-        }
         encodings = {
             name: Encoding(self.parts[f"{name}.encoder"], self.parts[f"{name}.projector"], settings.prefetch, world)
             for name, settings in job.recipe.encoders.items()
             if meshes[name]
         }
         parts = list(self.parts.values())
-        self.executor = Executor(parts, own_stages, encodings, crossings, world.device, world.watch.note)
+        self.executor = Executor(parts, own_stages, encodings, crossings, world.device, world.note)
 
     def _connect(self) -> dict[str, Mesh | None]:
         meshes, recipe, connector = {}, self.job.recipe, self.world.connector()

@@ -28,6 +28,10 @@ class Routers:
         """The stage's, on one of its ranks."""
         return sum(load[-1] for load in self.loads.values()) if self.stage.index == 0 else 0.0
 
+    def tokens(self) -> dict[int, Tensor]:
+        """By layer, those of each expert; on one of the stage's ranks."""
+        return {int(name): load[:-1] for name, load in self.loads.items() if self.stage.index == 0}
+
     def update(self, stop: Tensor) -> None:
         """An expert with more tokens than the mean becomes a little less likely to be chosen."""
         for name, load in self.loads.items():

@@ -1,14 +1,14 @@
 """The training loop of one rank."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import torch
+import numpy as np
 
 from motley.engine import checkpoint
 from motley.engine.bad_samples import BadMedia, check_bad_share, without_failures
@@ -16,8 +16,10 @@ from motley.engine.checkpoint import Checkpoint, Origin, Progress
 from motley.engine.collate import StepInputs
 from motley.engine.evaluation import evaluation_loss
 from motley.engine.feed import Feed
+from motley.engine.gauges import expert_metrics, gauge_metrics
 from motley.engine.job import Job
-from motley.engine.metrics import SKIPPED, MetricsLog
+from motley.engine.journal import Journal
+from motley.engine.metrics import SKIPPED
 from motley.engine.optimizer import Optimizer, Verdict, lr_factor
 from motley.engine.part import Saved
 from motley.engine.rank import Rank
@@ -45,7 +47,7 @@ class Trainer:
         self.rank = Rank(job, world, resume.tensors.fill if resume else start or (lambda name: None))
         self.collate = self.rank.collator(job.train, training=True)
         self.rates = {name: part.lr for name, part in job.assembly.parts().items() if part.trains}
-        self.optimizer = Optimizer(list(self.rank.parts.values()), list(self.rates), self.settings, world)
+        self.optimizer = Optimizer(list(self.rank.parts.values()), job.assembly, world)
         self.progress = resume.progress if resume else Progress()
         self._saved = resume.progress.step if resume else None
         if resume:
@@ -54,50 +56,49 @@ class Trainer:
             steps = self.progress.step + sum(1 for _ in job.order().batches(self.progress.samples))
         self.steps = steps
         self.request, self.leaving = StopRequest(), False  # this rank's, and what all have agreed on
-        self._log: MetricsLog | None = None
+        self._journal: Journal | None = None
+        self._latest: tuple[np.ndarray, np.ndarray]  # the last step's samples, and its experts' tokens
 
     def train(self, run: Path, frozen: Mapping[str, Origin] | None = None) -> None:
         """To the last step, or until it is asked to stop. Either way that step is saved."""
-        with self._recording(run, frozen or {}) as saver:
+        with self._recording(run, frozen or {}) as (journal, saver):
             try:
-                self._steps(run, saver)
+                self._steps(journal, saver)
             except (BadMedia, Diverged):
                 if self.progress.updates:
                     self._save_and_wait(saver)
                 raise
             self._save_and_wait(saver)
 
-    def _steps(self, run: Path, saver: Saver) -> None:
+    def _steps(self, journal: Journal, saver: Saver) -> None:
         with self.feed() as feed:
-            started, pause = perf_counter(), dict[str, float]()
-            for inputs in feed:
-                metrics = self.step(inputs, feed) | {"data_wait_s": feed.waited(), **pause}
-                metrics["tokens_per_s"] = metrics["tokens"] / (perf_counter() - started)
-                self._evaluate_and_log(metrics)
-                self._stop_if_hopeless(run)
-                if self.leaving or self.progress.step == self.steps:
-                    break
+            pause: dict[str, float] = {}
+            while self.progress.step < self.steps and not self.leaving:
+                with journal.timing(self.progress.step + 1):
+                    started = perf_counter()
+                    metrics = {**self.step(next(feed), feed), **pause}
+                    metrics |= journal.rates(self._latest[0], metrics["tokens"], perf_counter() - started)
+                self._evaluate_and_log(journal, metrics)
+                self._stop_if_hopeless(journal.run)
                 saver.check()
-                pause = {"save_pause_s": self._save(saver)} if self._due(self.settings.save_every) else {}
-                started = perf_counter()
+                due = self._due(self.settings.save_every) and self.progress.step < self.steps and not self.leaving
+                pause = {"save_pause_s": self._save(saver)} if due else {}
 
     @contextmanager
-    def _recording(self, run: Path, frozen: Mapping[str, Origin]) -> Iterator[Saver]:
+    def _recording(self, run: Path, frozen: Mapping[str, Origin]) -> Iterator[tuple[Journal, Saver]]:
         first, step = self.world.rank == 0, self.progress.step
         state = {
             checkpoint.WEIGHTS: list(checkpoint.weight_pieces(self.rank.parts.values())),
             checkpoint.OPTIMIZER: list(checkpoint.optimizer_pieces(self.optimizer)),
         }
         try:
-            self._log = (
-                MetricsLog(run, step, self.settings.tensorboard, self.collate.index.skipped()) if first else None
-            )
+            self._journal = Journal(self.job, self.world, run, step, self.steps)
             with (
                 stop_requests(lambda: say_at_once(STOPPING) if first else None) as self.request,
-                closing(self._log) if self._log else nullcontext(),
+                closing(self._journal),
                 Saver(run, state, frozen, self.settings, self.world, self.reporter) as saver,
             ):
-                yield saver
+                yield self._journal, saver
         except OSError as error:
             if error.errno in NO_SPACE or str(error.filename).startswith(str(run)):
                 raise cannot_write(run, error) from None
@@ -126,23 +127,23 @@ class Trainer:
         """Run the plan, agree, update. `observe` is called while the weights hold their raw gradients."""
         drawn, factor = len(inputs.samples), lr_factor(self.settings, self.progress.updates, self.steps)
         self.world.watch.step = number = self.progress.step + 1
+        waited, log = 0.0, self._journal.log if self._journal else None
         while True:
             loss = self.rank.executor.run(inputs, feed)
             if observe:
                 observe()
-            verdict = self.optimizer.step(
-                loss, inputs.learners, bool(inputs.failures), factor, bool(self.request.signal)
-            )
+            waited, asked_to_stop = waited + (feed.waited() if feed else 0), bool(self.request.signal)
+            verdict = self.optimizer.step(loss, inputs.learners, bool(inputs.failures), factor, asked_to_stop, waited)
             if not verdict.bad_media:
                 break
             skip = self.job.recipe.data.on_bad_sample == "skip"
-            listed = partial(self._log.list_bad, number) if self._log else None
+            listed = partial(log.list_bad, number) if log else None
             inputs, feed = without_failures(inputs, self.collate, skip, self.world, self.reporter, listed), None
         self._advance(drawn, inputs, verdict)
         return self._metrics(drawn, inputs, verdict, factor)
 
     def _advance(self, drawn: int, inputs: StepInputs, verdict: Verdict) -> None:
-        progress = self.progress
+        progress, self._latest = self.progress, (inputs.samples, verdict.expert_tokens)
         progress.step += 1
         progress.samples += drawn
         progress.bad_samples += drawn - len(inputs.samples)
@@ -172,17 +173,14 @@ class Trainer:
         }
         if self.job.assembly.llm.experts():
             metrics["balance_loss"] = verdict.balance_loss
-        if self.world.device.type == "cuda":
-            metrics["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-        return metrics
+        return metrics | expert_metrics(verdict.expert_tokens) | gauge_metrics(verdict.gauges, self.job.topology)
 
-    def _evaluate_and_log(self, metrics: dict[str, Any]) -> None:
+    def _evaluate_and_log(self, journal: Journal, metrics: dict[str, Any]) -> None:
         try:
             if self.job.eval and self._due(self.settings.eval_every) and not self.leaving:
                 metrics["eval_loss"] = evaluation_loss(self.rank, self.job.eval, self.reporter)
         finally:  # the step is done, even if a held-out file is bad
-            if self._log:
-                self._log.write(metrics)
+            journal.write(metrics, self._latest[1])
         self.reporter.step(metrics, self.steps)
 
     def _due(self, every: int) -> bool:

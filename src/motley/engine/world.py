@@ -13,15 +13,19 @@ import torch.distributed as dist
 
 from motley.engine.board import Board
 from motley.engine.seating import Seating, open_store
+from motley.engine.stopwatch import Stopwatch
 from motley.engine.watch import Watch
 from motley.errors import MotleyError, counted
 from motley.lifetime import cores
 from motley.parallel.groups import Connector, Group
 from motley.recipe import Train
+from motley.schedule.actions import Action
+from motley.schedule.timeline import DATA, REPLICAS
 
 __all__ = ["Seating", "World", "device_type", "join"]
 
 TIMEOUT = timedelta(minutes=30)  # of start-up, and for the libraries on top of `train.timeout`
+DOING = {DATA: "waiting for data", REPLICAS: "agreeing on the update"}
 Value = TypeVar("Value")
 
 
@@ -34,10 +38,16 @@ class World:
     cores: int  # this rank's share of the machine's
     store: dist.Store
     watch: Watch
+    stopwatch: Stopwatch
 
     @property
     def rank(self) -> int:
         return self.everyone.index
+
+    def note(self, what: Action | str) -> None:
+        """This rank begins an action, or something else that a timeline shows."""
+        self.watch.note(DOING.get(what, what) if isinstance(what, str) else what)
+        self.stopwatch.begin(what)
 
     def connector(self) -> Connector:
         return Connector(self.rank, self.device, TIMEOUT + timedelta(seconds=self.watch.timeout))
@@ -45,6 +55,13 @@ class World:
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value. It waits for all ranks and for the device, so it has no place in an ordinary step."""
         return _gather(self.everyone, value)
+
+    def gather_on_first(self, value: Value) -> list[Value]:
+        """The same, but the other ranks get none."""
+        values = [value] * self.everyone.size * (self.rank == 0)
+        if self.everyone.size > 1:
+            dist.gather_object(value, values or None)
+        return values
 
     def on_first(self, work: Callable[[], Value]) -> Value:
         """The first rank does the work. All get its result, or its `MotleyError`."""
@@ -102,7 +119,7 @@ def join(settings: Train, seating: Seating) -> Iterator[World]:
     everyone.sum_([torch.zeros(1, device=device)])
     watch = Watch(seating, store, Board(seating, partial(_gather, everyone)), settings.timeout)
     try:
-        yield World(everyone, device, dtype, compiled, cores() // seating.local_size, store, watch)
+        yield World(everyone, device, dtype, compiled, cores() // seating.local_size, store, watch, Stopwatch(device))
     except Exception as error:
         if (blamed := watch.blame(error)) is error:
             raise

@@ -49,6 +49,8 @@ class _HeadLoss(torch.autograd.Function):
                 d_hidden += [d_logits @ weight] if wanted[0] else []
                 if wanted[1]:
                     d_weight = d_logits.T @ rows if d_weight is None else d_weight.addmm_(d_logits.T, rows)
+                del d_logits
+            del logits  # before the next chunk's are made
         ctx.gradients = (torch.cat(d_hidden) if d_hidden else None, d_weight)
         return total * scale
 

@@ -15,6 +15,7 @@ from motley.models.linear import ADAPTERS, add_adapters, fresh_adapter
 from motley.models.projector import ProjectorBlueprint, new_projector, stored_projector
 from motley.models.source import Source, edited
 from motley.recipe import Encoder, Lora, Recipe
+from motley.recipe.auto import encoder_keys
 from motley.recipe.schema import LLM, Training, key_of, modality_of
 
 BALANCE_LOSS = 1e-4
@@ -107,6 +108,11 @@ class Assembly:
                 raise MotleyError(f"{key_of(part.module)}.train: LoRA finds no linear layer in it; use full or frozen")
 
 
+def check_trains(assembly: Assembly) -> None:
+    if not any(part.trains for part in assembly.parts().values()):
+        raise MotleyError("llm.train: every module is frozen, so there is nothing to train; set one to lora or full")
+
+
 def assemble(recipe: Recipe) -> Assembly:
     warnings: list[str] = []
     source = Source.find(LLM, recipe.llm.model or "", recipe.llm.revision)
@@ -129,6 +135,8 @@ def assemble(recipe: Recipe) -> Assembly:
         encoders[name] = replace(settings, revision=own.revision)
 
     resolved = replace(recipe, encoders=encoders, llm=replace(recipe.llm, revision=source.revision))
+    if recipe.open_keys and "image" in encoders.keys() - recipe.encoders.keys():
+        resolved = replace(resolved, open_keys=tuple(dict.fromkeys(recipe.open_keys + encoder_keys("image"))))
     if llm.longest is not None and recipe.data.max_length > llm.longest:
         warnings.append(f"data.max_length is lowered to {llm.longest}, the most positions that {source.name} has")
         resolved = replace(resolved, data=replace(recipe.data, max_length=llm.longest))

@@ -43,6 +43,9 @@ class LanguageBlueprint(Blueprint):
         """In each of the layers that Motley routes itself."""
         return 0
 
+    def routed_layers(self) -> list[int]:
+        return []
+
     @abstractmethod
     def packing(self, micro_tokens: int) -> Packing: ...
 

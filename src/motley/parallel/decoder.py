@@ -35,8 +35,6 @@ class VocabularySeams(SequenceSeams):
         return self.widest
 
     def combine_logits(self, measures: Tensor) -> Tensor:
-        if not measures.numel():
-            return measures
         log_sums, picked = self.gather(measures[None]).unbind(1)
         return torch.stack([log_sums.logsumexp(dim=0), picked.sum(dim=0)])
 

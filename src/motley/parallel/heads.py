@@ -21,6 +21,11 @@ def named(group: Group) -> str | None:
     return collectives.name_of(group) if group.size > 1 else None
 
 
+def group_repeats(heads: int, groups: int, ranks: int) -> int:
+    """How often each group must stand for the ranks to get equally many."""
+    return heads // groups // math.gcd(heads // groups, heads // ranks)
+
+
 class SequenceSeams(Seams):
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.tp = mesh, named(mesh.tp)
@@ -52,7 +57,7 @@ class HeadSeams(SequenceSeams):
         super().__init__(mesh)
         self.cp, self.cp_size, self.cp_index = named(mesh.cp), mesh.cp.size, mesh.cp.index
         self.heads, self.first_head = heads, share(heads, split.size, split.index).start
-        self.repeats = heads // groups // math.gcd(heads // groups, heads // (split.size * mesh.cp.size))
+        self.repeats = group_repeats(heads, groups, split.size * mesh.cp.size)
         self.splits_groups = groups % split.size == 0
         kept = share(groups * self.repeats, split.size, split.index)
         self.first_kept, self.kept = (0 if self.splits_groups else kept.start), len(kept)

@@ -48,8 +48,7 @@ class Mesh:
     weights: Spread
     experts: Spread  # over all ranks of the stage that have the same experts
     stage: Group
-    previous: Group  # this rank and its neighbour in the pipeline, the earlier stage first
-    following: Group
+    links: tuple[Group, ...]  # from each place in the pipeline to the next; with interleaving, in a ring
     ends: Group  # the first and last stages, which share tied embeddings
     alone: Group
 
@@ -81,14 +80,13 @@ def connect(grid: Grid, connector: Connector, needs: Needs) -> Mesh | None:
     by_expert = ranks.reshape(grid.pp, holders, grid.ep).swapaxes(1, 2).reshape(-1, copies, holders // copies)
     experts = _spread(by_expert, connector, spread_experts)
     stage = connector.group(columns.T if needs.projector or needs.experts else [])
-    links = [connector.group(columns[:, first : first + 2], trades=True) for first in range(grid.pp - 1)]
+    pairs = (sorted([first, (first + 1) % grid.pp]) for first in range(min(grid.pp, grid.stages - 1)))
+    links = tuple(connector.group(columns[:, pair], trades=True) for pair in pairs)
     ends = connector.group(columns[:, [0, -1]] if needs.tied and grid.pp > 1 else [])
 
     if (seat := grid.seat(connector.rank)) is None or weights is None or experts is None:
         return None
-    alone = connector.group([])
-    previous, following = [alone, *links][seat.stage], [*links, alone][seat.stage]
-    return Mesh(grid, seat, tp, cp, ep, slices, weights, experts, stage, previous, following, ends, alone)
+    return Mesh(grid, seat, tp, cp, ep, slices, weights, experts, stage, links, ends, connector.group([]))
 
 
 def _spread(ranks: np.ndarray, connector: Connector, used: bool) -> Spread | None:

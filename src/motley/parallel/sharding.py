@@ -9,17 +9,30 @@ from motley.models.blueprint import Blueprint, Network
 from motley.models.decoder import Decoder
 from motley.models.encoders.layered import Layered, LayeredBlueprint
 from motley.models.families.family import DecoderBlueprint
+from motley.models.language import LanguageBlueprint
 from motley.parallel.decoder import shard_decoder
 from motley.parallel.encoders import shard_tower
 from motley.parallel.mesh import Mesh
 from motley.parallel.splits import Cuts
 from motley.recipe.schema import key_of
-from motley.schedule.topology import Grid, Topology, split_layers
+from motley.schedule.stages import split_layers
+from motley.schedule.topology import Grid, Topology
 
 
 def check_layouts(assembly: Assembly, topology: Topology) -> None:
     """Refuse the sizes that these models cannot be split by."""
-    llm, grid = assembly.llm, topology.llm
+    check_llm(assembly.llm, topology.llm)
+    split_layers([1] * assembly.llm.depth, assembly.recipe.llm.layout)
+    for name, tower in assembly.towers.items():
+        if (tp := topology.encoders[name].tp) == 1:
+            continue
+        if not isinstance(tower.encoder, LayeredBlueprint):
+            raise MotleyError(f"{key_of(name)}.layout.tp: this kind of encoder cannot be split; leave it at 1")
+        if tower.encoder.heads % tp:
+            raise MotleyError(f"{key_of(name)}.layout.tp: {_no_divisor(tp, tower.encoder.heads)}")
+
+
+def check_llm(llm: LanguageBlueprint, grid: Grid) -> None:
     if isinstance(llm, DecoderBlueprint):
         for block in dict.fromkeys(llm.blocks()):
             if isinstance(block, AttentionShape | MambaShape):
@@ -32,15 +45,6 @@ def check_layouts(assembly: Assembly, topology: Topology) -> None:
     if grid.ep > 1 and (not llm.experts() or llm.experts() % grid.ep):
         sizes = either(divisors(math.gcd(llm.experts() or 1, len(grid.stage(0)))))
         raise MotleyError(f"llm.layout.ep: {grid.ep} does not divide the model's {llm.experts()} experts; use {sizes}")
-    split_layers(llm.depth, assembly.recipe.llm.layout)
-
-    for name, tower in assembly.towers.items():
-        if (tp := topology.encoders[name].tp) == 1:
-            continue
-        if not isinstance(tower.encoder, LayeredBlueprint):
-            raise MotleyError(f"{key_of(name)}.layout.tp: this kind of encoder cannot be split; leave it at 1")
-        if tower.encoder.heads % tp:
-            raise MotleyError(f"{key_of(name)}.layout.tp: {_no_divisor(tp, tower.encoder.heads)}")
 
 
 def _check_heads(grid: Grid, heads: int, kind: str) -> None:

@@ -9,7 +9,7 @@ from motley.recipe.schema import Layout, Recipe
 
 HOW = {"layout", "recompute", "prefetch", "micro_tokens", "wave", "device", "share_gpus", "compile", "workers", "cache"}
 BESIDE = {"output", "eval", "eval_every", "save_every", "tensorboard", "max_skips", "steps", "epochs", "on_bad_sample"}
-BESIDE |= {"keep_checkpoints", "save_in_background", "timeout", "max_bad_share"}
+BESIDE |= {"keep_checkpoints", "save_in_background", "timeout", "max_bad_share", "wandb", "trace_steps", "hardware"}
 
 
 def result_changes(before: Recipe, after: Recipe) -> list[str]:
@@ -29,4 +29,4 @@ def for_one_process(recipe: Recipe) -> Recipe:
     """The same result, without layouts, recomputation or prefetch."""
     plain: dict[str, Any] = {"layout": Layout(), "recompute": "none"}
     encoders = {name: replace(encoder, prefetch=0, **plain) for name, encoder in recipe.encoders.items()}
-    return replace(recipe, encoders=encoders, llm=replace(recipe.llm, **plain))
+    return replace(recipe, encoders=encoders, llm=replace(recipe.llm, **plain), open_keys=())

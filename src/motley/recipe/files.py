@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import yaml
 from motley import durable
 from motley.errors import MotleyError
 from motley.recipe import rules
+from motley.recipe.auto import AUTO, take_auto
 from motley.recipe.parse import BadKey, Parser
 from motley.recipe.ranks import format_ranks
 from motley.recipe.schema import RIVALS, Recipe
@@ -30,15 +31,16 @@ def load(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
         file, values = None, as_plain(recipe) if isinstance(recipe, Recipe) else copy.deepcopy(dict(recipe))
     else:
         file = Path(recipe)
-        values = _read(file)
+        values = read_mapping(file, "recipe", "`motley init` writes one")
     overridden = [_override(values, text) for text in overrides]
 
     def from_file(key: str) -> bool:
         return not any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in overridden)
 
     try:
+        open_keys = take_auto(values)
         parser = Parser(lambda key: file.absolute().parent if file and from_file(key) else Path.cwd())
-        parsed: Recipe = parser.value(Recipe, values, "")
+        parsed: Recipe = replace(parser.value(Recipe, values, ""), open_keys=open_keys)
         rules.check(parsed)
     except BadKey as error:
         raise MotleyError(f"{file}: {error}" if file and from_file(error.key) else str(error)) from None
@@ -54,7 +56,35 @@ def as_plain(recipe: Recipe) -> dict[str, Any]:
             plain["ranks"] = format_ranks(plain["ranks"])
         return plain
 
-    return asdict(recipe, dict_factory=section)
+    values = asdict(recipe, dict_factory=section)
+    for key in values.pop("open_keys"):
+        put_value(values, key, AUTO)
+    return values | {"layout": AUTO} if recipe.open_keys else values
+
+
+def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
+    """With these values, by their dotted keys, and with nothing left to `layout: auto`."""
+    values = as_plain(replace(recipe, open_keys=()))
+    for key, value in settings.items():
+        put_value(values, key, value)
+    return load(values)
+
+
+def inline(value: Any) -> str:
+    """In YAML, on one line."""
+    return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6).strip()[1:-1]
+
+
+def as_lines(settings: Mapping[str, Any]) -> str:
+    """Values by their dotted keys, as they would stand in a file."""
+    lines, before = [], list[str]()
+    for key, value in settings.items():
+        *parents, last = key.split(".")
+        new = (depth for depth in range(len(parents)) if parents[: depth + 1] != before[: depth + 1])
+        lines += [f"{'  ' * depth}{inline(parents[depth])}:" for depth in new]
+        lines.append(f"{'  ' * len(parents)}{last}: {inline(value)}")
+        before = parents
+    return "\n".join(lines)
 
 
 def save(recipe: Recipe, file: Path) -> None:
@@ -74,17 +104,18 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read_mapping(file: Path, noun: str, cure: str) -> dict[str, Any]:
+    """`cure` is for a file that is not there."""
     try:
         with file.open("rb") as stream:
             content = stream.read(MAX_RECIPE_BYTES + 1)
         if len(content) > MAX_RECIPE_BYTES:
-            raise MotleyError(f"{file}: over 1 MiB, which is too large for a recipe")
+            raise MotleyError(f"{file}: over 1 MiB, which is too large for a {noun}")
         values = yaml.load(content, _Loader)
     except FileNotFoundError:
-        raise MotleyError(f"{file}: no such recipe; `motley init` writes one") from None
+        raise MotleyError(f"{file}: no such {noun}; {cure}") from None
     except OSError as error:
-        raise MotleyError(f"{file}: cannot read the recipe: {error.strerror}") from None
+        raise MotleyError(f"{file}: cannot read the {noun}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -93,11 +124,11 @@ def _read(file: Path) -> dict[str, Any]:
         hint = f"; line {odd} has a no-break space where a plain one belongs" if odd else ""
         raise MotleyError(f"{file}{place}: invalid YAML: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
-        raise MotleyError(f"{file}, byte {error.position}: {error.reason}; save the recipe as UTF-8") from None
+        raise MotleyError(f"{file}, byte {error.position}: {error.reason}; save the {noun} as UTF-8") from None
     except (RecursionError, ValueError) as error:
         raise MotleyError(f"{file}: invalid YAML: {error}") from None
     if not isinstance(values, dict):
-        raise MotleyError(f"{file}: a recipe is `key: value` pairs with at least llm.model and data.train")
+        raise MotleyError(f"{file}: a {noun} is `key: value` pairs; {cure}")
     return values
 
 
@@ -110,6 +141,11 @@ def _override(values: dict[str, Any], text: str) -> str:
         value = yaml.load(written, _Loader)
     except (yaml.YAMLError, ValueError):
         value = written  # such as a glob that starts with *
+    put_value(values, key, value)
+    return key
+
+
+def put_value(values: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = key.split(".")
     section = values
     for parent in parents:
@@ -120,4 +156,3 @@ def _override(values: dict[str, Any], text: str) -> str:
         if parents == ["train"] and last in pair and value is not None:
             section.update(dict.fromkeys(pair))
     section[last] = value
-    return key

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 from motley.errors import MotleyError, either, nearest
 from motley.recipe.ranks import parse_ranks
-from motley.recipe.schema import Bounds, DataSet, Recipe, Spelling
+from motley.recipe.schema import PRESETS, Bounds, DataSet, Recipe, Spelling
 
 TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _HUB_DATA = re.compile(
@@ -50,12 +50,12 @@ class Parser:
         return value if kind is Any else _scalar(kind, value, key)
 
     def _section(self, kind: Any, value: Any, key: str) -> Any:
-        hints, given = get_type_hints(kind, include_extras=True), _mapping(value, key)
+        hints, given = written_keys(kind), _mapping(value, key)
         for name in given:
             if name not in hints:
                 raise BadKey(_join(key, name), f"unknown key; {_suggestion(str(name), key, list(hints))}")
         values = {}
-        for member in fields(kind):
+        for member in (member for member in fields(kind) if member.name in hints):
             hint, entry = hints[member.name], given.get(member.name)
             required = member.default is MISSING and member.default_factory is MISSING
             if entry is None and isinstance(member.default, str):
@@ -86,6 +86,8 @@ class Parser:
                 below = "" if rule.below is None else f" and below {rule.below}"
                 raise BadKey(key, f"must be at least {rule.least}{below}, got {value}")
             return value
+        if rule is Spelling.HARDWARE and value.lower() in PRESETS:
+            return value.lower()
         folder, written = self.folder_of(key), os.path.expanduser(value)
         path = os.path.abspath(folder / written)
         if rule is Spelling.PATTERN and glob.has_magic(written) and not os.path.exists(path):
@@ -147,9 +149,15 @@ def _suggestion(name: str, key: str, siblings: list[str]) -> str:
     return f"the keys here are {', '.join(siblings)}"
 
 
+def written_keys(kind: Any) -> dict[str, Any]:
+    """The fields of a section that a file can set, with their types."""
+    hints = get_type_hints(kind, include_extras=True)
+    return {member.name: hints[member.name] for member in fields(kind) if "derived" not in member.metadata}
+
+
 def known_keys(kind: Any = Recipe, key: str = "") -> Iterator[str]:
     """Every key of the schema, with `NAME` for an encoder's name."""
-    for name, hint in get_type_hints(kind).items():
+    for name, hint in written_keys(kind).items():
         place = _join(key, name)
         if get_origin(hint) is dict and is_dataclass(get_args(hint)[1]):
             hint, place = get_args(hint)[1], f"{place}.NAME"

@@ -17,6 +17,8 @@ def check(recipe: Recipe) -> None:
         raise BadKey("data.train", "names no file")
     for name, encoder in recipe.encoders.items():
         _check_encoder(name, encoder)
+    if recipe.llm.layout.interleave > 1 and recipe.llm.layout.pp == 1:
+        raise BadKey("llm.layout.interleave", "needs a pipeline; set llm.layout.pp to 2 or more, or leave it out")
     for first, second in RIVALS:
         if getattr(recipe.train, first) is not None and getattr(recipe.train, second) is not None:
             raise BadKey(f"train.{second}", f"cannot be set together with train.{first}; keep one")
@@ -65,7 +67,7 @@ def _check_encoder(name: str, encoder: Encoder) -> None:
                 raise BadKey(f"{key}.{setting}", f"is for {other} encoders")
     if encoder.min_tokens and encoder.max_tokens and encoder.min_tokens > encoder.max_tokens:
         raise BadKey(f"{key}.min_tokens", f"is above max_tokens, {encoder.max_tokens}")
-    for size in ("cp", "pp", "ep"):
+    for size in ("cp", "pp", "interleave", "ep"):
         if getattr(encoder.layout, size) != 1:
             raise BadKey(f"{key}.layout.{size}", "is for the LLM; an encoder takes dp, replicate and tp")
     if encoder.layout.tp_plan != "all":

@@ -18,6 +18,7 @@ class Spelling(Enum):
     PATH = "path"  # relative to the recipe
     PATTERN = "pattern"  # a path that may be a glob, or a hub name
     MODEL = "model"  # a folder if there is one, else a hub name
+    HARDWARE = "hardware"  # a preset's name, else a path
     RANKS = "ranks"
 
 
@@ -39,6 +40,7 @@ class Layout:
     tp: Count = 1
     cp: Count = 1
     pp: Count = 1
+    interleave: Count = 1
     ep: Count = 1
     tp_plan: Literal["all", "mlp"] = "all"
     stages: tuple[Count, ...] | None = None
@@ -156,6 +158,9 @@ class Train:
     save_in_background: bool = True
     timeout: Annotated[float, Bounds(1, below=1e8)] = 1800.0
     tensorboard: bool = True
+    wandb: str | None = None
+    trace_steps: tuple[Count, ...] | None = None
+    hardware: Annotated[str, Spelling.HARDWARE] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +172,7 @@ class Recipe:
     train: Train = Train()
     start_from: Location | None = None
     output: Location = "runs/first"
+    open_keys: tuple[str, ...] = field(default=(), metadata={"derived": True})  # those left to `layout: auto`
 
     def modules(self) -> dict[str, Module]:
         """The encoders, then the LLM, by name."""
@@ -174,6 +180,7 @@ class Recipe:
 
 
 LLM = "llm"
+PRESETS = ("a100", "h100", "h200", "cpu")
 DEFAULT_BATCH_SIZE = 32
 RIVALS = (("steps", "epochs"), ("batch_size", "batch_tokens"))  # keys of `train` of which one at most is set
 

@@ -96,5 +96,6 @@ def ranks_of(action: Action, topology: Topology) -> set[int]:
 
 def project(events: tuple[Action, ...], topology: Topology, rank: int) -> tuple[Action, ...]:
     """A rank's list: the global order, less the events that it has no part in."""
-    roles = {(module, seat.stage) for module, grid in topology.grids().items() if (seat := grid.seat(rank))}
+    seats = ((module, grid, grid.seat(rank)) for module, grid in topology.grids().items())
+    roles = {(module, stage) for module, grid, seat in seats if seat for stage in grid.stages_of(seat)}
     return tuple(event for event in events if event.roles() & roles)

@@ -1,15 +1,21 @@
 """The one global order of a step's events.
 
 A clock of ticks lays out 1F1B: of P stages, stage s runs microbatch m forward at tick 2m + s and backward at tick
-2m + 2P - 1 - s. Encoders act between ticks, where a wave begins. The ticks only fix the order; nobody waits for them.
+2m + 2P - 1 - s. With interleaving, a rank takes P microbatches through each of its stages in turn, as if they were
+further microbatches. Encoders act between ticks, where a wave begins. The ticks only fix the order; nobody waits for
+them.
 """
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from motley.recipe.schema import LLM
 from motley.schedule import actions
 from motley.schedule.actions import Action
+from motley.schedule.topology import Grid
 
 
 @dataclass(frozen=True)
@@ -23,44 +29,51 @@ class Lane:
     prefetches: bool
 
 
-def order(microbatches: int, stages: int, wave_size: int, lanes: list[Lane], backward: bool) -> tuple[Action, ...]:
-    events: list[Action] = []
-    waves = -(-microbatches // wave_size)
-    for lane in lanes:
-        if lane.leads:
-            events += _produce(lane, 0)
+def order(microbatches: int, grid: Grid, wave_size: int, lanes: list[Lane], backward: bool) -> tuple[Action, ...]:
+    firsts = range(0, microbatches, wave_size)
+    begins = {_forward_tick(grid, 0, first): wave for wave, first in enumerate(firsts)}
+    ends = [_backward_tick(grid, 0, min(first + wave_size, microbatches) - 1) for first in firsts]
 
+    events: list[Action] = [action for lane in lanes if lane.leads for action in _produce(lane, 0)]
     returned = 0
-    for tick in range(2 * (microbatches + stages - 1)):
-        wave, offset = divmod(tick, 2 * wave_size)
-        if offset == 0:
-            ready = max((tick - 2 * stages + 2) // (2 * wave_size), 0)  # waves back through the first stage
-            events += _between_waves(lanes, wave, range(returned, ready))
+    for tick, passes in sorted(_passes(microbatches, grid, backward).items()):
+        if tick in begins:
+            ready = bisect_left(ends, tick)  # waves that are back through the first stage
+            events += _between_waves(lanes, begins[tick], range(returned, ready))
             returned = ready
-        events += _pipeline(tick, microbatches, stages, backward)
-    events += _between_waves(lanes, waves, range(returned, waves))
+        events += [*passes, *_transfers(passes, grid)]
+    events += _between_waves(lanes, len(firsts), range(returned, len(firsts)))
 
     if backward:
-        events.append(actions.Finish(LLM, stages))
+        events.append(actions.Finish(LLM, grid.pp))
         events += [actions.Finish(lane.encoder, 1) for lane in lanes if lane.trains]
     return tuple(events)
 
 
-def _pipeline(tick: int, microbatches: int, stages: int, backward: bool) -> Iterator[Action]:
-    def running(delay: int) -> int | None:
-        microbatch, odd = divmod(tick - delay, 2)
-        return microbatch if not odd and 0 <= microbatch < microbatches else None
+def _forward_tick(grid: Grid, stage: int, microbatch: int) -> int:
+    (turn, rank), (group, within) = divmod(stage, grid.pp), divmod(microbatch, grid.pp)
+    return 2 * (group * grid.stages + turn * grid.pp + within) + rank
 
-    forwards = [running(stage) for stage in range(stages)]
-    backwards = [running(2 * stages - 1 - stage) if backward else None for stage in range(stages)]
-    for stage in range(stages):
-        if (microbatch := forwards[stage]) is not None:
-            yield actions.Forward(stage, microbatch)
-        if (microbatch := backwards[stage]) is not None:
-            yield actions.Backward(stage, microbatch)
-    for stage in range(stages - 1):
-        if forwards[stage] is not None or backwards[stage + 1] is not None:
-            yield actions.Transfer(stage, forwards[stage], backwards[stage + 1])
+
+def _backward_tick(grid: Grid, stage: int, microbatch: int) -> int:
+    """The forward passes' pattern in a mirror, starting just after the last stage's first."""
+    return _forward_tick(grid, grid.stages - 1 - stage, microbatch) + _forward_tick(grid, grid.stages - 1, 0) + 1
+
+
+def _passes(microbatches: int, grid: Grid, backward: bool) -> dict[int, list[actions.StageAction]]:
+    by_tick: dict[int, list[actions.StageAction]] = defaultdict(list)
+    for stage, microbatch in product(range(grid.stages), range(microbatches)):
+        by_tick[_forward_tick(grid, stage, microbatch)].append(actions.Forward(stage, microbatch))
+        if backward:
+            by_tick[_backward_tick(grid, stage, microbatch)].append(actions.Backward(stage, microbatch))
+    return by_tick
+
+
+def _transfers(passes: list[actions.StageAction], grid: Grid) -> Iterator[Action]:
+    onward = {own.stage: own.microbatch for own in passes if isinstance(own, actions.Forward)}
+    back = {own.stage - 1: own.microbatch for own in passes if isinstance(own, actions.Backward)}
+    for stage in sorted({*onward, *back} - {-1, grid.stages - 1}):
+        yield actions.Transfer(stage, onward.get(stage), back.get(stage))
 
 
 def _between_waves(lanes: list[Lane], wave: int, finished: range) -> Iterator[Action]:

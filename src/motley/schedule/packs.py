@@ -34,9 +34,7 @@ def pack(tokens: np.ndarray, packing: Packing, grid: Grid) -> tuple[tuple[Pack, 
         groups = _by_length(longest_first, lengths, room)
         groups += [[] for _ in range(-len(groups) % grid.dp)]
     else:
-        by_size = -(-int(np.minimum(tokens, room).sum()) // (room * grid.dp))
-        to_fill_pipeline = min(grid.pp, len(lengths) // grid.dp)
-        count = max(by_size, to_fill_pipeline, 1) * grid.dp
+        count = int(packs_needed(np.minimum(tokens, room).sum(), len(lengths), room, grid.dp, grid.pp)) * grid.dp
         groups = _by_cost(longest_first, lengths, costs, room, count, grid.dp)
         if len(groups) > count:  # packs that were opened late are nearly empty
             groups = _by_cost(longest_first, lengths, costs, room, len(groups), grid.dp)
@@ -46,6 +44,11 @@ def pack(tokens: np.ndarray, packing: Packing, grid: Grid) -> tuple[tuple[Pack, 
     packs = [_filled(group, lengths, grid.slices) for group in groups]
     rounds = (packs[start : start + grid.dp] for start in range(0, len(packs), grid.dp))
     return tuple(tuple(dealt[:: -1 if number % 2 else 1]) for number, dealt in enumerate(rounds))
+
+
+def packs_needed(tokens: np.ndarray, samples: int, room: int, dp: int, pp: int) -> np.ndarray:
+    """On each replica, for steps of so many tokens: enough to hold them, and to fill the pipeline."""
+    return np.maximum(-(-tokens // (room * dp)), max(min(pp, samples // dp), 1))
 
 
 def _by_cost(

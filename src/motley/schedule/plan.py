@@ -30,9 +30,9 @@ class Planner:
     learners: frozenset[str] = frozenset()  # modules with trained weights; an encoder counts its projector's
     prefetchers: frozenset[str] = frozenset()
 
-    def plan(self, sizes: Sizes) -> Plan:
+    def plan(self, sizes: Sizes, packs: tuple[tuple[Pack, ...], ...] | None = None) -> Plan:
         topology = self.topology
-        packs = pack(sizes.tokens, self.packing, topology.llm)
+        packs = packs or pack(sizes.tokens, self.packing, topology.llm)
         placements = {
             name: place(sizes, packs, self.wave_size, number, grid.dp)
             for number, (name, grid) in enumerate(topology.encoders.items())
@@ -43,5 +43,5 @@ class Planner:
             Lane(name, frozenset(waves), name in learners, topology.has_own_ranks(name), name in self.prefetchers)
             for name, waves in placements.items()
         ]
-        events = order(len(packs), topology.llm.pp, self.wave_size, lanes, backward=bool(learners))
+        events = order(len(packs), topology.llm, self.wave_size, lanes, backward=bool(learners))
         return Plan(packs, placements, events, learners, int(sizes.tokens.sum()), int(sizes.supervised.sum()))

@@ -1,12 +1,13 @@
 """Which ranks hold which module, and where each stands in its module's grid."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from motley.errors import MotleyError, counted, divisors, either
-from motley.recipe import Layout, Recipe
+from motley.recipe import Module, Recipe
 from motley.recipe.ranks import format_ranks
 from motley.recipe.schema import LLM, key_of
 
@@ -14,7 +15,7 @@ from motley.recipe.schema import LLM, key_of
 class Seat(NamedTuple):
     """A rank's coordinates in a grid."""
 
-    stage: int
+    stage: int  # the first of them, if it has several
     replica: int
     cp: int
     tp: int
@@ -33,6 +34,11 @@ class Grid:
     reshard: bool = True
     ep: int = 1  # carved from dp × cp × tp, innermost
     splits_heads: bool = True  # if not, tp splits only the MLPs and the vocabulary
+    interleave: int = 1  # stages on each rank, dealt out in turn
+
+    @property
+    def stages(self) -> int:
+        return self.pp * self.interleave
 
     @property
     def slices(self) -> int:
@@ -48,8 +54,15 @@ class Grid:
         return np.array(self.ranks).reshape(self.pp, self.dp, self.cp, self.tp)
 
     def stage(self, stage: int) -> tuple[int, ...]:
-        size = len(self.ranks) // self.pp
-        return self.ranks[stage * size : (stage + 1) * size]
+        size, place = len(self.ranks) // self.pp, stage % self.pp
+        return self.ranks[place * size : (place + 1) * size]
+
+    def stages_of(self, seat: Seat) -> range:
+        return range(seat.stage, self.stages, self.pp)
+
+    def transfers_ahead(self, stage: int) -> int:
+        """How many transfers after this stage may be under way. From the last ranks back to the first, they idle."""
+        return self.pp if (stage + 1) % self.pp == 0 else 1
 
     def seat(self, rank: int) -> Seat | None:
         if rank not in self.ranks:
@@ -68,24 +81,22 @@ class Topology:
 
     def exchange_ranks(self, encoder: str) -> tuple[int, ...]:
         """Who takes part when an encoder's features go to the LLM."""
-        return tuple(sorted({*self.encoders[encoder].ranks, *self.llm.stage(0)}))
+        return _union(self.encoders[encoder].ranks, self.llm.stage(0))
 
     def has_own_ranks(self, encoder: str) -> bool:
-        return not set(self.encoders[encoder].ranks) <= set(self.llm.ranks)
+        everywhere = len(self.llm.ranks) == self.world
+        return not everywhere and len(_union(self.encoders[encoder].ranks, self.llm.ranks)) > len(self.llm.ranks)
+
+
+@lru_cache(maxsize=2**8)
+def _union(ranks: tuple[int, ...], others: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted({*ranks, *others}))
 
 
 def arrange(recipe: Recipe, world: int) -> Topology:
     """The recipe's layouts on `world` ranks, or an error that says what would work."""
     needed = 1 + max(max(module.layout.ranks or [0]) for module in recipe.modules().values())
-    grids = {}
-    for name, module in recipe.modules().items():
-        key, ranks = f"{key_of(name)}.layout", module.layout.ranks or tuple(range(world))
-        if ranks[-1] >= world:
-            raise MotleyError(
-                f"{key}.ranks: names rank {ranks[-1]}, but the job has {counted(world, 'rank')}; "
-                f"start it with --nproc {needed}, or use ranks within 0-{world - 1}"
-            )
-        grids[name] = _grid(key, module.layout, ranks, plain_replicas=name != LLM and module.train == "frozen")
+    grids = {name: grid_of(name, module, world, needed) for name, module in recipe.modules().items()}
     if idle := set(range(world)).difference(*(grid.ranks for grid in grids.values())):
         fewer = f", or start the job with --nproc {needed}" if min(idle) >= needed else ""
         raise MotleyError(
@@ -95,10 +106,17 @@ def arrange(recipe: Recipe, world: int) -> Topology:
     return Topology(world, grids.pop(LLM), grids)
 
 
-def _grid(key: str, layout: Layout, ranks: tuple[int, ...], plain_replicas: bool) -> Grid:
-    sizes = {name: size for name in ("tp", "cp", "pp") if (size := getattr(layout, name)) > 1}
+def grid_of(name: str, module: Module, world: int, needed: int = 0) -> Grid:
+    """`needed` is the number of ranks that all modules' layouts name."""
+    key, layout = f"{key_of(name)}.layout", module.layout
+    if (ranks := layout.ranks or tuple(range(world)))[-1] >= world:
+        raise MotleyError(
+            f"{key}.ranks: names rank {ranks[-1]}, but the job has {counted(world, 'rank')}; "
+            f"start it with --nproc {needed or ranks[-1] + 1}, or use ranks within 0-{world - 1}"
+        )
+    sizes = {axis: size for axis in ("tp", "cp", "pp") if (size := getattr(layout, axis)) > 1}
     per_replica = layout.tp * layout.cp * layout.pp
-    product = " × ".join(f"{name} {size}" for name, size in sizes.items())
+    product = " × ".join(f"{axis} {size}" for axis, size in sizes.items())
     where = f"{counted(len(ranks), 'rank')} ({format_ranks(ranks)})"
     if len(ranks) % per_replica:
         raise MotleyError(
@@ -113,13 +131,14 @@ def _grid(key: str, layout: Layout, ranks: tuple[int, ...], plain_replicas: bool
             f"{counted((layout.dp or dp) * per_replica, 'rank')}, but the module has {where}; "
             f"set dp to {dp}, leave it out, or change the ranks (--nproc, {key}.ranks)"
         )
-    replicate = layout.replicate or (dp if plain_replicas else 1)
+    replicate = layout.replicate or (dp if name != LLM and module.train == "frozen" else 1)
     if dp % replicate:
         raise MotleyError(f"{key}.replicate: {replicate} does not divide dp {dp}; use {either(divisors(dp))}")
     reshard = layout.pp == 1 if layout.reshard is None else layout.reshard
     if (stage := len(ranks) // layout.pp) % layout.ep:
         raise MotleyError(f"{key}.ep: {layout.ep} does not divide dp × cp × tp, {stage}; use {either(divisors(stage))}")
-    return Grid(ranks, dp, replicate, layout.tp, layout.cp, layout.pp, reshard, layout.ep, layout.tp_plan == "all")
+    splits = (layout.tp, layout.cp, layout.pp, reshard, layout.ep, layout.tp_plan == "all", layout.interleave)
+    return Grid(ranks, dp, replicate, *splits)
 
 
 def share(total: int, parts: int, part: int) -> range:
@@ -127,19 +146,3 @@ def share(total: int, parts: int, part: int) -> range:
     size, extra = divmod(total, parts)
     start = part * size + min(part, extra)
     return range(start, start + size + (part < extra))
-
-
-def split_layers(layers: int, layout: Layout) -> tuple[range, ...]:
-    """The layers of each pipeline stage. Left to itself it spares the last stages, as one of them has the head."""
-    if layout.stages is None:
-        if layout.pp > layers:
-            raise MotleyError(f"llm.layout.pp: {layout.pp} stages, but the model has {layers} layers; use at most that")
-        return tuple(share(layers, layout.pp, stage) for stage in range(layout.pp))
-    if len(layout.stages) != layout.pp or sum(layout.stages) != layers:
-        even = [len(share(layers, layout.pp, stage)) for stage in range(layout.pp)]
-        raise MotleyError(
-            f"llm.layout.stages: {list(layout.stages)} must be one layer count for each of pp {layout.pp} stages "
-            f"and sum to the model's {layers} layers, as {even} does"
-        )
-    ends = np.cumsum(layout.stages).tolist()
-    return tuple(range(end - size, end) for end, size in zip(ends, layout.stages, strict=True))

@@ -23,8 +23,8 @@ encoders:                      # leave out to train on text alone
 llm:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   train: lora                  # full | lora | frozen
-  recompute: none              # blocks saves memory, for about a third more time
-  # layout: {tp: 2}            # on several ranks (--nproc N); without it, every module is on all of them
+  # recompute: blocks          # saves memory, for about a third more time
+  # layout: auto               # the planner chooses; or write one, as {tp: 2}. `motley plan` shows the options
 
 data:
   # JSON, CSV, Parquet, tar, a folder, a glob or a hub name. Media paths are relative to the data file, as in
@@ -37,7 +37,7 @@ data:
 train:
   epochs: 1                    # or steps
   batch_size: 32               # samples per update, in the whole job
-  micro_tokens: 8192           # tokens in one pack: changes memory, not the result
+  # micro_tokens: 8192         # tokens in one pack: changes memory, not the result
   lr: 1e-4
   save_every: 500              # steps; the same command resumes from the last checkpoint
   keep_checkpoints: 3

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from motley.engine.job import Job
-from motley.errors import MotleyError, first_line
+from motley.errors import OutOfMemory, first_line
 from motley.recipe.schema import key_of
 
 
@@ -17,7 +17,7 @@ def memory_advice(job: Job) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         figures = ". ".join(first_line(error).split(". ")[1:3])
         settings = "".join(f"\n  {line}" for line in _helpful(job))
-        raise MotleyError(f"a GPU ran out of memory. {figures}. These settings take less:{settings}") from None
+        raise OutOfMemory(f"a GPU ran out of memory. {figures}. These settings take less:{settings}") from None
 
 
 def _helpful(job: Job) -> Iterator[str]:

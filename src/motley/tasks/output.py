@@ -1,5 +1,6 @@
 """A run's folder: who may train into it, and what is written there before the first step."""
 
+import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,10 +16,12 @@ from motley import recipe as recipes
 from motley.data.fingerprint import Fingerprint
 from motley.engine import checkpoint
 from motley.engine.job import Job
+from motley.engine.metrics import OVERVIEW
 from motley.engine.saver import cannot_write
 from motley.engine.world import World
 from motley.errors import MotleyError
 from motley.recipe import Recipe
+from motley.tasks.overview import overview
 
 RECIPE = "recipe.yaml"
 TEMPLATE = "chat_template.jinja"
@@ -69,7 +72,9 @@ def claimed(run: Path, world: World) -> Iterator[None]:
         yield
 
 
-def begin(run: Path, job: Job, template: str, damaged: Sequence[Path], world: World) -> None:
+def begin(
+    run: Path, job: Job, template: str, rows: Sequence[Sequence[str]], damaged: Sequence[Path], world: World
+) -> None:
     """All ranks call this. Clears away half-written checkpoints, and writes what the run goes on with."""
 
     def write() -> None:
@@ -82,6 +87,7 @@ def begin(run: Path, job: Job, template: str, damaged: Sequence[Path], world: Wo
                 folder.rename(next(name for name in names if not name.exists()))
             durable.replace(run / TEMPLATE, template)
             recipes.save(job.recipe, run / RECIPE)
+            durable.replace(run / OVERVIEW, json.dumps(overview(job, rows, world)))
             durable.replace(run / FINGERPRINT, Fingerprint.of(job.train).to_bytes())
         except OSError as error:
             raise cannot_write(run, error) from None

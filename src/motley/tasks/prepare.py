@@ -1,27 +1,43 @@
 """From a recipe to a job. Every mistake that can be found without loading weights is found here."""
 
+from textwrap import indent
+
 from motley.data.chat import Chat
 from motley.data.conversation import NOUNS
 from motley.engine.job import Job
 from motley.engine.report import Reporter
-from motley.errors import MotleyError
-from motley.models.assembly import assemble
+from motley.engine.world import device_type
+from motley.models.assembly import assemble, check_trains
 from motley.parallel.sharding import check_layouts
+from motley.planning.hardware import local_hardware
 from motley.recipe import Recipe
+from motley.recipe.files import as_lines
 from motley.recipe.rules import idle_settings
 from motley.schedule.topology import arrange
 from motley.tasks.datasets import build_indexes, data_files, sampler_of
+from motley.tasks.planning import Planning
 
 
 def prepare(recipe: Recipe, ranks: int, reporter: Reporter) -> tuple[Job, Chat]:
     files = data_files(recipe)
     assembly = assemble(recipe)
-    topology = arrange(assembly.recipe, ranks)
-    check_layouts(assembly, topology)
-    if not any(part.trains for part in assembly.parts().values()):
-        raise MotleyError("llm.train: every module is frozen, so there is nothing to train; set one to lora or full")
+    if not recipe.open_keys:
+        check_layouts(assembly, arrange(assembly.recipe, ranks))
+    check_trains(assembly)
+    hardware = (
+        local_hardware(recipe.train, device_type(recipe.train, 1))
+        if recipe.open_keys or recipe.train.hardware
+        else None
+    )
     sampler = sampler_of(assembly, recipe.data.chat_template)
     indexes = build_indexes(assembly, sampler, files, reporter)
+    if hardware and recipe.open_keys:
+        planning = Planning(assembly, indexes["train"], hardware)
+        best = planning.best(ranks, 1)[0]
+        figures = f"{best.step_s:.3g} s a step and {best.peak_gib:.3g} GiB"
+        reporter.note(f"layout: auto chose this for {ranks} × {hardware.name}, predicting {figures}:")
+        reporter.note(indent(as_lines(best.setup.settings()), "  "))
+        assembly = planning.job(best.setup).assembly
     assembly.check_weights()
     for warning in (*assembly.warnings, *idle_settings(recipe)):
         reporter.warn(warning)
@@ -32,4 +48,4 @@ def prepare(recipe: Recipe, ranks: int, reporter: Reporter) -> tuple[Job, Chat]:
         reporter.warn(
             f"{recipe.llm.model} has no chat template, so a plain one is used; data.chat_template sets another"
         )
-    return Job(assembly, topology, indexes["train"], indexes.get("eval")), sampler.chat
+    return Job(assembly, arrange(assembly.recipe, ranks), indexes["train"], indexes.get("eval")), sampler.chat

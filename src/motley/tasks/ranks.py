@@ -4,32 +4,40 @@ from motley.engine.job import Job
 from motley.engine.report import Reporter
 from motley.recipe.ranks import format_ranks
 from motley.recipe.schema import LLM
-from motley.schedule.topology import Grid, split_layers
+from motley.schedule.topology import Grid
+
+HEADER = ("ranks", "hold", "weights", "training", "layout")
 
 
 def show_ranks(job: Job, reporter: Reporter) -> None:
-    rows, grids, llm = [], job.topology.grids(), job.assembly.llm
+    reporter.table(HEADER, rank_rows(job))
+
+
+def rank_rows(job: Job) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
     for part in job.assembly.parts().values():
-        grid = grids[part.module]
-        stages = split_layers(llm.depth, job.recipe.llm.layout) if part.name == LLM else (None,)
-        for stage, layers in enumerate(stages):
+        grid = job.topology.grids()[part.module]
+        for stage, layers in enumerate(job.stages if part.name == LLM else (None,)):
             parameters = list(part.skeleton(**({"layers": layers} if layers else {})).parameters())
             total = sum(parameter.numel() for parameter in parameters)
             trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
             name = f"{LLM} layers {format_ranks(layers)}" if layers and grid.pp > 1 else part.name
             training = f"lora, {_short(trained)}" if part.train == "lora" else part.train
-            layout = _layout(grid) if not part.name.endswith(".projector") or len(grid.ranks) == 1 else "a copy on each"
+            layout = (
+                layout_words(grid) if not part.name.endswith(".projector") or len(grid.ranks) == 1 else "a copy on each"
+            )
             rows.append((format_ranks(grid.stage(stage)), name, _short(total), training, layout))
-    reporter.table(("ranks", "hold", "weights", "training", "layout"), rows)
+    return rows
 
 
-def _layout(grid: Grid) -> str:
+def layout_words(grid: Grid) -> str:
     kind = (
         "sharded" if grid.replicate == 1 else "replicas" if grid.replicate == grid.dp else f"replicate {grid.replicate}"
     )
     sizes = [f"dp {grid.dp} ({kind})"] * (grid.dp > 1)
     sizes += [f"{name} {size}" for name in ("tp", "cp", "pp") if (size := getattr(grid, name)) > 1]
-    notes = [f"ep {grid.ep}"] * (grid.ep > 1) + ["tp on MLPs only"] * (grid.tp > 1 and not grid.splits_heads)
+    notes = [f"{name} {size}" for name in ("interleave", "ep") if (size := getattr(grid, name)) > 1]
+    notes += ["tp on MLPs only"] * (grid.tp > 1 and not grid.splits_heads)
     return ", ".join([" × ".join(sizes) or "whole", *notes])
 
 

@@ -68,14 +68,10 @@ def _run(job: Job, seating: Seating, observe: Observer, shaken: bool = False) ->
             def read(weight: Weight) -> tuple[Weight, Tensor]:
                 return weight, weight.gradient() if kind == "gradients" else weight.value()
 
-            observe(
-                kind,
-                step,
-                {
-                    part.spec.name: list(map(read, part.trained if kind == "gradients" else part.changing))
-                    for part in trainer.optimizer.parts
-                },
-            )
+            snapshot: Snapshot = defaultdict(list)
+            for part in trainer.optimizer.parts:
+                snapshot[part.spec.name] += map(read, part.trained if kind == "gradients" else part.changing)
+            observe(kind, step, snapshot)
 
         with trainer.feed() as feed:
             for step, inputs in enumerate(feed, start=1):

@@ -20,7 +20,7 @@ EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as c
 def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
     assembly, layout = assemble(recipe), recipe.llm.layout
     config = assembly.llm.config
-    depth = min(assembly.llm.depth, max(LAYERS, layout.pp, all_kinds_within(assembly.llm)))
+    depth = min(assembly.llm.depth, max(LAYERS, layout.pp * layout.interleave, all_kinds_within(assembly.llm)))
     changes = first_layers(assembly, depth)
     least = _fewest_experts(config, layout.ep)
     experts = {name: least for name in EXPERT_COUNTS if (vars(config).get(name) or 0) > least}

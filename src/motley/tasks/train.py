@@ -1,5 +1,6 @@
 """Train, or resume what the recipe's `output` holds."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -7,23 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from motley import recipe as recipes
-from motley.engine import launch
 from motley.engine.bad_samples import check_bad_share
 from motley.engine.job import Job
-from motley.engine.metrics import read_metrics
+from motley.engine.metrics import check_wandb, read_metrics
 from motley.engine.report import Reporter, Silent
 from motley.engine.trainer import Trainer
-from motley.engine.world import Seating, device_type, join
+from motley.engine.world import Seating, World, device_type, join
 from motley.errors import MotleyError, Stopped, counted
-from motley.lifetime import end_with_torchrun
 from motley.recipe import RecipeLike
 from motley.tasks import output
 from motley.tasks.memory import memory_advice
 from motley.tasks.origins import origins
 from motley.tasks.prepare import prepare
-from motley.tasks.ranks import show_ranks
+from motley.tasks.ranks import HEADER, rank_rows
 from motley.tasks.resuming import check_resumable, last_good
 from motley.tasks.stages import inherited
+from motley.tasks.starting import Start
 from motley.tasks.stock_class import why_no_stock_class
 
 
@@ -54,19 +54,11 @@ def train(
     A script that passes `nproc` needs the usual `if __name__ == "__main__":` guard. SIGTERM or Ctrl-C raises `Stopped`
     once the step is done and saved.
     """
-    end_with_torchrun()
-    loaded, seating = recipes.load(recipe, overrides), Seating.from_torchrun()
-    if seating and nproc is not None:
-        raise MotleyError("--nproc: torchrun has started the ranks already; leave it out")
-    if nproc is not None and nproc < 1:
-        raise MotleyError(f"--nproc: must be at least 1, not {nproc}")
-    ranks, leads = seating.size if seating else nproc or 1, not seating or seating.rank == 0
-    reporter = (reporter or Reporter()) if leads else Silent()
-    if ranks > 1 and not seating:
-        launch.warm_up()
-
-    run = Path(loaded.output)
-    device_type(loaded.train, seating.local_size if seating else ranks)
+    loaded = recipes.load(recipe, overrides)
+    start = Start.of(nproc, reporter)
+    run, ranks, reporter = Path(loaded.output), start.ranks, start.reporter
+    device_type(loaded.train, start.local_size)
+    check_wandb(loaded.train)
     job, chat = prepare(output.with_revisions_of(run, loaded), ranks, reporter)
     if reason := why_no_stock_class(job.assembly):
         reporter.warn(
@@ -75,28 +67,27 @@ def train(
     assert job.train is not None
     check_bad_share(job.train, loaded.data.max_bad_share, "above")
     output.check(run)
-    show_ranks(job, reporter)
+    reporter.table(HEADER, rows := rank_rows(job))
 
-    work = partial(_train, job, chat.template, allow_changes, reporter)
     try:
-        if seating:
-            work(seating)
-        else:
-            launch.launch(work, ranks)
+        start.run(partial(_train, job, chat.template, rows, allow_changes, reporter))
     finally:
         reporter.finish()
     return Trained(run)
 
 
-def _train(job: Job, template: str, allow_changes: bool, reporter: Reporter, seating: Seating) -> None:
+def _train(
+    job: Job, template: str, rows: list[tuple[str, ...]], allow_changes: bool, reporter: Reporter, seating: Seating
+) -> None:
     run, reporter = Path(job.recipe.output), reporter if seating.rank == 0 else Silent()
     with join(job.recipe.train, seating) as world, output.claimed(run, world), memory_advice(job):
+        _check_one_layout(job, world)
         resume, damaged = last_good(run, reporter, world)
         frozen = world.on_first(lambda: origins(job.assembly))
         start = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
         if resume:
             world.on_first(lambda: check_resumable(job, resume, frozen, allow_changes, reporter))
-        output.begin(run, job, template, damaged, world)
+        output.begin(run, job, template, rows, damaged, world)
 
         trainer = Trainer(job, world, reporter, resume, start)
         reporter.note(_opening(trainer, resumed=resume is not None))
@@ -105,6 +96,17 @@ def _train(job: Job, template: str, allow_changes: bool, reporter: Reporter, sea
     if signal:
         reporter.note(f"Stopped after step {trainer.progress.step} of {trainer.steps}; the same command resumes")
         raise Stopped(signal)
+
+
+def _check_one_layout(job: Job, world: World) -> None:
+    """Under torchrun, each rank has read the recipe and planned by itself."""
+    own = hashlib.sha256(repr(job.setup().settings()).encode()).digest()[:8]
+    layouts = world.gather(own)
+    if odd := [rank for rank, theirs in enumerate(layouts) if theirs != layouts[0]]:
+        raise MotleyError(
+            f"rank {odd[0]} has another layout than rank 0. Give all machines one recipe, and with layout: auto on "
+            "unlike GPUs, set train.hardware"
+        )
 
 
 def _opening(trainer: Trainer, resumed: bool) -> str:

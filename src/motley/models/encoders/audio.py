@@ -48,6 +48,10 @@ class AudioBlueprint(LayeredBlueprint):
         full, rest = divmod(-(-frames * self.rate // rate), self.window)
         return 1, full * self.frames(self.window) + (self.frames(rest) if rest else 0)
 
+    def sequences(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        windows = -(-features // self.frames(self.window))
+        return windows, features / windows
+
     def windows(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [clip[start : start + self.window] for clip in clips for start in range(0, len(clip), self.window)]
 

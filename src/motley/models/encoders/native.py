@@ -63,6 +63,9 @@ class NativeBlueprint(ImageBlueprint):
         rows, columns = grid(width, height, self.config.patch_size * self.merge, *self.bounds)
         return rows * self.merge, columns * self.merge
 
+    def sequences(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.ones_like(features), features + self.class_tokens
+
     def prepare(self, images: Sequence[Image]) -> dict[str, Any]:
         sizes = [[count * self.config.patch_size for count in self.patches(*image.size)] for image in images]
         resized = (image.resize((w, h), self.pixels.resample) for image, (h, w) in zip(images, sizes, strict=True))

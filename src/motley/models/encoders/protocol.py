@@ -37,6 +37,14 @@ class EncoderBlueprint(Blueprint):
         Arrays reach the network as tensors on its device, and lists as they are.
         """
 
+    def sequences(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For the planner: how many sequences the layers run for items with so many features, and of what length."""
+        return np.ones_like(features), features
+
+    def small_size(self) -> tuple[int, int]:
+        """Of the blank item that a replica without any runs."""
+        return (self.rate // 10, self.rate) if self.modality == "audio" else (32, 32)
+
     def fit(self, merge: int) -> None:
         """Called once, with how many neighbours the projector merges along each axis."""
         rows, columns = self.patches(1, 1)

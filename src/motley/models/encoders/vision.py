@@ -120,6 +120,10 @@ class VisionBlueprint(ImageBlueprint):
         extra, tiles = self.class_tokens - self.dropped, math.prod(self._grid(width, height))
         return (tiles, self.side**2 + extra) if extra else (tiles * self.side, self.side)
 
+    def sequences(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        length = self.side**2 + self.class_tokens
+        return features // (length - self.dropped), np.full_like(features, length)
+
     def prepare(self, images: Sequence[Image]) -> dict[str, np.ndarray]:
         if self.tiles:
             return {"pixels": np.concatenate([self.pixels.tiles(image, *self._grid(*image.size)) for image in images])}

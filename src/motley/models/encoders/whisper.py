@@ -50,6 +50,9 @@ class WhisperBlueprint(AudioBlueprint):
     def frames(self, samples: int) -> int:
         return -(-samples // self.stride)
 
+    def sequences(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return super().sequences(features)[0], np.full_like(features, self.frames(self.window))
+
     def prepare(self, clips: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         windows = self.windows(clips)
         spectra = [

@@ -63,7 +63,11 @@ class DecoderBlueprint(LanguageBlueprint):
         return [block for layer in self.architecture.layers for block in layer]
 
     def experts(self) -> int:
-        return max((block.router.experts for block in self.blocks() if isinstance(block, MoeShape)), default=0)
+        return next((block.router.experts for block in self.blocks() if isinstance(block, MoeShape)), 0)
+
+    def routed_layers(self) -> list[int]:
+        layers = enumerate(self.architecture.layers)
+        return [number for number, blocks in layers if any(isinstance(block, MoeShape) for block in blocks)]
 
     def build(self, layers: range | None = None) -> Decoder:
         rotary = Rotary(self.config, head_dim(self.config)) if self.family.rotary else None

@@ -1,0 +1,38 @@
+"""Elements. Any plain string that goes into one is escaped, so users' text stays text."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+
+class Markup(str):
+    pass
+
+
+def element(name: str, *children: object, **attributes: object) -> Markup:
+    """A child may be a list of children. `class_` is written `class`, and `text_anchor` as `text-anchor`."""
+    written = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{escape(f"{value:.6g}" if isinstance(value, float) else str(value))}"'
+        for key, value in attributes.items()
+    )
+    return Markup(f"<{name}{written}>{joined(children)}</{name}>")
+
+
+def joined(children: Iterable[object]) -> Markup:
+    return Markup("".join(map(_written, children)))
+
+
+def _written(child: object) -> str:
+    if isinstance(child, list):
+        return joined(child)
+    return child if isinstance(child, Markup) else escape(str(child))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
+    head = [element("tr", [element("th", name) for name in header])] if header else []
+    return element("table", head, [element("tr", [element("td", cell) for cell in row]) for row in rows])
+
+
+def short(number: float) -> str:
+    """`12.3K`, `0.00125`."""
+    size, unit = next(((n, unit) for n, unit in ((1e9, "B"), (1e6, "M"), (1e4, "K")) if abs(number) >= n), (1, ""))
+    return f"{number / (1e3 if unit == 'K' else size):.4g}{unit}"

@@ -1,0 +1,130 @@
+"""What one rank's share of a block takes: seconds on the device, and bytes kept for the backward pass.
+
+A kernel is bound by arithmetic or by memory. The counts of values moved and kept are those of the compiled blocks, and
+the paces are fitted to an H200 by `benchmarks/prediction.py`.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from motley.models.blocks import AttentionShape, BlockShape, MambaShape, MlpShape, MoeShape
+from motley.planning.hardware import Hardware
+from motley.planning.loads import LONG_PAIRS, NEAR_PAIRS, NOTHING, ONE, PAIRS, TOKENS, Form
+from motley.schedule.topology import Grid
+
+MATMUL_PACE = 1.03  # of the sustained rate: between matmuls, a card draws less power and raises its clock
+GROUPED_PACE = 0.85
+MEMORY_PACE = 0.85
+LONG_PACE = 1.65  # of attention on one long document, against that on packs
+IDLE_ROWS = 150  # a matmul takes as long as if it had these too, since its last tiles leave the card half empty
+IDLE_KEYS = 450  # and a query as if it saw these too
+SCAN_VALUES = (9, 28)  # a scan with a state of 128 takes as long as moving its input so often: forward, backward
+EAGER_VALUES = 3.0  # without the compiler, so many times more values move
+EAGER_KEPT = 1.5
+HOST_SECONDS = {True: 2e-4, False: 6e-4}  # to launch a block's pass, compiled or not
+
+
+@dataclass(frozen=True)
+class Device:
+    hardware: Hardware
+    itemsize: int
+    compiled: bool
+
+    @property
+    def rate(self) -> float:
+        """Sustained FLOP/s in this precision."""
+        return 1e12 * (self.hardware.matmul_tflops if self.itemsize == 2 else self.hardware.fp32_tflops)
+
+    def matmul(self, work: Form) -> Form:
+        return 2 * work / (MATMUL_PACE * self.rate)
+
+    def attention(self, work: Form) -> Form:
+        return 2 * work / (self.rate * self.hardware.attention_tflops / self.hardware.matmul_tflops)
+
+    def moving(self, size: Form) -> Form:
+        """Of bytes."""
+        return size / (MEMORY_PACE * 1e9 * self.hardware.memory_gbps)
+
+
+class Values(NamedTuple):
+    """For each token of a block: values read and written outside matmuls, and those kept."""
+
+    forward: float
+    backward: float
+    kept: float
+    passing: float  # alive beside those while the backward pass is in the block
+
+
+class Effort(NamedTuple):
+    forward: Form
+    backward: Form
+    last_matmul: Form  # recomputation stops before a layer's
+    kept: Form
+    passing: Form
+
+
+def block_effort(block: BlockShape, width: int, grid: Grid, device: Device, trains: bool, sliced: bool) -> Effort:
+    """`sliced`: between blocks, tensor ranks share out the rows."""
+    mixer = isinstance(block, AttentionShape | MambaShape)
+    parts = grid.cp * (grid.tp if grid.splits_heads or not mixer else 1)
+    rows, outer = TOKENS / parts, TOKENS / (grid.slices if sliced else 1)
+    gathered = NOTHING if isinstance(block, MoeShape) else TOKENS / grid.cp
+    idle = IDLE_ROWS * ONE * grid.cp / parts
+    inner, matmuls = _inner_values(block, width, trains), device.matmul(_dense_work(block, width) * (rows + idle))
+    core, last = NOTHING, device.matmul(_last_width(block) * width * rows)
+    if isinstance(block, AttentionShape):
+        pairs = NEAR_PAIRS if block.window else PAIRS + LONG_PAIRS / LONG_PACE
+        core = device.attention(2 * block.heads * block.head_dim * (pairs + IDLE_KEYS * TOKENS) / parts)
+    elif isinstance(block, MoeShape):
+        routed = block.router.top_k * rows + IDLE_ROWS * block.router.experts / grid.ep * ONE
+        matmuls = matmuls + device.matmul(block.expert.work(block.latent or width) * routed) / GROUPED_PACE
+
+    more, size = 1 if device.compiled else EAGER_VALUES, device.itemsize
+    kept = inner.kept * rows + width * (outer + trains * gathered)
+    return Effort(
+        forward=matmuls + core + device.moving(more * size * (inner.forward * rows + 5 * width * outer)),
+        backward=(1 + trains) * matmuls
+        + 2.5 * core
+        + device.moving(more * size * (inner.backward * rows + 7 * width * outer)),
+        last_matmul=last,
+        kept=size * kept * (1 if device.compiled else EAGER_KEPT),
+        passing=size * (inner.passing * rows + 2 * width * (outer + gathered)),
+    )
+
+
+def _dense_work(block: BlockShape, width: int) -> float:
+    """Multiply-adds for a token in plain matmuls."""
+    if isinstance(block, MambaShape):
+        return block.work(width) - 2 * block.inner * block.state
+    if isinstance(block, MoeShape):
+        return block.work(width) - block.router.top_k * block.expert.work(block.latent or width)
+    return block.work(width)
+
+
+def _last_width(block: BlockShape) -> int:
+    if isinstance(block, AttentionShape):
+        return block.heads * block.head_dim
+    return 0 if isinstance(block, MoeShape) else block.inner
+
+
+def _inner_values(block: BlockShape, width: int, trains: bool) -> Values:
+    match block:
+        case AttentionShape(heads, kv_heads, head_dim):
+            q, qkv = heads * head_dim, (heads + 2 * kv_heads) * head_dim
+            return Values(2 * qkv, 3 * qkv, (1 + block.qk_norm) * qkv + q, qkv + 5 * q)
+        case MlpShape(inner, gated=gated):
+            return Values(
+                (2 + gated) * inner, (3 + 2 * gated) * inner, (1 + gated + trains) * inner, (1 + gated) * inner
+            )
+        case MambaShape(inner=inner, groups=groups, state=state):
+            mixed, scale = inner + 2 * groups * state, inner * (1 + state / 128) / 2
+            forward, backward = 2 * mixed + 3 * inner, 3 * mixed + 5 * inner + 4 * width
+            states = 2 * inner * state / 64
+            kept = 2 * mixed + (2 + trains) * inner
+            return Values(forward + SCAN_VALUES[0] * scale, backward + SCAN_VALUES[1] * scale, kept, inner + states)
+    router, sent = block.router, block.latent or width
+    expert = _inner_values(block.expert, sent, trains)
+    routed = Values(3 * sent + expert.forward, 9 * sent + expert.backward, (1 + trains) * sent + expert.kept, 2 * sent)
+    shared = _inner_values(block.shared, width, trains) if block.shared else Values(0, 0, 0, 0)
+    routing = Values(8 * width + 40 * router.experts, 16 * width + 40 * router.experts, 2 * width, 0)
+    return Values(*(router.top_k * a + b + c for a, b, c in zip(routed, shared, routing, strict=True)))

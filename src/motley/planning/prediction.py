@@ -1,0 +1,182 @@
+"""A setup's step time and memory: roughly from means, or by simulating real steps."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from motley.planning import loads
+from motley.planning.anatomy import Anatomy
+from motley.planning.clock import TURNAROUND, Clock, Loads, Tally
+from motley.planning.costs import Costs, StageCost
+from motley.planning.flops import Flops
+from motley.planning.hardware import Hardware
+from motley.planning.kernels import Device
+from motley.planning.links import OPERATIONS, Links
+from motley.planning.loads import ONE, ROWS, TOKENS, Load
+from motley.planning.memory import Fill, peaks
+from motley.planning.priced import Occasion, Priced
+from motley.planning.setup import Setup
+from motley.planning.workload import Workload
+from motley.recipe.schema import LLM
+from motley.schedule.packs import Pack, pack, packs_needed
+from motley.schedule.plan import Plan
+from motley.schedule.sizes import Sizes
+from motley.schedule.timeline import Span
+from motley.schedule.topology import Grid
+
+UNEVEN = 1.25  # a wave's items on the busiest replica against the mean, before they are placed
+
+
+@dataclass(frozen=True)
+class Prediction:
+    setup: Setup
+    steps: tuple[float, ...]  # seconds of each simulated step
+    tokens_per_s: float
+    utilisation: float  # needed arithmetic, as a share of the sustained matmul rate of all GPUs
+    peaks: np.ndarray  # bytes, by rank
+    shares: dict[str, float]  # of all ranks' time
+    slowest_replica: float  # its computing against the mean's
+    traffic: dict[str, tuple[float, float]]  # by collective: a step's calls, and the bytes handed to them, on all ranks
+    spans: list[list[Span]] | None = None  # of the first step, by rank
+
+    @property
+    def step_s(self) -> float:
+        return sum(self.steps) / len(self.steps)
+
+    @property
+    def peak_gib(self) -> float:
+        return float(self.peaks.max()) / 2**30
+
+
+class Predictor:
+    def __init__(self, anatomy: Anatomy, workload: Workload, hardware: Hardware) -> None:
+        self.anatomy, self.workload, self.hardware = anatomy, workload, hardware
+        train, gpu = anatomy.assembly.recipe.train, hardware.device == "cuda"
+        narrow = train.precision != "fp32" and (gpu or train.precision != "auto")
+        self.costs = Costs(anatomy, Device(hardware, 2 if narrow else 4, gpu and narrow and train.compile is not False))
+        self.flops, self.packing = sum(map(Flops(anatomy), workload.steps)), anatomy.assembly.llm.packing(1)
+        self.links, self._packs = cache(lambda world: Links(hardware, world)), cache(self._packed)
+        self._pack_counts = cache(self._counted)
+
+        steps, window = workload.steps, anatomy.llm.window
+        self.samples = len(steps[0].tokens)
+        self.step = sum(loads.documents_load(own.tokens, own.supervised, window).sum(axis=0) for own in steps) / len(
+            steps
+        )
+        self.items = {name: [self._items(name, own) for own in steps] for name in anatomy.senses}
+        self.seen = {name: sum(own.sum(axis=0) for own in items) / len(steps) for name, items in self.items.items()}
+        self.largest = {name: np.concatenate([[ONE], *items]).max(axis=0) for name, items in self.items.items()}
+
+    def _items(self, encoder: str, sizes: Sizes) -> Load:
+        """[all items, counts], with zeros for those of other encoders."""
+        own = sizes.item_encoder == list(self.anatomy.senses).index(encoder)
+        return loads.items_load(self.anatomy.senses[encoder].tower, np.maximum(sizes.item_rows, 1)) * own[:, None]
+
+    def _modules(self, setup: Setup) -> dict[str, Priced]:
+        links = self.links(setup.topology.world)
+        return {name: Priced(name, setup, self.costs, links) for name in setup.topology.grids()}
+
+    def _counted(self, micro_tokens: int, dp: int, pp: int) -> tuple[float, int, float]:
+        """Microbatches in a step, as a mean and at most; and the tokens of the fullest pack."""
+        totals = self.workload.totals
+        counts = packs_needed(totals, self.samples, micro_tokens, dp, pp)
+        counts = np.minimum(counts, -(-self.samples // dp))
+        return float(counts[: len(self.workload.steps)].mean()), int(counts.max()), float((totals / counts).max() / dp)
+
+    def _fill(self, setup: Setup) -> Fill:
+        grid, token = setup.topology.llm, self.step / (self.step @ TOKENS)
+        _, count, tokens = self._pack_counts(setup.micro_tokens, grid.dp, grid.pp)
+        waves = {}
+        for name, encoder in setup.topology.encoders.items():
+            share = min(setup.wave, count) * tokens * grid.dp / (self.step @ TOKENS) / encoder.dp
+            waves[name] = np.maximum(UNEVEN * share * self.seen[name], self.largest[name])
+        return Fill(count, tokens * token + ONE, max(tokens, self.workload.longest) * token + ONE, waves)
+
+    def estimate(self, setup: Setup) -> tuple[float, float]:
+        """Seconds and bytes, as if all packs were alike and all waves too. It is quick enough for a wide search."""
+        modules, topology, grid = self._modules(setup), setup.topology, setup.topology.llm
+        count = self._pack_counts(setup.micro_tokens, grid.dp, grid.pp)[0]
+        load = self.step / (count * grid.dp)
+        load = modules[LLM].with_chunks(loads.with_long_pairs(load + ONE))
+        by_stage = {stage: _passes(modules[LLM], stage, load) for stage in set(modules[LLM].stages)}
+        each, once = np.array([by_stage[stage] for stage in modules[LLM].stages]).T
+        if grid.pp > 1:
+            size = load @ TOKENS * self.anatomy.llm.width * self.costs.device.itemsize / grid.slices
+            each += 2 * self.links(topology.world).between(size, len(grid.ranks))
+        by_rank = each.reshape(-1, grid.pp).sum(axis=0)
+        llm = max(count * by_rank.max() + (grid.pp - 1) * each.mean(), each.sum())
+        if grid.pp == 1:  # a sample is never cut, so a long one can keep the other replicas waiting
+            llm *= max(float(self.workload.steps[0].tokens.max()) / (count * (load @ TOKENS)), 1)
+        llm += once.reshape(-1, grid.pp).sum(axis=0).max() + self.costs.update_seconds(modules[LLM].trained(0))
+
+        apart, waves = 0.0, math.ceil(count / setup.wave)
+        for name, encoder in topology.encoders.items():
+            wave = np.maximum(self.seen[name] / (waves * encoder.dp), self.largest[name] * (encoder.dp > 1) / 2)
+            trains = self.anatomy.senses[name].body.spec.trains
+            one, extra = _passes(modules[name], modules[name].stages[0], wave + ONE - ONE * (wave @ ONE), trains)
+            if topology.has_own_ranks(name):
+                apart, llm = apart + waves * one + extra, llm + (one + extra) * (not setup.prefetch[name])
+            else:
+                llm += waves * one + extra
+        return max(llm, apart) + TURNAROUND, float(peaks(setup, modules, self.costs, self._fill(setup)).max())
+
+    def predict(self, setup: Setup, trace: bool = False) -> Prediction:
+        modules, topology, planner = self._modules(setup), setup.topology, setup.planner(self.anatomy.assembly)
+        tally, steps, slowest, fill = Tally(), [], [], self._fill(setup)
+        waves = dict(self.largest)
+        spans: list[list[Span]] | None = [[] for _ in range(topology.world)] if trace else None
+        grid = topology.llm
+        for number, sizes in enumerate(self.workload.steps):
+            packs, load = self._packs(number, setup.micro_tokens, Grid((), grid.dp, tp=grid.slices, pp=grid.pp))
+            plan = planner.plan(sizes, packs)
+            own, tally.spans = self._loads(setup, plan, number, load), None if number else spans
+            clock = Clock(setup, modules, self.links(topology.world), plan, own, tally)
+            steps.append(clock.run())
+            slowest.append(clock.busy.max() / clock.busy.mean())
+            fuller = max(fill.pack @ TOKENS / (load @ TOKENS).mean(), 1)  # than these, the run's fullest packs
+            for name, by_wave in own.waves.items():
+                waves[name] = np.max([waves[name], *(fuller * wave.max(axis=0) for wave in by_wave.values())], axis=0)
+
+        seconds, tokens = sum(steps), sum(int(sizes.tokens.sum()) for sizes in self.workload.steps)
+        return Prediction(
+            setup=setup,
+            steps=tuple(steps),
+            tokens_per_s=tokens / seconds,
+            utilisation=self.flops / (seconds * topology.world * self.costs.device.rate),
+            peaks=peaks(setup, modules, self.costs, replace(fill, waves=waves)),
+            shares={kind: float(own) / (seconds * topology.world) for kind, own in tally.seconds.items() if own},
+            slowest_replica=float(np.mean(slowest)),
+            traffic=dict(zip(OPERATIONS, map(tuple, (tally.traffic / len(steps)).tolist()), strict=True)),
+            spans=spans,
+        )
+
+    def _packed(self, step: int, micro_tokens: int, grid: Grid) -> tuple[tuple[tuple[Pack, ...], ...], Load]:
+        sizes = self.workload.steps[step]
+        packs = pack(sizes.tokens, replace(self.packing, micro_tokens=micro_tokens), grid)
+        return packs, loads.packs_load(sizes, packs, self.anatomy.llm.window, self.packing.padded)
+
+    def _loads(self, setup: Setup, plan: Plan, step: int, packs: Load) -> Loads:
+        found = Loads(packs, {}, {})
+        for name, placements in plan.placements.items():
+            tower, replicas = self.anatomy.senses[name].tower, setup.topology.encoders[name].dp
+            blank = loads.items_load(tower, np.array([tower.rows(*tower.encoder.small_size())]))[0] * (1 - ROWS)
+            found.waves[name], found.rows[name] = {}, {}
+            for wave, placed in placements.items():
+                load = loads.summed(self.items[name][step][placed.item], placed.source, replicas)
+                found.waves[name][wave] = load + (load @ TOKENS == 0)[:, None] * blank
+                found.rows[name][wave] = np.array([placed.rows.sum(), np.bincount(placed.target, placed.rows).max()])
+        return found
+
+
+def _passes(module: Priced, stage: StageCost, load: Load, backward: bool = True) -> tuple[float, float]:
+    """The seconds of a usual microbatch, forward and backward; and what the step's first and last take beyond that."""
+    again = module.reshards
+
+    def both(*occasions: Occasion) -> float:
+        return float(sum(sum(module.price(stage, own).seconds(load)) for own in occasions[: 1 + backward]))
+
+    usual = both(Occasion(False, again and backward, again), Occasion(True, False, again, again, False, True))
+    ends = both(Occasion(False, backward, again or backward), Occasion(True, False, again, True, True))
+    return usual, ends - usual

@@ -1,0 +1,86 @@
+"""A module under one setup: its stages' costs in seconds, with the machine's links and FSDP's overlap."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from motley.planning.costs import Costs, StageCost
+from motley.planning.links import GROUPS, OPERATIONS, SILENCE, SUM, Links, Traffic, groups_of, seconds
+from motley.planning.loads import LOGIT_CHUNKS, NOTHING, ONE, ROWS, Form, Load
+from motley.planning.setup import Setup
+from motley.recipe.schema import LLM
+
+
+class Occasion(NamedTuple):
+    """Which pass it is, and what FSDP does in it."""
+
+    backward: bool
+    gathers_rest: bool = False
+    gathers_layers: bool = False
+    reduces: bool = False
+    last: bool = False
+    sums: bool = False  # its gradients join earlier ones
+
+
+class Pass(NamedTuple):
+    compute: Form
+    talk: Form  # seconds that it waits for collectives
+    beside: float  # seconds of collectives that can hide behind it
+    launching: float
+    traffic: Traffic
+    together: int  # so many neighbouring ranks wait for each other
+
+    def seconds(self, load: Load) -> tuple[np.ndarray, np.ndarray]:
+        """Of computing, and of communication that is not hidden."""
+        compute = np.maximum(load @ self.compute, self.launching)
+        return compute, load @ self.talk + np.maximum(self.beside - compute, 0)
+
+
+class Priced:
+    def __init__(self, module: str, setup: Setup, costs: Costs, links: Links) -> None:
+        self.costs, self.grid = costs, setup.topology.grids()[module]
+        self.split = costs.split(module, self.grid, module in setup.recomputed)
+        self.reshards, self.tariff = self.split.grid.reshard, links.tariff(self.grid)
+        self.stages = [costs.stage(module, self.split, own) for own in (setup.stages if module == LLM else [None])]
+        self.in_use = np.array([reach.size > 1 for reach in groups_of(self.grid).values()])  # by group
+        self.price = cache(self._price)
+
+    def with_chunks(self, load: Load) -> Load:
+        """With the count of chunks that the loss cuts each pack's logits into."""
+        logits = load @ ROWS / self.grid.cp * self.stages[-1].vocabulary
+        return load + np.maximum(np.ceil(logits / self.costs.chunk_logits), 1)[..., None] * LOGIT_CHUNKS
+
+    def _price(self, stage: StageCost, occasion: Occasion) -> Pass:
+        total, fsdp = stage.total, []
+        for cost, gathers in ((stage.rest, occasion.gathers_rest), (stage.layers, occasion.gathers_layers)):
+            fsdp.append(gathers * cost.gather + occasion.reduces * cost.reduce + occasion.last * cost.between_copies)
+        own = total.back if occasion.backward else total.onward
+        # Nothing hides what is outside the layers, nor the first layer's gather or the last one's reduction.
+        rest, layers = (float(seconds(traffic, self.tariff) @ ONE) for traffic in fsdp)
+        bare = rest + layers / max(stage.count, 1)
+        copied = occasion.gathers_layers * 2 * stage.layers.gathered + occasion.reduces * 6 * total.unreduced
+        sums = total.summing if occasion.sums and not self.reshards else 0
+        compute = (total.backward if occasion.backward else total.forward) + self.costs.device.moving(copied * ONE)
+
+        grid, stage_size = self.grid, len(self.grid.ranks) // self.grid.pp
+        together = int(np.lcm(grid.slices, grid.ep))
+        if occasion.last and total.unreduced:
+            together = stage_size
+        elif rest or layers:
+            together = int(np.lcm(together, stage_size // grid.replicate))
+        launching = total.launching * (1.5 + self.split.recompute if occasion.backward else 1)
+        talk = seconds(own, self.tariff) + bare * ONE
+        return Pass(compute + sums * ONE, talk, rest + layers - bare, launching, own + sum(fsdp), together)
+
+    def finish(self, place: int, more: Traffic = SILENCE) -> Pass:
+        """Of the ranks at this place in the pipeline. A stage sends one message for each group."""
+        traffic = more.copy()
+        for stage in self.stages[place :: self.grid.pp]:
+            traffic += (own := stage.total.finish)
+            for group in (GROUPS.index("tp"), GROUPS.index("stage")):
+                traffic[OPERATIONS.index(SUM), group, 0] += own[OPERATIONS.index(SUM), group, 1].any() * ONE
+        return Pass(NOTHING, seconds(traffic, self.tariff), 0.0, 0.0, traffic, self.grid.slices)
+
+    def trained(self, place: int) -> float:
+        return sum(stage.total.trained for stage in self.stages[place :: self.grid.pp])

@@ -1,0 +1,94 @@
+"""Measure a recipe's best layouts, beside what the planner predicts for them."""
+
+import gc
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+
+import torch
+
+from motley import recipe as recipes
+from motley.engine.job import Job
+from motley.engine.report import Reporter, Silent
+from motley.engine.trainer import Trainer
+from motley.engine.world import Seating, device_type, join
+from motley.errors import MotleyError, OutOfMemory, counted
+from motley.planning.prediction import Prediction
+from motley.planning.workload import SIMULATED
+from motley.recipe import RecipeLike
+from motley.tasks.memory import memory_advice
+from motley.tasks.plan import Planned, hardware_for, planned
+from motley.tasks.planning import Planning
+from motley.tasks.starting import Start
+
+WARM_UP = 3  # steps
+
+
+@dataclass(frozen=True)
+class Benched:
+    predicted: Planned
+    tokens_per_s: float | None = None  # measured; None if it ran out of memory
+    step_s: float | None = None
+    peak_gib: float | None = None
+
+
+def bench(
+    recipe: RecipeLike,
+    overrides: Iterable[str] = (),
+    *,
+    nproc: int | None = None,
+    hardware: str | os.PathLike[str] | None = None,
+    top: int = 3,
+    steps: int = SIMULATED[0],
+    reporter: Reporter | None = None,
+) -> list[Benched]:
+    """Trains `steps` steps after a warm-up in each of the `top` layouts, and in the recipe's own. Nothing is saved.
+
+    It runs on `nproc` new processes, as one of torchrun's, or else on all the GPUs of this machine.
+    """
+    if top < 0 or steps < 1:
+        raise MotleyError(f"--top must be at least 0 and --steps at least 1, not {top} and {steps}")
+    loaded = recipes.load(recipe, [*overrides, f"train.steps={WARM_UP + steps}"])
+    gpus = torch.cuda.device_count() if loaded.train.device != "cpu" else 0
+    start = Start.of(nproc, reporter, default=max(gpus, 1))
+    reporter, device = start.reporter, device_type(loaded.train, start.local_size)
+    loaded = recipes.load(loaded, [f"train.device={device}"])
+    machine = hardware_for(loaded, hardware, False, reporter)
+    planning = Planning.of(loaded, machine, reporter)
+    planning.assembly.check_weights()
+
+    found, own = planning.candidates(start.ranks, max(top, 1), reporter)
+    chosen = [prediction for at, prediction in enumerate(found) if at < top or prediction is own]
+    results = []
+    for prediction in chosen:
+        expected = planned(prediction, machine, prediction is own)
+        reporter.note(f"Running {counted(WARM_UP + steps, 'step')} of {expected.layout}")
+        results.append(_benched(planning, prediction, expected, start))
+    return results
+
+
+def _benched(planning: Planning, prediction: Prediction, expected: Planned, start: Start) -> Benched:
+    try:
+        return Benched(expected, *start.run(partial(measure, planning.job(prediction.setup))))
+    except OutOfMemory:
+        if start.seating:  # the other ranks cannot be brought back
+            raise
+        return Benched(expected)
+
+
+def measure(job: Job, seating: Seating) -> tuple[float, float, float]:
+    """Tokens a second, the seconds of a step, and the fullest rank's GiB."""
+    with join(job.recipe.train, seating) as world, memory_advice(job):
+        gc.collect()  # an earlier layout's model
+        if world.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        trainer, ends, steps = Trainer(job, world, Silent()), [], []
+        with trainer.feed() as feed:
+            for inputs in feed:
+                steps.append(trainer.step(inputs, feed))
+                ends.append(perf_counter())
+    seconds, timed = ends[-1] - ends[WARM_UP - 1], steps[WARM_UP:]
+    return sum(step["tokens"] for step in timed) / seconds, seconds / len(timed), steps[-1]["peak_gib"]

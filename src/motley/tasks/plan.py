@@ -1,0 +1,120 @@
+"""Rank a recipe's layouts by their predicted speed."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from motley import recipe as recipes
+from motley.engine.report import Reporter
+from motley.errors import MotleyError, counted
+from motley.planning.calibration import calibrated
+from motley.planning.hardware import Hardware, local_hardware, read_hardware
+from motley.planning.prediction import Prediction
+from motley.recipe import Recipe, RecipeLike
+from motley.recipe.files import as_lines, inline
+from motley.recipe.ranks import MAX_RANK
+from motley.schedule.timeline import trace_text
+from motley.tasks.files import write_file
+from motley.tasks.planning import Planning, describe, placement_of
+
+MOST_GPUS = MAX_RANK // 8
+CALIBRATED = "hardware.yaml"
+
+
+@dataclass(frozen=True)
+class Planned:
+    """All figures are predicted."""
+
+    layout: str  # in a few words
+    placement: str
+    step_s: float
+    tokens_per_s: float
+    utilisation: float
+    peak_gib: float  # of the fullest rank
+    fits: bool
+    as_written: bool  # it is the recipe's own layout
+    time: dict[str, float]  # shares of the step, as a mean over the ranks
+    slowest_replica: float  # its computing against the mean's
+    communication: dict[str, dict[str, int]]  # by collective: the calls and bytes of all ranks in a step
+    settings: dict[str, Any]  # by key of the recipe
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{key}={inline(value)}" for key, value in self.settings.items()]
+
+    @property
+    def lines(self) -> str:
+        """To paste into the recipe."""
+        return as_lines(self.settings)
+
+
+def plan(
+    recipe: RecipeLike,
+    overrides: Iterable[str] = (),
+    *,
+    gpus: int,
+    hardware: str | os.PathLike[str] | None = None,
+    calibrate: bool = False,
+    top: int = 5,
+    trace: str | os.PathLike[str] | None = None,
+    reporter: Reporter | None = None,
+) -> list[Planned]:
+    """The fastest first: `top` that fit, the best of each placement, and the recipe's own if it fits.
+
+    `calibrate` measures the local device, and writes `hardware.yaml` into the recipe's `output`. `trace` is a file for
+    the timeline of the first.
+    """
+    if not 1 <= gpus <= MOST_GPUS:
+        raise MotleyError(f"--gpus: must be from 1 to {MOST_GPUS:,}, not {gpus}")
+    if top < 1:
+        raise MotleyError(f"--top: must be at least 1, not {top}")
+    loaded, reporter = recipes.load(recipe, overrides), reporter or Reporter()
+    machine = hardware_for(loaded, hardware, calibrate, reporter)
+    planning = Planning.of(loaded, machine, reporter)
+    reporter.note(f"Planning for {counted(gpus, 'rank')}: {machine.name}, {machine.memory_gib:g} GiB each")
+    found, own = planning.candidates(gpus, top, reporter)
+    if trace is not None:
+        best = planning.predictor.predict(found[0].setup, trace=True)
+        write_file("--trace", Path(trace), trace_text(best.spans or [], best.setup.topology, "Step 1, simulated"))
+    return [planned(prediction, machine, prediction is own) for prediction in found]
+
+
+def planned(prediction: Prediction, hardware: Hardware, as_written: bool) -> Planned:
+    return Planned(
+        layout=describe(prediction.setup),
+        placement=placement_of(prediction.setup.topology),
+        step_s=prediction.step_s,
+        tokens_per_s=prediction.tokens_per_s,
+        utilisation=prediction.utilisation,
+        peak_gib=prediction.peak_gib,
+        fits=bool(prediction.peaks.max() <= hardware.usable_bytes),
+        as_written=as_written,
+        time=dict(sorted(prediction.shares.items(), key=lambda entry: -entry[1])),
+        slowest_replica=prediction.slowest_replica,
+        communication={
+            name: {"calls": round(calls), "bytes": round(size)} for name, (calls, size) in prediction.traffic.items()
+        },
+        settings=prediction.setup.settings(),
+    )
+
+
+def hardware_for(recipe: Recipe, asked: str | os.PathLike[str] | None, calibrate: bool, reporter: Reporter) -> Hardware:
+    """What was asked for, else the recipe's, else this machine's. A machine without a GPU plans for H100s."""
+    settings = recipe.train if asked is None else replace(recipe.train, hardware=os.fspath(asked))
+    local = "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
+    elsewhere = local == "cpu" and settings.device != "cpu" and not settings.hardware and not calibrate
+    hardware = read_hardware("h100") if elsewhere else local_hardware(settings, local)
+    if calibrate:
+        if local != hardware.device:
+            raise MotleyError(
+                f"--calibrate: measures the local device, which is no {hardware.name}; leave one of them out"
+            )
+        reporter.note("Measuring the local device")
+        hardware, file = calibrated(hardware, torch.device(local)), Path(recipe.output) / CALIBRATED
+        write_file("output", file, hardware.as_yaml())
+        reporter.note(f"{hardware.as_yaml()}Links keep the preset's rates. Use this again with --hardware {file}")
+    return hardware

@@ -1,0 +1,52 @@
+"""One page about a run."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from motley.engine.metrics import EXPERTS, METRICS, OVERVIEW, TRACES, read_metrics
+from motley.errors import MotleyError, counted, first_line
+from motley.page import maps, sections
+from motley.page.markup import Markup, element
+from motley.tasks.files import write_file
+
+REPORT = "report.html"
+
+
+def report(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
+    """Writes the page, by default into the run, and returns its file. It reads nothing outside the run's folder."""
+    folder = Path(run).absolute()
+    folder = folder.parent.parent if folder.parent.name == "checkpoints" else folder
+    if not (folder / METRICS).is_file():
+        raise MotleyError(f"{run}: holds no {METRICS}; give the `output` folder of a run that has been trained")
+    metrics = sections.Metrics(read_metrics(folder))
+    experts = _drawn(folder / EXPERTS, lambda own: [maps.expert_map(own["step"], own["tokens"])])
+    traces = sorted((folder / TRACES).glob("step-*.json"))
+    timeline = _drawn(traces[-1], lambda own: [maps.timeline(own)]) if traces else []
+    hint = f"Perfetto opens {TRACES}/{traces[-1].name}." if traces else "train.trace_steps chooses steps to record."
+    recipe = [file.read_text(encoding="utf-8", errors="replace") for file in folder.glob("recipe.yaml")]
+    body = [
+        sections.headline(metrics),
+        *sections.section("Learning", sections.learning(metrics)),
+        *sections.section("Speed", sections.speed(metrics)),
+        *sections.section("Timeline", [*timeline, element("p", hint, class_="wide")]),
+        *sections.section("Experts", sections.expert_curves(metrics) + experts),
+        *sections.section("Data", _drawn(folder / OVERVIEW, sections.data)),
+        *sections.section("Ranks", _drawn(folder / OVERVIEW, sections.ranks)),
+        *(element("details", element("summary", "Recipe"), element("pre", text)) for text in recipe),
+    ]
+    where = _drawn(folder / OVERVIEW, lambda own: [element("p", f"{counted(own['ranks'], 'rank')} on {own['device']}")])
+    file = Path(output) if output is not None else folder / REPORT
+    file = file / REPORT if file.is_dir() else file
+    write_file("--output", file, sections.page(folder.name, where + body))
+    return file
+
+
+def _drawn(file: Path, draw: Callable[[Any], list[Markup]]) -> list[Markup]:
+    """Nothing for a file that the run does not have. A damaged one is named in its place."""
+    try:
+        return draw(json.loads(file.read_bytes())) if file.exists() else []
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        return [element("p", f"{file.name} is damaged: {first_line(error)}", class_="wide")]

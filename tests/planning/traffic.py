@@ -1,0 +1,90 @@
+"""Counts the collectives of real ranks where they enter torch's process groups, knowing nothing of Motley's."""
+
+import json
+import tempfile
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+
+from motley.engine.trainer import Trainer
+from motley.planning.hardware import read_hardware
+from motley.tasks import replay
+from motley.tasks.planning import Planning
+
+# Each method's collective, and which of its arguments holds what the rank hands in.
+METHODS = {
+    **dict.fromkeys(["_allgather_base", "all_gather_single", "allgather"], ("all_gather", 1)),
+    **dict.fromkeys(["_reduce_scatter_base", "reduce_scatter_single", "reduce_scatter"], ("reduce_scatter", 1)),
+    **dict.fromkeys(["alltoall_base", "all_to_all_single", "alltoall"], ("all_to_all", 1)),
+    "allreduce": ("all_reduce", 0),
+}
+
+
+def counting(record, counts, job, folder, shaken, seating):
+    """One rank of `verify`. It is a process of its own, so nothing needs undoing."""
+    steps, now = [], {}
+
+    def counter(method, name, at):
+        def count(group, *arguments):
+            given = arguments[at]
+            if group.size() > 1:
+                calls, size = now.get(name, (0, 0))
+                now[name] = calls + 1, size + sum(own.nbytes for own in (given if isinstance(given, list) else [given]))
+            return method(group, *arguments)
+
+        return count
+
+    def step(trainer, *arguments, plain=Trainer.step):
+        now.clear()
+        metrics = plain(trainer, *arguments)
+        steps.append(dict(now))
+        return metrics
+
+    if seating.size > 1:
+        Trainer.step = step
+        for method in METHODS.keys() & dir(dist.ProcessGroup):
+            setattr(dist.ProcessGroup, method, counter(getattr(dist.ProcessGroup, method), *METHODS[method]))
+    metrics = record(job, folder, shaken, seating)
+    (counts / f"{seating.rank}.json").write_text(json.dumps(steps))
+    return metrics
+
+
+def real_record(*arguments):
+    return RECORD(*arguments)
+
+
+RECORD = replay.record
+
+
+class Counted:
+    def assert_predicted(self):
+        prediction = Planning(self.job.assembly, self.job.train, read_hardware("cpu")).predictor.predict(
+            self.job.setup()
+        )
+        for name, predicted in prediction.traffic.items():
+            counted = np.sum([(0, 0), *(step.get(name, (0, 0)) for steps in self.ranks for step in steps)], axis=0)
+            assert (name, *(len(prediction.steps) * own for own in predicted)) == pytest.approx(
+                (name, *counted), abs=0.01
+            )
+
+
+@contextmanager
+def counted_traffic():
+    counted, plain = Counted(), replay.against_one_process
+
+    def compare(job, *arguments):
+        counted.job = job
+        return plain(job, *arguments)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(replay, "record", partial(counting, real_record, Path(folder))),
+        patch.object(replay, "against_one_process", compare),
+    ):
+        yield counted
+        counted.ranks = [json.loads(file.read_text()) for file in Path(folder).iterdir()]

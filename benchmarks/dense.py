@@ -10,12 +10,12 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from dense_files import PEERS, STEPS, speed, workloads, write_workload
+from files import PEERS, STEPS, WORKLOADS, speed, workloads
 
 
 def measure(overrides: list[str], photos: bool, count: int) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder:
-        recipe, started = write_workload(Path(folder), count, photos), perf_counter()
+        recipe, started = WORKLOADS["dense"].write(Path(folder), count, photos), perf_counter()
         subprocess.run([sys.executable, "-m", "motley", "train", recipe, *overrides], check=True, stdout=sys.stderr)
         took = perf_counter() - started
         steps = [json.loads(line) for line in (Path(folder) / "run" / "metrics.jsonl").read_text().splitlines()]

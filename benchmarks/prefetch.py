@@ -11,7 +11,7 @@ from time import perf_counter
 
 import numpy as np
 import torch
-from dense_files import STEPS, speed, write_workload
+from files import STEPS, WORKLOADS, speed
 from torch.profiler import ProfilerActivity, profile
 
 from motley import recipe as recipes
@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--traces", type=Path, default=Path(), help="folder for the traces, which Perfetto opens")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        recipe = write_workload(Path(folder), STEPS + 2)  # one to profile, and one for it to prefetch from
+        recipe = WORKLOADS["dense"].write(Path(folder), STEPS + 2)  # one to profile, and one for it to prefetch from
         for depth in args.depths:
             overrides = [*args.overrides, f"encoders.image.prefetch={depth}"]
             print(json.dumps(measure(recipe, overrides, args.traces / f"prefetch-{depth}.json.gz")), flush=True)

@@ -11,40 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 
-import numpy as np
 import torch
-from dense_files import PEERS, STEPS, settings, speed, workloads, write_tokenizer
+from files import PEERS, STEPS, WORKLOADS, speed, workloads
 from torch.profiler import ProfilerActivity, profile
-from transformers import NemotronHConfig, Qwen3MoeConfig
 
 from motley import recipe as recipes
 from motley.engine.report import Silent
 from motley.engine.trainer import Trainer
 from motley.engine.world import Seating, join
 from motley.tasks.prepare import prepare
-
-from moe_workload import MOE, MOE_MICRO_TOKENS, moe_step
-
-
-def write_text(folder: Path, workload: str) -> dict[str, object]:
-    """Documents that are one answer each, so all is supervised. Returns the recipe."""
-    if workload == "moe":
-        config, tokens, steps = Qwen3MoeConfig(**MOE), MOE_MICRO_TOKENS, [moe_step(step) for step in range(STEPS)]
-    else:
-        config, tokens = NemotronHConfig(**workloads.HYBRID), int(workload.partition("-")[2])
-        steps = [[tokens]] * STEPS
-    words, rng = write_tokenizer(folder, config.vocab_size), np.random.default_rng(0)
-    config.save_pretrained(folder)
-    with (folder / "data.jsonl").open("w") as file:
-        for length in (length for step in steps for length in step):
-            text = "".join(words[at] for at in rng.integers(len(words), size=length - 1))
-            print(json.dumps({"messages": [{"role": "assistant", "content": text}]}), file=file)
-    recompute = "blocks" if workload != "moe" and workloads.HYBRID_CHECKPOINTING[tokens] else "none"
-    return {
-        "llm": {"model": str(folder), "init": "random", "recompute": recompute},
-        "data": {"train": str(folder / "data.jsonl"), "shuffle": False, "max_length": tokens, "cache": str(folder)},
-        "train": settings(STEPS, len(steps[0]), tokens),
-    }
 
 
 def slowest_kernels(step: Callable[[], object]) -> dict[str, float]:
@@ -60,7 +35,7 @@ def slowest_kernels(step: Callable[[], object]) -> dict[str, float]:
 
 def measure(workload: str, overrides: list[str], profiled: bool) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder:
-        job, _ = prepare(recipes.load(write_text(Path(folder), workload), overrides), 1, Silent())
+        job, _ = prepare(recipes.load(WORKLOADS[workload].write(Path(folder)), overrides), 1, Silent())
         with join(job.recipe.train, Seating()) as world:
             trainer, steps = Trainer(job, world, Silent()), []
             with trainer.feed() as feed:

@@ -8,7 +8,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-import pytest
 import torch.distributed as dist
 
 from motley.engine.trainer import Trainer
@@ -64,13 +63,14 @@ RECORD = replay.record
 class Counted:
     def assert_predicted(self):
         prediction = Planning(self.job.assembly, self.job.train, read_hardware("cpu")).predictor.predict(
-            self.job.setup()
+            self.job.setup(), running=False
         )
+        wrong = {}
         for name, predicted in prediction.traffic.items():
             counted = np.sum([(0, 0), *(step.get(name, (0, 0)) for steps in self.ranks for step in steps)], axis=0)
-            assert (name, *(len(prediction.steps) * own for own in predicted)) == pytest.approx(
-                (name, *counted), abs=0.01
-            )
+            if not np.allclose(predicted := len(prediction.steps) * np.array(predicted), counted, rtol=0, atol=0.01):
+                wrong[name] = f"predicted {predicted.tolist()}, counted {counted.tolist()}"
+        assert not wrong, wrong
 
 
 @contextmanager

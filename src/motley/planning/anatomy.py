@@ -16,6 +16,7 @@ from motley.models.blocks import AttentionShape, BlockShape, MlpShape
 from motley.models.blocks.moe import Experts
 from motley.models.blueprint import Network, Shape
 from motley.models.encoders.layered import LayeredBlueprint
+from motley.models.encoders.packed import NormAfterLayer
 from motley.models.families.family import DecoderBlueprint
 from motley.models.linear import ADAPTERS
 from motley.parallel.groups import Group
@@ -94,6 +95,12 @@ class Body:
     @cached_property
     def _whole(self) -> Network:
         return self.spec.skeleton()
+
+    @cached_property
+    def ends_in_a_matmul(self) -> bool:
+        """Whether a layer's last step, but for the residual, is one. Recomputation then stops short of it."""
+        first = [] if self.own else self._whole.blocks()[:1]
+        return not any(isinstance(layer, NormAfterLayer) or hasattr(layer, "layer_scale2") for layer in first)
 
     def layer(self, number: int, grid: Grid) -> tuple[Unit, Unit]:
         """Its own weights, and its experts'."""

@@ -4,7 +4,7 @@ As in a real step, a transfer or an exchange is posted at its place and waited f
 """
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,7 +25,8 @@ Ranks = slice | np.ndarray
 TURNAROUND = 1.5e-3  # seconds between two steps in which the device has nothing to do
 
 
-class Loads(NamedTuple):
+class Step(NamedTuple):
+    plan: Plan
     packs: Load  # [microbatches, replicas, counts]
     waves: dict[str, dict[int, Load]]  # by encoder and wave, [replicas, counts]
     rows: dict[str, dict[int, np.ndarray]]  # the same, [2]: all features, and the most for one LLM replica
@@ -37,53 +38,55 @@ class Tally:
 
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by what they are spent on
     traffic: np.ndarray = field(default_factory=lambda: np.zeros((len(OPERATIONS), 2)))  # calls and bytes
-    spans: list[list[Span]] | None = None  # by rank
 
 
 class Clock:
-    def __init__(
-        self, setup: Setup, modules: Mapping[str, Priced], links: Links, plan: Plan, loads: Loads, tally: Tally
-    ) -> None:
-        self.setup, self.modules, self.links, self.plan, self.tally = setup, modules, links, plan, tally
-        self.topology, self.llm, self.loads = setup.topology, modules[LLM], loads
+    def __init__(self, setup: Setup, modules: Mapping[str, Priced], links: Links, running: bool) -> None:
+        """`running`: the steps are from the middle of a run, and not its first and last."""
+        self.setup, self.modules, self.links, self.running = setup, modules, links, running
+        self.topology, self.llm, self.tally = setup.topology, modules[LLM], Tally()
         self.costs: Costs = self.llm.costs
-        self.packs, self.now = self.llm.with_chunks(loads.packs), np.zeros(self.topology.world)
         self.stage_ranks = [as_index(self.llm.grid.stage(stage)) for stage in range(self.llm.grid.stages)]
         self.row_bytes = self.costs.anatomy.llm.width * self.costs.device.itemsize
-        self.busy = np.zeros(self.llm.grid.dp)  # the LLM's replicas, computing
-        self._arrivals: dict[object, float | np.ndarray] = {}
-        self._flights: dict[object, deque[np.ndarray]] = defaultdict(deque)
-        self._links_free: dict[int, np.ndarray] = {}
-        # A frozen encoder has no backward pass to drop its weights, so it still has them from the step before.
-        frozen = [name for name, sense in self.costs.anatomy.senses.items() if not sense.body.spec.trains]
-        self._gathered = {(name, 0, unit) for name in frozen for unit in ("rest", "layers")}
-        self._ahead = dict(setup.prefetch)  # waves in each encoder's queue
+        # Frozen weights stay gathered from step to step, unless a backward pass drops them.
+        self._frozen = {name for name in modules if not self.costs.anatomy.body(name).spec.trains}
+        self._gathered = {(name, 0, unit) for name in self._frozen - {LLM} if running for unit in ("rest", "layers")}
+        self._ahead = {name: depth * running for name, depth in setup.prefetch.items()}  # waves in each queue
 
-    def run(self) -> float:
-        """The step's seconds."""
-        for action in self.plan.events:
-            self._perform(action)
-        self._update()
-        return float(self.now.max())
+    def run(self, steps: Sequence[Step], spans: list[list[Span]] | None = None) -> Iterator[tuple[float, float]]:
+        """Each step's seconds, and its slowest replica's computing against the mean's. `spans` get the first one's."""
+        for number, step in enumerate(steps):
+            self.step, self.spans, self.packs = step, None if number else spans, self.llm.with_chunks(step.packs)
+            self._later = [*steps[number + 1 :], *list(steps) * self.running * max([0, *self.setup.prefetch.values()])]
+            self.now, self.busy = np.zeros(self.topology.world), np.zeros(self.llm.grid.dp)
+            self._arrivals: dict[object, float | np.ndarray] = {}
+            self._flights: dict[int, deque[np.ndarray]] = defaultdict(deque)
+            self._links_free: dict[int, np.ndarray] = {}
+            for action in step.plan.events:
+                self._perform(action)
+            self._update()
+            self._gathered = {unit for unit in self._gathered if unit[0] in self._frozen}
+            yield float(self.now.max()), float(self.busy.max() / self.busy.mean())
 
     def _perform(self, action: actions.Action) -> None:
         match action:
             case actions.Encode(name, wave) if self._ahead[name]:
                 self._ahead[name] -= 1
             case actions.Encode(name, wave):
-                self._encode(name, wave, action)
+                self._encode(name, self.step.waves[name][wave], action)
             case actions.Prefetch(name, wave):
-                every = list(self.loads.waves[name])  # the next step's are taken to be like these
-                later = [own for own in every if own > wave] + every * self.setup.prefetch[name]
-                for upcoming in later[self._ahead[name] : self.setup.prefetch[name]]:
-                    self._encode(name, upcoming, action)
-                self._ahead[name] = self.setup.prefetch[name]
+                depth, queued = self.setup.prefetch[name], self._ahead[name]
+                later = [load for own, load in self.step.waves[name].items() if own > wave]
+                later += [load for step in self._later[:depth] for load in step.waves[name].values()]
+                for load in later[queued:depth]:
+                    self._encode(name, load, action)
+                    self._ahead[name] += 1
             case actions.Project(name, wave):
                 self._project(name, wave, action)
             case actions.Crossing(name, wave):
                 self._cross(name, wave, action)
             case actions.EncoderBackward(name, wave):
-                module, waves = self.modules[name], self.loads.waves[name]
+                module, waves = self.modules[name], self.step.waves[name]
                 self._wait(as_index(module.grid.ranks), self._arrivals[actions.Return(name, wave)], EXCHANGE)
                 self._project(name, wave, action)
                 if self.costs.anatomy.senses[name].body.spec.trains:
@@ -108,17 +111,17 @@ class Clock:
             self._gathered -= {rest, layers}
         return Occasion(backward, *gathers, backward and (reshards or last), last, backward and not first)
 
-    def _encode(self, name: str, wave: int, action: actions.Action) -> None:
+    def _encode(self, name: str, load: Load, action: actions.Action) -> None:
         module = self.modules[name]
         cost = module.price(module.stages[0], self._occasion(name, 0, False))
-        self._pass(module, 0, cost, self.loads.waves[name][wave], action)
+        self._pass(module, 0, cost, load, action)
 
     def _project(self, name: str, wave: int, action: actions.Action) -> None:
         module = self.modules[name]
         cost = self.costs.projector(name, module.grid.tp)
         compute = cost.forward if isinstance(action, actions.Project) else cost.backward
         self._pass(
-            module, 0, Pass(compute, NOTHING, 0, cost.launching, SILENCE, 1), self.loads.waves[name][wave], action
+            module, 0, Pass(compute, NOTHING, 0, cost.launching, SILENCE, 1), self.step.waves[name][wave], action
         )
 
     def _stage(self, stage: int, microbatch: int, action: actions.StageAction) -> None:
@@ -168,11 +171,11 @@ class Clock:
 
     def _cross(self, name: str, wave: int, action: actions.Crossing) -> None:
         members, grid = self.topology.exchange_ranks(name), self.modules[name].grid
-        ranks, (total, for_one) = as_index(members), self.loads.rows[name][wave]
+        ranks, (total, for_one) = as_index(members), self.step.rows[name][wave]
         self._wait(ranks, self._arrivals.get(name, 0), EXCHANGE)  # the one before
         took = 0.0
         if len(members) > 1:
-            rows = max((self.loads.waves[name][wave] @ ROWS).max() / grid.tp, for_one / self.llm.grid.slices)
+            rows = max((self.step.waves[name][wave] @ ROWS).max() / grid.tp, for_one / self.llm.grid.slices)
             took = self.links.prices(Reach(len(members)))[OPERATIONS.index(TRADE)] @ (1, rows * self.row_bytes)
             self.tally.traffic[OPERATIONS.index(TRADE)] += len(members), total * self.row_bytes
         self._arrivals[name] = self._arrivals[action] = self.now[ranks].max() + took
@@ -189,7 +192,7 @@ class Clock:
         took += self.links.prices(Reach(topology.world))[OPERATIONS.index(SUM)] @ (1, size)
         self.tally.traffic[OPERATIONS.index(SUM)] += np.array([1, size]) * topology.world * (topology.world > 1)
         for name, module in self.modules.items():
-            for place in range(module.grid.pp if name in self.plan.learners else 0):
+            for place in range(module.grid.pp if name in self.step.plan.learners else 0):
                 took[as_index(module.grid.stage(place))] += self.costs.update_seconds(module.trained(place))
         self.tally.seconds[UPDATE] += took.max() * topology.world
         self._advance(everyone, np.full_like(took, took.max()), UPDATE)
@@ -201,11 +204,11 @@ class Clock:
             self._advance(ranks, waits, cause)
 
     def _advance(self, ranks: Ranks, seconds: np.ndarray, what: actions.Action | str) -> None:
-        if self.tally.spans is not None:
+        if self.spans is not None:
             numbers, starts = np.arange(len(self.now))[ranks].tolist(), self.now[ranks].tolist()
             for rank, start, took in zip(numbers, starts, seconds.tolist(), strict=True):
                 if took > 1e-9:
-                    self.tally.spans[rank].append(Span(what, start, start + took))
+                    self.spans[rank].append(Span(what, start, start + took))
         self.now[ranks] += seconds
 
 

@@ -131,8 +131,8 @@ class Costs:
         if split.recompute:
             passing = passing + cost.kept
             cost = cost._replace(
-                backward=cost.backward + forward - efforts[-1].last_matmul,
-                back=cost.back + cost.onward - talks[-1].closing,
+                backward=cost.backward + forward - body.ends_in_a_matmul * efforts[-1].last_matmul,
+                back=cost.back + cost.onward - body.ends_in_a_matmul * talks[-1].closing,
                 kept=device.itemsize * body.width * TOKENS / (grid.slices if module == LLM else 1),
             )
         return cost.plus(self._weights(own, split)).plus(self._weights(experts, split)), passing

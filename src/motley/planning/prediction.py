@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 
 import numpy as np
 
 from motley.planning import loads
 from motley.planning.anatomy import Anatomy
-from motley.planning.clock import TURNAROUND, Clock, Loads, Tally
+from motley.planning.clock import TURNAROUND, Clock, Step
 from motley.planning.costs import Costs, StageCost
 from motley.planning.flops import Flops
 from motley.planning.hardware import Hardware
@@ -21,7 +22,6 @@ from motley.planning.setup import Setup
 from motley.planning.workload import Workload
 from motley.recipe.schema import LLM
 from motley.schedule.packs import Pack, pack, packs_needed
-from motley.schedule.plan import Plan
 from motley.schedule.sizes import Sizes
 from motley.schedule.timeline import Span
 from motley.schedule.topology import Grid
@@ -122,33 +122,29 @@ class Predictor:
                 llm += waves * one + extra
         return max(llm, apart) + TURNAROUND, float(peaks(setup, modules, self.costs, self._fill(setup)).max())
 
-    def predict(self, setup: Setup, trace: bool = False) -> Prediction:
-        modules, topology, planner = self._modules(setup), setup.topology, setup.planner(self.anatomy.assembly)
-        tally, steps, slowest, fill = Tally(), [], [], self._fill(setup)
-        waves = dict(self.largest)
-        spans: list[list[Span]] | None = [[] for _ in range(topology.world)] if trace else None
-        grid = topology.llm
-        for number, sizes in enumerate(self.workload.steps):
-            packs, load = self._packs(number, setup.micro_tokens, Grid((), grid.dp, tp=grid.slices, pp=grid.pp))
-            plan = planner.plan(sizes, packs)
-            own, tally.spans = self._loads(setup, plan, number, load), None if number else spans
-            clock = Clock(setup, modules, self.links(topology.world), plan, own, tally)
-            steps.append(clock.run())
-            slowest.append(clock.busy.max() / clock.busy.mean())
-            fuller = max(fill.pack @ TOKENS / (load @ TOKENS).mean(), 1)  # than these, the run's fullest packs
-            for name, by_wave in own.waves.items():
-                waves[name] = np.max([waves[name], *(fuller * wave.max(axis=0) for wave in by_wave.values())], axis=0)
+    def predict(self, setup: Setup, trace: bool = False, running: bool = True) -> Prediction:
+        """Unless `running`, the steps are a whole run, which begins with nothing gathered or prefetched."""
+        modules, world, fill = self._modules(setup), setup.topology.world, self._fill(setup)
+        steps = [self._step(setup, number) for number in range(len(self.workload.steps))]
+        spans: list[list[Span]] | None = [[] for _ in range(world)] if trace else None
+        clock = Clock(setup, modules, self.links(world), running)
+        times, slowest = zip(*clock.run(steps, spans), strict=True)
 
-        seconds, tokens = sum(steps), sum(int(sizes.tokens.sum()) for sizes in self.workload.steps)
+        waves = dict(self.largest)
+        for step, name in product(steps, waves):
+            fuller = max(fill.pack @ TOKENS / (step.packs @ TOKENS).mean(), 1)  # than these, the run's fullest packs
+            waves[name] = np.max(
+                [waves[name], *(fuller * own.max(axis=0) for own in step.waves[name].values())], axis=0
+            )
         return Prediction(
             setup=setup,
-            steps=tuple(steps),
-            tokens_per_s=tokens / seconds,
-            utilisation=self.flops / (seconds * topology.world * self.costs.device.rate),
+            steps=times,
+            tokens_per_s=sum(step.plan.tokens for step in steps) / sum(times),
+            utilisation=self.flops / (sum(times) * world * self.costs.device.rate),
             peaks=peaks(setup, modules, self.costs, replace(fill, waves=waves)),
-            shares={kind: float(own) / (seconds * topology.world) for kind, own in tally.seconds.items() if own},
+            shares={kind: float(own) / (sum(times) * world) for kind, own in clock.tally.seconds.items() if own},
             slowest_replica=float(np.mean(slowest)),
-            traffic=dict(zip(OPERATIONS, map(tuple, (tally.traffic / len(steps)).tolist()), strict=True)),
+            traffic=dict(zip(OPERATIONS, map(tuple, (clock.tally.traffic / len(steps)).tolist()), strict=True)),
             spans=spans,
         )
 
@@ -157,9 +153,11 @@ class Predictor:
         packs = pack(sizes.tokens, replace(self.packing, micro_tokens=micro_tokens), grid)
         return packs, loads.packs_load(sizes, packs, self.anatomy.llm.window, self.packing.padded)
 
-    def _loads(self, setup: Setup, plan: Plan, step: int, packs: Load) -> Loads:
-        found = Loads(packs, {}, {})
-        for name, placements in plan.placements.items():
+    def _step(self, setup: Setup, step: int) -> Step:
+        grid = setup.topology.llm
+        packs, load = self._packs(step, setup.micro_tokens, Grid((), grid.dp, tp=grid.slices, pp=grid.pp))
+        found = Step(setup.planner(self.anatomy.assembly).plan(self.workload.steps[step], packs), load, {}, {})
+        for name, placements in found.plan.placements.items():
             tower, replicas = self.anatomy.senses[name].tower, setup.topology.encoders[name].dp
             blank = loads.items_load(tower, np.array([tower.rows(*tower.encoder.small_size())]))[0] * (1 - ROWS)
             found.waves[name], found.rows[name] = {}, {}

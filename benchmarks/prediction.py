@@ -1,0 +1,158 @@
+"""The planner's step time and peak memory beside measured ones, on one GPU.
+
+The paces in `planning/kernels.py` are fitted to the `fitted` recipes. The `unseen` ones check them.
+"""
+
+import argparse
+import gc
+import json
+import multiprocessing
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from files import WORKLOADS, Workload, texts, workloads
+
+from motley import recipe as recipes
+from motley.engine.job import Job
+from motley.engine.report import Silent
+from motley.engine.seating import Seating
+from motley.models.source import edited
+from motley.planning.hardware import local_hardware
+from motley.tasks.bench import WARM_UP, measure
+from motley.tasks.planning import Planning
+from motley.tasks.prepare import prepare
+
+TIMED = 4
+RECOMPUTED = ["llm.recompute=blocks"]
+
+
+def ragged(samples: int, median: int, most: int) -> Callable[[int], list[workloads.Sample]]:
+    return texts(
+        lambda step: (
+            np.random.default_rng(step).lognormal(np.log(median), 0.8, samples).clip(32, most).astype(int).tolist()
+        )
+    )
+
+
+def decoder(
+    kind: str, width: int, layers: int, heads: int, kv_heads: int, inner: int, **more: object
+) -> transformers.PreTrainedConfig:
+    sizes = {"hidden_size": width, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    sizes |= {"intermediate_size": inner} | ({"num_hidden_layers": layers} if layers else {})
+    return transformers.AutoConfig.for_model(kind, **sizes, **more)
+
+
+def half_of_dense(step: int) -> list[workloads.Sample]:
+    return workloads.dense_step(step + 100)[:48]
+
+
+SIGLIP_BASE = transformers.SiglipVisionConfig(patch_size=14)
+QWEN = decoder("qwen2", 2048, 12, 16, 2, 11008)
+LLAMA_1B = decoder("llama", 2048, 16, 32, 8, 8192, vocab_size=128256, tie_word_embeddings=True)
+MOE = decoder(
+    "qwen3_moe", 1536, 5, 24, 4, 4096, num_experts=64, num_experts_per_tok=4, moe_intermediate_size=1024, head_dim=128
+)
+NANO = {"mamba_num_heads": 64, "n_routed_experts": 32, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
+HYBRID_MOE = decoder(
+    "nemotron_h",
+    2688,
+    0,
+    32,
+    2,
+    1856,
+    hybrid_override_pattern="MEMEM*EM",
+    moe_shared_expert_intermediate_size=3712,
+    **NANO,
+)
+HYBRID = decoder(
+    "nemotron_h", 3072, 0, 24, 8, 12288, hybrid_override_pattern="M-M*-M-M-M*-", mamba_num_heads=96, vocab_size=65536
+)
+
+FITTED = WORKLOADS | {
+    "lora": Workload(QWEN, ragged(24, 900, 4096), 8192, overrides=["llm.train=lora"]),
+    "all trained": Workload(
+        QWEN, half_of_dense, 8192, WORKLOADS["dense"].encoder, overrides=["encoders.image.train=full", *RECOMPUTED]
+    ),
+}
+UNSEEN = {
+    "dense": Workload(decoder("qwen3", 1024, 28, 16, 8, 3072, tie_word_embeddings=True), ragged(40, 700, 4096), 12288),
+    "dense, recomputed": Workload(
+        decoder("qwen3", 4096, 6, 32, 8, 12288), ragged(12, 2000, 8192), 16384, overrides=RECOMPUTED
+    ),
+    "dense with images": Workload(LLAMA_1B, half_of_dense, 10240, SIGLIP_BASE, overrides=["encoders.image.train=full"]),
+    "dense with images, lora": Workload(LLAMA_1B, half_of_dense, 16384, SIGLIP_BASE, overrides=["llm.train=lora"]),
+    "moe": Workload(MOE, ragged(48, 600, 4096), 12288),
+    "moe, recomputed": Workload(MOE, ragged(32, 1500, 8192), 32768, overrides=RECOMPUTED),
+    "hybrid": Workload(HYBRID, ragged(16, 1200, 8192), 12288),
+    "hybrid moe, recomputed": Workload(HYBRID_MOE, ragged(24, 1200, 8192), 16384, overrides=RECOMPUTED),
+}
+SETS = {"fitted": FITTED, "unseen": UNSEEN}
+
+
+def job_of(workload: Workload, folder: Path) -> Job:
+    folder.mkdir()
+    return prepare(recipes.load(workload.write(folder, WARM_UP + TIMED), ["data.workers=2"]), 1, Silent())[0]
+
+
+def shallow(workload: Workload) -> Workload:
+    """One layer of each kind and a small vocabulary: it compiles to the same programs, and many fit on the card."""
+    pattern = "".join(dict.fromkeys(getattr(workload.llm, "hybrid_override_pattern", "")))
+    depth = {"hybrid_override_pattern": pattern} if pattern else {"num_hidden_layers": 1}
+    encoder = workload.encoder and edited(workload.encoder, {"num_hidden_layers": 1}, "encoder")
+    llm = edited(workload.llm, depth | {"vocab_size": 1024}, "llm")
+    return replace(workload, llm=llm, encoder=encoder, step=lambda step: workload.step(0)[:12])
+
+
+def compared(job: Job, tokens_per_s: float, peak_gib: float) -> dict[str, float]:
+    """Steps differ in their tokens, so times are for the predicted steps' tokens."""
+    hardware = local_hardware(job.recipe.train, "cuda")
+    predicted = Planning(job.assembly, job.train, hardware).predictor.predict(job.setup())
+    step_s = predicted.step_s * predicted.tokens_per_s / tokens_per_s
+    figures = {"step_s": step_s, "predicted_s": predicted.step_s, "time_off": predicted.step_s / step_s - 1}
+    figures |= {
+        "peak_gib": peak_gib,
+        "predicted_gib": predicted.peak_gib,
+        "memory_off": predicted.peak_gib / peak_gib - 1,
+    }
+    return {name: round(figure, 3) for name, figure in figures.items()}
+
+
+def one(group: str, name: str, compiled, card) -> None:
+    """All processes compile side by side. Then each has the card to itself."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            job = job_of(SETS[group][name], Path(folder) / "whole")
+            measure(job_of(shallow(SETS[group][name]), Path(folder) / "shallow"), Seating())
+            gc.collect()
+            torch.cuda.empty_cache()
+        finally:
+            compiled.wait()
+        with card:
+            tokens_per_s, _, peak_gib = measure(job, Seating())
+            gc.collect()
+            torch.cuda.empty_cache()
+        print(json.dumps({"set": group, "recipe": name, **compared(job, tokens_per_s, peak_gib)}), flush=True)
+
+
+def main(work: Callable[..., None] = one) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("set", choices=list(SETS), nargs="?", default="unseen")
+    parser.add_argument("--only", nargs="+", help="recipes of the set")
+    args, context = parser.parse_args(), multiprocessing.get_context("spawn")
+    names = args.only or list(SETS[args.set])
+    turns = context.Barrier(len(names)), context.Lock()
+    processes = [context.Process(target=work, args=(args.set, name, *turns)) for name in names]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    raise SystemExit(any(process.exitcode for process in processes))
+
+
+if __name__ == "__main__":
+    main()

@@ -20,7 +20,7 @@ from motley.planning.hardware import read_hardware
 from motley.planning.prediction import Prediction, Predictor
 from motley.planning.search import Search
 from motley.planning.space import DISJOINT, SHARED, SINGLE
-from motley.planning.workload import Workload
+from motley.planning.workload import SIMULATED, Workload
 from motley.recipe.auto import plannable_keys
 from motley.schedule import actions
 from motley.schedule.routes import route
@@ -80,7 +80,7 @@ def ragged_step(samples: int, seed: int) -> Sizes:
 def workload_of(gpus: int, sees: bool) -> Workload:
     """Without images, their tokens are text."""
     samples = SAMPLES_A_GPU * gpus
-    steps = [ragged_step(samples, seed) for seed in range(min(max(2**13 // samples, 1), 8))]
+    steps = [ragged_step(samples, seed) for seed in range(min(-(-SIMULATED[1] // samples), SIMULATED[0]))]
     if not sees:
         steps = [Sizes(step.tokens, step.supervised, *[step.item_rows[:0]] * 4) for step in steps]
     return Workload(tuple(steps), np.array([step.tokens.sum() for step in steps]), LONGEST)

@@ -73,6 +73,15 @@ def test_the_commands_take_a_recipe_to_an_export(motley, shelf):
     assert motley("generate", "run", "--image", tiny.noise("a.png"), "--prompt", "why", "--max-new-tokens", "3")[0] == 0
     assert "LlavaForConditionalGeneration" in motley("export", "run", "export")[1]
     assert motley("eval", "nowhere")[0] == 2
+    assert motley("report", "run")[1].endswith("report.html\n")
+
+
+def test_plan_and_bench_print_tables_or_json(motley):
+    plans = json.loads(motley("plan", "recipe.yaml", "--gpus", "2", "--hardware", "A100", "--json")[1])
+    status, output, _ = motley("plan", "recipe.yaml", "--gpus", "2", "--hardware", "a100")
+    assert status == 0 and f"{plans[0]['tokens_per_s']:,.0f}" in output and "micro_tokens: " in output
+    assert motley("plan", "recipe.yaml", "--gpus", "0")[0] == 2
+    assert "(the recipe's)" in motley("bench", "recipe.yaml", "--top", "0", "--steps", "1")[1]
 
 
 def test_inspect_prints_users_text_as_text(motley):

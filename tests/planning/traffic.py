@@ -11,6 +11,7 @@ import numpy as np
 import torch.distributed as dist
 
 from motley.engine.trainer import Trainer
+from motley.models.encoders.wav2vec2 import WaveBlueprint
 from motley.planning.hardware import read_hardware
 from motley.tasks import replay
 from motley.tasks.planning import Planning
@@ -62,13 +63,17 @@ RECORD = replay.record
 
 class Counted:
     def assert_predicted(self):
+        """Sizes count an item in the LLM's tokens, so merging hides up to `merge - 1` of wav2vec2's frames."""
+        towers, grids = self.job.assembly.towers, self.job.topology.encoders
+        rounded = any(isinstance(towers[name].encoder, WaveBlueprint) and grids[name].tp > 1 for name in towers)
         prediction = Planning(self.job.assembly, self.job.train, read_hardware("cpu")).predictor.predict(
             self.job.setup(), running=False
         )
         wrong = {}
         for name, predicted in prediction.traffic.items():
             counted = np.sum([(0, 0), *(step.get(name, (0, 0)) for steps in self.ranks for step in steps)], axis=0)
-            if not np.allclose(predicted := len(prediction.steps) * np.array(predicted), counted, rtol=0, atol=0.01):
+            calls, size = (predicted := len(prediction.steps) * np.array(predicted)).round() - counted
+            if calls or (size < 0 if rounded and name == "all_reduce" else size):
                 wrong[name] = f"predicted {predicted.tolist()}, counted {counted.tolist()}"
         assert not wrong, wrong
 

@@ -200,3 +200,12 @@ def test_one_pipeline_runs_through_all_waves(encoder_ranks, encoding):
     costs = {actions.Forward: 1.0, actions.Backward: 1.0, actions.Encode: encoding}
     spans = simulate(lists_of(planner, planner.plan(sizes)), topology, lambda action: costs.get(type(action), 0.0))
     assert max(span.end for span in spans) == encoding + 2 * (count + stages - 1)
+
+
+def test_an_encoder_on_its_own_ranks_learns_while_the_pipeline_drains():
+    topology = Topology(5, Grid((0, 1, 2, 3), pp=4), {"a": Grid((4,))})
+    sizes = Sizes(*(np.array(column) for column in ([10] * 4, [1] * 4, range(4), [0] * 4, [1] * 4, [4] * 4)))
+    planner = Planner(topology, Packing(10), 1, frozenset({"a", "llm"}))
+    costs = {actions.Forward: 1.0, actions.Backward: 1.0, actions.EncoderBackward: 1.0}
+    spans = simulate(lists_of(planner, planner.plan(sizes)), topology, lambda action: costs.get(type(action), 0.0))
+    assert max(span.end for span in spans) == 2 * (4 + 4 - 1) + 1  # only the last wave's comes after it

@@ -121,7 +121,7 @@ class Clock:
         cost = self.costs.projector(name, module.grid.tp)
         compute = cost.forward if isinstance(action, actions.Project) else cost.backward
         self._pass(
-            module, 0, Pass(compute, NOTHING, 0, cost.launching, SILENCE, 1), self.step.waves[name][wave], action
+            module, 0, Pass(compute, NOTHING, 0, cost.launching, (SILENCE,), 1), self.step.waves[name][wave], action
         )
 
     def _stage(self, stage: int, microbatch: int, action: actions.StageAction) -> None:
@@ -144,7 +144,7 @@ class Clock:
         self.tally.seconds[LLM if module is self.llm else ENCODERS] += compute.sum() * grid.slices
         self.tally.seconds[TALK] += talk.sum() * grid.slices
         self.tally.seconds[REPLICAS] += (took - own).sum()
-        self.tally.traffic += module.in_use @ (cost.traffic @ load.sum(axis=0)) * grid.slices
+        self.tally.traffic += module.in_use @ (sum(cost.messages) @ load.sum(axis=0)) * grid.slices
         self._advance(ranks, took, action)
         return compute
 

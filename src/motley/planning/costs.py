@@ -19,7 +19,8 @@ from motley.planning.loads import LOGIT_CHUNKS, NOTHING, ONE, ROWS, TOKENS, Form
 from motley.recipe.schema import LLM
 from motley.schedule.topology import Grid
 
-UPDATE_BYTES = 32  # for each weight: its gradient twice, its value and both moments each way
+SUMMING_BYTES = 15  # for each weight: 10 move, at two thirds of the pace
+UPDATE_BYTES = 29  # for each weight: its gradient twice, its value and both moments each way
 
 
 class Cost(NamedTuple):
@@ -117,11 +118,11 @@ class Costs:
         efforts = [block_effort(block, body.width, grid, device, full, module == LLM) for block in blocks]
         talks = self._talks(module, body, blocks, grid)
         adapters = device.moving(device.itemsize * own.adapted * TOKENS / grid.slices)
-        forward, kept = sum(effort.forward for effort in efforts) + 2 * adapters, sum(effort.kept for effort in efforts)
+        forward, kept = sum(effort.forward for effort in efforts) + 3 * adapters, sum(effort.kept for effort in efforts)
         cost = Cost(
             forward=forward,
-            backward=sum(effort.backward for effort in efforts) + 3 * adapters,
-            launching=len(blocks) * HOST_SECONDS[compiled],
+            backward=sum(effort.backward for effort in efforts) + 6 * adapters,
+            launching=len(blocks) * HOST_SECONDS[compiled] * (1 + bool(own.adapted)),
             onward=sum((one.forward for one in talks), SILENCE),
             back=sum((one.backward for one in talks), SILENCE),
             finish=message(SUM, "stage", 8 * routes * ONE, NOTHING),
@@ -147,14 +148,14 @@ class Costs:
         grid, size, kind = split.grid, self.device.itemsize, "expert " * unit.experts
         shards = (split.expert_shards if unit.experts else grid.shards) if split.sharded else 1
         held = unit.held(grid.tp, grid.ep, shards)
-        moving = self.device.moving(ONE) @ ONE
+        summing = self.device.moving(SUMMING_BYTES * held.trained * ONE) @ ONE
         finish = message(SUM, "tp", 4 * held.uncut / shards * ONE, NOTHING)
         if not split.sharded:
             state = held.trained * (12 + size % 4) + held.frozen * size
-            return Cost(summing=moving * (8 + size) * held.trained, finish=finish, state=state, trained=held.trained)
+            return Cost(summing=summing, finish=finish, state=state, trained=held.trained)
         trains = bool(held.trained) * ONE
         return Cost(
-            summing=moving * (8 + size) * held.trained,
+            summing=summing,
             gather=message(GATHER, f"{kind}shard", size * (held.trained_shard + held.frozen_shard) * ONE)
             * bool(unit.pieces),
             reduce=message(SCATTER, f"{kind}shard", 4 * shards * held.trained_shard * ONE, trains),

@@ -4,21 +4,23 @@ import math
 
 import numpy as np
 
-from motley.models.blocks import AttentionShape
+from motley.models.blocks import PACES, AttentionShape
 from motley.models.language import LanguageBlueprint
 from motley.planning.anatomy import Anatomy, Blocks, Body, Sense
 from motley.planning.loads import LONG_PAIRS, NEAR_PAIRS, NOTHING, PAIRS, ROWS, TOKENS, Form, documents_load, items_load
+from motley.schedule.packs import ATTENTION_PACE
 from motley.schedule.sizes import Sizes
 
-ATTENTION_PACE = 0.5  # of a matmul's, on any GPU of the last years
 
-
-def layer_flops(body: Body, blocks: Blocks, backward: bool, attention_weight: float = 1.0) -> Form:
-    flops = sum(block.work(body.width) for block in blocks) * 2 * _matmuls(body, backward) * TOKENS
+def layer_flops(body: Body, blocks: Blocks, backward: bool, paced: bool = False) -> Form:
+    """`paced`: as many as a plain matmul does in the same time."""
+    flops = NOTHING
     for block in blocks:
+        work = block.work(body.width) / (PACES[type(block)] if paced else 1)
+        flops = flops + 2 * _matmuls(body, backward) * work * TOKENS
         if isinstance(block, AttentionShape):
-            pairs = NEAR_PAIRS if block.window else PAIRS + LONG_PAIRS
-            flops = flops + attention_weight * (12 if backward else 4) * block.heads * block.head_dim * pairs
+            pairs = (NEAR_PAIRS if block.window else PAIRS + LONG_PAIRS) / (ATTENTION_PACE if paced else 1)
+            flops = flops + (12 if backward else 4) * block.heads * block.head_dim * pairs
     return flops
 
 
@@ -59,6 +61,6 @@ def layer_costs(llm: Body, tokens: np.ndarray, supervised: np.ndarray) -> tuple[
     """Of each layer, for a token of these samples; the last one's includes the head."""
     some = slice(None, None, max(len(tokens) // 2**14, 1))
     load = documents_load(tokens[some].astype(np.int64), supervised[some], llm.window).sum(axis=0)
-    forms = [layer_flops(llm, blocks, True, 1 / ATTENTION_PACE) for blocks in llm.layers]
+    forms = [layer_flops(llm, blocks, True, paced=True) for blocks in llm.layers]
     forms[-1] = forms[-1] + head_flops(llm)
     return tuple(round(load @ form / (load @ TOKENS)) for form in forms)

@@ -12,16 +12,16 @@ from motley.planning.hardware import Hardware
 from motley.planning.loads import LONG_PAIRS, NEAR_PAIRS, NOTHING, ONE, PAIRS, TOKENS, Form
 from motley.schedule.topology import Grid
 
-MATMUL_PACE = 1.03  # of the sustained rate: between matmuls, a card draws less power and raises its clock
-GROUPED_PACE = 0.85
-MEMORY_PACE = 0.85
-LONG_PACE = 1.65  # of attention on one long document, against that on packs
+MATMUL_PACE = 1.08  # of the sustained rate: between matmuls, a card draws less power and raises its clock
+GROUPED_PACE = 0.8
+MEMORY_PACE = 0.82
+LONG_PACE = 1.5  # of attention on one long document, against that on packs
 IDLE_ROWS = 150  # a matmul takes as long as if it had these too, since its last tiles leave the card half empty
-IDLE_KEYS = 450  # and a query as if it saw these too
+IDLE_KEYS = 700  # and a query as if it saw these too
 SCAN_VALUES = (9, 28)  # a scan with a state of 128 takes as long as moving its input so often: forward, backward
 EAGER_VALUES = 3.0  # without the compiler, so many times more values move
 EAGER_KEPT = 1.5
-HOST_SECONDS = {True: 2e-4, False: 6e-4}  # to launch a block's pass, compiled or not
+HOST_SECONDS = {True: 3e-4, False: 7e-4}  # to launch a block's pass, compiled or not
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,8 @@ def block_effort(block: BlockShape, width: int, grid: Grid, device: Device, trai
     core, last = NOTHING, device.matmul(_last_width(block) * width * rows)
     if isinstance(block, AttentionShape):
         pairs = NEAR_PAIRS if block.window else PAIRS + LONG_PAIRS / LONG_PACE
-        core = device.attention(2 * block.heads * block.head_dim * (pairs + IDLE_KEYS * TOKENS) / parts)
+        idle_pairs = (IDLE_KEYS if sliced else IDLE_KEYS / 3) * TOKENS  # an encoder's items are whole tiles
+        core = device.attention(2 * block.heads * block.head_dim * (pairs + idle_pairs) / parts)
     elif isinstance(block, MoeShape):
         routed = block.router.top_k * rows + IDLE_ROWS * block.router.experts / grid.ep * ONE
         matmuls = matmuls + device.matmul(block.expert.work(block.latent or width) * routed) / GROUPED_PACE

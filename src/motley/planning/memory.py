@@ -94,7 +94,7 @@ def _llm_need(module: Priced, place: int, fill: Fill) -> Need:
     weights, before, after = _weights(module, stages), *(_gradients(module, stages, n) for n in (count - 1, count))
     own = min(stage.total.kept @ fill.longest for stage in stages)
     passing = max(
-        own + loss, own + layer + head * (stages[0] is stages[-1]), after - before + layer + stages[0].closing
+        own + loss, own + layer + head * (stages[0] is stages[-1]), after - before + max(layer, stages[0].closing)
     )
     return Need(weights.lasting + before + activations - own, weights.passing + passing)
 

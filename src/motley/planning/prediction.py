@@ -58,10 +58,10 @@ class Predictor:
         self.costs = Costs(anatomy, Device(hardware, 2 if narrow else 4, gpu and narrow and train.compile is not False))
         self.flops, self.packing = sum(map(Flops(anatomy), workload.steps)), anatomy.assembly.llm.packing(1)
         self.links, self._packs = cache(lambda world: Links(hardware, world)), cache(self._packed)
-        self._pack_counts = cache(self._counted)
+        self._pack_counts, self._priced = cache(self._counted), dict[tuple[object, ...], Priced]()
 
         steps, window = workload.steps, anatomy.llm.window
-        self.samples = len(steps[0].tokens)
+        self.samples, self.long = len(steps[0].tokens), float(np.mean([own.tokens.max() for own in steps]))
         self.step = sum(loads.documents_load(own.tokens, own.supervised, window).sum(axis=0) for own in steps) / len(
             steps
         )
@@ -75,19 +75,26 @@ class Predictor:
         return loads.items_load(self.anatomy.senses[encoder].tower, np.maximum(sizes.item_rows, 1)) * own[:, None]
 
     def _modules(self, setup: Setup) -> dict[str, Priced]:
-        links = self.links(setup.topology.world)
-        return {name: Priced(name, setup, self.costs, links) for name in setup.topology.grids()}
+        modules = {}
+        for name, grid in setup.topology.grids().items():
+            stages, recompute = setup.stages if name == LLM else (None,), name in setup.recomputed
+            if (
+                key := (name, setup.topology.world, grid.ranks[0], replace(grid, ranks=()), stages, recompute)
+            ) not in self._priced:
+                self._priced[key] = Priced(name, grid, stages, recompute, self.costs, self.links(setup.topology.world))
+            modules[name] = self._priced[key]
+        return modules
 
-    def _counted(self, micro_tokens: int, dp: int, pp: int) -> tuple[float, int, float]:
+    def _counted(self, micro_tokens: int, grid: Grid) -> tuple[float, int, float]:
         """Microbatches in a step, as a mean and at most; and the tokens of the fullest pack."""
-        totals = self.workload.totals
-        counts = packs_needed(totals, self.samples, micro_tokens, dp, pp)
+        totals, dp = self.workload.totals, grid.dp
+        counts = packs_needed(totals, self.samples, micro_tokens, grid)
         counts = np.minimum(counts, -(-self.samples // dp))
         return float(counts[: len(self.workload.steps)].mean()), int(counts.max()), float((totals / counts).max() / dp)
 
     def _fill(self, setup: Setup) -> Fill:
         grid, token = setup.topology.llm, self.step / (self.step @ TOKENS)
-        _, count, tokens = self._pack_counts(setup.micro_tokens, grid.dp, grid.pp)
+        _, count, tokens = self._pack_counts(setup.micro_tokens, _for_packing(grid))
         waves = {}
         for name, encoder in setup.topology.encoders.items():
             share = min(setup.wave, count) * tokens * grid.dp / (self.step @ TOKENS) / encoder.dp
@@ -97,7 +104,7 @@ class Predictor:
     def estimate(self, setup: Setup) -> tuple[float, float]:
         """Seconds and bytes, as if all packs were alike and all waves too. It is quick enough for a wide search."""
         modules, topology, grid = self._modules(setup), setup.topology, setup.topology.llm
-        count = self._pack_counts(setup.micro_tokens, grid.dp, grid.pp)[0]
+        count = self._pack_counts(setup.micro_tokens, _for_packing(grid))[0]
         load = self.step / (count * grid.dp)
         load = modules[LLM].with_chunks(loads.with_long_pairs(load + ONE))
         by_stage = {stage: _passes(modules[LLM], stage, load) for stage in set(modules[LLM].stages)}
@@ -106,18 +113,21 @@ class Predictor:
             size = load @ TOKENS * self.anatomy.llm.width * self.costs.device.itemsize / grid.slices
             each += 2 * self.links(topology.world).between(size, len(grid.ranks))
         by_rank = each.reshape(-1, grid.pp).sum(axis=0)
-        llm = max(count * by_rank.max() + (grid.pp - 1) * each.mean(), each.sum())
-        if grid.pp == 1:  # a sample is never cut, so a long one can keep the other replicas waiting
-            llm *= max(float(self.workload.steps[0].tokens.max()) / (count * (load @ TOKENS)), 1)
-        llm += once.reshape(-1, grid.pp).sum(axis=0).max() + self.costs.update_seconds(modules[LLM].trained(0))
+        # A sample is never cut. A long one keeps the other replicas waiting, and the pipeline fills at its pace.
+        stretch = max(self.long / (load @ TOKENS), 1)
+        llm = max((count + stretch - 1) * by_rank.max() + (grid.pp - 1) * stretch * each.mean(), stretch * each.sum())
+        llm += once.sum() + self.costs.update_seconds(modules[LLM].trained(0))
 
         apart, waves = 0.0, math.ceil(count / setup.wave)
         for name, encoder in topology.encoders.items():
-            wave = np.maximum(self.seen[name] / (waves * encoder.dp), self.largest[name] * (encoder.dp > 1) / 2)
+            wave = np.maximum(self.seen[name] / (waves * encoder.dp), self.largest[name] * (encoder.dp > 1))
             trains = self.anatomy.senses[name].body.spec.trains
-            one, extra = _passes(modules[name], modules[name].stages[0], wave + ONE - ONE * (wave @ ONE), trains)
+            one, extra = _passes(modules[name], modules[name].stages[0], np.maximum(wave, ONE), trains)
             if topology.has_own_ranks(name):
-                apart, llm = apart + waves * one + extra, llm + (one + extra) * (not setup.prefetch[name])
+                bare = 1 + min(grid.pp / setup.wave - 1, waves - 1) / 2 * (
+                    grid.pp > setup.wave
+                )  # as the pipeline fills
+                apart, llm = apart + waves * one + extra, llm + (bare * one + extra) * (not setup.prefetch[name])
             else:
                 llm += waves * one + extra
         return max(llm, apart) + TURNAROUND, float(peaks(setup, modules, self.costs, self._fill(setup)).max())
@@ -150,12 +160,11 @@ class Predictor:
 
     def _packed(self, step: int, micro_tokens: int, grid: Grid) -> tuple[tuple[tuple[Pack, ...], ...], Load]:
         sizes = self.workload.steps[step]
-        packs = pack(sizes.tokens, replace(self.packing, micro_tokens=micro_tokens), grid)
+        packs = pack(sizes.tokens, replace(self.packing, micro_tokens=micro_tokens), grid, sizes.supervised)
         return packs, loads.packs_load(sizes, packs, self.anatomy.llm.window, self.packing.padded)
 
     def _step(self, setup: Setup, step: int) -> Step:
-        grid = setup.topology.llm
-        packs, load = self._packs(step, setup.micro_tokens, Grid((), grid.dp, tp=grid.slices, pp=grid.pp))
+        packs, load = self._packs(step, setup.micro_tokens, _for_packing(setup.topology.llm))
         found = Step(setup.planner(self.anatomy.assembly).plan(self.workload.steps[step], packs), load, {}, {})
         for name, placements in found.plan.placements.items():
             tower, replicas = self.anatomy.senses[name].tower, setup.topology.encoders[name].dp
@@ -166,6 +175,11 @@ class Predictor:
                 found.waves[name][wave] = load + (load @ TOKENS == 0)[:, None] * blank
                 found.rows[name][wave] = np.array([placed.rows.sum(), np.bincount(placed.target, placed.rows).max()])
         return found
+
+
+def _for_packing(grid: Grid) -> Grid:
+    """One grid for all that get the same packs."""
+    return Grid((), grid.dp, tp=grid.slices, pp=grid.pp, interleave=min(grid.interleave, 2))
 
 
 def _passes(module: Priced, stage: StageCost, load: Load, backward: bool = True) -> tuple[float, float]:

@@ -74,8 +74,12 @@ class Space:
     def knobs(self, family: Choice) -> dict[str, list[Any]]:
         """The values of each, the most sparing of memory first."""
         recipe, knobs = self.recipe, dict[str, list[Any]]()
-        shards = sorted({self.world, *(2**power for power in range(self.world.bit_length())), *divisors(24)})[::-1]
-        shards = [size for size in shards if size <= self.world]
+        shards = sorted(
+            {
+                self.world,
+                *(2**power for power in range(self.world.bit_length())),
+            }
+        )[::-1]
         pp = self.fixed[LLM].pp if LLM in self.fixed else family["pp"]
         if LLM not in self.fixed:
             knobs["ep"] = [size for size in divisors(self.anatomy.assembly.llm.experts() or 1) if size <= self.world]

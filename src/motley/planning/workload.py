@@ -9,7 +9,7 @@ import numpy as np
 from motley.data.order import Order
 from motley.schedule.sizes import Sizes
 
-SIMULATED = (8, 2**13)  # the most steps, and no more once they hold so many samples
+SIMULATED = (4, 2**11)  # the most steps, and no more once they hold so many samples
 COUNTED = (1000, 2**20)
 
 

@@ -6,6 +6,7 @@ further microbatches. Encoders act between ticks, where a wave begins. The ticks
 them.
 """
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
@@ -35,14 +36,23 @@ def order(microbatches: int, grid: Grid, wave_size: int, lanes: list[Lane], back
     ends = [_backward_tick(grid, 0, min(first + wave_size, microbatches) - 1) for first in firsts]
 
     events: list[Action] = [action for lane in lanes if lane.leads for action in _produce(lane, 0)]
-    returned = 0
+    returned, last_begin = {lane.encoder: 0 for lane in lanes}, max(begins)
+
+    def due(tick: float, asked: list[Lane]) -> list[tuple[str, int]]:
+        """The waves that have come back through the first stage since these lanes last had theirs."""
+        places, ready = [], bisect_left(ends, tick)
+        for lane in (lane for lane in asked if lane.trains):
+            places += [(lane.encoder, wave) for wave in range(returned[lane.encoder], ready) if wave in lane.waves]
+            returned[lane.encoder] = ready
+        return places
+
     for tick, passes in sorted(_passes(microbatches, grid, backward).items()):
         if tick in begins:
-            ready = bisect_left(ends, tick)  # waves that are back through the first stage
-            events += _between_waves(lanes, begins[tick], range(returned, ready))
-            returned = ready
+            events += _between_waves(lanes, begins[tick], due(tick, lanes))
+        elif tick > last_begin:  # with nothing left to encode, an encoder's own ranks need not wait for the pipeline
+            events += _learn(due(tick, [lane for lane in lanes if lane.leads]))
         events += [*passes, *_transfers(passes, grid)]
-    events += _between_waves(lanes, len(firsts), range(returned, len(firsts)))
+    events += _learn(due(math.inf, lanes))
 
     if backward:
         events.append(actions.Finish(LLM, grid.pp))
@@ -76,13 +86,11 @@ def _transfers(passes: list[actions.StageAction], grid: Grid) -> Iterator[Action
         yield actions.Transfer(stage, onward.get(stage), back.get(stage))
 
 
-def _between_waves(lanes: list[Lane], wave: int, finished: range) -> Iterator[Action]:
+def _between_waves(lanes: list[Lane], wave: int, returns: list[tuple[str, int]]) -> Iterator[Action]:
     """Crossings come before the work that they release, so that encoders on different ranks work side by side."""
     leading, shared = [lane for lane in lanes if lane.leads], [lane for lane in lanes if not lane.leads]
-    returns = [(lane.encoder, done) for lane in lanes if lane.trains for done in finished if done in lane.waves]
     yield from (actions.Exchange(lane.encoder, wave) for lane in leading if wave in lane.waves)
-    yield from (actions.Return(*place) for place in returns)
-    yield from (actions.EncoderBackward(*place) for place in returns)
+    yield from _learn(returns)
     for lane in shared:
         yield from _produce(lane, wave)
     yield from (actions.Exchange(lane.encoder, wave) for lane in shared if wave in lane.waves)
@@ -91,6 +99,10 @@ def _between_waves(lanes: list[Lane], wave: int, finished: range) -> Iterator[Ac
     for lane in lanes:
         if lane.prefetches and wave in lane.waves:
             yield actions.Prefetch(lane.encoder, wave + lane.leads)
+
+
+def _learn(returns: list[tuple[str, int]]) -> list[Action]:
+    return [kind(*place) for kind in (actions.Return, actions.EncoderBackward) for place in returns]
 
 
 def _produce(lane: Lane, wave: int) -> Iterator[Action]:

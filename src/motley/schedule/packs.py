@@ -7,14 +7,16 @@ import numpy as np
 
 from motley.schedule.topology import Grid
 
+ATTENTION_PACE = 0.4  # of a matmul's, forward and backward together
 MIN_SLICE = 2  # rows on a rank; the compiler would build a program of its own for 0 or 1
 
 
 @dataclass(frozen=True)
 class Packing:
     micro_tokens: int
-    attention_parity: int = 2**14  # the document length at which attention costs as much as all matmuls
+    attention_parity: int = 2**14  # the document length at which attention costs as much as the layers' matmuls
     padded: bool = False  # the model runs a pack as a padded batch, so samples of like length belong together
+    head_parity: int = 0  # the same length, for the head's matmul on a supervised token
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,20 @@ class Pack:
     tokens: int  # the filler included
 
 
-def pack(tokens: np.ndarray, packing: Packing, grid: Grid) -> tuple[tuple[Pack, ...], ...]:
+def pack(
+    tokens: np.ndarray, packing: Packing, grid: Grid, supervised: np.ndarray | int = 0
+) -> tuple[tuple[Pack, ...], ...]:
     """Packs by [microbatch][replica]. A sample longer than `micro_tokens` has a pack to itself."""
+    tokens = tokens.astype(np.int64)
     lengths: list[int] = tokens.tolist()
     longest_first: list[int] = np.argsort(-tokens, kind="stable").tolist()
-    costs = [length * (packing.attention_parity + length) for length in lengths]
+    costs: list[int] = (tokens * (packing.attention_parity + tokens) + supervised * packing.head_parity).tolist()
     room = max(packing.micro_tokens // grid.slices, 1) * grid.slices
     if packing.padded:
         groups = _by_length(longest_first, lengths, room)
         groups += [[] for _ in range(-len(groups) % grid.dp)]
     else:
-        count = int(packs_needed(np.minimum(tokens, room).sum(), len(lengths), room, grid.dp, grid.pp)) * grid.dp
+        count = int(packs_needed(np.minimum(tokens, room).sum(), len(lengths), room, grid)) * grid.dp
         groups = _by_cost(longest_first, lengths, costs, room, count, grid.dp)
         if len(groups) > count:  # packs that were opened late are nearly empty
             groups = _by_cost(longest_first, lengths, costs, room, len(groups), grid.dp)
@@ -46,9 +51,11 @@ def pack(tokens: np.ndarray, packing: Packing, grid: Grid) -> tuple[tuple[Pack, 
     return tuple(tuple(dealt[:: -1 if number % 2 else 1]) for number, dealt in enumerate(rounds))
 
 
-def packs_needed(tokens: np.ndarray, samples: int, room: int, dp: int, pp: int) -> np.ndarray:
-    """On each replica, for steps of so many tokens: enough to hold them, and to fill the pipeline."""
-    return np.maximum(-(-tokens // (room * dp)), max(min(pp, samples // dp), 1))
+def packs_needed(tokens: np.ndarray, samples: int, room: int, grid: Grid) -> np.ndarray:
+    """On each replica, for steps of so many tokens: enough to hold them, and to fill the pipeline's turns."""
+    enough = -(-tokens // (room * grid.dp))
+    turns = -(-enough // grid.pp) if grid.interleave > 1 else 1
+    return np.maximum(enough, np.clip(turns * grid.pp, 1, max(samples // grid.dp, 1)))
 
 
 def _by_cost(

@@ -23,7 +23,7 @@ class Placement:
 
 
 def place(
-    sizes: Sizes, packs: tuple[tuple[Pack, ...], ...], wave_size: int, encoder: int, replicas: int
+    sizes: Sizes, packs: tuple[tuple[Pack, ...], ...], wave_size: int, encoder: int, replicas: int, parity: int | None
 ) -> dict[int, Placement]:
     """By wave, for the waves in which this encoder has items. The costliest item goes to the least busy replica."""
     seats = _locate(sizes.tokens, packs)
@@ -35,7 +35,8 @@ def place(
         mine = items[waves == wave]
         mine = mine[np.argsort(-sizes.item_rows[mine], kind="stable")]
         sources = []
-        for cost in sizes.item_rows[mine].tolist():
+        rows = sizes.item_rows[mine]
+        for cost in (rows * (parity + rows) if parity else rows).tolist():
             load, replica = busy[0]
             heapq.heapreplace(busy, (load + cost, replica))
             sources.append(replica)

@@ -1,6 +1,7 @@
 """From a batch's sizes to a step's plan. Every rank works out the same plan alone, in integers."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from motley.schedule.actions import Action
 from motley.schedule.order import Lane, order
@@ -29,12 +30,13 @@ class Planner:
     wave_size: int  # microbatches
     learners: frozenset[str] = frozenset()  # modules with trained weights; an encoder counts its projector's
     prefetchers: frozenset[str] = frozenset()
+    item_parities: Mapping[str, int | None] = field(default_factory=dict)  # as in `Packing`, in an item's rows
 
     def plan(self, sizes: Sizes, packs: tuple[tuple[Pack, ...], ...] | None = None) -> Plan:
         topology = self.topology
-        packs = packs or pack(sizes.tokens, self.packing, topology.llm)
+        packs = packs or pack(sizes.tokens, self.packing, topology.llm, sizes.supervised)
         placements = {
-            name: place(sizes, packs, self.wave_size, number, grid.dp)
+            name: place(sizes, packs, self.wave_size, number, grid.dp, self.item_parities.get(name))
             for number, (name, grid) in enumerate(topology.encoders.items())
         }
         idle = {name for name, waves in placements.items() if not waves}

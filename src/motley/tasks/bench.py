@@ -16,7 +16,6 @@ from motley.engine.trainer import Trainer
 from motley.engine.world import Seating, device_type, join
 from motley.errors import MotleyError, OutOfMemory, counted
 from motley.planning.prediction import Prediction
-from motley.planning.workload import SIMULATED
 from motley.recipe import RecipeLike
 from motley.tasks.memory import memory_advice
 from motley.tasks.plan import Planned, hardware_for, planned
@@ -41,7 +40,7 @@ def bench(
     nproc: int | None = None,
     hardware: str | os.PathLike[str] | None = None,
     top: int = 3,
-    steps: int = SIMULATED[0],
+    steps: int = 8,
     reporter: Reporter | None = None,
 ) -> list[Benched]:
     """Trains `steps` steps after a warm-up in each of the `top` layouts, and in the recipe's own. Nothing is saved.

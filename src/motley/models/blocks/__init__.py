@@ -9,10 +9,12 @@ from motley.models.blocks.mlp import Mlp, MlpShape
 from motley.models.blocks.moe import Moe, MoeShape
 from motley.models.blocks.router import RouterShape
 
-__all__ = ["AttentionShape", "BlockShape", "Layer", "MambaShape", "MlpShape", "MoeShape", "RouterShape"]
+__all__ = ["PACES", "AttentionShape", "BlockShape", "Layer", "MambaShape", "MlpShape", "MoeShape", "RouterShape"]
 
 BlockShape = AttentionShape | MambaShape | MlpShape | MoeShape
 KINDS: dict[type, type[nn.Module]] = {AttentionShape: Attention, MambaShape: Mamba, MlpShape: Mlp, MoeShape: Moe}
+# Of a plain matmul's: the rest of a block's time goes to moving values about.
+PACES: dict[type, float] = {AttentionShape: 0.8, MambaShape: 0.75, MlpShape: 0.9, MoeShape: 0.45}
 
 
 class Layer(nn.Module):

@@ -17,6 +17,7 @@ from motley.models.encoders.resolution import grid
 from motley.models.encoders.vision import ImageBlueprint, VisionBlueprint, VisionFamily, VisionTower
 from motley.models.source import Source
 from motley.recipe import Encoder
+from motley.schedule.packs import ATTENTION_PACE
 from motley.schedule.sizes import ragged_range
 
 
@@ -58,6 +59,7 @@ class NativeBlueprint(ImageBlueprint):
         """Without bounds of the recipe's, an image gets about as many patches as the image processor would give it."""
         most = self.max_tokens or max(self.pixels.processor.max_num_patches // merge**2, self.min_tokens or 1)
         self.merge, self.bounds = merge, (self.min_tokens or (1 if self.max_tokens else -(-3 * most // 4)), most)
+        self.attention_parity = max(round(6 * self.config.hidden_size * ATTENTION_PACE / merge**2), 1)
 
     def patches(self, width: int, height: int) -> Patches:
         rows, columns = grid(width, height, self.config.patch_size * self.merge, *self.bounds)

@@ -25,6 +25,7 @@ class EncoderBlueprint(Blueprint):
     width: int
     modality = "image"
     rate = 16_000  # of the clips that an audio encoder is given
+    attention_parity: int | None = None  # if attention spans an item: the LLM's tokens at which that doubles its cost
 
     @abstractmethod
     def patches(self, width: int, height: int, /) -> Patches:

@@ -6,13 +6,13 @@ from functools import cached_property
 
 from transformers import PreTrainedConfig
 
-from motley.models.blocks import AttentionShape, BlockShape, MambaShape, MoeShape
+from motley.models.blocks import PACES, AttentionShape, BlockShape, MambaShape, MoeShape
 from motley.models.blueprint import Fill, Shape, Stored, from_file, renamed
 from motley.models.decoder import Architecture, Decoder
 from motley.models.language import LanguageBlueprint
 from motley.models.rotary import Rotary
 from motley.models.source import Source, StoredTensor
-from motley.schedule.packs import Packing
+from motley.schedule.packs import ATTENTION_PACE, Packing
 
 HEAD = "lm_head.weight"
 Names = tuple[tuple[str, str], ...]  # from the decoder's weight names to those in transformers' files, in order
@@ -75,7 +75,12 @@ class DecoderBlueprint(LanguageBlueprint):
 
     def packing(self, micro_tokens: int) -> Packing:
         per_pair = sum(block.heads * block.head_dim for block in self.blocks() if isinstance(block, AttentionShape))
-        return Packing(micro_tokens, sum(block.work(self.width) for block in self.blocks()) // max(per_pair, 1))
+        works = (
+            sum(block.work(self.width) / PACES[type(block)] for block in self.blocks()),
+            self.width * self.vocabulary,
+        )
+        layers, head = (int(work * ATTENTION_PACE / max(per_pair, 1)) for work in works)
+        return Packing(micro_tokens, layers, head_parity=head)
 
     def _mamba(self, name: str) -> tuple[MambaShape, str] | None:
         """The Mamba block that a weight is in, and its piece of that block."""

@@ -118,10 +118,10 @@ class Costs:
         efforts = [block_effort(block, body.width, grid, device, full, module == LLM) for block in blocks]
         talks = self._talks(module, body, blocks, grid)
         adapters = device.moving(device.itemsize * own.adapted * TOKENS / grid.slices)
-        forward, kept = sum(effort.forward for effort in efforts) + 3 * adapters, sum(effort.kept for effort in efforts)
+        forward, kept = sum(effort.forward for effort in efforts) + 2 * adapters, sum(effort.kept for effort in efforts)
         cost = Cost(
             forward=forward,
-            backward=sum(effort.backward for effort in efforts) + 6 * adapters,
+            backward=sum(effort.backward for effort in efforts) + 4 * adapters,
             launching=len(blocks) * HOST_SECONDS[compiled] * (1 + bool(own.adapted)),
             onward=sum((one.forward for one in talks), SILENCE),
             back=sum((one.backward for one in talks), SILENCE),

@@ -14,7 +14,7 @@ from motley.recipe.schema import LLM
 FAMILIES = 16  # of each placement, at most, that fit
 HOPELESS = 1.2  # a family is not tried if each next smaller one is so much slower than the best
 THRIFT = 0.004  # all of the memory is worth this share of the time: of two that are as fast, the smaller wins
-SIMULATED = 3  # families of each placement, at least
+SIMULATED = 2  # families of each placement, at least, and as many without a pipeline
 TUNED = ("micro_tokens", "wave", "replicas", "interleave", "lean")  # knobs whose effect only simulation shows
 CLOSE = 1.06  # what is simulated in that tuning is estimated, and begins, within this of the best
 SIZES = ("tp", "cp", "pp")
@@ -43,8 +43,9 @@ class Search:
         tuned.sort(key=lambda pair: pair[0])
         chosen = tuned[:count]
         for placement in placements:
-            own = [pair for pair in tuned if pair[1]["placement"] == placement][:SIMULATED]
-            chosen += [pair for pair in own if pair not in chosen]
+            own = [pair for pair in tuned if pair[1]["placement"] == placement]
+            flat = [pair for pair in own if pair[1].get("pp", 1) == 1]  # estimates flatter a pipeline of ragged packs
+            chosen += [pair for pair in (*own[:SIMULATED], *flat[:SIMULATED]) if pair not in chosen]
 
         found: dict[str, tuple[Score, str]] = {}
         leaders: dict[str, float] = {}

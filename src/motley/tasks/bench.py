@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
+import numpy as np
 import torch
 
 from motley import recipe as recipes
@@ -89,5 +90,6 @@ def measure(job: Job, seating: Seating) -> tuple[float, float, float]:
             for inputs in feed:
                 steps.append(trainer.step(inputs, feed))
                 ends.append(perf_counter())
-    seconds, timed = ends[-1] - ends[WARM_UP - 1], steps[WARM_UP:]
-    return sum(step["tokens"] for step in timed) / seconds, seconds / len(timed), steps[-1]["peak_gib"]
+    seconds, tokens = np.diff(ends[WARM_UP - 1 :]), np.array([step["tokens"] for step in steps[WARM_UP:]])
+    rate = float(np.median(tokens / seconds))  # a step may still meet a pack that needs a new program
+    return rate, float(tokens.mean()) / rate, steps[-1]["peak_gib"]

@@ -26,7 +26,7 @@ def picture(label: str, width: float, height: float, *shapes: object) -> Markup:
 
 def ticks(low: float, high: float, whole: bool = False) -> list[float]:
     """About five round values between the two."""
-    rough = (high - low) / 5
+    rough = (high - low) / 6.5
     unit = 10.0 ** math.floor(math.log10(rough))
     step = max(next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough), whole)
     return [n * step for n in range(math.ceil(low / step), math.floor(high / step + 1e-9) + 1)]

@@ -1,5 +1,6 @@
 """Elements. Any plain string that goes into one is escaped, so users' text stays text."""
 
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
@@ -33,6 +34,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
 
 
 def short(number: float) -> str:
-    """`12.3K`, `0.00125`."""
+    """`12.3K`, `0.125`, `4.5e-4`."""
+    if 0 < abs(number) < 0.01:
+        return re.sub(r"\.?0*e-0?", "e-", f"{number:.2e}")
     size, unit = next(((n, unit) for n, unit in ((1e9, "B"), (1e6, "M"), (1e4, "K")) if abs(number) >= n), (1, ""))
     return f"{number / (1e3 if unit == 'K' else size):.4g}{unit}"

@@ -59,7 +59,7 @@ def headline(metrics: Metrics) -> Markup:
         ("tokens", "tokens", sum, short),
         ("tokens/s, median", "tokens_per_s", median, "{:,.0f}".format),
         ("utilisation, median", "utilisation", median, _percent),
-        ("peak memory of a rank", "peak_gib", max, "{:.1f} GiB".format),
+        ("peak memory", "peak_gib", max, "{:.1f} GiB".format),
     ]
     cards = [
         element("div", element("b", form(pick(values))), element("span", label))

@@ -9,8 +9,6 @@ from motley.engine.checkpoint import Checkpoint, folder_of
 from motley.engine.report import Silent
 from motley.kernels import loss
 from motley.kernels.adamw import Rule, Slot, adamw
-from motley.kernels.attention import attention
-from motley.kernels.documents import LONG, Documents
 from motley.models.blueprint import whole
 from tests import tiny
 from tests.oracle import error, first_step, trainer_of
@@ -38,6 +36,12 @@ def assert_agrees_with_the_cpu(recipe, overrides, loss_within, gradients_within)
     ("kind", "changes", "encoder", "overrides"),
     [
         ("qwen2", {"tie_word_embeddings": True}, "siglip", []),
+        (
+            "llama",
+            {"head_dim": 64, "initializer_range": 0.05},
+            "siglip",
+            ["llm.recompute=blocks", "encoders.image.train=frozen"],
+        ),
         ("mistral", {"sliding_window": 5}, "dinov2", ["llm.recompute=blocks", "encoders.image.recompute=blocks"]),
         ("qwen3", {}, "clip", ["llm.train=lora", "encoders.image.train=frozen", "encoders.image.projector.merge=2"]),
         ("gpt2", {}, "vit", ["encoders.image.train=frozen"]),
@@ -105,19 +109,6 @@ def test_a_run_trains_resumes_scores_and_exports(recipe, shelf, tmp_path):
     assert on_gpu.loss == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-3)
     assert on_gpu.exact_match == on_cpu.exact_match == 1.0
     assert motley.export(run, tmp_path / "export").classes == ("LlavaForConditionalGeneration",)
-
-
-@pytest.mark.parametrize("tokens", [LONG, LONG + 77])
-def test_attention_on_one_long_document_equals_float64(tokens):
-    torch.manual_seed(0)
-    q, k, v = (torch.randn(tokens, n, 128, device="cuda").bfloat16().requires_grad_() for n in (4, 2, 2))
-    got = attention(q, k, v, Documents.of([tokens], q.device), None)
-    exact = [x.detach().double().requires_grad_() for x in (q, k, v)]
-    by_head = (x.transpose(0, 1).repeat_interleave(4 // x.shape[1], dim=0) for x in exact)
-    expected, outer = F.scaled_dot_product_attention(*by_head, is_causal=True).transpose(0, 1), torch.randn_like(got)
-    assert error(got, expected) <= BF16
-    mine, theirs = torch.autograd.grad(got, (q, k, v), outer), torch.autograd.grad(expected, exact, outer.double())
-    assert max(map(error, mine, theirs)) <= 2 * BF16
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

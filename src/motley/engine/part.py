@@ -64,6 +64,9 @@ class Part:
         self.weights = list(fills)
         self.trained = [weight for weight in self.weights if weight.trains]
         self.changing = [*self.trained, *(states if spec.router_bias_rate else ())]
+        self._sums = [weight.sum for weight in self.trained if isinstance(weight, ShadowedWeight)]
+        if isinstance(network, Decoder):
+            network.tune_matmuls(anchored=world.compiled, fp8=spec.fp8)
         self.routers = None
         if isinstance(network, Decoder) and network.routes:
             self.routers = Routers(network, mesh.stage, spec.balance_loss, spec.router_bias_rate)
@@ -92,6 +95,11 @@ class Part:
         described = (f"{self.spec.name}.{name}", shape, tuple(box), parameter, in_model_files, speaks, partial_over)
         shadowed = parameter.requires_grad and parameter.dtype != torch.float32
         return ShadowedWeight(*described).shadow() if shadowed else Weight(*described)
+
+    def expect(self, packs: int) -> None:
+        """At the start of a step."""
+        for total in self._sums:
+            total.alone = packs == 1
 
     def before_backward(self, last: bool) -> None:
         if self.sharding:

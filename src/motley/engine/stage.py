@@ -30,6 +30,8 @@ class Stage:
     def forward(self, microbatch: int, step: StepInputs, features: tuple[Features, ...]) -> Tensor | None:
         """This rank's share of the step's loss, if it has one."""
         pack = step.packs[microbatch]
+        if microbatch == 0:
+            self.part.expect(len(step.packs))
         learning, targets = torch.is_grad_enabled(), None
         if pack.targets is not None and self.number == self.mesh.grid.stages - 1:
             rows, ids = put(pack.targets, self.device)

@@ -1,12 +1,12 @@
 """This rank's piece of a weight: its values, its gradient, and where it lies in the whole."""
 
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from motley.kernels.sums import Sum
 from motley.models.blueprint import Box, Shape
 from motley.parallel.groups import Group
 
@@ -50,39 +50,28 @@ class Weight:
         """Let the model see a changed value."""
 
 
-class _Sum:
-    """A parameter's gradients from all backward passes of a step. They are widened to fp32 only to be added."""
-
-    total: Tensor | None = None
-
-    def collect(self, parameter: Tensor) -> None:
-        gradient, parameter.grad = cast(Tensor, parameter.grad), None
-        self.total = gradient if self.total is None else self.total.float().add_(gradient)
-
-
 class ShadowedWeight(Weight):
     """The model computes with a bf16 copy, made once a step, of an fp32 master. Under FSDP, gathering does the same."""
 
     def shadow(self) -> "ShadowedWeight":
         self._master = torch.empty_like(self.parameter, dtype=torch.float32)
-        self._sum = _Sum()  # the hook must not lead back to the parameter: that cycle would never be collected
-        self.parameter.register_post_accumulate_grad_hook(self._sum.collect)
+        self.sum = Sum(self.parameter)
         return self
 
     def value(self) -> Tensor:
         return self._master
 
     def gradient(self) -> Tensor:
-        self._sum.total = self.gradient_as_held().float()
-        return self._sum.total
+        self.sum.total = self.gradient_as_held().float()
+        return self.sum.total
 
     def gradient_as_held(self) -> Tensor:
-        if self._sum.total is None:
-            self._sum.total = torch.zeros_like(self._master)
-        return self._sum.total
+        if self.sum.total is None:
+            self.sum.total = torch.zeros_like(self._master)
+        return self.sum.total
 
     def forget_gradient(self) -> None:
-        self._sum.total = None
+        self.sum.total = None
 
     def rounded(self) -> Tensor:
         return self.parameter.detach()

@@ -25,6 +25,7 @@ from motley.schedule.timeline import DATA, REPLICAS
 __all__ = ["Seating", "World", "device_type", "join"]
 
 TIMEOUT = timedelta(minutes=30)  # of start-up, and for the libraries on top of `train.timeout`
+FIRST_WITH_FP8 = (8, 9)  # compute capability
 DOING = {DATA: "waiting for data", REPLICAS: "agreeing on the update"}
 Value = TypeVar("Value")
 
@@ -105,7 +106,10 @@ def join(settings: Train, seating: Seating) -> Iterator[World]:
     fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if settings.precision == "bf16" and device.type == "cuda" and not fast:
         raise MotleyError(f"train.precision: {torch.cuda.get_device_name()} has no bf16; set it to auto or fp32")
-    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and fast)
+    if settings.precision == "fp8" and not (fast and torch.cuda.get_device_capability() >= FIRST_WITH_FP8):
+        name = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
+        raise MotleyError(f"train.precision: {name} has no fp8 matmuls; set it to auto")
+    bf16 = settings.precision in ("bf16", "fp8") or (settings.precision == "auto" and fast)
     if settings.compile and not (fast and bf16):
         raise MotleyError("train.compile: works only in bf16 on a GPU; leave it out")
     compiled = fast and bf16 and settings.compile is not False

@@ -7,13 +7,12 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
+from motley.kernels import attention_hopper
 from motley.kernels.documents import Documents
 
 QUERY_BLOCK = 512  # rows of a sliding window's mask
-PLANNED_LENGTHS = 1024  # cuDNN plans anew for each length, so it is given only multiples of this
 
 # Before this flag existed, grouped heads went through to the kernel unasked.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -22,8 +21,8 @@ _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 def attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
     """All are [tokens, heads, head_dim]; `k` and `v` may have fewer heads. A token sees `window` tokens, itself too."""
     if _has_kernel(q):
-        if documents.one_long and window is None:
-            return _one_long_document(q, k, v)
+        if window is None and q.shape[-1] in (64, 128) and _has_copy_engine():
+            return attention_hopper.forward(q, k, v, documents.starts, documents.tiles)[0]
         starts, longest = documents.starts, documents.longest
         reach = (-1 if window is None else window - 1, 0)
         return varlen_attn(q, k, v, starts, starts, longest, longest, window_size=reach, **_GROUPED)  # type: ignore
@@ -42,14 +41,9 @@ def _has_kernel(q: Tensor) -> bool:
     return q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
 
 
-def _one_long_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """cuDNN's kernel, where there is one, is about 1.6 times as fast as the variable-length one."""
-    tokens = q.shape[0]
-    room = (tokens + PLANNED_LENGTHS - 1) // PLANNED_LENGTHS * PLANNED_LENGTHS
-    q, k, v = (F.pad(x, (0, 0, 0, 0, 0, room - tokens))[None].transpose(1, 2) for x in (q, k, v))
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    return attended[0].transpose(0, 1)[:tokens]
+@torch.compiler.assume_constant_result
+def _has_copy_engine() -> bool:
+    return torch.cuda.get_device_capability() >= (9, 0)
 
 
 @torch.compiler.disable

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LONG = 8192
+from motley.schedule.sizes import ragged_range
+
+TILE = 64  # rows that attention takes together
 
 
 def put(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -21,13 +23,17 @@ class Documents:
     lengths: tuple[int, ...]
     starts: Tensor  # [documents + 1], int32
     span: Tensor  # [longest, 0]: as a size, it can vary without the compiler making a new program
-    one_long: bool = False  # a single document of at least `LONG` tokens
+    tiles: Tensor  # [tiles, 3], int32: a document's first row, its length, and a tile's position in it; late ones first
 
     @staticmethod
     def of(lengths: Sequence[int], device: torch.device) -> "Documents":
-        starts = put(np.cumsum([0, *lengths], dtype=np.int32), device)
+        sizes = np.array(lengths, dtype=np.int64)
+        edges, counts = np.cumsum([0, *lengths], dtype=np.int32), -(-sizes // TILE)
+        tiles = np.stack([edges[:-1].repeat(counts), sizes.repeat(counts), TILE * ragged_range(counts)], axis=1)
+        tiles = np.pad(tiles[np.argsort(-tiles[:, 2], kind="stable")], ((0, 1), (0, 0)))  # so there is never just 1
         longest = max([2, *lengths])  # the compiler would treat 1 as a special case
-        return Documents(tuple(lengths), starts, starts.new_empty((longest, 0)), len(lengths) == 1 and longest >= LONG)
+        starts = put(edges, device)
+        return Documents(tuple(lengths), starts, starts.new_empty((longest, 0)), put(tiles.astype(np.int32), device))
 
     @property
     def longest(self) -> int:

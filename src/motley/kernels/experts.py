@@ -6,14 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from motley.kernels.sums import summing
+from motley.kernels.triton_operator import bf16_on_cuda
 
-def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+
+def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, anchor: Tensor | None = None) -> Tensor:
     """`rows` are sorted by expert, `counts` of each. `weight` is the experts' `[outputs, inputs]`, stacked by rows."""
     weights = weight.unflatten(0, (len(counts), -1))
     aligned = weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0
-    if rows.is_cuda and rows.dtype == torch.bfloat16 and aligned and len(rows):
-        return F.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return _one_by_one(rows, weights, counts)
+    if not (bf16_on_cuda(rows) and aligned and len(rows)):
+        return _one_by_one(rows, weights, counts)
+    ends = counts.cumsum(0, dtype=torch.int32)
+    if anchor is None:
+        return F.grouped_mm(rows, weights.mT, offs=ends)
+    return summing(F.grouped_mm(rows, weights.detach().mT, offs=ends), rows, weight.detach(), anchor, ends)
 
 
 @torch.compiler.disable
@@ -42,3 +48,65 @@ class _Permute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient.index_select(0, *ctx.saved_tensors), None, None
+
+
+def dispatch(rows: Tensor, order: Tensor, places: Tensor) -> Tensor:
+    """A copy of each row for each of its choices, sorted by expert. `places` is [tokens, top_k]: where each went."""
+    return _Dispatch.apply(rows, order, places)
+
+
+def combine(answers: Tensor, weights: Tensor, order: Tensor, places: Tensor) -> Tensor:
+    """Each token's answers, weighted and summed in fp32."""
+    return _Combine.apply(answers, weights, order, places)
+
+
+def _summed(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+    """Choice by choice: the compiler makes a far faster kernel of that than of a sum along an axis."""
+    own = (rows.index_select(0, column).float() for column in places.unbind(1))
+    terms = (
+        list(own) if weights is None else [one * weight for one, weight in zip(own, weights.split(1, 1), strict=True)]
+    )
+    return sum(terms[1:], terms[0]).to(rows.dtype)
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return rows.index_select(0, order // places.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _summed(gradient, ctx.saved_tensors[0], None), None, None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, answers: Tensor, weights: Tensor, order: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(answers, weights, order, places)
+        return _summed(answers, places, weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        answers, weights, order, places = ctx.saved_tensors
+        own = gradient.index_select(0, order // places.shape[1]).float()
+        return (own * weights.flatten()[order, None]).to(answers.dtype), (own * answers).sum(dim=1)[places], None, None
+
+
+def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """With a result in fp32, for a router's scores."""
+    return _wide_linear(x, weight) if bf16_on_cuda(x, weight) else F.linear(x.float(), weight.float())
+
+
+@torch.library.custom_op("motley::wide_linear", mutates_args=())
+def _wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+
+def _wide_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    x, weight = ctx.saved_tensors
+    return gradient.to(x.dtype) @ weight, gradient.to(x.dtype).T @ x
+
+
+_wide_linear.register_fake(lambda x, weight: x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32))
+_wide_linear.register_autograd(_wide_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))

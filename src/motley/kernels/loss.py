@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CHUNK_LOGITS = {"cuda": 2**30, "cpu": 2**25}
+from motley.kernels.sums import Sum
+
+CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**25}
 
 # Turns [2, rows] of one slice of the vocabulary (log-sum-exp, the target's logit or 0) into those of the whole.
 Combine = Callable[[Tensor], Tensor]
@@ -17,6 +19,7 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, com
 
     `weight` may be a slice of the vocabulary. `targets` count from its first row and may lie outside it.
     `widest` is the size of the largest slice: from it, all slices cut the rows into the same chunks.
+    If `weight` has a `Sum`, its gradient joins that at once, so the result's own gradient must be 1.
     """
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
     chunks = max(-(-len(hidden) * widest // CHUNK_LOGITS[hidden.device.type]), 1)
@@ -39,7 +42,7 @@ class _HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         measure, to_gradient = _kernels(hidden)
         total = hidden.new_zeros((), dtype=torch.float32)
-        d_hidden, d_weight = [], None
+        d_hidden, d_weight, joins = [], None, Sum.of(weight)
         for rows, labels in zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
             logits = rows @ weight.T
             log_sum, picked = combine(measure(logits, labels))
@@ -47,7 +50,9 @@ class _HeadLoss(torch.autograd.Function):
             if any(wanted):
                 d_logits = to_gradient(logits, labels, log_sum, scale)
                 d_hidden += [d_logits @ weight] if wanted[0] else []
-                if wanted[1]:
+                if wanted[1] and joins:
+                    joins.add_product(d_logits, rows)
+                elif wanted[1]:
                     d_weight = d_logits.T @ rows if d_weight is None else d_weight.addmm_(d_logits.T, rows)
                 del d_logits
             del logits  # before the next chunk's are made

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from motley.errors import MotleyError
+from motley.kernels.fp8 import MULTIPLE
 from motley.models import stock
 from motley.models.blueprint import Blueprint, Fill, Network, Shape, seed_for
 from motley.models.encoders import encoder_blueprint
@@ -17,6 +18,7 @@ from motley.models.source import Source, edited
 from motley.recipe import Encoder, Lora, Recipe
 from motley.recipe.auto import encoder_keys
 from motley.recipe.schema import LLM, Training, key_of, modality_of
+from motley.schedule.packs import Packing
 
 BALANCE_LOSS = 1e-4
 ROUTER_BIAS_RATE = 1e-3
@@ -36,6 +38,7 @@ class PartSpec:
     recompute: bool = False
     balance_loss: float = 0.0
     router_bias_rate: float = 0.0
+    fp8: bool = False
 
     @property
     def trains(self) -> bool:
@@ -95,8 +98,11 @@ class Assembly:
         llm, routers_train = self.recipe.llm, self.recipe.llm.train == "full"
         balance = BALANCE_LOSS * routers_train if llm.balance_loss is None else llm.balance_loss
         rate = ROUTER_BIAS_RATE * routers_train if llm.router_bias_rate is None else llm.router_bias_rate
-        parts[-1] = replace(parts[-1], balance_loss=balance, router_bias_rate=rate)
+        parts[-1] = replace(parts[-1], balance_loss=balance, router_bias_rate=rate, fp8=train.precision == "fp8")
         return {part.name: part for part in parts}
+
+    def packing(self, micro_tokens: int) -> Packing:
+        return replace(self.llm.packing(micro_tokens), multiple=MULTIPLE if self.recipe.train.precision == "fp8" else 1)
 
     def check_weights(self) -> None:
         """Fetch the weights, and see from their headers that each is there in the right shape."""
@@ -158,6 +164,8 @@ def _language(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBl
             f"{config.model_type} is not one of Motley's families, so it trains through transformers: "
             "in padded batches, uncompiled, and with dp only"
         )
+        if recipe.train.precision == "fp8":
+            raise MotleyError(f"train.precision: fp8 is not supported for {config.model_type}; use bf16")
     for name in ("balance_loss", "router_bias_rate"):
         if getattr(recipe.llm, name) and isinstance(llm, FallbackBlueprint):
             raise MotleyError(f"llm.{name}: is not supported for {config.model_type}; leave it out")

@@ -1,21 +1,28 @@
 """The one packed decoder, whole or as a pipeline stage."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from motley.errors import MotleyError
+from motley.kernels.fp8 import MULTIPLE
 from motley.kernels.loss import head_loss
-from motley.models.blocks import BlockShape, Layer, MoeShape
+from motley.kernels.sums import Sum, new_anchor
+from motley.models.blocks import BlockShape, Layer, MlpShape, MoeShape
 from motley.models.blocks.common import Context, RmsNorm, Shares
+from motley.models.blocks.moe import Experts
 from motley.models.cache import Cache
 from motley.models.inputs import PackInputs, with_features
 from motley.models.language import LanguageModel
-from motley.models.linear import blank
+from motley.models.linear import Linear, blank
 from motley.models.rotary import Rotary
 from motley.models.seams import Seams
+
+STEERING = (".mamba.b", ".mamba.c", ".mamba.dt")  # narrow projections whose errors a scan carries far: never in fp8
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Decoder(LanguageModel):
         self.first, self.last = layers.start == 0, layers.stop == len(architecture.layers)
         self.routes = any(isinstance(block, MoeShape) for at in layers for block in architecture.layers[at])
         self.dtype = torch.float32
+        self.multiple = 1  # of the rows that its matmuls can take
         self.slice = 0  # which of a pack's slices this rank holds
         self.loads: dict[str, Tensor] = {}  # by layer: its router's, summed over the step's packs
         width, eps = architecture.width, architecture.norm_eps
@@ -54,27 +62,49 @@ class Decoder(LanguageModel):
         self.dtype = dtype
         return set() if self.architecture.tied else {"embed"}
 
+    def tune_matmuls(self, anchored: bool, fp8: bool) -> None:
+        """Once the weights have their memory. `anchored`: matmuls add their gradients to the weights' sums."""
+        self.multiple = MULTIPLE if fp8 else 1
+        for name, module in self.layers.named_modules():
+            if isinstance(module, Linear):
+                module.fp8 = fp8 and not name.endswith(STEERING)
+                if module.fp8 and any(size % MULTIPLE for size in module.weight.shape):
+                    raise MotleyError(
+                        f"train.precision: fp8 needs sizes that are multiples of {MULTIPLE}, but on this rank "
+                        f"llm.layers.{name} is {list(module.weight.shape)}; use bf16, or another llm.layout.tp"
+                    )
+                module.anchor = new_anchor(module.weight.device) if anchored and Sum.of(module.weight) else None
+            elif isinstance(module, Experts) and anchored:
+                module.anchors = {key: new_anchor(own.device) for key, own in module.named_parameters() if Sum.of(own)}
+
     def forward(self, inputs: Tensor, pack: PackInputs) -> Tensor:
-        hidden = self._hidden(inputs, pack)
         if not self.last:
-            return hidden
+            return self._hidden(inputs, pack)
         assert pack.targets is not None
         head, seams, targets = self._head(), self.seams, pack.targets
-        supervised = self.norm(seams.gather(hidden).index_select(0, targets.rows))
+        if isinstance(self.architecture.layers[-1][-1], MlpShape) and type(seams) is Seams:
+            spare = 2 + -(len(targets.rows) + 2) % self.multiple  # the compiler treats 0 and 1 rows as special cases
+            supervised = self.norm(self._hidden(inputs, pack, wanted=F.pad(targets.rows, (0, spare)))[:-spare])
+        else:
+            supervised = self.norm(seams.gather(self._hidden(inputs, pack)).index_select(0, targets.rows))
         widest = seams.widest_vocabulary(len(head))
         return head_loss(supervised, head, seams.own_targets(targets.ids), targets.scale, seams.combine_logits, widest)
 
     def _head(self) -> Tensor:
         return self.embed if self.architecture.tied else self.head
 
-    def _hidden(self, hidden: Tensor, pack: PackInputs, cache: Cache | None = None) -> Tensor:
+    def _hidden(
+        self, hidden: Tensor, pack: PackInputs, cache: Cache | None = None, wanted: Tensor | None = None
+    ) -> Tensor:
+        """With `wanted`, only these rows pass the last MLP."""
         if self.first:
             embedded = self.seams.look_up(hidden, self.embed, self.architecture.padding)
             hidden = with_features(embedded.to(self.dtype), pack.features)
         angles = self.rotary.angles(pack.positions, pack.document_lengths) if self.rotary else None
         context = Context(pack.documents, pack.positions, angles, self._shares(pack, len(hidden)), cache)
         for name, layer in self.layers.items():
-            hidden, load = layer(hidden, context)
+            closing = int(name) == len(self.architecture.layers) - 1
+            hidden, load = layer(hidden, replace(context, wanted=wanted) if closing else context)
             if load is not None:
                 self.loads[name] = self.loads.get(name, 0) + load.double()
         return hidden

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from motley.kernels.fp8 import fp8_linear
+from motley.kernels.sums import summing
 from motley.models.blueprint import Fill, Network, Shape, constant, normal
 from motley.models.seams import Seams
 from motley.recipe import Lora
@@ -26,6 +28,8 @@ class Linear(nn.Module):
         self.lora_scale = 0.0
         self.adds_bias = True  # where partial results are summed, one rank alone adds it
         self.seams = Seams()
+        self.anchor: Tensor | None = None  # see `kernels.sums`
+        self.fp8 = False
 
     @staticmethod
     def sized(inputs: int, outputs: int, bias: bool) -> "Linear":
@@ -34,7 +38,12 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # A factor of zero keeps the bias in the graph, which must be the same on all ranks.
         bias = self.bias if self.bias is None or self.adds_bias else self.bias * 0
-        y = F.linear(x, self.weight.T if self.transposed else self.weight, bias)
+        if self.fp8:
+            y = fp8_linear(x, self.weight, bias)
+        elif self.anchor is not None:
+            y = summing(F.linear(x, weight := self.weight.detach(), bias), x, weight, self.anchor)
+        else:
+            y = F.linear(x, self.weight.T if self.transposed else self.weight, bias)
         if self.lora_a is not None and self.lora_b is not None:
             y = y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
         return self.seams.scatter(y)
@@ -49,7 +58,8 @@ def side_by_side(x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
     if not torch.compiler.is_compiling() or linears[0].lora_a is not None:
         return tuple(linear(x) for linear in linears)
     biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
-    joined = F.linear(x, torch.cat([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
+    multiply = fp8_linear if all(linear.fp8 for linear in linears) else F.linear
+    joined = multiply(x, torch.cat([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
     return joined.split([linear.weight.shape[0] for linear in linears], dim=-1)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from motley.kernels.documents import LONG
+from motley.kernels.attention_hopper import LONG
 from motley.models.assembly import Tower
 from motley.schedule.packs import Pack
 from motley.schedule.sizes import Sizes

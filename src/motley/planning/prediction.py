@@ -56,7 +56,7 @@ class Predictor:
         train, gpu = anatomy.assembly.recipe.train, hardware.device == "cuda"
         narrow = train.precision != "fp32" and (gpu or train.precision != "auto")
         self.costs = Costs(anatomy, Device(hardware, 2 if narrow else 4, gpu and narrow and train.compile is not False))
-        self.flops, self.packing = sum(map(Flops(anatomy), workload.steps)), anatomy.assembly.llm.packing(1)
+        self.flops, self.packing = sum(map(Flops(anatomy), workload.steps)), anatomy.assembly.packing(1)
         self.links, self._packs = cache(lambda world: Links(hardware, world)), cache(self._packed)
         self._pack_counts, self._priced = cache(self._counted), dict[tuple[object, ...], Priced]()
 

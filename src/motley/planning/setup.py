@@ -31,9 +31,7 @@ class Setup:
         learners = frozenset(part.module for part in assembly.parts().values() if part.trains and training)
         prefetchers = frozenset(name for name, depth in self.prefetch.items() if depth and training)
         parities = {name: tower.encoder.attention_parity for name, tower in assembly.towers.items()}
-        return Planner(
-            self.topology, assembly.llm.packing(self.micro_tokens), self.wave, learners, prefetchers, parities
-        )
+        return Planner(self.topology, assembly.packing(self.micro_tokens), self.wave, learners, prefetchers, parities)
 
     def settings(self) -> dict[str, Any]:
         """As keys of a recipe."""

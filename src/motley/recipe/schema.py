@@ -148,7 +148,7 @@ class Train:
     max_grad_norm: Amount = 1.0
     max_skips: Count = 10
     seed: Natural = 0
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     share_gpus: bool = False
     compile: bool | None = None

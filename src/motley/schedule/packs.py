@@ -17,6 +17,7 @@ class Packing:
     attention_parity: int = 2**14  # the document length at which attention costs as much as the layers' matmuls
     padded: bool = False  # the model runs a pack as a padded batch, so samples of like length belong together
     head_parity: int = 0  # the same length, for the head's matmul on a supervised token
+    multiple: int = 1  # of the rows in a rank's slice
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ def pack(
     lengths: list[int] = tokens.tolist()
     longest_first: list[int] = np.argsort(-tokens, kind="stable").tolist()
     costs: list[int] = (tokens * (packing.attention_parity + tokens) + supervised * packing.head_parity).tolist()
-    room = max(packing.micro_tokens // grid.slices, 1) * grid.slices
+    unit = grid.slices * packing.multiple
+    room = max(packing.micro_tokens // unit, 1) * unit
     if packing.padded:
         groups = _by_length(longest_first, lengths, room)
         groups += [[] for _ in range(-len(groups) % grid.dp)]
@@ -46,7 +48,7 @@ def pack(
 
     # Replicas move in step, so packs of like cost run together, dealt back and forth to even out the totals.
     groups.sort(key=lambda group: -sum(costs[sample] for sample in group))
-    packs = [_filled(group, lengths, grid.slices) for group in groups]
+    packs = [_filled(group, lengths, unit) for group in groups]
     rounds = (packs[start : start + grid.dp] for start in range(0, len(packs), grid.dp))
     return tuple(tuple(dealt[:: -1 if number % 2 else 1]) for number, dealt in enumerate(rounds))
 
@@ -96,7 +98,7 @@ def _by_length(order: list[int], lengths: list[int], room: int) -> list[list[int
     return groups
 
 
-def _filled(samples: list[int], lengths: list[int], slices: int) -> Pack:
+def _filled(samples: list[int], lengths: list[int], unit: int) -> Pack:
     real = sum(lengths[sample] for sample in samples)
-    total = max(-(-real // slices), MIN_SLICE) * slices
+    total = max(-(-real // unit), MIN_SLICE) * unit
     return Pack(tuple(samples), total - real, total)

@@ -49,7 +49,7 @@ class Summary:
 def summarise(index: Index, assembly: Assembly, packed_steps: int = STEPS) -> Summary:
     recipe, sizes = assembly.recipe, index.sizes(np.arange(len(index)))
     order, room = Order.of(recipe, index.tokens, index.mixture), recipe.train.micro_tokens
-    grid, packing = arrange(for_one_process(recipe), 1).llm, assembly.llm.packing(room)
+    grid, packing = arrange(for_one_process(recipe), 1).llm, assembly.packing(room)
     steps = [pack(index.tokens[order.samples(batch)], packing, grid) for batch in islice(order.batches(), packed_steps)]
     filled = [min(own.tokens - own.filler, room) / room for step in steps for (own,) in step]
     weights = [(entry.path, entry.weight) for entry in recipe.data.train if entry.weight and index.mixture]

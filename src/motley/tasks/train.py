@@ -115,5 +115,5 @@ def _opening(trainer: Trainer, resumed: bool) -> str:
         run = trainer.job.recipe.output
         return f"{run} is at step {done} already; raise train.steps to go on, or choose another output"
     start = f"Resuming after step {done} of {steps}" if resumed else f"Training {counted(steps, 'step')}"
-    precision = "fp32" if world.dtype.itemsize == 4 else "bf16"
+    precision = "fp32" if world.dtype.itemsize == 4 else "fp8" if trainer.settings.precision == "fp8" else "bf16"
     return f"{start} on {counted(world.everyone.size, 'rank')} ({world.device.type}, {precision})"

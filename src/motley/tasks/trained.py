@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -44,7 +45,10 @@ class Run:
         self.folder, self.checkpoint = open_run(Path(run).absolute(), reporter or Reporter())
         # Compiling would take longer than it saves here, and the machine may not be the one that trained.
         overrides = ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]
-        self.assembly = assemble(for_one_process(recipes.load(self.folder / output.RECIPE, overrides)))
+        recipe = for_one_process(recipes.load(self.folder / output.RECIPE, overrides))
+        if recipe.train.precision == "fp8":  # it is for training alone
+            recipe = replace(recipe, train=replace(recipe.train, precision="auto"))
+        self.assembly = assemble(recipe)
         self.sampler = sampler_of(self.assembly, str(self.folder / output.TEMPLATE))
         check_fit(self.checkpoint, self.assembly, str(self.folder))
         for part, (before, now) in changed_origins(self.checkpoint.frozen, origins(self.assembly)).items():

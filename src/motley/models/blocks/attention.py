@@ -39,7 +39,8 @@ class Attention(nn.Module):
         self.head_dim, self.window = shape.head_dim, shape.window
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        projected = side_by_side(self.seams.gather(self.norm(hidden)), self.q, self.k, self.v)
+        hidden, normed = self.norm.branch(hidden)
+        projected = side_by_side(self.seams.gather(normed), self.q, self.k, self.v)
         q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in projected)
         q, k = self.q_norm(q), self.k_norm(k)
         if context.angles is not None:

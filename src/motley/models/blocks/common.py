@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from motley.kernels.documents import Documents
+from motley.kernels.norm import branch, rms_norm
 from motley.models.cache import Cache
 from motley.models.linear import blank
 from motley.models.rotary import Angles
@@ -28,6 +28,7 @@ class Context:
     angles: Angles | None
     shares: Shares | None = None
     cache: Cache | None = None
+    wanted: Tensor | None = None  # the only rows that are needed of a layer's closing MLP
 
 
 class RmsNorm(nn.Module):
@@ -36,5 +37,8 @@ class RmsNorm(nn.Module):
         self.weight, self.eps = blank(width), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype)
+        return rms_norm(x, self.weight, self.eps)
+
+    def branch(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """What the residual takes, and what the block does."""
+        return branch(hidden, self.weight, self.eps)

@@ -75,7 +75,8 @@ class Mamba(nn.Module):
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         shape, seams, cache = self.shape, self.seams, context.cache
-        normed = seams.gather(self.norm(hidden))
+        hidden, normed = self.norm.branch(hidden)
+        normed = seams.gather(normed)
         b, c, dt = side_by_side(normed, self.b, self.c, self.dt)
         by_head = self.x(normed).unflatten(1, (-1, shape.head_dim)), dt[:, :, None]
         x, dt, b, c = seams.to_heads(by_head, tuple(shared.unflatten(1, (-1, shape.state)) for shared in (b, c)))

@@ -39,4 +39,5 @@ class Mlp(FeedForward):
         self.norm, self.seams = RmsNorm(width, eps), Seams()
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        return hidden + self.transform(self.seams.gather(self.norm(hidden)))
+        hidden, normed = self.norm.branch(hidden if context.wanted is None else hidden.index_select(0, context.wanted))
+        return hidden + self.transform(self.seams.gather(normed))

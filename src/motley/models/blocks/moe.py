@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from motley.kernels.experts import grouped_linear, permute, sorting
+from motley.kernels.experts import combine, dispatch, grouped_linear, sorting
 from motley.models.blocks.common import Context, RmsNorm
 from motley.models.blocks.mlp import FeedForward, MlpShape
 from motley.models.blocks.router import Router, RouterShape
@@ -35,12 +35,19 @@ class Experts(nn.Module):
         self.gate = blank(count * shape.inner, width) if shape.gated else None
         self.up, self.down = blank(count * shape.inner, width), blank(count * width, shape.inner)
         self.activation = ACT2FN[shape.activation]
+        self.anchors: dict[str, Tensor] = {}  # see `kernels.sums`
+
+    def _apply_one(self, name: str, rows: Tensor, counts: Tensor) -> Tensor:
+        return grouped_linear(rows, getattr(self, name), counts, self.anchors.get(name))
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        inner = grouped_linear(rows, self.up, counts)
-        if self.gate is None:
-            return grouped_linear(self.activation(inner), self.down, counts)
-        return grouped_linear(self.activation(grouped_linear(rows, self.gate, counts)) * inner, self.down, counts)
+        inner = self._apply_one("up", rows, counts)
+        gated = (
+            self.activation(inner)
+            if self.gate is None
+            else self.activation(self._apply_one("gate", rows, counts)) * inner
+        )
+        return self._apply_one("down", gated, counts)
 
 
 class Moe(nn.Module):
@@ -54,13 +61,13 @@ class Moe(nn.Module):
         self.widen = Linear.sized(shape.latent, width, shape.latent_bias) if shape.latent else nn.Identity()
 
     def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
-        x, top_k = self.norm(hidden), self.shape.router.top_k
+        hidden, x = self.norm.branch(hidden)
         choices, weights, load = self.router(x, context)
         keys = choices.flatten()
         order, inverse = sorting(keys)
         counts = keys.new_zeros(self.shape.router.experts).scatter_add(0, keys, torch.ones_like(keys))
 
-        rows = permute(self.narrow(x)[:, None].expand(-1, top_k, -1).flatten(0, 1), order, inverse)
-        answers = permute(self.seams.at_experts(self.experts, rows, counts), inverse, order)
-        mixed = self.widen((answers.unflatten(0, (-1, top_k)) * weights[:, :, None]).sum(dim=1).to(x.dtype))
+        places = order, inverse.view(choices.shape)
+        answers = self.seams.at_experts(self.experts, dispatch(self.narrow(x), *places), counts)
+        mixed = self.widen(combine(answers, weights, *places))
         return hidden + (mixed + self.shared.transform(x) if self.shared else mixed), load

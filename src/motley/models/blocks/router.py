@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from motley.kernels.experts import wide_linear
 from motley.models.blocks.common import Context
 from motley.models.linear import blank
 from motley.models.seams import Seams
@@ -36,7 +36,7 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor | None]:
         """Choices and their weights, both [tokens, top_k]; and the load: tokens by expert, then the balance loss."""
-        shape, logits = self.shape, F.linear(x.float(), self.weight.float())
+        shape, logits = self.shape, wide_linear(x, self.weight)
         scores = logits.softmax(dim=1) if shape.scores == "softmax" else logits.sigmoid()
         choices = self._choose(scores.detach())
         weights = scores.gather(1, choices)

@@ -128,7 +128,7 @@ def _hybrid(tokens: int) -> Workload:
 
 WORKLOADS = {  # those of the peers
     "dense": Workload(
-        Qwen2Config(**workloads.LLM), workloads.dense_step, 10240, SiglipVisionConfig(**workloads.ENCODER)
+        Qwen2Config(**workloads.LLM), workloads.dense_step, 14336, SiglipVisionConfig(**workloads.ENCODER)
     ),
     **{f"hybrid-{tokens}": _hybrid(tokens) for tokens in workloads.HYBRID_CHECKPOINTING},
     "moe": Workload(Qwen3MoeConfig(**MOE), texts(moe_step), MOE_MICRO_TOKENS, all_supervised=True),

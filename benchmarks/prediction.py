@@ -100,9 +100,10 @@ def job_of(workload: Workload, folder: Path) -> Job:
 
 
 def shallow(workload: Workload) -> Workload:
-    """One layer of each kind and a small vocabulary: it compiles to the same programs, and many fit on the card."""
-    pattern = "".join(dict.fromkeys(getattr(workload.llm, "hybrid_override_pattern", "")))
-    depth = {"hybrid_override_pattern": pattern} if pattern else {"num_hidden_layers": 1}
+    """A layer of each kind, the last one, and a small vocabulary: it compiles to the same programs, and many fit."""
+    whole = getattr(workload.llm, "hybrid_override_pattern", "")
+    pattern = "".join(dict.fromkeys(whole)) + whole[-1:] * whole.endswith("-")
+    depth = {"hybrid_override_pattern": pattern} if pattern else {"num_hidden_layers": 2}
     encoder = workload.encoder and edited(workload.encoder, {"num_hidden_layers": 1}, "encoder")
     llm = edited(workload.llm, depth | {"vocab_size": 1024}, "llm")
     return replace(workload, llm=llm, encoder=encoder, step=lambda step: workload.step(0)[:12])

@@ -8,6 +8,7 @@ from motley.kernels import fp8
 from motley.kernels.attention import attention
 from motley.kernels.attention_hopper import LONG
 from motley.kernels.documents import Documents
+from motley.kernels.experts import combine, dispatch, sorting
 from motley.kernels.norm import branch
 from motley.kernels.sums import LARGE, Sum
 from tests.oracle import error
@@ -83,9 +84,23 @@ def test_fp8_rounds_each_operand_once_and_alike_in_any_pack():
     """A value has three bits after its first, and a gradient two."""
     torch.manual_seed(0)
     x, weight, outer = noise(304, 272), noise(144, 272), 1e-6 * noise(304, 144)
-    got, exact = fp8.fp8_linear(x, weight, None), exactly(x, weight)
+    got, exact = fp8.fp8_linear(x, [weight], None), exactly(x, weight)
     expected = F.linear(*exact)
     assert BF16 < error(got, expected) <= 2**-4
     mine, theirs = torch.autograd.grad(got, (x, weight), outer), torch.autograd.grad(expected, exact, outer.double())
     assert max(map(error, mine, theirs)) <= 2**-3.5
-    assert error(fp8.fp8_linear(torch.cat([x[:16], 7 * x[16:]]), weight, None)[:16], got[:16].double()) <= BF16
+    ready = fp8.narrowed_weights([x, weight])[1]
+    assert error(fp8.fp8_linear(torch.cat([x[:16], 7 * x[16:]]), [weight], None, ready)[:16], got[:16].double()) <= BF16
+
+
+def test_rows_go_to_their_experts_and_back_as_in_float64():
+    torch.manual_seed(0)
+    choices = torch.rand(50, 8, device="cuda").topk(3).indices
+    (order, inverse), gains = sorting(choices.flatten()), noise(8, 200).detach()
+    inputs, places = (noise(50, 200), torch.rand(50, 3, device="cuda", requires_grad=True)), inverse.view(50, 3)
+    got = combine(dispatch(inputs[0], order, places) * gains[choices.flatten()[order]], inputs[1], order, places)
+    exact, outer = exactly(*inputs), torch.randn_like(got)
+    expected = (exact[0][:, None] * gains[choices] * exact[1][:, :, None]).sum(dim=1)
+    assert error(got, expected) <= BF16
+    mine, theirs = torch.autograd.grad(got, inputs, outer), torch.autograd.grad(expected, exact, outer.double())
+    assert max(map(error, mine, theirs)) <= BF16

@@ -157,7 +157,9 @@ def test_the_counted_matmuls_are_those_that_torch_counts(kind, training, shelf, 
         flops = Flops(Anatomy(trainer.job.assembly))
     without_pairs = 1 - PAIRS - LONG_PAIRS
     flops.llm, flops.senses = flops.llm * without_pairs, [(tower, own * without_pairs) for tower, own in flops.senses]
-    assert flops(trainer.job.train.sizes(step.samples)) == counter.get_total_flops()
+    spared = (step.tokens - step.supervised - 2) * 3 * 64 * 70 * (kind == "qwen3")  # by the last layer's MLP
+    spared *= 6 if training == "full" else 4
+    assert flops(trainer.job.train.sizes(step.samples)) == counter.get_total_flops() + spared
 
 
 def test_stages_are_split_by_cost_with_the_head_counted(shelf, tmp_path):

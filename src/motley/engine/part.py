@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from motley.engine.blocks import tune_block
+from motley.engine.matmuls import Fp8, anchor_experts
 from motley.engine.routers import Routers
 from motley.engine.weights import ShadowedWeight, Weight
 from motley.engine.world import World
@@ -65,8 +66,9 @@ class Part:
         self.trained = [weight for weight in self.weights if weight.trains]
         self.changing = [*self.trained, *(states if spec.router_bias_rate else ())]
         self._sums = [weight.sum for weight in self.trained if isinstance(weight, ShadowedWeight)]
+        self._fp8 = Fp8(network, sharded) if spec.fp8 and isinstance(network, Decoder) else None
         if isinstance(network, Decoder):
-            network.tune_matmuls(anchored=world.compiled, fp8=spec.fp8)
+            anchor_experts(network)
         self.routers = None
         if isinstance(network, Decoder) and network.routes:
             self.routers = Routers(network, mesh.stage, spec.balance_loss, spec.router_bias_rate)
@@ -100,6 +102,8 @@ class Part:
         """At the start of a step."""
         for total in self._sums:
             total.alone = packs == 1
+        if self._fp8:
+            self._fp8.refresh()
 
     def before_backward(self, last: bool) -> None:
         if self.sharding:

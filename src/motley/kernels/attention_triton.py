@@ -18,9 +18,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from motley.kernels import documents
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-FORWARD: dict[str, Any] = {"STEP": 64, "num_warps": 4, "num_stages": 2}
+FORWARD: dict[str, Any] = {"STEP": 64, "num_warps": 4, "num_stages": 3}
 QUERIES: dict[str, Any] = {"STEP": 64, "num_warps": 4, "num_stages": 2}
-KEYS: dict[str, Any] = {"STEP": 32, "num_warps": 4, "num_stages": 3}
+KEYS: dict[str, Any] = {"STEP": 64, "num_warps": 4, "num_stages": 2}
 
 
 @triton.jit

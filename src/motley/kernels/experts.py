@@ -69,11 +69,25 @@ def _summed(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     return sum(terms[1:], terms[0]).to(rows.dtype)
 
 
+@torch.library.custom_op("motley::spread", mutates_args=())
+def _spread(rows: Tensor, places: Tensor, weights: Tensor | None, answers: Tensor | None) -> tuple[Tensor, Tensor]:
+    """With `weights`, the copies are scaled by them, and each row's products with its `answers` come too."""
+    from motley.kernels import experts_triton  # Triton comes only with torch's GPU builds
+
+    weights, answers = (own if own is None else own.contiguous() for own in (weights, answers))
+    return experts_triton.spread(rows.contiguous(), places.contiguous(), weights, answers)
+
+
+@_spread.register_fake
+def _(rows: Tensor, places: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
+    return rows.new_empty((places.numel(), rows.shape[1])), rows.new_empty(places.shape, dtype=torch.float32)
+
+
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(places)
-        return rows.index_select(0, order // places.shape[1])
+        return _spread(rows, places, None, None)[0] if bf16_on_cuda(rows) else rows[order // places.shape[1]]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -89,6 +103,9 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         answers, weights, order, places = ctx.saved_tensors
+        if bf16_on_cuda(gradient):
+            d_answers, d_weights = _spread(gradient, places, weights, answers)
+            return d_answers, d_weights, None, None
         own = gradient.index_select(0, order // places.shape[1]).float()
         return (own * weights.flatten()[order, None]).to(answers.dtype), (own * answers).sum(dim=1)[places], None, None
 

@@ -4,7 +4,9 @@ Each tensor is scaled by a power of two. A value's rounding is then the same wha
 holds, unless it is so small beside the largest that it falls below fp8's normal range.
 """
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,11 +31,31 @@ def _(x: Tensor, unit: Tensor, dtype: torch.dtype, turned: bool) -> tuple[Tensor
     return x.new_empty(x.shape, dtype=dtype), x.new_empty((x.shape[1] * turned, x.shape[0]), dtype=dtype)
 
 
-def _narrowed(x: Tensor, dtype: torch.dtype, turned: bool) -> tuple[Tensor, Tensor, Tensor]:
-    largest = x.abs().amax(dim=1).amax().float().clamp(min=1e-30)  # by rows first, which fuses with what makes `x`
-    unit = torch.exp2(torch.ceil(torch.log2(largest / torch.finfo(dtype).max)))
+class Narrowed(NamedTuple):
+    plain: Tensor
+    turned: Tensor
+    unit: Tensor
+
+
+def _unit(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.exp2(torch.ceil(torch.log2(largest.float().clamp(min=1e-30) / torch.finfo(dtype).max)))
+
+
+def _narrowed(x: Tensor, dtype: torch.dtype, turned: bool) -> Narrowed:
+    unit = _unit(x.abs().amax(dim=1).amax(), dtype)  # by rows first, which fuses with what makes `x`
     plain, other = _rounded(x, unit, dtype, turned)
-    return plain, other, unit
+    return Narrowed(plain, other, unit)
+
+
+@torch.no_grad()
+def narrowed_weights(weights: Sequence[Tensor]) -> list[Narrowed]:
+    """For all the packs of a step."""
+    units = _unit(torch.stack(torch._foreach_norm(list(weights), math.inf)), VALUES)
+    aligned = units[:, None].repeat(1, 4)[:, 0]  # cuBLAS wants each at a multiple of 16 bytes
+    return [
+        Narrowed._make((*_rounded(weight, unit, VALUES, True), unit))
+        for weight, unit in zip(weights, aligned, strict=True)
+    ]
 
 
 def _product(a: Tensor, b: Tensor, a_unit: Tensor, b_unit: Tensor, dtype: torch.dtype, long: bool = False) -> Tensor:
@@ -41,23 +63,24 @@ def _product(a: Tensor, b: Tensor, a_unit: Tensor, b_unit: Tensor, dtype: torch.
     return torch._scaled_mm(a, b.T, a_unit, b_unit, out_dtype=dtype, use_fast_accum=not long)
 
 
-def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = _Linear.apply(x, weight, weight.requires_grad and torch.is_grad_enabled())
+def fp8_linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, narrowed: Narrowed | None = None) -> Tensor:
+    """The weights stand on top of each other. `narrowed` are the same, if they have been rounded already."""
+    weight = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+    own = narrowed or _narrowed(weight.detach(), VALUES, True)
+    y = _Linear.apply(x, weight, *own, weight.requires_grad and torch.is_grad_enabled())
     return y if bias is None else y + bias
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, trains: bool) -> Tensor:
-        ctx.trains = trains
-        rows, rows_turned, rows_unit = _narrowed(x, VALUES, ctx.trains)
-        own, own_turned, own_unit = _narrowed(weight, VALUES, True)
-        ctx.save_for_backward(rows_turned, rows_unit, own_turned, own_unit)
-        return _product(rows, own, rows_unit, own_unit, x.dtype)
+    def forward(ctx: Any, x: Tensor, _: Tensor, plain: Tensor, turned: Tensor, unit: Tensor, trains: bool) -> Tensor:
+        ctx.trains, rows = trains, _narrowed(x, VALUES, trains)
+        ctx.save_for_backward(rows.turned, rows.unit, turned, unit)
+        return _product(rows.plain, plain, rows.unit, unit, x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        rows_turned, rows_unit, own_turned, own_unit = ctx.saved_tensors
-        gradient, turned, unit = _narrowed(dy, GRADIENTS, ctx.trains)
-        d_weight = _product(turned, rows_turned, unit, rows_unit, dy.dtype, long=True) if ctx.trains else None
-        return _product(gradient, own_turned, unit, own_unit, dy.dtype), d_weight, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        rows, rows_unit, weight, weight_unit = ctx.saved_tensors
+        plain, turned, unit = _narrowed(dy, GRADIENTS, ctx.trains)
+        d_weight = _product(turned, rows, unit, rows_unit, dy.dtype, long=True) if ctx.trains else None
+        return _product(plain, weight, unit, weight_unit, dy.dtype), d_weight, None, None, None, None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from motley.kernels.sums import Sum
 
-CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**25}
+CHUNK_LOGITS = {"cuda": 3 * 2**28, "cpu": 2**25}
 
 # Turns [2, rows] of one slice of the vocabulary (log-sum-exp, the target's logit or 0) into those of the whole.
 Combine = Callable[[Tensor], Tensor]

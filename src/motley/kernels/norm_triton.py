@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-PROGRAMS = 528
-PER_WARP = 512
+PROGRAMS = 264
+PER_WARP = 256
 STAGES = 3
 
 

@@ -1,8 +1,8 @@
 """A bf16 weight's gradients from all packs of a step, summed in fp32.
 
-A large matmul adds its weight's gradient to the sum as it computes it, which saves a pass over both. Compiled code
-reaches the sum through an operator that finds it by the weight's address. That operator's result is the gradient of the
-weight's `anchor`, a tensor without meaning, so the compiler does not drop it.
+The head's matmul and the experts' add their weights' gradients to the sum as they compute them, which saves a pass over
+both; for other matmuls that is no faster. Compiled code reaches a sum through an operator that finds it by the weight's
+address. The operator's result is the gradient of the weight's `anchor`, a tensor without meaning, so it is not dropped.
 """
 
 from typing import Any
@@ -70,26 +70,22 @@ def new_anchor(device: torch.device) -> Tensor:
 
 
 @torch.library.custom_op("motley::add_gradient", mutates_args=())
-def _add_gradient(dy: Tensor, x: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
-    total = _BY_ADDRESS[weight.data_ptr()]
-    if ends is None:
-        total.add_product(dy, x)
-    else:
-        total.add_grouped(dy, x, ends)
+def _add_gradient(dy: Tensor, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    _BY_ADDRESS[weight.data_ptr()].add_grouped(dy, x, ends)
     return dy.new_empty(1, dtype=torch.float32)
 
 
 _add_gradient.register_fake(lambda dy, *_: dy.new_empty(1, dtype=torch.float32))
 
 
-def summing(y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor | None = None) -> Tensor:
-    """`y`, made from `x` and the detached `weight`. When its gradient comes back, the weight's joins its sum."""
+def summing(y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor) -> Tensor:
+    """`y`, made from `x` and the experts' detached `weight`. When its gradient comes, the weight's joins its sum."""
     return _Summing.apply(y, x.detach(), weight, anchor, ends)
 
 
 class _Summing(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor | None) -> Tensor:
+    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight, ends)
         return y.view_as(y)
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK = 4096
-GROUPED: dict[str, Any] = {"OUTS": 128, "INS": 128, "STEP": 64, "num_warps": 4, "num_stages": 3}
+GROUPED: dict[str, Any] = {"OUTS": 128, "INS": 128, "STEP": 32, "num_warps": 4, "num_stages": 4}
 
 
 @triton.jit

@@ -8,21 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from motley.errors import MotleyError
-from motley.kernels.fp8 import MULTIPLE
 from motley.kernels.loss import head_loss
-from motley.kernels.sums import Sum, new_anchor
 from motley.models.blocks import BlockShape, Layer, MlpShape, MoeShape
 from motley.models.blocks.common import Context, RmsNorm, Shares
-from motley.models.blocks.moe import Experts
 from motley.models.cache import Cache
 from motley.models.inputs import PackInputs, with_features
 from motley.models.language import LanguageModel
-from motley.models.linear import Linear, blank
+from motley.models.linear import blank
 from motley.models.rotary import Rotary
 from motley.models.seams import Seams
-
-STEERING = (".mamba.b", ".mamba.c", ".mamba.dt")  # narrow projections whose errors a scan carries far: never in fp8
 
 
 @dataclass(frozen=True)
@@ -61,21 +55,6 @@ class Decoder(LanguageModel):
         """A table that is only looked up needs no rounded copy: its rows are rounded as they are read."""
         self.dtype = dtype
         return set() if self.architecture.tied else {"embed"}
-
-    def tune_matmuls(self, anchored: bool, fp8: bool) -> None:
-        """Once the weights have their memory. `anchored`: matmuls add their gradients to the weights' sums."""
-        self.multiple = MULTIPLE if fp8 else 1
-        for name, module in self.layers.named_modules():
-            if isinstance(module, Linear):
-                module.fp8 = fp8 and not name.endswith(STEERING)
-                if module.fp8 and any(size % MULTIPLE for size in module.weight.shape):
-                    raise MotleyError(
-                        f"train.precision: fp8 needs sizes that are multiples of {MULTIPLE}, but on this rank "
-                        f"llm.layers.{name} is {list(module.weight.shape)}; use bf16, or another llm.layout.tp"
-                    )
-                module.anchor = new_anchor(module.weight.device) if anchored and Sum.of(module.weight) else None
-            elif isinstance(module, Experts) and anchored:
-                module.anchors = {key: new_anchor(own.device) for key, own in module.named_parameters() if Sum.of(own)}
 
     def forward(self, inputs: Tensor, pack: PackInputs) -> Tensor:
         if not self.last:

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from motley.kernels.fp8 import fp8_linear
-from motley.kernels.sums import summing
+from motley.kernels.fp8 import Narrowed, fp8_linear
 from motley.models.blueprint import Fill, Network, Shape, constant, normal
 from motley.models.seams import Seams
 from motley.recipe import Lora
@@ -28,8 +27,8 @@ class Linear(nn.Module):
         self.lora_scale = 0.0
         self.adds_bias = True  # where partial results are summed, one rank alone adds it
         self.seams = Seams()
-        self.anchor: Tensor | None = None  # see `kernels.sums`
         self.fp8 = False
+        self.narrowed: Narrowed | None = None  # for this step; side by side, the first holds those of all
 
     @staticmethod
     def sized(inputs: int, outputs: int, bias: bool) -> "Linear":
@@ -39,9 +38,7 @@ class Linear(nn.Module):
         # A factor of zero keeps the bias in the graph, which must be the same on all ranks.
         bias = self.bias if self.bias is None or self.adds_bias else self.bias * 0
         if self.fp8:
-            y = fp8_linear(x, self.weight, bias)
-        elif self.anchor is not None:
-            y = summing(F.linear(x, weight := self.weight.detach(), bias), x, weight, self.anchor)
+            y = fp8_linear(x, [self.weight], bias, self.narrowed)
         else:
             y = F.linear(x, self.weight.T if self.transposed else self.weight, bias)
         if self.lora_a is not None and self.lora_b is not None:
@@ -55,11 +52,12 @@ def blank(*shape: int) -> nn.Parameter:
 
 def side_by_side(x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
     """Several projections of one input; when compiled, as one matmul, since narrow ones leave a GPU idle."""
-    if not torch.compiler.is_compiling() or linears[0].lora_a is not None:
+    first, weights = linears[0], [linear.weight for linear in linears]
+    if not (torch.compiler.is_compiling() or first.fp8) or first.lora_a is not None:
         return tuple(linear(x) for linear in linears)
     biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
-    multiply = fp8_linear if all(linear.fp8 for linear in linears) else F.linear
-    joined = multiply(x, torch.cat([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
+    bias = torch.cat(biases) if biases else None
+    joined = fp8_linear(x, weights, bias, first.narrowed) if first.fp8 else F.linear(x, torch.cat([*weights]), bias)
     return joined.split([linear.weight.shape[0] for linear in linears], dim=-1)
 
 

@@ -8,7 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from motley.kernels.documents import put
 
-Angles = tuple[Tensor, Tensor]  # cosines and sines, [tokens, 1, head_dim / 2] in fp32
+Angles = tuple[Tensor, Tensor]  # cosines, and the sines of a head's two halves: [tokens, 1, 1 or 2, head_dim / 2]
 BY_LENGTH = ("dynamic", "longrope")
 
 
@@ -32,11 +32,12 @@ class Rotary:
             frequencies = put(table, positions.device)[put(which, positions.device)]
         else:
             frequencies = put(self.base, positions.device)
-        turns = (positions[:, None].float() * frequencies)[:, None]
-        return turns.cos() * self.gain, turns.sin() * self.gain
+        turns = (positions[:, None].float() * frequencies)[:, None, None]
+        sines = turns.sin() * self.gain
+        return turns.cos() * self.gain, torch.cat([-sines, sines], dim=2)
 
 
 def rotate(x: Tensor, angles: Angles) -> Tensor:
     """`x` is [tokens, heads, head_dim]."""
-    (first, second), (cos, sin) = x.float().chunk(2, dim=-1), angles
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+    halves, (cos, sin) = x.float().unflatten(-1, (2, -1)), angles
+    return (halves * cos + halves.flip(-2) * sin).flatten(-2).to(x.dtype)

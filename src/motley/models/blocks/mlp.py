@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from motley.models.blocks.common import Context, RmsNorm
@@ -30,7 +32,16 @@ class FeedForward(nn.Module):
         self.activation = ACT2FN[shape.activation]
 
     def transform(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.gate(x)) * self.up(x) if self.gate else self.activation(self.up(x)))
+        if not self.gate:
+            return self.down(self.activation(self.up(x)))
+        gate, up = self.gate(x), self.up(x)
+        if torch.compiler.is_compiling() and not self.down.fp8:
+            # The backward pass reads both anyway and makes their product again, so a third less is kept.
+            return checkpoint(self._from_both, gate, up, use_reentrant=False)
+        return self._from_both(gate, up)
+
+    def _from_both(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.down(self.activation(gate) * up)
 
 
 class Mlp(FeedForward):

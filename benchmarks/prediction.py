@@ -51,11 +51,13 @@ def half_of_dense(step: int) -> list[workloads.Sample]:
     return workloads.dense_step(step + 100)[:48]
 
 
-SIGLIP_BASE = transformers.SiglipVisionConfig(patch_size=14)
+SIGLIP_LARGE = transformers.SiglipVisionConfig(
+    hidden_size=1024, num_attention_heads=16, intermediate_size=4096, patch_size=14
+)
 QWEN = decoder("qwen2", 2048, 12, 16, 2, 11008)
-LLAMA_1B = decoder("llama", 2048, 16, 32, 8, 8192, vocab_size=128256, tie_word_embeddings=True)
+MISTRAL = decoder("mistral", 3072, 10, 24, 8, 8192, sliding_window=None, tie_word_embeddings=True, vocab_size=131072)
 MOE = decoder(
-    "qwen3_moe", 1536, 5, 24, 4, 4096, num_experts=64, num_experts_per_tok=4, moe_intermediate_size=1024, head_dim=128
+    "qwen3_moe", 2560, 4, 20, 4, 4096, num_experts=48, num_experts_per_tok=4, moe_intermediate_size=1280, head_dim=128
 )
 NANO = {"mamba_num_heads": 64, "n_routed_experts": 32, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
 HYBRID_MOE = decoder(
@@ -74,22 +76,23 @@ HYBRID = decoder(
 )
 
 FITTED = WORKLOADS | {
+    "fp8": replace(WORKLOADS["dense"], micro_tokens=24576, overrides=["train.precision=fp8"]),
     "lora": Workload(QWEN, ragged(24, 900, 4096), 8192, overrides=["llm.train=lora"]),
     "all trained": Workload(
         QWEN, half_of_dense, 8192, WORKLOADS["dense"].encoder, overrides=["encoders.image.train=full", *RECOMPUTED]
     ),
 }
 UNSEEN = {
-    "dense": Workload(decoder("qwen3", 1024, 28, 16, 8, 3072, tie_word_embeddings=True), ragged(40, 700, 4096), 12288),
+    "dense": Workload(decoder("llama", 2560, 14, 20, 4, 9728, vocab_size=100352), ragged(36, 800, 4096), 10240),
     "dense, recomputed": Workload(
-        decoder("qwen3", 4096, 6, 32, 8, 12288), ragged(12, 2000, 8192), 16384, overrides=RECOMPUTED
+        decoder("qwen3", 5120, 4, 40, 8, 17408), ragged(12, 2400, 8192), 20480, overrides=RECOMPUTED
     ),
-    "dense with images": Workload(LLAMA_1B, half_of_dense, 10240, SIGLIP_BASE, overrides=["encoders.image.train=full"]),
-    "dense with images, lora": Workload(LLAMA_1B, half_of_dense, 16384, SIGLIP_BASE, overrides=["llm.train=lora"]),
-    "moe": Workload(MOE, ragged(48, 600, 4096), 12288),
-    "moe, recomputed": Workload(MOE, ragged(32, 1500, 8192), 32768, overrides=RECOMPUTED),
-    "hybrid": Workload(HYBRID, ragged(16, 1200, 8192), 12288),
-    "hybrid moe, recomputed": Workload(HYBRID_MOE, ragged(24, 1200, 8192), 16384, overrides=RECOMPUTED),
+    "dense with images": Workload(MISTRAL, half_of_dense, 12288, SIGLIP_LARGE, overrides=["encoders.image.train=full"]),
+    "dense with images, lora": Workload(MISTRAL, half_of_dense, 16384, SIGLIP_LARGE, overrides=["llm.train=lora"]),
+    "moe": Workload(MOE, ragged(56, 700, 4096), 14336),
+    "moe, recomputed": Workload(MOE, ragged(36, 1400, 8192), 24576, overrides=RECOMPUTED),
+    "hybrid": Workload(HYBRID, ragged(20, 1200, 8192), 12288),
+    "hybrid moe, recomputed": Workload(HYBRID_MOE, ragged(28, 1300, 8192), 20480, overrides=RECOMPUTED),
 }
 SETS = {"fitted": FITTED, "unseen": UNSEEN}
 

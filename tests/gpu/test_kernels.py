@@ -10,6 +10,7 @@ from motley.kernels.attention_hopper import LONG
 from motley.kernels.documents import Documents
 from motley.kernels.experts import combine, dispatch, sorting
 from motley.kernels.norm import branch
+from motley.kernels.rotary import split_rotated
 from motley.kernels.sums import LARGE, Sum
 from tests.oracle import error
 
@@ -104,3 +105,17 @@ def test_rows_go_to_their_experts_and_back_as_in_float64():
     assert error(got, expected) <= BF16
     mine, theirs = torch.autograd.grad(got, inputs, outer), torch.autograd.grad(expected, exact, outer.double())
     assert max(map(error, mine, theirs)) <= BF16
+
+
+def test_a_joint_projection_is_split_and_rotated_as_in_float64():
+    torch.manual_seed(0)
+    joined, turns = noise(37, (6 + 2 * 3) * 64), 9 * torch.rand(37, 1, 32, device="cuda")
+    angles = turns.cos()[:, None], torch.stack([-turns.sin(), turns.sin()], dim=2)
+    got, (exact,) = split_rotated(joined, *angles, 6, 3), exactly(joined)
+    q, k, v = exact.view(37, 12, 64).split([6, 3, 3], dim=1)
+    turned = (torch.complex(*own.chunk(2, dim=2)) * torch.exp(1j * turns.double()) for own in (q, k))
+    expected, outer = [*(torch.cat([own.real, own.imag], dim=2) for own in turned), v], [*map(torch.randn_like, got)]
+    assert max(map(error, got, expected)) <= BF16
+    assert (
+        error(*torch.autograd.grad(got, joined, outer), *torch.autograd.grad(expected, exact, exactly(*outer))) <= BF16
+    )

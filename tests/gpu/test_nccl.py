@@ -23,6 +23,7 @@ EVERY_EXPERT = "llm.config.num_experts_per_tok=8"  # so that rounding cannot cha
 CASES = {
     "mamba cp and ep": case(4, "", "cp: 2, ep: 2", FROZEN, EVERY_EXPERT, "llm.recompute=blocks", model="hybrid"),
     "disjoint, pp and tp": case(6, "ranks: 0-1, tp: 2", "ranks: 2-5, pp: 2, tp: 2", SMALL, model="tied"),
+    "tp on heads that take the Triton kernels": case(2, "", "tp: 2", FROZEN, model="wide heads"),
     "shared, pp and cp": case(4, "replicate: 2", "pp: 2, cp: 2", SMALL, "llm.recompute=blocks", model="window"),
     "partly shared, tp and cp, prefetch": case(
         5,
@@ -65,3 +66,12 @@ def test_a_stopped_run_resumes_on_another_layout(shelf, tmp_path):
 def test_a_rank_that_hangs_is_named():
     with pytest.raises(RankFailed, match=r"first:\n  rank 1: step 0, dawdling; does not answer"):
         launch.launch(partial(hanging, "stopped", Train(device="cuda", share_gpus=True, timeout=2)), 3)
+
+
+def test_fp8_gives_the_losses_of_one_process_when_sharded(shelf, tmp_path):
+    recipe = recipe_of(case(4, model="wide heads"), shelf, tmp_path, device="cuda", share_gpus=True, lr=1e-4)
+    fp8 = ["train.precision=fp8", "train.compile=false"]
+    one = motley.train(recipe, [*fp8, f"output={tmp_path / 'one'}"], reporter=Silent())
+    four = motley.train(recipe, [*fp8, "llm.layout.tp=2"], nproc=4, reporter=Silent())
+    for key, within in (("loss", 2**-8), ("grad_norm", 2**-4)):
+        assert [line[key] for line in four.metrics] == pytest.approx([line[key] for line in one.metrics], rel=within)

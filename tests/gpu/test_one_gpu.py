@@ -53,6 +53,19 @@ def test_bf16_agrees_with_the_cpu_within_rounding(kind, changes, encoder, overri
     assert_agrees_with_the_cpu(recipe, overrides, BF16, 16 * BF16)
 
 
+@pytest.mark.parametrize("overrides", [[], ["llm.recompute=blocks", "train.compile=false"]])
+def test_fp8_learns_as_bf16_does(overrides, shelf, tmp_path):
+    llm = shelf.llm("qwen2", intermediate_size=80, head_dim=64, num_attention_heads=2, num_hidden_layers=2)
+    recipe = tiny.recipe(llm, None, shelf.text, tmp_path, steps=30, device="cuda", lr=3e-3)
+    runs = [
+        motley.train(recipe, [*own, f"output={tmp_path / str(at)}"], reporter=Silent())
+        for at, own in enumerate((["train.compile=false"], ["train.precision=fp8", *overrides]))
+    ]
+    wide, narrow = ([line["loss"] for line in run.metrics] for run in runs)
+    assert wide[-1] < 0.6 * wide[0] and narrow != wide and narrow == pytest.approx(wide, rel=2**-4)
+    assert motley.generate(runs[1], "what", max_new_tokens=2) is not None
+
+
 def test_fp32_equals_the_cpu(shelf, tmp_path):
     recipe = tiny.recipe(shelf.llm("mistral", sliding_window=5), shelf.encoder(), shelf.data, tmp_path)
     assert_agrees_with_the_cpu(recipe, ["train.precision=fp32"], 1e-6, 1e-5)

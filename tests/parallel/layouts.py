@@ -17,6 +17,10 @@ MODELS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "pad_token_id": 2}),
     "deep": ("llama", {"num_hidden_layers": 7}),
+    "wide heads": (
+        "qwen2",
+        {"head_dim": 64, "num_attention_heads": 4, "intermediate_size": 96, "num_hidden_layers": 2},
+    ),
     "window": ("mistral", {"sliding_window": 5}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {}),

@@ -50,15 +50,22 @@ def blank(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"))
 
 
+def run_as_one(first: Linear) -> bool:
+    """Whether projections of one input are one matmul. Compiled they are, since narrow ones leave a GPU idle."""
+    return (torch.compiler.is_compiling() or first.fp8) and first.lora_a is None
+
+
 def side_by_side(x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
-    """Several projections of one input; when compiled, as one matmul, since narrow ones leave a GPU idle."""
-    first, weights = linears[0], [linear.weight for linear in linears]
-    if not (torch.compiler.is_compiling() or first.fp8) or first.lora_a is not None:
+    if not run_as_one(linears[0]):
         return tuple(linear(x) for linear in linears)
+    return jointly(x, *linears).split([linear.weight.shape[0] for linear in linears], dim=-1)
+
+
+def jointly(x: Tensor, *linears: Linear) -> Tensor:
+    first, weights = linears[0], [linear.weight for linear in linears]
     biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
     bias = torch.cat(biases) if biases else None
-    joined = fp8_linear(x, weights, bias, first.narrowed) if first.fp8 else F.linear(x, torch.cat([*weights]), bias)
-    return joined.split([linear.weight.shape[0] for linear in linears], dim=-1)
+    return fp8_linear(x, weights, bias, first.narrowed) if first.fp8 else F.linear(x, torch.cat([*weights]), bias)
 
 
 def adopt_linears(block: nn.Module) -> dict[str, Linear]:

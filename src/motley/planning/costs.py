@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from motley.kernels.loss import CHUNK_LOGITS
-from motley.models.blocks import MoeShape
+from motley.models.blocks import MlpShape, MoeShape
 from motley.planning import talk
 from motley.planning.anatomy import Anatomy, Blocks, Body, Sense, Unit
 from motley.planning.kernels import HOST_SECONDS, IDLE_ROWS, Device, block_effort
@@ -19,7 +19,7 @@ from motley.planning.loads import LOGIT_CHUNKS, NOTHING, ONE, ROWS, TOKENS, Form
 from motley.recipe.schema import LLM
 from motley.schedule.topology import Grid
 
-SUMMING_BYTES = 15  # for each weight: 10 move, at two thirds of the pace
+SUMMING_BYTES = {False: 9, True: 2}  # for each weight; an expert's matmul hides most of them
 UPDATE_BYTES = 29  # for each weight: its gradient twice, its value and both moments each way
 
 
@@ -39,6 +39,7 @@ class Cost(NamedTuple):
     kept: Form = NOTHING  # bytes, from a forward pass until its backward pass
     state: float = 0.0  # bytes of weights and moments
     trained: float = 0.0  # elements that this rank updates
+    summed_early: float = 0.0  # of those, the ones whose matmuls add to their gradients' sums
     gathered: float = 0.0  # bytes, with FSDP
     unreduced: float = 0.0  # elements of gradients, with FSDP
 
@@ -114,7 +115,7 @@ class Costs:
         blocks, (own, experts) = body.layers[number], body.layer(number, grid)
         routes = sum(block.router.experts + 1 for block in blocks if isinstance(block, MoeShape))
         compiled = self.device.compiled and (body.own or module != LLM) and not (routes and split.sharded)
-        device, full = replace(self.device, compiled=compiled), body.spec.train == "full"
+        device, full = replace(self.device, compiled=compiled, fp8=body.spec.fp8), body.spec.train == "full"
         efforts = [block_effort(block, body.width, grid, device, full, module == LLM) for block in blocks]
         talks = self._talks(module, body, blocks, grid)
         adapters = device.moving(device.itemsize * own.adapted * TOKENS / grid.slices)
@@ -122,12 +123,14 @@ class Costs:
         cost = Cost(
             forward=forward,
             backward=sum(effort.backward for effort in efforts) + 4 * adapters,
-            launching=len(blocks) * HOST_SECONDS[compiled] * (1 + bool(own.adapted)),
+            launching=len(blocks) * HOST_SECONDS[compiled] * (1 + bool(own.adapted) + 2 * device.fp8),
             onward=sum((one.forward for one in talks), SILENCE),
             back=sum((one.backward for one in talks), SILENCE),
             finish=message(SUM, "stage", 8 * routes * ONE, NOTHING),
             kept=kept + device.itemsize * own.adapted * TOKENS / grid.slices / 3,
         )
+        if device.fp8 and not split.sharded:
+            cost = cost._replace(state=2 * sum(own.held(grid.tp, 1, 1)[:2]))
         passing = np.max([effort.passing for effort in efforts], axis=0)
         if split.recompute:
             passing = passing + cost.kept
@@ -148,11 +151,17 @@ class Costs:
         grid, size, kind = split.grid, self.device.itemsize, "expert " * unit.experts
         shards = (split.expert_shards if unit.experts else grid.shards) if split.sharded else 1
         held = unit.held(grid.tp, grid.ep, shards)
-        summing = self.device.moving(SUMMING_BYTES * held.trained * ONE) @ ONE
+        summing = self.device.moving(SUMMING_BYTES[unit.experts and not split.sharded] * held.trained * ONE) @ ONE
         finish = message(SUM, "tp", 4 * held.uncut / shards * ONE, NOTHING)
         if not split.sharded:
             state = held.trained * (12 + size % 4) + held.frozen * size
-            return Cost(summing=summing, finish=finish, state=state, trained=held.trained)
+            return Cost(
+                summing=summing,
+                finish=finish,
+                state=state,
+                trained=held.trained,
+                summed_early=held.trained * unit.experts,
+            )
         trains = bool(held.trained) * ONE
         return Cost(
             summing=summing,
@@ -180,10 +189,10 @@ class Costs:
         gather, scatter = talk.sequence_talk(width, grid, size)
         if first:
             wide = body.own and full and not tied and not split.sharded  # then the table is fp32 alone
-            closing, stored = full * table * (4 if wide else (1 + tied) * size), 4 if wide else size
+            closing, stored = full * table * (4 if wide else size), 4 if wide else size
             gather_rows, scatter_rows = talk.sequence_talk(width, grid, stored)
             looking = device.moving(16 * width * TOKENS / grid.cp)
-            clearing = device.moving(closing * (1 + tied) * ONE)
+            clearing = device.moving(closing * ONE)
             cost = cost.plus(
                 Cost(looking, looking + clearing, HOST_SECONDS[False], 0, scatter_rows, full * gather_rows)
             )
@@ -191,15 +200,31 @@ class Costs:
         if last:
             rows = ROWS / grid.cp
             loss = (2 + full) * device.matmul(table * (rows + IDLE_ROWS * LOGIT_CHUNKS))
-            loss = loss + device.moving((3 * size if body.own else 40) * table / width * rows + 40 * width * rows)
-            scaling = device.moving(80 * width * rows + full * 2 * size * table * ONE)
+            loss = loss + device.moving((3 * size if body.own else 40) * table / width * rows + 10 * width * rows)
+            apart = full * (split.sharded or not body.own)  # its gradient does not join a sum at once
+            scaling = device.moving(
+                20 * width * rows + apart * 2 * size * table * ONE + full * 8 * table * (LOGIT_CHUNKS - ONE)
+            )
             combining = message(GATHER, "tp", 8 * rows, LOGIT_CHUNKS)
             cost = cost.plus(Cost(loss, scaling, 2 * HOST_SECONDS[False], 0, gather + combining, scatter))
-            head = full * size * table * ONE + 16 * width * rows
+            head = apart * size * table * ONE + 8 * width * rows
+            cost = cost._replace(summed_early=full * table)
+            if body.own and grid.tp == 1 and isinstance(block := body.layers[-1][-1], MlpShape):
+                cost = cost.plus(self._spared(block, split))
         if tied and full and first != last:
             embedding = unit.only("embed").held(grid.tp, 1, 1).trained / (grid.shards if split.sharded else 1)
             cost = cost._replace(finish=cost.finish + message(SUM, "ends", 4 * embedding * ONE))
         return cost, closing, head, last * -(-self.blueprint.vocabulary // grid.tp)
+
+    def _spared(self, block: MlpShape, split: Split) -> Cost:
+        """Less than nothing: the last MLP runs on supervised rows alone."""
+        body = self.anatomy.llm
+        device = replace(self.device, fp8=body.spec.fp8)
+        effort = block_effort(block, body.width, split.grid, device, body.spec.train == "full", True)
+        again = split.recompute * (effort.forward - effort.last_matmul)
+        forms = effort.forward, effort.backward + again, effort.kept * (not split.recompute)
+        forward, backward, kept = ((form @ TOKENS) * (ROWS - TOKENS) for form in forms)
+        return Cost(forward, backward, kept=kept)
 
     def _projector_cost(self, encoder: str, tp: int) -> Cost:
         """Each of the encoder's ranks has all of it, and projects a share of the rows."""

@@ -12,12 +12,13 @@ from motley.planning.hardware import Hardware
 from motley.planning.loads import LONG_PAIRS, NEAR_PAIRS, NOTHING, ONE, PAIRS, TOKENS, Form
 from motley.schedule.topology import Grid
 
-MATMUL_PACE = 1.08  # of the sustained rate: between matmuls, a card draws less power and raises its clock
-GROUPED_PACE = 0.8
+MATMUL_PACE = 1.07  # of the sustained rate: between matmuls, a card draws less power and raises its clock
+FP8_PACE = 1.95  # of a bf16 matmul's, as the next
+GROUPED_PACE = 0.72
 MEMORY_PACE = 0.82
-LONG_PACE = 1.5  # of attention on one long document, against that on packs
+LONG_PACE = 1.25  # of attention on one long document, against that on packs
 IDLE_ROWS = 150  # a matmul takes as long as if it had these too, since its last tiles leave the card half empty
-IDLE_KEYS = 700  # and a query as if it saw these too
+IDLE_KEYS = 330  # and a query as if it saw these too
 SCAN_VALUES = (9, 28)  # a scan with a state of 128 takes as long as moving its input so often: forward, backward
 EAGER_VALUES = 3.0  # without the compiler, so many times more values move
 EAGER_KEPT = 1.5
@@ -29,6 +30,7 @@ class Device:
     hardware: Hardware
     itemsize: int
     compiled: bool
+    fp8: bool = False
 
     @property
     def rate(self) -> float:
@@ -64,17 +66,25 @@ class Effort(NamedTuple):
 
 
 def block_effort(block: BlockShape, width: int, grid: Grid, device: Device, trains: bool, sliced: bool) -> Effort:
-    """`sliced`: between blocks, tensor ranks share out the rows."""
+    """`sliced`: it is the LLM's, so between blocks the tensor ranks share out the rows."""
     mixer = isinstance(block, AttentionShape | MambaShape)
     parts = grid.cp * (grid.tp if grid.splits_heads or not mixer else 1)
     rows, outer = TOKENS / parts, TOKENS / (grid.slices if sliced else 1)
     gathered = NOTHING if isinstance(block, MoeShape) else TOKENS / grid.cp
     idle = IDLE_ROWS * ONE * grid.cp / parts
-    inner, matmuls = _inner_values(block, width, trains), device.matmul(_dense_work(block, width) * (rows + idle))
-    core, last = NOTHING, device.matmul(_last_width(block) * width * rows)
+    inner, pace = _inner_values(block, width, trains), FP8_PACE if device.fp8 else 1
+    matmuls = device.matmul(_dense_work(block, width) * (rows + idle)) / pace
+    core, last = NOTHING, device.matmul(_last_width(block) * width * rows) / pace
+    if device.fp8:  # each matmul's input and its output's gradient are read for their range, and written twice
+        ends = 2 * _last_width(block) + 2 * width
+        inner = Values(inner.forward + 2 * ends, inner.backward + 3 * ends, inner.kept - ends / 4, inner.passing + ends)
+    elif isinstance(block, MlpShape) and block.gated and trains and device.compiled:
+        inner = Values(
+            inner.forward, inner.backward + block.inner, inner.kept - block.inner, inner.passing + block.inner
+        )
     if isinstance(block, AttentionShape):
         pairs = NEAR_PAIRS if block.window else PAIRS + LONG_PAIRS / LONG_PACE
-        idle_pairs = (IDLE_KEYS if sliced else IDLE_KEYS / 3) * TOKENS  # an encoder's items are whole tiles
+        idle_pairs = (IDLE_KEYS if sliced else IDLE_KEYS / 1.2) * TOKENS  # an encoder's items are whole tiles
         core = device.attention(2 * block.heads * block.head_dim * (pairs + idle_pairs) / parts)
     elif isinstance(block, MoeShape):
         routed = block.router.top_k * rows + IDLE_ROWS * block.router.experts / grid.ep * ONE
@@ -112,7 +122,7 @@ def _inner_values(block: BlockShape, width: int, trains: bool) -> Values:
     match block:
         case AttentionShape(heads, kv_heads, head_dim):
             q, qkv = heads * head_dim, (heads + 2 * kv_heads) * head_dim
-            return Values(2 * qkv, 3 * qkv, (1 + block.qk_norm) * qkv + q, qkv + 5 * q)
+            return Values(2 * qkv, 3 * qkv, (1 + block.qk_norm) * qkv + q, qkv + 4 * q)
         case MlpShape(inner, gated=gated):
             return Values(
                 (2 + gated) * inner, (3 + 2 * gated) * inner, (1 + gated + trains) * inner, (1 + gated) * inner
@@ -125,7 +135,7 @@ def _inner_values(block: BlockShape, width: int, trains: bool) -> Values:
             return Values(forward + SCAN_VALUES[0] * scale, backward + SCAN_VALUES[1] * scale, kept, inner + states)
     router, sent = block.router, block.latent or width
     expert = _inner_values(block.expert, sent, trains)
-    routed = Values(3 * sent + expert.forward, 9 * sent + expert.backward, (1 + trains) * sent + expert.kept, 2 * sent)
+    routed = Values(2 * sent + expert.forward, 4 * sent + expert.backward, (1 + trains) * sent + expert.kept, 2 * sent)
     shared = _inner_values(block.shared, width, trains) if block.shared else Values(0, 0, 0, 0)
-    routing = Values(8 * width + 40 * router.experts, 16 * width + 40 * router.experts, 2 * width, 0)
+    routing = Values(width + 40 * router.experts, 4 * width + 40 * router.experts, 0, 0)
     return Values(*(router.top_k * a + b + c for a, b, c in zip(routed, shared, routing, strict=True)))

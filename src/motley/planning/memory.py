@@ -56,11 +56,13 @@ def as_index(ranks: tuple[int, ...]) -> slice | np.ndarray:
     return slice(ranks[0], ranks[-1] + 1) if ranks[-1] - ranks[0] == len(ranks) - 1 else np.array(ranks)
 
 
-def _gradients(module: Priced, stages: list[StageCost], passes: int) -> float:
-    """Bytes after so many backward passes."""
+def _gradients(module: Priced, stages: list[StageCost], passes: int, total: int) -> float:
+    """Bytes after so many of the step's `total` backward passes."""
     trained, unreduced = (sum(getattr(stage.total, name) for stage in stages) for name in ("trained", "unreduced"))
     if module.split.sharded:
         return 4 * trained + 4 * unreduced * (passes > 0 and not module.reshards)
+    if passes == 1 < total:  # experts and the head sum in fp32 from the start
+        return trained * module.costs.device.itemsize + 2 * sum(stage.total.summed_early for stage in stages)
     return trained * (0, module.costs.device.itemsize, 4)[min(passes, 2)]
 
 
@@ -91,8 +93,14 @@ def _llm_need(module: Priced, place: int, fill: Fill) -> Need:
     logits /= max(math.ceil(logits / module.costs.chunk_logits), 1)
     head = stages[-1].head @ fill.longest
     loss = head + logits * (size if module.costs.anatomy.llm.own else 14)
-    weights, before, after = _weights(module, stages), *(_gradients(module, stages, n) for n in (count - 1, count))
+    weights, before, after = (
+        _weights(module, stages),
+        *(_gradients(module, stages, n, count) for n in (count - 1, count)),
+    )
     own = min(stage.total.kept @ fill.longest for stage in stages)
+    if not module.split.sharded and count == 1 and module.costs.anatomy.llm.spec.train == "full":
+        first_gradient = size * stages[-1].vocabulary * module.costs.anatomy.llm.width  # the head's comes at once
+        loss, head = loss + first_gradient, head + first_gradient
     passing = max(
         own + loss, own + layer + head * (stages[0] is stages[-1]), after - before + max(layer, stages[0].closing)
     )
@@ -113,4 +121,4 @@ def _encoder_need(name: str, module: Priced, fill: Fill, held: int, prefetch: in
     features = module.costs.device.itemsize * sense.tower.encoder.width * (wave @ TOKENS)
     kept = held * (projector.kept + trains * stage.total.kept) @ wave + prefetch * features
     weights, layer = _weights(module, [stage]), (stage.passing @ wave).max()
-    return Need(weights.lasting + projector.state + _gradients(module, [stage], 2) + kept, weights.passing + layer)
+    return Need(weights.lasting + projector.state + _gradients(module, [stage], 2, 2) + kept, weights.passing + layer)

@@ -10,6 +10,17 @@ from motley.recipe.schema import LLM, key_of
 from motley.schedule.plan import Planner
 from motley.schedule.topology import Grid, Topology
 
+FROZEN_WAVE = 4
+
+
+def usual_wave(recipe: Recipe, topology: Topology) -> int:
+    """A frozen encoder keeps little, and on few items the host cannot launch its layers as fast as they run."""
+    encoders = recipe.encoders.items()
+    plain = all(
+        own.train == "frozen" and not own.prefetch and not topology.has_own_ranks(name) for name, own in encoders
+    )
+    return max(topology.llm.pp, FROZEN_WAVE if plain else 1)
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -24,7 +35,7 @@ class Setup:
     def of(recipe: Recipe, topology: Topology, stages: tuple[range, ...]) -> "Setup":
         recomputed = frozenset(name for name, module in recipe.modules().items() if module.recompute != "none")
         prefetch = {name: encoder.prefetch for name, encoder in recipe.encoders.items()}
-        wave = recipe.train.wave or topology.llm.pp
+        wave = recipe.train.wave or usual_wave(recipe, topology)
         return Setup(topology, stages, recomputed, prefetch, recipe.train.micro_tokens, wave)
 
     def planner(self, assembly: Assembly, training: bool = True) -> Planner:

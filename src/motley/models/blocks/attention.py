@@ -1,13 +1,16 @@
 """Causal attention with grouped key/value heads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from motley.kernels.attention import attention
+from motley.kernels.rotary import split_rotated
+from motley.kernels.triton_operator import bf16_on_cuda
 from motley.models.blocks.common import Context, RmsNorm
-from motley.models.linear import Linear, side_by_side
-from motley.models.rotary import rotate
+from motley.models.linear import Linear, jointly, run_as_one, side_by_side
+from motley.models.rotary import Angles, rotate
 from motley.models.seams import Seams
 
 
@@ -40,14 +43,19 @@ class Attention(nn.Module):
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         hidden, normed = self.norm.branch(hidden)
-        projected = side_by_side(self.seams.gather(normed), self.q, self.k, self.v)
-        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in projected)
-        q, k = self.q_norm(q), self.k_norm(k)
-        if context.angles is not None:
-            q, k = rotate(q, context.angles), rotate(k, context.angles)
+        q, k, v = self._projected(self.seams.gather(normed), context.angles)
         if context.cache is None:
             q, k, v = (x.contiguous() for x in self.seams.to_heads((q,), (k, v)))
             attended = attention(q, k, v, context.documents, self.window)
         else:
             attended = context.cache.attend(self, (q, k, v), context.positions, context.documents, self.window)
         return hidden + self.out(self.seams.to_sequence(attended).flatten(1))
+
+    def _projected(self, x: Tensor, angles: Angles | None) -> Sequence[Tensor]:
+        linears, plain = (self.q, self.k, self.v), not self.shape.qk_norm and self.head_dim in (64, 128)
+        if angles is not None and plain and run_as_one(self.q) and bf16_on_cuda(x):
+            heads, kv_heads = (linear.weight.shape[0] // self.head_dim for linear in linears[:2])
+            return split_rotated(jointly(x, *linears), *angles, heads, kv_heads)
+        q, k, v = (own.unflatten(-1, (-1, self.head_dim)) for own in side_by_side(x, *linears))
+        q, k = self.q_norm(q), self.k_norm(k)
+        return (q, k, v) if angles is None else (rotate(q, angles), rotate(k, angles), v)

@@ -4,7 +4,7 @@ gpus_per_node: 8
 memory_gib: 139.8
 matmul_tflops: 663
 fp32_tflops: 50
-attention_tflops: 322
+attention_tflops: 364
 memory_gbps: 4300
 node_gbps: 360
 network_gbps: 45

@@ -4,7 +4,7 @@ import io
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import median
@@ -133,3 +133,4 @@ WORKLOADS = {  # those of the peers
     **{f"hybrid-{tokens}": _hybrid(tokens) for tokens in workloads.HYBRID_CHECKPOINTING},
     "moe": Workload(Qwen3MoeConfig(**MOE), texts(moe_step), MOE_MICRO_TOKENS, all_supervised=True),
 }
+WORKLOADS["dense-fp8"] = replace(WORKLOADS["dense"], micro_tokens=24576, overrides=["train.precision=fp8"])

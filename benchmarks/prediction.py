@@ -4,28 +4,21 @@ The paces in `planning/kernels.py` are fitted to the `fitted` recipes. The `unse
 """
 
 import argparse
-import gc
 import json
-import multiprocessing
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 import transformers
 from files import WORKLOADS, Workload, texts, workloads
+from turns import Turn, in_turns, job_of, shallow
 
-from motley import recipe as recipes
 from motley.engine.job import Job
-from motley.engine.report import Silent
 from motley.engine.seating import Seating
-from motley.models.source import edited
 from motley.planning.hardware import local_hardware
 from motley.tasks.bench import WARM_UP, measure
 from motley.tasks.planning import Planning
-from motley.tasks.prepare import prepare
 
 TIMED = 4
 RECOMPUTED = ["llm.recompute=blocks"]
@@ -76,8 +69,8 @@ HYBRID = decoder(
 )
 
 FITTED = WORKLOADS | {
-    "fp8": replace(WORKLOADS["dense"], micro_tokens=24576, overrides=["train.precision=fp8"]),
     "lora": Workload(QWEN, ragged(24, 900, 4096), 8192, overrides=["llm.train=lora"]),
+    "dense with images, lora": Workload(MISTRAL, half_of_dense, 16384, SIGLIP_LARGE, overrides=["llm.train=lora"]),
     "all trained": Workload(
         QWEN, half_of_dense, 8192, WORKLOADS["dense"].encoder, overrides=["encoders.image.train=full", *RECOMPUTED]
     ),
@@ -88,28 +81,15 @@ UNSEEN = {
         decoder("qwen3", 5120, 4, 40, 8, 17408), ragged(12, 2400, 8192), 20480, overrides=RECOMPUTED
     ),
     "dense with images": Workload(MISTRAL, half_of_dense, 12288, SIGLIP_LARGE, overrides=["encoders.image.train=full"]),
-    "dense with images, lora": Workload(MISTRAL, half_of_dense, 16384, SIGLIP_LARGE, overrides=["llm.train=lora"]),
+    "dense, lora": Workload(
+        decoder("qwen2", 3584, 8, 28, 4, 18944), ragged(24, 1000, 4096), 12288, overrides=["llm.train=lora"]
+    ),
     "moe": Workload(MOE, ragged(56, 700, 4096), 14336),
     "moe, recomputed": Workload(MOE, ragged(36, 1400, 8192), 24576, overrides=RECOMPUTED),
     "hybrid": Workload(HYBRID, ragged(20, 1200, 8192), 12288),
     "hybrid moe, recomputed": Workload(HYBRID_MOE, ragged(28, 1300, 8192), 20480, overrides=RECOMPUTED),
 }
 SETS = {"fitted": FITTED, "unseen": UNSEEN}
-
-
-def job_of(workload: Workload, folder: Path) -> Job:
-    folder.mkdir()
-    return prepare(recipes.load(workload.write(folder, WARM_UP + TIMED), ["data.workers=2"]), 1, Silent())[0]
-
-
-def shallow(workload: Workload) -> Workload:
-    """A layer of each kind, the last one, and a small vocabulary: it compiles to the same programs, and many fit."""
-    whole = getattr(workload.llm, "hybrid_override_pattern", "")
-    pattern = "".join(dict.fromkeys(whole)) + whole[-1:] * whole.endswith("-")
-    depth = {"hybrid_override_pattern": pattern} if pattern else {"num_hidden_layers": 2}
-    encoder = workload.encoder and edited(workload.encoder, {"num_hidden_layers": 1}, "encoder")
-    llm = edited(workload.llm, depth | {"vocab_size": 1024}, "llm")
-    return replace(workload, llm=llm, encoder=encoder, step=lambda step: workload.step(0)[:12])
 
 
 def compared(job: Job, tokens_per_s: float, peak_gib: float) -> dict[str, float]:
@@ -126,36 +106,24 @@ def compared(job: Job, tokens_per_s: float, peak_gib: float) -> dict[str, float]
     return {name: round(figure, 3) for name, figure in figures.items()}
 
 
-def one(group: str, name: str, compiled, card) -> None:
-    """All processes compile side by side. Then each has the card to itself."""
+def one(group: str, name: str, turn: Turn) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            job = job_of(SETS[group][name], Path(folder) / "whole")
-            measure(job_of(shallow(SETS[group][name]), Path(folder) / "shallow"), Seating())
-            gc.collect()
-            torch.cuda.empty_cache()
-        finally:
-            compiled.wait()
-        with card:
+        workload, how = SETS[group][name], (WARM_UP + TIMED, ["data.workers=2"])
+        job, small = (
+            job_of(workload, Path(folder) / "whole", *how),
+            job_of(shallow(workload), Path(folder) / "shallow", *how),
+        )
+        with turn.after(lambda: measure(small, Seating())):
             tokens_per_s, _, peak_gib = measure(job, Seating())
-            gc.collect()
-            torch.cuda.empty_cache()
         print(json.dumps({"set": group, "recipe": name, **compared(job, tokens_per_s, peak_gib)}), flush=True)
 
 
-def main(work: Callable[..., None] = one) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("set", choices=list(SETS), nargs="?", default="unseen")
     parser.add_argument("--only", nargs="+", help="recipes of the set")
-    args, context = parser.parse_args(), multiprocessing.get_context("spawn")
-    names = args.only or list(SETS[args.set])
-    turns = context.Barrier(len(names)), context.Lock()
-    processes = [context.Process(target=work, args=(args.set, name, *turns)) for name in names]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    raise SystemExit(any(process.exitcode for process in processes))
+    args = parser.parse_args()
+    in_turns(one, [(args.set, name) for name in args.only or SETS[args.set]])
 
 
 if __name__ == "__main__":

@@ -54,16 +54,14 @@ def test_bf16_agrees_with_the_cpu_within_rounding(kind, changes, encoder, overri
 
 
 @pytest.mark.parametrize("overrides", [[], ["llm.recompute=blocks", "train.compile=false"]])
-def test_fp8_learns_as_bf16_does(overrides, shelf, tmp_path):
+def test_what_fp8_learns_holds_in_fp32(overrides, shelf, tmp_path):
+    """Were rounded weights stale, or rounded wrongly, the run's own score would not be that of its weights."""
     llm = shelf.llm("qwen2", intermediate_size=80, head_dim=64, num_attention_heads=2, num_hidden_layers=2)
-    recipe = tiny.recipe(llm, None, shelf.text, tmp_path, steps=30, device="cuda", lr=3e-3)
-    runs = [
-        motley.train(recipe, [*own, f"output={tmp_path / str(at)}"], reporter=Silent())
-        for at, own in enumerate((["train.compile=false"], ["train.precision=fp8", *overrides]))
-    ]
-    wide, narrow = ([line["loss"] for line in run.metrics] for run in runs)
-    assert wide[-1] < 0.6 * wide[0] and narrow != wide and narrow == pytest.approx(wide, rel=2**-4)
-    assert motley.generate(runs[1], "what", max_new_tokens=2) is not None
+    recipe = tiny.recipe(llm, None, shelf.text, tmp_path, steps=30, device="cuda", lr=3e-3, precision="fp8")
+    run = motley.train(recipe, [*overrides, f"data.eval={shelf.text}"], reporter=Silent())
+    exact = motley.evaluate(run, ["train.device=cpu"], reporter=Silent()).loss
+    assert exact < 0.25 * run.metrics[0]["loss"]
+    assert run.metrics[-1]["eval_loss"] == pytest.approx(exact, rel=2**-5)
 
 
 def test_fp32_equals_the_cpu(shelf, tmp_path):

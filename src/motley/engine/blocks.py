@@ -34,7 +34,7 @@ def _compiled(runner: Runner) -> Runner:
     fixed: with head counts and the like left open too, tracing a block takes several times as long.
     """
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)  # kinds of block, twice
-    program = torch.compile(runner, dynamic=False)
+    program = torch.compile(runner, dynamic=False, options={"shape_padding": False})  # it would hinge on the rows
 
     def run(forward: Runner, block: nn.Module, *args: Any) -> Any:
         _open_first_axes(args)

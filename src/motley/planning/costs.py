@@ -115,11 +115,14 @@ class Costs:
         blocks, (own, experts) = body.layers[number], body.layer(number, grid)
         routes = sum(block.router.experts + 1 for block in blocks if isinstance(block, MoeShape))
         compiled = self.device.compiled and (body.own or module != LLM) and not (routes and split.sharded)
-        device, full = replace(self.device, compiled=compiled, fp8=body.spec.fp8), body.spec.train == "full"
-        efforts = [block_effort(block, body.width, grid, device, full, module == LLM) for block in blocks]
+        device = replace(self.device, compiled=compiled, fp8=body.spec.fp8)
+        efforts = [block_effort(block, body.width, grid, device, body.spec.train, module == LLM) for block in blocks]
         talks = self._talks(module, body, blocks, grid)
         adapters = device.moving(device.itemsize * own.adapted * TOKENS / grid.slices)
-        forward, kept = sum(effort.forward for effort in efforts) + 2 * adapters, sum(effort.kept for effort in efforts)
+        forward, kept = (
+            sum(effort.forward for effort in efforts) + 2 * adapters,
+            sum((effort.kept for effort in efforts), NOTHING),
+        )
         cost = Cost(
             forward=forward,
             backward=sum(effort.backward for effort in efforts) + 4 * adapters,
@@ -127,7 +130,7 @@ class Costs:
             onward=sum((one.forward for one in talks), SILENCE),
             back=sum((one.backward for one in talks), SILENCE),
             finish=message(SUM, "stage", 8 * routes * ONE, NOTHING),
-            kept=kept + device.itemsize * own.adapted * TOKENS / grid.slices / 3,
+            kept=kept,
         )
         if device.fp8 and not split.sharded:
             cost = cost._replace(state=2 * sum(own.held(grid.tp, 1, 1)[:2]))
@@ -220,7 +223,7 @@ class Costs:
         """Less than nothing: the last MLP runs on supervised rows alone."""
         body = self.anatomy.llm
         device = replace(self.device, fp8=body.spec.fp8)
-        effort = block_effort(block, body.width, split.grid, device, body.spec.train == "full", True)
+        effort = block_effort(block, body.width, split.grid, device, body.spec.train, True)
         again = split.recompute * (effort.forward - effort.last_matmul)
         forms = effort.forward, effort.backward + again, effort.kept * (not split.recompute)
         forward, backward, kept = ((form @ TOKENS) * (ROWS - TOKENS) for form in forms)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from motley.models.blocks import AttentionShape, BlockShape, MambaShape, MlpShape, MoeShape
 from motley.planning.hardware import Hardware
 from motley.planning.loads import LONG_PAIRS, NEAR_PAIRS, NOTHING, ONE, PAIRS, TOKENS, Form
+from motley.recipe.schema import Training
 from motley.schedule.topology import Grid
 
 MATMUL_PACE = 1.07  # of the sustained rate: between matmuls, a card draws less power and raises its clock
@@ -65,9 +66,9 @@ class Effort(NamedTuple):
     passing: Form
 
 
-def block_effort(block: BlockShape, width: int, grid: Grid, device: Device, trains: bool, sliced: bool) -> Effort:
+def block_effort(block: BlockShape, width: int, grid: Grid, device: Device, train: Training, sliced: bool) -> Effort:
     """`sliced`: it is the LLM's, so between blocks the tensor ranks share out the rows."""
-    mixer = isinstance(block, AttentionShape | MambaShape)
+    trains, mixer = train != "frozen", isinstance(block, AttentionShape | MambaShape)
     parts = grid.cp * (grid.tp if grid.splits_heads or not mixer else 1)
     rows, outer = TOKENS / parts, TOKENS / (grid.slices if sliced else 1)
     gathered = NOTHING if isinstance(block, MoeShape) else TOKENS / grid.cp
@@ -94,7 +95,7 @@ def block_effort(block: BlockShape, width: int, grid: Grid, device: Device, trai
     kept = inner.kept * rows + width * (outer + trains * gathered)
     return Effort(
         forward=matmuls + core + device.moving(more * size * (inner.forward * rows + 5 * width * outer)),
-        backward=(1 + trains) * matmuls
+        backward=(1 + (train == "full")) * matmuls
         + 2.5 * core
         + device.moving(more * size * (inner.backward * rows + 7 * width * outer)),
         last_matmul=last,

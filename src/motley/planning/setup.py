@@ -16,9 +16,7 @@ FROZEN_WAVE = 4
 def usual_wave(recipe: Recipe, topology: Topology) -> int:
     """A frozen encoder keeps little, and on few items the host cannot launch its layers as fast as they run."""
     encoders = recipe.encoders.items()
-    plain = all(
-        own.train == "frozen" and not own.prefetch and not topology.has_own_ranks(name) for name, own in encoders
-    )
+    plain = all(own.train == "frozen" and not topology.has_own_ranks(name) for name, own in encoders)
     return max(topology.llm.pp, FROZEN_WAVE if plain else 1)
 
 

@@ -1,0 +1,69 @@
+"""Several measurements on one card. All compile side by side on shallow models; then each has the card alone."""
+
+import gc
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from files import Workload
+
+from motley import recipe as recipes
+from motley.engine.job import Job
+from motley.engine.report import Silent
+from motley.models.source import edited
+from motley.tasks.prepare import prepare
+
+
+class Turn:
+    def __init__(self, compiled: Any, card: Any) -> None:
+        self.compiled, self.card = compiled, card
+
+    @contextmanager
+    def after(self, warm_up: Callable[[], object]) -> Iterator[None]:
+        try:
+            warm_up()
+            _free()
+        finally:
+            self.compiled.wait()
+        with self.card:
+            torch.cuda.reset_peak_memory_stats()
+            try:
+                yield
+            finally:
+                _free()
+
+
+def _free() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def in_turns(work: Callable[..., None], cases: Sequence[tuple[object, ...]]) -> None:
+    """A process for each case, which is given its `Turn` last."""
+    context = multiprocessing.get_context("spawn")
+    turn = Turn(context.Barrier(len(cases)), context.Lock())
+    processes = [context.Process(target=work, args=(*case, turn)) for case in cases]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    raise SystemExit(any(process.exitcode for process in processes))
+
+
+def job_of(workload: Workload, folder: Path, steps: int, overrides: Sequence[str] = ()) -> Job:
+    folder.mkdir()
+    return prepare(recipes.load(workload.write(folder, steps), overrides), 1, Silent())[0]
+
+
+def shallow(workload: Workload) -> Workload:
+    """A layer of each kind, the last one, and a small vocabulary: it compiles to the same programs, and many fit."""
+    whole = getattr(workload.llm, "hybrid_override_pattern", "")
+    pattern = "".join(dict.fromkeys(whole)) + whole[-1:] * whole.endswith("-")
+    depth = {"hybrid_override_pattern": pattern} if pattern else {"num_hidden_layers": 2}
+    encoder = workload.encoder and edited(workload.encoder, {"num_hidden_layers": 1}, "encoder")
+    llm = edited(workload.llm, depth | {"vocab_size": 1024}, "llm")
+    return replace(workload, llm=llm, encoder=encoder, step=lambda step: workload.step(0)[:12])

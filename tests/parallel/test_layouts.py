@@ -12,7 +12,7 @@ from tests.parallel.layouts import PICKED, drawn, recipe_of
 from tests.planning.traffic import counted_traffic
 
 CASES = PICKED | {f"drawn {seed}": drawn(seed) for seed in range(14)}
-RARE = list(CASES)[-8:]
+RARE = list(CASES)[-10:]
 
 
 def assert_equals_one_process(recipe, overrides, ranks):

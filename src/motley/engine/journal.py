@@ -33,6 +33,9 @@ class Journal:
         self.log = None
         if world.rank == 0:
             self.flops, self.tflops = Flops(Anatomy(job.assembly)), _sustained_tflops(job, world)
+            for file in (run / TRACES).glob("step-*.json"):
+                if file.name > _trace_name(done):  # that step is about to run again
+                    file.unlink()
             self.log = MetricsLog(run, done, job.recipe, self.index.skipped())
 
     @contextmanager
@@ -46,7 +49,7 @@ class Journal:
         if everyones := self.world.gather_on_first(spans):
             (self.run / TRACES).mkdir(exist_ok=True)
             text = trace_text(everyones, self.job.topology, f"Step {step}, measured")
-            durable.replace(self.run / TRACES / f"step-{step:08}.json", text)
+            durable.replace(self.run / TRACES / _trace_name(step), text)
 
     def rates(self, samples: np.ndarray, tokens: int, seconds: float) -> dict[str, float]:
         if not self.log:
@@ -65,6 +68,10 @@ class Journal:
     def close(self) -> None:
         if self.log:
             self.log.close()
+
+
+def _trace_name(step: int) -> str:
+    return f"step-{step:08}.json"
 
 
 def _sustained_tflops(job: Job, world: World) -> float:

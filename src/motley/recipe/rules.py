@@ -84,6 +84,8 @@ def _check_encoder(name: str, encoder: Encoder) -> None:
 
 def idle_settings(recipe: Recipe) -> Iterator[str]:
     """Warnings about settings that have nothing to act on."""
+    if late := [step for step in recipe.train.trace_steps or () if step > (recipe.train.steps or step)]:
+        yield f"train.trace_steps: {late[0]} has no effect: the run ends at step {recipe.train.steps}"
     for name, module in recipe.modules().items():
         key = key_of(name)
         if module.train == "frozen" and module.lr is not None:

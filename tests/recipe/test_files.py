@@ -6,7 +6,6 @@ import pytest
 from motley import MotleyError, init
 from motley import recipe as recipes
 from motley.recipe.changes import result_changes
-from motley.recipe.parse import known_keys
 from motley.recipe.rules import idle_settings
 
 LEAST = "llm:\n  model: owner/name\ndata:\n  train: data/train.jsonl\n"
@@ -113,8 +112,3 @@ def test_init_writes_a_valid_recipe_and_overwrites_nothing(tmp_path):
     assert recipes.load(init(tmp_path)).llm.train == "lora"
     with pytest.raises(MotleyError, match="exists"):
         init(tmp_path)
-
-
-def test_every_key_is_in_the_reference():
-    reference = (Path(__file__).parents[2] / "docs" / "recipe.md").read_text(encoding="utf-8")
-    assert [key for key in known_keys() if not re.search(rf"[`.]{key.rpartition('.')[2]}`", reference)] == []

@@ -9,8 +9,11 @@ import motley
 from motley import MotleyError
 from motley import recipe as recipes
 from motley.engine.report import Silent
+from motley.planning.hardware import read_hardware
+from motley.planning.space import Space
 from motley.recipe.auto import plannable_keys
 from motley.recipe.files import as_plain
+from motley.tasks.planning import Planning
 from motley.tasks.prepare import prepare
 
 
@@ -101,3 +104,31 @@ def test_weights_and_biases_gets_every_step_and_the_recipe(recipe, monkeypatch, 
         wandb.teardown()
     assert logged[0][:3] == logged[1][:3] == (logged[0][0], "digits", 1e-3)
     assert [summary["loss"] for *_, summary in logged] == [line["loss"] for line in run.metrics]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["llm.layout={ranks: [0]}", "encoders.image.layout={ranks: [1]}"], "no module is on rank 2 of 3"),
+        (["llm.layout.tp=3"], "llm.layout.tp: 3 does not divide the model's 8 attention heads"),
+        (["train.precision=fp8", "train.hardware=a100"], "train.precision: A100 has no fp8"),
+    ],
+)
+def test_what_is_set_beside_auto_is_checked(overrides, message, recipe):
+    with pytest.raises(MotleyError, match=re.escape(message)):
+        motley.plan(recipe, ["layout=auto", *overrides], gpus=3, reporter=Silent())
+
+
+def test_in_fp8_no_plan_cuts_a_weight_to_a_size_that_fp8_cannot_take(recipe, shelf):
+    """An MLP of 80 has halves of 40."""
+    overrides = [f"llm.model={shelf.llm(intermediate_size=80)}", "train.hardware=h100", "layout=auto"]
+    for precision, sizes in (("bf16", {1, 2}), ("fp8", {1})):
+        planning = Planning.of(
+            recipes.load(recipe, [*overrides, f"train.precision={precision}"]), read_hardware("h100"), Silent()
+        )
+        assert {family["tp"] for family in Space(planning.predictor, 2, planning.open_keys).families()} == sizes
+
+
+def test_fp8_is_refused_on_a_cpu(recipe):
+    with pytest.raises(MotleyError, match="a CPU has no fp8"):
+        motley.train(recipe, ["train.precision=fp8"], reporter=Silent())

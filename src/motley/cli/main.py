@@ -18,6 +18,7 @@ from motley import recipe as recipes
 from motley.cli import layouts, results
 from motley.errors import MotleyError, RankFailed, Stopped
 from motley.lifetime import end_with_torchrun
+from motley.recipe.reference import schema_text
 
 if TYPE_CHECKING:
     from motley.engine.report import Reporter
@@ -67,6 +68,12 @@ def demo(output: Annotated[Path, Option(help="Where all its files go.")] = Path(
 def init(path: Annotated[Path, Argument(help="The file to write.")] = Path("recipe.yaml")) -> None:
     """Write a commented recipe."""
     print(f"Wrote {motley.init(path)}. Point data.train at your data, then run `motley train` on it.")
+
+
+@app.command()
+def schema() -> None:
+    """Print the recipe's JSON Schema, with which an editor completes and checks it."""
+    print(schema_text(), end="")
 
 
 @app.command()

@@ -7,10 +7,8 @@ from motley.kernels.fp8 import MULTIPLE, narrowed_weights
 from motley.kernels.sums import Sum, new_anchor
 from motley.models.blocks.attention import Attention
 from motley.models.blocks.moe import Experts
-from motley.models.decoder import Decoder
+from motley.models.decoder import Decoder, takes_fp8
 from motley.models.linear import Linear
-
-STEERING = (".mamba.b", ".mamba.c", ".mamba.dt")  # narrow projections whose errors a scan carries far: never in fp8
 
 
 def anchor_experts(decoder: Decoder) -> None:
@@ -24,7 +22,7 @@ class Fp8:
         """Sharded weights are there only during a pass, so each pass rounds them itself."""
         decoder.multiple, groups = MULTIPLE, {}
         for name, linear in decoder.layers.named_modules():
-            if isinstance(linear, Linear) and not name.endswith(STEERING):
+            if isinstance(linear, Linear) and takes_fp8(f"{name}.weight"):
                 if any(size % MULTIPLE for size in linear.weight.shape):
                     raise MotleyError(
                         f"train.precision: fp8 needs sizes that are multiples of {MULTIPLE}, but a rank's part of "

@@ -16,6 +16,7 @@ from motley.engine.seating import Seating, open_store
 from motley.engine.stopwatch import Stopwatch
 from motley.engine.watch import Watch
 from motley.errors import MotleyError, counted
+from motley.kernels.fp8 import FIRST_CAPABILITY
 from motley.lifetime import cores
 from motley.parallel.groups import Connector, Group
 from motley.recipe import Train
@@ -25,7 +26,6 @@ from motley.schedule.timeline import DATA, REPLICAS
 __all__ = ["Seating", "World", "device_type", "join"]
 
 TIMEOUT = timedelta(minutes=30)  # of start-up, and for the libraries on top of `train.timeout`
-FIRST_WITH_FP8 = (8, 9)  # compute capability
 DOING = {DATA: "waiting for data", REPLICAS: "agreeing on the update"}
 Value = TypeVar("Value")
 
@@ -106,7 +106,7 @@ def join(settings: Train, seating: Seating) -> Iterator[World]:
     fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if settings.precision == "bf16" and device.type == "cuda" and not fast:
         raise MotleyError(f"train.precision: {torch.cuda.get_device_name()} has no bf16; set it to auto or fp32")
-    if settings.precision == "fp8" and not (fast and torch.cuda.get_device_capability() >= FIRST_WITH_FP8):
+    if settings.precision == "fp8" and not (fast and torch.cuda.get_device_capability() >= FIRST_CAPABILITY):
         name = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
         raise MotleyError(f"train.precision: {name} has no fp8 matmuls; set it to auto")
     bf16 = settings.precision in ("bf16", "fp8") or (settings.precision == "auto" and fast)

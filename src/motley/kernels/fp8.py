@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+FIRST_CAPABILITY = (8, 9)  # of the GPUs that have fp8
 MULTIPLE = 16  # of every size of such a matmul
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 

@@ -19,6 +19,11 @@ from motley.models.rotary import Rotary
 from motley.models.seams import Seams
 
 
+def takes_fp8(weight: str) -> bool:
+    """Of a linear layer. Mamba's narrow projections do not, since a scan carries their errors far."""
+    return not weight.endswith((".mamba.b.weight", ".mamba.c.weight", ".mamba.dt.weight"))
+
+
 @dataclass(frozen=True)
 class Architecture:
     width: int

@@ -8,6 +8,7 @@ import torch
 import yaml
 
 from motley.errors import MotleyError, either
+from motley.kernels.fp8 import FIRST_CAPABILITY
 from motley.recipe import Train
 from motley.recipe.files import read_mapping
 from motley.recipe.parse import BadKey, Parser
@@ -23,6 +24,7 @@ class Hardware:
 
     name: str = "custom"
     device: Literal["cuda", "cpu"] = "cuda"
+    fp8: bool = False
     gpus_per_node: Count
     memory_gib: Rate
     matmul_tflops: Rate  # in bf16
@@ -69,4 +71,5 @@ def local_hardware(settings: Train, device: str) -> Hardware:
         return read_hardware(settings.hardware or "cpu")
     card = torch.cuda.get_device_properties(0)
     preset = read_hardware(card_preset() or "a100")
-    return replace(preset, name=card.name, memory_gib=round(card.total_memory / 2**30, 1))
+    fp8 = (card.major, card.minor) >= FIRST_CAPABILITY
+    return replace(preset, name=card.name, memory_gib=round(card.total_memory / 2**30, 1), fp8=fp8)

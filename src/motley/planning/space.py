@@ -7,15 +7,17 @@ from itertools import product
 from typing import Any
 
 from motley.errors import MotleyError, divisors
+from motley.kernels.fp8 import MULTIPLE
+from motley.models.decoder import takes_fp8
 from motley.models.encoders.layered import LayeredBlueprint
-from motley.parallel.sharding import check_llm
+from motley.parallel.sharding import check_layouts, check_llm
 from motley.planning.flops import layer_costs, sense_flops
 from motley.planning.loads import TOKENS
 from motley.planning.prediction import Predictor
 from motley.planning.setup import Setup
 from motley.recipe.schema import LLM, key_of
 from motley.schedule.stages import balanced, split_layers
-from motley.schedule.topology import Grid, Topology, grid_of
+from motley.schedule.topology import Grid, Topology, arrange, grid_of
 
 Choice = dict[str, Any]
 SHARED, DISJOINT, SINGLE = PLACEMENTS = ("shared", "disjoint", "single")  # single: encoders on the first stage's grid
@@ -31,6 +33,7 @@ class Space:
         self.predictor, self.recipe = predictor, predictor.anatomy.assembly.recipe
         modules = self.recipe.modules().items()
         self.fixed = {name: grid_of(name, own, world) for name, own in modules if not self._open(name, "layout")}
+        self._check_fixed()
         self.free_encoders = [name for name in self.anatomy.senses if name not in self.fixed]
         self.everyone = tuple(range(world))
         self.pool = tuple(sorted(set(self.everyone).difference(*(grid.ranks for grid in self.fixed.values()))))
@@ -40,6 +43,12 @@ class Space:
         self.costs = layer_costs(self.anatomy.llm, first.tokens, first.supervised)
         seeing = sum(predictor.seen[name] @ sense_flops(sense) for name, sense in self.anatomy.senses.items())
         self.encoding = seeing / (predictor.step @ TOKENS)  # in the unit of the layers' costs
+
+    def _check_fixed(self) -> None:
+        if len(self.fixed) == len(self.recipe.modules()):
+            arrange(self.recipe, self.world)
+        grids = dict.fromkeys(self.recipe.modules(), Grid((0,))) | self.fixed
+        check_layouts(self.anatomy.assembly, Topology(self.world, grids.pop(LLM), grids))
 
     def _open(self, module: str, setting: str) -> bool:
         return f"{key_of(module)}.{setting}" in self.open_keys
@@ -65,11 +74,18 @@ class Space:
     def _tp_plan(self, tp: int, cp: int, pp: int) -> str | None:
         for plan in ("all", "mlp"):
             try:
-                check_llm(self.anatomy.assembly.llm, Grid((0,), tp=tp, cp=cp, pp=pp, splits_heads=plan == "all"))
+                check_llm(self.anatomy.assembly.llm, grid := Grid((0,), 1, 1, tp, cp, pp, splits_heads=plan == "all"))
             except MotleyError:
                 continue
-            return plan
+            if not self.anatomy.llm.spec.fp8 or self._suits_fp8(grid):
+                return plan
         return None
+
+    def _suits_fp8(self, grid: Grid) -> bool:
+        layers = (self.anatomy.llm.layer(number, grid)[0] for number in range(len(self.costs)))
+        cut = (piece for layer in layers for piece in layer.pieces if piece.name.endswith(".weight"))
+        sizes = (p.shape[p.axis] for p in cut if p.axis is not None and len(p.shape) == 2 and takes_fp8(p.name))
+        return grid.tp == 1 or all(size % (MULTIPLE * grid.tp) == 0 for size in sizes)
 
     def knobs(self, family: Choice) -> dict[str, list[Any]]:
         """The values of each, the most sparing of memory first."""

@@ -35,7 +35,7 @@ class Parser:
     def value(self, kind: Any, value: Any, key: str) -> Any:
         origin, args = get_origin(kind), get_args(kind)
         if origin in (Union, UnionType):
-            return None if value in (None, "auto") else self.value(_without_none(kind), value, key)
+            return None if value in (None, "auto") else self.value(without_none(kind), value, key)
         if origin is Annotated:
             return self._annotated(args[0], args[1], value, key)
         if origin is Literal:
@@ -137,7 +137,7 @@ def _join(key: str, name: object) -> str:
     return f"{key}.{name}" if key else str(name)
 
 
-def _without_none(kind: Any) -> Any:
+def without_none(kind: Any) -> Any:
     return next(option for option in get_args(kind) if option is not NoneType)
 
 

@@ -30,6 +30,8 @@ DOUBLINGS = 12  # of the GPUs, in looking for enough of them
 class Planning:
     def __init__(self, assembly: Assembly, index: Index, hardware: Hardware) -> None:
         recipe = assembly.recipe
+        if recipe.train.precision == "fp8" and not hardware.fp8:
+            raise MotleyError(f"train.precision: {hardware.name} has no fp8 matmuls; set it to auto")
         self.assembly, self.index, self.hardware = assembly, index, hardware
         self.open_keys = recipe.open_keys or plannable_keys(recipe.encoders)
         workload = Workload.of(Order.of(recipe, index.tokens, index.mixture), index.sizes, recipe.train.steps)
@@ -59,7 +61,9 @@ class Planning:
 
     def candidates(self, ranks: int, count: int, reporter: Reporter) -> tuple[list[Prediction], Prediction | None]:
         """The best, the fastest first; and which of them is the recipe's own layout, which joins them if it fits."""
-        found = self.best(ranks, count)
+        found, samples = self.best(ranks, count), self.predictor.samples
+        if samples < (replicas := found[0].setup.topology.llm.dp):
+            reporter.warn(f"a step has {counted(samples, 'sample')} for {replicas:,} replicas; raise train.batch_size")
         if self.assembly.recipe.open_keys:
             return found, None
         try:

@@ -1,5 +1,6 @@
 # Eight H200 SXM with NVLink, and a 400 Gb/s port for each. The card's rates are measured; the links' are not.
 name: H200
+fp8: true
 gpus_per_node: 8
 memory_gib: 139.8
 matmul_tflops: 663

@@ -1,0 +1,52 @@
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from motley import MotleyError
+from motley import recipe as recipes
+from motley.recipe.files import as_plain
+from motley.recipe.parse import known_keys
+from motley.recipe.reference import schema_text, tables_text
+from motley.tasks import demo, init
+
+ROOT = Path(__file__).parents[2]
+CHECKER = jsonschema.Draft202012Validator(json.loads(schema_text()))
+
+
+def test_the_reference_has_every_key_and_is_up_to_date():
+    """`scripts/reference` writes it."""
+    assert (ROOT / "docs" / "recipe.md").read_text(encoding="utf-8").endswith(tables_text())
+    assert (ROOT / "docs" / "recipe.schema.json").read_text(encoding="utf-8") == schema_text()
+    assert [key for key in known_keys() if f"{key.rpartition('.')[2]}` |" not in tables_text()] == []
+
+
+def test_the_schema_takes_the_recipes_that_motley_ships_and_writes():
+    CHECKER.check_schema(CHECKER.schema)
+    for text in (init.RECIPE, demo.RECIPE, *(file.read_text(encoding="utf-8") for file in ROOT.glob("recipes/*.yaml"))):
+        CHECKER.validate(values := yaml.safe_load(text))
+        CHECKER.validate(json.loads(json.dumps(as_plain(recipes.load(values)))))
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "trian: {}",
+        "layout: {tp: 2}",
+        "train: {batch_size: 0}",
+        "train: {lr: fast}",
+        "train: {decay_to: 1}",
+        "train: {betas: [0.9]}",
+        "encoders: {image: {train: half}}",
+        "encoders: {image: {layout: {ranks: 4}}}",
+        "data: {train: [{weight: 1}]}",
+        "llm: {}",
+    ],
+)
+def test_the_schema_refuses_what_motley_refuses(extra):
+    values = {"llm": {"model": "a/b"}, "data": {"train": "a.jsonl"}} | yaml.safe_load(extra)
+    assert not CHECKER.is_valid(values)
+    with pytest.raises(MotleyError):
+        recipes.load(values)

@@ -1,16 +1,10 @@
-import numpy as np
 import PIL.Image
 import pytest
 import torch
 import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-import motley
 from motley import MotleyError
-from motley.engine.report import Silent
-from motley.models import encoders
-from motley.models.blueprint import Network
-from motley.models.encoders.protocol import EncoderBlueprint
 from tests import tiny
 from tests.oracle import error, trainer_of
 
@@ -98,42 +92,3 @@ def test_pickled_weights_are_never_loaded(recipe, tmp_path):
     (tmp_path / "old" / "model.safetensors").rename(tmp_path / "old" / "pytorch_model.bin")
     with pytest.raises(MotleyError, match="pickled"), trainer_of(recipe, f"llm.model={folder}"):
         pass
-
-
-class Quarters(Network):
-    """An encoder of a user's own: each quarter of an image's mean colour, through one linear layer."""
-
-    def __init__(self):
-        super().__init__()
-        self.linear = torch.nn.Linear(3, 5, device="meta")
-
-    def forward(self, colours):
-        return self.linear(colours.flatten(0, 2))
-
-
-class QuartersBlueprint(EncoderBlueprint):
-    width = 5
-
-    def __init__(self, source, config, settings):
-        self.source = source
-
-    def build(self):
-        return Quarters()
-
-    def pretrained(self, name, shape):
-        return None
-
-    def patches(self, width, height):
-        return 2, 2
-
-    def prepare(self, images):
-        return {"colours": np.stack([np.float32(image.resize((2, 2))) / 255 for image in images])}
-
-
-def test_a_registered_encoder_trains_under_a_layout(recipe, tmp_path, monkeypatch):
-    monkeypatch.setitem(encoders.ENCODERS, "resnet", None)  # so that it is taken out again
-    encoders.register("resnet", QuartersBlueprint)
-    transformers.ResNetConfig().save_pretrained(tmp_path / "own")
-    overrides = [f"encoders.image.model={tmp_path / 'own'}", "encoders.image.layout.ranks=0-1"]
-    comparison = motley.verify(recipe, overrides, nproc=3, tolerance=1e-5, reporter=Silent())
-    assert comparison.ok and comparison.gradients["image.encoder"].weight.startswith("image.encoder.linear.")

@@ -163,7 +163,7 @@ def _first_seat(tp: int, splits_heads: bool) -> Mesh:
 
 
 @dataclass(frozen=True)
-class Sense:
+class TowerAnatomy:
     tower: Tower
     body: Body
     projector: Unit
@@ -180,7 +180,7 @@ class Anatomy:
         for name, tower in assembly.towers.items():
             weights = parts[f"{name}.projector"].skeleton().named_parameters()
             projector = Unit(tuple(Piece(key, tuple(own.shape), own.requires_grad, None) for key, own in weights))
-            self.senses[name] = Sense(tower, Body(parts[f"{name}.encoder"]), projector)
+            self.senses[name] = TowerAnatomy(tower, Body(parts[f"{name}.encoder"]), projector)
 
     def agreed(self, world: int) -> int:
         """The values in a step's last all-reduce: flags and losses, norms, each rank's gauges, and experts' loads."""

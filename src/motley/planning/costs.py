@@ -12,7 +12,7 @@ import numpy as np
 from motley.kernels.loss import CHUNK_LOGITS
 from motley.models.blocks import MlpShape, MoeShape
 from motley.planning import talk
-from motley.planning.anatomy import Anatomy, Blocks, Body, Sense, Unit
+from motley.planning.anatomy import Anatomy, Blocks, Body, Unit
 from motley.planning.kernels import HOST_SECONDS, IDLE_ROWS, Device, block_effort
 from motley.planning.links import GATHER, SCATTER, SILENCE, SUM, Traffic, groups_of, message
 from motley.planning.loads import LOGIT_CHUNKS, NOTHING, ONE, ROWS, TOKENS, Form
@@ -231,7 +231,7 @@ class Costs:
 
     def _projector_cost(self, encoder: str, tp: int) -> Cost:
         """Each of the encoder's ranks has all of it, and projects a share of the rows."""
-        sense: Sense = self.anatomy.senses[encoder]
+        sense = self.anatomy.senses[encoder]
         held, device = sense.projector.held(1, 1, 1), self.device
         values = sum(sum(piece.shape) for piece in sense.projector.pieces if len(piece.shape) > 1) * ROWS / tp
         forward = device.matmul((held.trained + held.frozen) * ROWS / tp) + device.moving(3 * device.itemsize * values)

@@ -6,7 +6,7 @@ import numpy as np
 
 from motley.models.blocks import PACES, AttentionShape
 from motley.models.language import LanguageBlueprint
-from motley.planning.anatomy import Anatomy, Blocks, Body, Sense
+from motley.planning.anatomy import Anatomy, Blocks, Body, TowerAnatomy
 from motley.planning.loads import LONG_PAIRS, NEAR_PAIRS, NOTHING, PAIRS, ROWS, TOKENS, Form, documents_load, items_load
 from motley.schedule.packs import ATTENTION_PACE
 from motley.schedule.sizes import Sizes
@@ -34,7 +34,7 @@ def head_flops(llm: Body) -> Form:
     return 2 * _matmuls(llm, True) * llm.width * llm.spec.blueprint.vocabulary * ROWS
 
 
-def sense_flops(sense: Sense) -> Form:
+def sense_flops(sense: TowerAnatomy) -> Form:
     body, matrices = sense.body, [piece for piece in sense.projector.pieces if len(piece.shape) > 1]
     flops = sum((layer_flops(body, blocks, body.spec.trains) for blocks in body.layers), NOTHING)
     flops = flops + 2 * (1 + (body.spec.train == "full")) * body.stem_work * TOKENS

@@ -28,6 +28,11 @@ class Format(Protocol):
 FORMATS: list[Format] = [columnar, tar, json_rows, table]  # the first that recognises a file reads it
 
 
+def register(kind: Format) -> None:
+    """It is asked before the others."""
+    FORMATS.insert(0, kind)
+
+
 def read_rows(file: DataFile) -> Iterator[Row]:
     try:
         if problem := next((problem for mark, problem in REFUSED.items() if file.head.startswith(mark)), None):

@@ -19,6 +19,11 @@ FAMILIES: dict[str, Family] = {
 }
 
 
+def register(model_type: str, family: Family) -> None:
+    """Run language models of this `model_type` on Motley's decoder."""
+    FAMILIES[model_type] = family
+
+
 def language_blueprint(source: Source, config: PreTrainedConfig, pretrained: bool) -> LanguageBlueprint:
     if config.model_type in FAMILIES:
         return DecoderBlueprint(FAMILIES[config.model_type], source, config, pretrained)

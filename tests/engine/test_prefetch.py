@@ -16,8 +16,13 @@ def images(tmp_path):
     return f"data.train={tiny.ragged(tmp_path, [2, 1, 3, 1, 1, 2] * 4)}"
 
 
-@pytest.mark.parametrize("depth", [1, 3])
-def test_the_queue_reaches_into_later_steps_and_each_wave_is_encoded_once(depth, recipe, images, monkeypatch):
+@pytest.mark.parametrize(
+    ("depth", "wave", "queued"),
+    [(1, 1, [1, 1, 1, 0]), (3, 1, [3, 3, 3, 0]), (3, 6, [3, 2, 1, 0])],  # in the last, a whole step is one wave
+)
+def test_the_queue_reaches_into_later_steps_and_each_wave_is_encoded_once(
+    depth, wave, queued, recipe, images, monkeypatch
+):
     encoded, waiting, run = [], [], Encoding._run_encoder
 
     def watched(encoding, items):
@@ -26,14 +31,15 @@ def test_the_queue_reaches_into_later_steps_and_each_wave_is_encoded_once(depth,
         return run(encoding, items)
 
     monkeypatch.setattr(Encoding, "_run_encoder", watched)
-    with trainer_of(recipe, images, FROZEN, f"encoders.image.prefetch={depth}") as trainer, trainer.feed() as feed:
+    settings = f"encoders.image.prefetch={depth}", f"train.wave={wave}"
+    with trainer_of(recipe, images, FROZEN, *settings) as trainer, trainer.feed() as feed:
         waves, ahead = [], []
         for inputs in feed:
             trainer.step(inputs, feed)
             waves += inputs.items["image"].values()
             ahead.append(len(encoded) - len(waves))
     assert list(map(id, encoded)) == list(map(id, waves))
-    assert ahead == [depth, depth, depth, 0]
+    assert ahead == queued
     assert max(waiting) == depth - 1
 
 

@@ -57,7 +57,8 @@ class Trainer:
         self.steps = steps
         self.request, self.leaving = StopRequest(), False  # this rank's, and what all have agreed on
         self._journal: Journal | None = None
-        self._latest: tuple[np.ndarray, np.ndarray]  # the last step's samples, and its experts' tokens
+        self._samples: np.ndarray  # of the last step
+        self._expert_tokens: np.ndarray  # likewise
 
     def train(self, run: Path, frozen: Mapping[str, Origin] | None = None) -> None:
         """To the last step, or until it is asked to stop. Either way that step is saved."""
@@ -77,7 +78,7 @@ class Trainer:
                 with journal.timing(self.progress.step + 1):
                     started = perf_counter()
                     metrics = {**self.step(next(feed), feed), **pause}
-                    metrics |= journal.rates(self._latest[0], metrics["tokens"], perf_counter() - started)
+                    metrics |= journal.rates(self._samples, metrics["tokens"], perf_counter() - started)
                 self._evaluate_and_log(journal, metrics)
                 self._stop_if_hopeless(journal.run)
                 saver.check()
@@ -143,7 +144,7 @@ class Trainer:
         return self._metrics(drawn, inputs, verdict, factor)
 
     def _advance(self, drawn: int, inputs: StepInputs, verdict: Verdict) -> None:
-        progress, self._latest = self.progress, (inputs.samples, verdict.expert_tokens)
+        progress, self._samples, self._expert_tokens = self.progress, inputs.samples, verdict.expert_tokens
         progress.step += 1
         progress.samples += drawn
         progress.bad_samples += drawn - len(inputs.samples)
@@ -180,7 +181,7 @@ class Trainer:
             if self.job.eval and self._due(self.settings.eval_every) and not self.leaving:
                 metrics["eval_loss"] = evaluation_loss(self.rank, self.job.eval, self.reporter)
         finally:  # the step is done, even if a held-out file is bad
-            journal.write(metrics, self._latest[1])
+            journal.write(metrics, self._expert_tokens)
         self.reporter.step(metrics, self.steps)
 
     def _due(self, every: int) -> bool:

@@ -42,9 +42,8 @@ def peaks(setup: Setup, modules: Mapping[str, Priced], costs: Costs, fill: Fill)
         held = _waves_held(setup, name, fill) if costs.anatomy.senses[name].learns else 1
         needs.append((grid.ranks, _encoder_need(name, modules[name], fill, held, setup.prefetch[name])))
         rows = fill.waves[name] @ ROWS * grid.dp / len(topology.llm.stage(0))
-        needs.append(
-            (topology.llm.stage(0), Need((held + 1) * rows * costs.anatomy.llm.width * costs.device.itemsize, 0))
-        )
+        received = (held + 1) * rows * costs.anatomy.llm.width * costs.device.itemsize
+        needs.append((topology.llm.stage(0), Need(received, 0)))
     for ranks, need in needs:
         own = as_index(ranks)
         lasting[own] += need.lasting
@@ -93,10 +92,8 @@ def _llm_need(module: Priced, place: int, fill: Fill) -> Need:
     logits /= max(math.ceil(logits / module.costs.chunk_logits), 1)
     head = stages[-1].head @ fill.longest
     loss = head + logits * (size if module.costs.anatomy.llm.own else 14)
-    weights, before, after = (
-        _weights(module, stages),
-        *(_gradients(module, stages, n, count) for n in (count - 1, count)),
-    )
+    weights = _weights(module, stages)
+    before, after = (_gradients(module, stages, passes, count) for passes in (count - 1, count))
     own = min(stage.total.kept @ fill.longest for stage in stages)
     if not module.split.sharded and count == 1 and module.costs.anatomy.llm.spec.train == "full":
         first_gradient = size * stages[-1].vocabulary * module.costs.anatomy.llm.width  # the head's comes at once

@@ -62,9 +62,8 @@ class Predictor:
 
         steps, window = workload.steps, anatomy.llm.window
         self.samples, self.long = len(steps[0].tokens), float(np.mean([own.tokens.max() for own in steps]))
-        self.step = sum(loads.documents_load(own.tokens, own.supervised, window).sum(axis=0) for own in steps) / len(
-            steps
-        )
+        totals = [loads.documents_load(own.tokens, own.supervised, window).sum(axis=0) for own in steps]
+        self.step = sum(totals) / len(steps)
         self.items = {name: [self._items(name, own) for own in steps] for name in anatomy.senses}
         self.seen = {name: sum(own.sum(axis=0) for own in items) / len(steps) for name, items in self.items.items()}
         self.largest = {name: np.concatenate([[ONE], *items]).max(axis=0) for name, items in self.items.items()}
@@ -78,9 +77,8 @@ class Predictor:
         modules = {}
         for name, grid in setup.topology.grids().items():
             stages, recompute = setup.stages if name == LLM else (None,), name in setup.recomputed
-            if (
-                key := (name, setup.topology.world, grid.ranks[0], replace(grid, ranks=()), stages, recompute)
-            ) not in self._priced:
+            key = (name, setup.topology.world, grid.ranks[0], replace(grid, ranks=()), stages, recompute)
+            if key not in self._priced:
                 self._priced[key] = Priced(name, grid, stages, recompute, self.costs, self.links(setup.topology.world))
             modules[name] = self._priced[key]
         return modules
@@ -124,9 +122,8 @@ class Predictor:
             trains = self.anatomy.senses[name].body.spec.trains
             one, extra = _passes(modules[name], modules[name].stages[0], np.maximum(wave, ONE), trains)
             if topology.has_own_ranks(name):
-                bare = 1 + min(grid.pp / setup.wave - 1, waves - 1) / 2 * (
-                    grid.pp > setup.wave
-                )  # as the pipeline fills
+                filling = min(grid.pp / setup.wave - 1, waves - 1) / 2 * (grid.pp > setup.wave)
+                bare = 1 + filling  # waves that the LLM waits for
                 apart, llm = apart + waves * one + extra, llm + (bare * one + extra) * (not setup.prefetch[name])
             else:
                 llm += waves * one + extra

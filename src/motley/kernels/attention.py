@@ -21,7 +21,7 @@ _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 def attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
     """All are [tokens, heads, head_dim]; `k` and `v` may have fewer heads. A token sees `window` tokens, itself too."""
     if _has_kernel(q):
-        if window is None and q.shape[-1] in (64, 128) and _has_copy_engine():
+        if window is None and q.shape[-1] in (64, 128) and _on_hopper():
             return attention_hopper.forward(q, k, v, documents.starts, documents.tiles)[0]
         starts, longest = documents.starts, documents.longest
         reach = (-1 if window is None else window - 1, 0)
@@ -42,8 +42,9 @@ def _has_kernel(q: Tensor) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _has_copy_engine() -> bool:
-    return torch.cuda.get_device_capability() >= (9, 0)
+def _on_hopper() -> bool:
+    """The kernel's tiles are sized for its shared memory, of which some later cards have less."""
+    return torch.cuda.get_device_capability()[0] == 9
 
 
 @torch.compiler.disable

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import json
+import operator
 import os
 import runpy
 import sys
@@ -92,10 +93,6 @@ def peer(command: str, turn: Turn) -> None:
         run()
 
 
-def one(work: Callable[..., None], *arguments: object) -> None:
-    work(*arguments)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)}")
@@ -105,9 +102,8 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     commands = dict.fromkeys(PEER_OF[name] for name in (args.workloads if args.peers is None else args.peers))
-    in_turns(
-        one, [(motley, name, args.set, args.profile) for name in args.workloads] + [(peer, own) for own in commands]
-    )
+    ours = [(motley, name, args.set, args.profile) for name in args.workloads]
+    in_turns(operator.call, ours + [(peer, own) for own in commands])
 
 
 if __name__ == "__main__":

@@ -175,9 +175,11 @@ def bench(
     """Run the best layouts for a few steps, and print measured beside predicted speed and memory."""
     loaded, says = recipes.load(recipe, overrides or ()), reporter(aside=as_json)
     benched = motley.bench(loaded, nproc=nproc, hardware=hardware, top=top, steps=steps, reporter=says)
-    if os.environ.get("RANK", "0") == "0" and as_json:
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if as_json:
         print(json.dumps([{**asdict(own), "predicted": layouts.plan_json(own.predicted)} for own in benched], indent=2))
-    elif os.environ.get("RANK", "0") == "0":
+    else:
         layouts.show_bench(benched)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from motley import durable
 from motley.engine.job import Job
@@ -78,6 +77,5 @@ def _sustained_tflops(job: Job, world: World) -> float:
     """The hardware's, or for a device without a preset a quick measurement."""
     gpu = world.device.type == "cuda"
     if name := job.recipe.train.hardware or (gpu and card_preset()):
-        hardware = read_hardware(name)
-        return hardware.fp32_tflops if world.dtype == torch.float32 else hardware.matmul_tflops
+        return read_hardware(name).tflops(world.dtype.itemsize)
     return matmul_tflops(world.device, world.dtype, 0.5 if gpu else 0.01)

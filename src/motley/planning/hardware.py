@@ -40,6 +40,10 @@ class Hardware:
     def usable_bytes(self) -> float:
         return USABLE * self.memory_gib * 2**30
 
+    def tflops(self, itemsize: int) -> float:
+        """Sustained by matmuls on numbers of so many bytes."""
+        return self.matmul_tflops if itemsize == 2 else self.fp32_tflops
+
     def as_yaml(self) -> str:
         return yaml.safe_dump(asdict(self), sort_keys=False, allow_unicode=True)
 

@@ -36,7 +36,7 @@ class Device:
     @property
     def rate(self) -> float:
         """Sustained FLOP/s in this precision."""
-        return 1e12 * (self.hardware.matmul_tflops if self.itemsize == 2 else self.hardware.fp32_tflops)
+        return 1e12 * self.hardware.tflops(self.itemsize)
 
     def matmul(self, work: Form) -> Form:
         return 2 * work / (MATMUL_PACE * self.rate)

@@ -49,6 +49,9 @@ class Prediction:
     def peak_gib(self) -> float:
         return float(self.peaks.max()) / 2**30
 
+    def fits(self, hardware: Hardware) -> bool:
+        return bool(self.peaks.max() <= hardware.usable_bytes)
+
 
 class Predictor:
     def __init__(self, anatomy: Anatomy, workload: Workload, hardware: Hardware) -> None:

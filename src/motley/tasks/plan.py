@@ -91,7 +91,7 @@ def planned(prediction: Prediction, hardware: Hardware, as_written: bool) -> Pla
         tokens_per_s=prediction.tokens_per_s,
         utilisation=prediction.utilisation,
         peak_gib=prediction.peak_gib,
-        fits=bool(prediction.peaks.max() <= hardware.usable_bytes),
+        fits=prediction.fits(hardware),
         as_written=as_written,
         time=dict(sorted(prediction.shares.items(), key=lambda entry: -entry[1])),
         slowest_replica=prediction.slowest_replica,

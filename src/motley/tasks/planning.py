@@ -73,7 +73,7 @@ class Planning:
             reporter.note(f"The recipe's own layout is left out. {error}")
             return found, None
         own = self.predictor.predict(Job(self.assembly, topology, self.index).setup())
-        if own.peaks.max() > self.hardware.usable_bytes:
+        if not own.fits(self.hardware):
             reporter.note(f"The recipe's own layout does not fit: it needs {own.peak_gib:.1f} GiB on a rank")
             return found, None
         others = [other for other in found if other.setup.settings() != own.setup.settings()]

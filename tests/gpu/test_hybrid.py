@@ -1,5 +1,7 @@
 """Mamba and experts on the tuned path."""
 
+from functools import partial
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from motley.kernels.experts import grouped_linear
 from tests import tiny
 from tests.gpu.test_one_gpu import BF16, GPU, assert_agrees_with_the_cpu, assert_steps_run_freely
-from tests.oracle import error, trainer_of
+from tests.oracle import error, first_step, trainer_of
 
 pytestmark = pytest.mark.gpu
 
@@ -45,3 +47,40 @@ def test_a_recomputed_hybrid_neither_recompiles_nor_waits_for_the_device(shelf, 
     overrides = ["llm.recompute=blocks", "train.batch_size=53", "train.micro_tokens=1000"]
     with trainer_of(tiny.recipe(llm, None, data, tmp_path), GPU, *overrides) as trainer:
         assert_steps_run_freely(trainer)
+
+
+def test_experts_with_a_gate_and_normed_heads_agree_with_the_cpu(shelf, tmp_path):
+    """Every token goes to every expert, as above."""
+    llm = shelf.llm("qwen3_moe", num_experts_per_tok=8, head_dim=64, num_hidden_layers=2)
+    assert_agrees_with_the_cpu(tiny.recipe(llm, None, shelf.text, tmp_path), [], BF16, 16 * BF16)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("nemotron_h", {"hybrid_override_pattern": "ME-*"}),
+        ("qwen2", {"num_hidden_layers": 2, "intermediate_size": 80, "head_dim": 64}),
+    ],
+)
+def test_a_recomputed_layer_keeps_no_rows_but_its_input(kind, changes, shelf, tmp_path):
+    kept = []
+
+    def watched(forward, hidden, context):
+        def keep(tensor):
+            if is_wide(tensor, len(hidden)):
+                kept.append(tensor.data_ptr() == hidden.data_ptr())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            return forward(hidden, context)
+
+    recipe = tiny.recipe(shelf.llm(kind, **changes), None, shelf.text, tmp_path)
+    with trainer_of(recipe, GPU, "llm.recompute=blocks") as trainer:
+        for layer in trainer.rank.parts["llm"].network.blocks():
+            layer.forward = partial(watched, layer.forward)
+        first_step(trainer)
+    assert kept and all(kept)
+
+
+def is_wide(tensor, rows):
+    return tensor.dtype == torch.bfloat16 and tensor.dim() > 1 and len(tensor) == rows and tensor[0].numel() >= 64

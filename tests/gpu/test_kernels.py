@@ -1,4 +1,4 @@
-"""The Triton kernels of attention, norms, sums of gradients and fp8, against float64."""
+"""The Triton kernels, but for Mamba's, against float64."""
 
 import pytest
 import torch
@@ -8,10 +8,13 @@ from motley.kernels import fp8
 from motley.kernels.attention import attention
 from motley.kernels.attention_hopper import LONG
 from motley.kernels.documents import Documents
+from motley.kernels.embedding import look_up
 from motley.kernels.experts import combine, dispatch, sorting
+from motley.kernels.gated import gated_feed_forward
 from motley.kernels.norm import branch
 from motley.kernels.rotary import split_rotated
-from motley.kernels.sums import LARGE, Sum
+from motley.kernels.sums import LARGE, Sum, new_anchor
+from motley.kernels.triton_operator import on_hopper
 from tests.oracle import error
 
 pytestmark = pytest.mark.gpu
@@ -31,6 +34,8 @@ def exactly(*tensors):
     [
         ((1, 63, 64, 65, 2, 127, 128, 129, 700, 31), 6, 2, 128),
         ((300, 1, 1, 1000), 4, 4, 64),
+        ((200, 3, 65), 12, 2, 64),
+        ((200, 3, 65), 8, 1, 128),
         ((5,), 2, 1, 128),
         ((LONG,), 4, 2, 128),
         ((LONG + 77,), 4, 2, 128),
@@ -60,11 +65,13 @@ def test_the_compiled_branch_equals_float64(rows, width):
 
 
 @pytest.mark.parametrize("packs", [1, 3])
-@pytest.mark.parametrize("kind", ["finished", "product", "grouped"])
-def test_a_sum_of_gradients_equals_float64(kind, packs):
+@pytest.mark.parametrize("kind", ["finished", "product", "grouped", "grouped, as on other cards"])
+def test_a_sum_of_gradients_equals_float64(kind, packs, monkeypatch):
     """Beyond one pack it is in fp32. One expert has no rows."""
     torch.manual_seed(0)
-    counts = [70, 0, 1, 229] if kind == "grouped" else [300]
+    counts = [70, 0, 1, 229] if "grouped" in kind else [300]
+    if "other cards" in kind:
+        monkeypatch.setattr("motley.kernels.sums.on_hopper", lambda: False)
     weight = torch.nn.Parameter(noise(len(counts) * 1096, LARGE // 1024 + 8))
     total, expected = Sum(weight), 0
     total.alone = packs == 1
@@ -107,15 +114,56 @@ def test_rows_go_to_their_experts_and_back_as_in_float64():
     assert max(map(error, mine, theirs)) <= BF16
 
 
-def test_a_joint_projection_is_split_and_rotated_as_in_float64():
+@pytest.mark.parametrize("normed", [False, True])
+def test_a_joint_projection_is_split_and_rotated_as_in_float64(normed):
     torch.manual_seed(0)
-    joined, turns = noise(37, (6 + 2 * 3) * 64), 9 * torch.rand(37, 1, 32, device="cuda")
+    inputs, turns = [noise(37, (6 + 2 * 3) * 64), noise(2, 64)][: 1 + normed], 9 * torch.rand(37, 1, 32, device="cuda")
     angles = turns.cos()[:, None], torch.stack([-turns.sin(), turns.sin()], dim=2)
-    got, (exact,) = split_rotated(joined, *angles, 6, 3), exactly(joined)
-    q, k, v = exact.view(37, 12, 64).split([6, 3, 3], dim=1)
+    got, exact = split_rotated(inputs[0], *angles, 6, 3, *inputs[1:], eps=0.1), exactly(*inputs)
+    q, k, v = exact[0].view(37, 12, 64).split([6, 3, 3], dim=1)
+    if normed:
+        q, k = (F.rms_norm(own, [64], gain, 0.1) for own, gain in zip((q, k), exact[1], strict=True))
     turned = (torch.complex(*own.chunk(2, dim=2)) * torch.exp(1j * turns.double()) for own in (q, k))
     expected, outer = [*(torch.cat([own.real, own.imag], dim=2) for own in turned), v], [*map(torch.randn_like, got)]
     assert max(map(error, got, expected)) <= BF16
-    assert (
-        error(*torch.autograd.grad(got, joined, outer), *torch.autograd.grad(expected, exact, exactly(*outer))) <= BF16
-    )
+    mine, theirs = torch.autograd.grad(got, inputs, outer), torch.autograd.grad(expected, exact, exactly(*outer))
+    assert max(map(error, mine, theirs)) <= BF16
+
+
+@pytest.mark.parametrize("anchored", [False, True])
+@pytest.mark.parametrize(
+    ("counts", "width", "inner"), [([1], 64, 80), ([2500], 520, 1192), ([70, 0, 1, 2229, 128], 264, 136)]
+)
+def test_a_gated_layer_equals_float64(counts, width, inner, anchored):
+    """Some gates are exactly 0 and some far below, where the product holds little of `up`. Sizes fill no tile."""
+    if not on_hopper():
+        pytest.skip("needs a Hopper card")
+    torch.manual_seed(0)
+    shapes = [(inner, width), (inner, width), (width, inner)]
+    x, weights = noise(sum(counts), width), [noise(len(counts) * a, b).detach() * b**-0.5 for a, b in shapes]
+    if anchored:  # so that either comes first in memory
+        weights[1], weights[0] = torch.stack(weights[:2])
+    weights[0][:8], weights[0][8:10] = 0, 50 * weights[0][8:10]
+    weights = [torch.nn.Parameter(weight) for weight in weights]
+    sums, anchor = ([Sum(weight) for weight in weights], new_anchor(x.device)) if anchored else (None, None)
+    ends = torch.tensor(counts, device="cuda").cumsum(0, dtype=torch.int32) if len(counts) > 1 else None
+    got, exact = gated_feed_forward(x, *weights, ends, anchor), exactly(x, *weights)
+    by_expert = zip(exact[0].split(counts), *(weight.chunk(len(counts)) for weight in exact[1:]), strict=True)
+    expected = torch.cat([(F.silu(rows @ gate.T) * (rows @ up.T)) @ down.T for rows, gate, up, down in by_expert])
+    assert error(got, expected) <= BF16
+    got.backward(outer := torch.randn_like(got))
+    mine = [x.grad, *([own.total for own in sums] if anchored else [weight.grad for weight in weights])]
+    theirs = torch.autograd.grad(expected, exact, outer.double())
+    assert max(map(error, mine, theirs)) <= 2 * BF16
+    assert error(mine[1][:8], theirs[1][:8]) <= 2 * BF16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_table_that_is_looked_up_in_several_packs_has_the_gradient_of_float64(dtype):
+    torch.manual_seed(0)
+    table = torch.nn.Parameter(noise(20, 8).detach().to(dtype))
+    total, (exact,) = Sum(table) if dtype == torch.bfloat16 else None, exactly(table)
+    for ids in torch.randint(20, (4, 50), device="cuda"):
+        look_up(ids, table, 3).backward(outer := noise(50, 8).detach().to(dtype))
+        F.embedding(ids, exact, 3).backward(outer.double())
+    assert error(total.total if total else table.grad, exact.grad) <= (BF16 if total else 1e-6)

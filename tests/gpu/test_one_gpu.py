@@ -105,6 +105,18 @@ def test_the_triton_loss_equals_float64(rows, monkeypatch):
         assert error(mine, theirs) <= 1e-5
 
 
+def test_the_triton_loss_takes_logits_that_rise_along_the_row_beyond_the_range_of_exp():
+    torch.manual_seed(0)
+    hidden = torch.tensor([[1.0], [0.1], [-1.0]], device="cuda", requires_grad=True)
+    weight = (64 * (torch.arange(20000, device="cuda") // 4000) + torch.randint(-3, 3, (20000,), device="cuda")).float()
+    weight, targets = weight[:, None].requires_grad_(), torch.tensor([5, 19999, 9000], device="cuda")
+    got = loss.head_loss(hidden, weight, targets, 1.0, lambda measures: measures, 20000)
+    expected = F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="sum")
+    assert error(got, expected) <= 1e-6
+    mine, theirs = (torch.autograd.grad(value, (hidden, weight)) for value in (got, expected))
+    assert max(map(error, mine, theirs)) <= 2**-15  # fp32's step at a logit of 256
+
+
 def test_a_run_trains_resumes_scores_and_exports(recipe, shelf, tmp_path):
     overrides = [
         GPU,

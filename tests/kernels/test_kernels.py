@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from motley.kernels import attention, loss
+from motley.kernels.activations import squared_relu
 from motley.kernels.documents import Documents
 from tests.oracle import error
 
@@ -40,3 +41,26 @@ def test_the_chunked_loss_equals_float64_cross_entropy(rows, monkeypatch):
     assert error(got, expected) <= 1e-6
     for mine, theirs in zip(*(torch.autograd.grad(value, (hidden, weight)) for value in (got, expected)), strict=True):
         assert error(mine, theirs) <= 1e-6
+
+
+def test_a_slice_of_the_vocabulary_far_behind_the_rest_still_has_its_targets_gradient():
+    torch.manual_seed(0)
+    hidden, weight = torch.ones(2, 1, requires_grad=True), torch.tensor([[1.0], [2.0], [500.0]], requires_grad=True)
+    targets = torch.tensor([0, 2])
+
+    def with_the_last_row(measures):
+        return torch.stack([measures[0].logaddexp(torch.tensor(500.0)), measures[1] + 500 * (targets == 2)])
+
+    got = loss.head_loss(hidden, weight[:2], targets, 1.0, with_the_last_row, 2)
+    expected = F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="sum")
+    assert error(got, expected) <= 1e-6
+    mine, theirs = (torch.autograd.grad(value, weight)[0][:2] for value in (got, expected))
+    assert error(mine, theirs) <= 1e-6
+
+
+def test_the_squared_relu_equals_float64():
+    torch.manual_seed(0)
+    x, outer = torch.cat([torch.randn(99), torch.zeros(1)]).requires_grad_(), torch.randn(100)
+    got, expected = squared_relu(x), x.double().clamp(min=0) ** 2
+    assert error(got, expected) <= 1e-6
+    assert error(*(torch.autograd.grad(y, x, outer.to(y.dtype))[0] for y in (got, expected))) <= 1e-6

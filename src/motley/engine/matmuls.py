@@ -6,15 +6,17 @@ from motley.errors import MotleyError
 from motley.kernels.fp8 import MULTIPLE, narrowed_weights
 from motley.kernels.sums import Sum, new_anchor
 from motley.models.blocks.attention import Attention
+from motley.models.blocks.mlp import FeedForward
 from motley.models.blocks.moe import Experts
 from motley.models.decoder import Decoder, takes_fp8
 from motley.models.linear import Linear
 
 
 def anchor_experts(decoder: Decoder) -> None:
-    """Their matmuls then add to their weights' sums of gradients."""
-    for experts in (module for module in decoder.modules() if isinstance(module, Experts)):
-        experts.anchors = {name: new_anchor(own.device) for name, own in experts.named_parameters() if Sum.of(own)}
+    """The matmuls of experts, and of other feed-forward layers, may then add to their weights' sums of gradients."""
+    for layer in (module for module in decoder.modules() if isinstance(module, Experts | FeedForward)):
+        weights = list(layer.parameters())
+        layer.anchor = new_anchor(weights[0].device) if all(map(Sum.of, weights)) else None
 
 
 class Fp8:

@@ -11,6 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from motley.kernels import attention_hopper
 from motley.kernels.documents import Documents
+from motley.kernels.triton_operator import on_hopper
 
 QUERY_BLOCK = 512  # rows of a sliding window's mask
 
@@ -21,7 +22,7 @@ _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 def attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
     """All are [tokens, heads, head_dim]; `k` and `v` may have fewer heads. A token sees `window` tokens, itself too."""
     if _has_kernel(q):
-        if window is None and q.shape[-1] in (64, 128) and _on_hopper():
+        if window is None and q.shape[-1] in (64, 128) and on_hopper():
             return attention_hopper.forward(q, k, v, documents.starts, documents.tiles)[0]
         starts, longest = documents.starts, documents.longest
         reach = (-1 if window is None else window - 1, 0)
@@ -39,12 +40,6 @@ def attention_both_ways(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -
 
 def _has_kernel(q: Tensor) -> bool:
     return q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
-
-
-@torch.compiler.assume_constant_result
-def _on_hopper() -> bool:
-    """The kernel's tiles are sized for its shared memory, of which some later cards have less."""
-    return torch.cuda.get_device_capability()[0] == 9
 
 
 @torch.compiler.disable

@@ -1,4 +1,4 @@
-"""Causal attention on Hopper and later cards, as two operators that choose their kernel by the pack's shape.
+"""Causal attention on Hopper, as two operators that choose their kernel by the pack's shape.
 
 The choice is made as they run, so a pack of another kind needs no new program.
 """
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from motley.kernels.triton_operator import plain_operator
 
 LONG = 8192  # from here on, a pack of one document goes to cuDNN
 PLANNED_LENGTHS = 1024  # cuDNN plans anew for each length, so it is given only multiples of this
@@ -40,8 +42,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, tiles: Tensor) -> t
     return _from_cudnn(out, len(q)), log_sums.view(q.shape[1], -1)[:, : len(q)].contiguous()
 
 
-@torch.library.custom_op("motley::attention_backward", mutates_args=())
-def backward(
+@plain_operator(lambda _, q, k, v, *__: [rows.new_empty(rows.shape) for rows in (q, k, v)])
+def _attention_backward(
     dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, starts: Tensor, tiles: Tensor
 ) -> list[Tensor]:
     from motley.kernels import attention_triton
@@ -64,5 +66,6 @@ def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -
 
 
 forward.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)))
-backward.register_fake(lambda _, q, k, v, *__: [rows.new_empty(rows.shape) for rows in (q, k, v)])
-forward.register_autograd(lambda ctx, dy, _: (*backward(dy, *ctx.saved_tensors), None, None), setup_context=_keep)
+forward.register_autograd(
+    lambda ctx, dy, _: (*_attention_backward(dy, *ctx.saved_tensors), None, None), setup_context=_keep
+)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from motley.kernels.sums import summing
-from motley.kernels.triton_operator import bf16_on_cuda
+from motley.kernels.triton_operator import bf16_on_cuda, plain_operator
 
 
 def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, anchor: Tensor | None = None) -> Tensor:
@@ -62,14 +62,17 @@ def combine(answers: Tensor, weights: Tensor, order: Tensor, places: Tensor) -> 
 
 def _summed(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     """Choice by choice: the compiler makes a far faster kernel of that than of a sum along an axis."""
-    own = (rows.index_select(0, column).float() for column in places.unbind(1))
-    terms = (
-        list(own) if weights is None else [one * weight for one, weight in zip(own, weights.split(1, 1), strict=True)]
-    )
+    terms = [rows.index_select(0, column).float() for column in places.unbind(1)]
+    if weights is not None:
+        terms = [term * weight for term, weight in zip(terms, weights.split(1, 1), strict=True)]
     return sum(terms[1:], terms[0]).to(rows.dtype)
 
 
-@torch.library.custom_op("motley::spread", mutates_args=())
+def _spread_out(rows: Tensor, places: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
+    return rows.new_empty((places.numel(), rows.shape[1])), rows.new_empty(places.shape, dtype=torch.float32)
+
+
+@plain_operator(_spread_out)
 def _spread(rows: Tensor, places: Tensor, weights: Tensor | None, answers: Tensor | None) -> tuple[Tensor, Tensor]:
     """With `weights`, the copies are scaled by them, and each row's products with its `answers` come too."""
     from motley.kernels import experts_triton  # Triton comes only with torch's GPU builds
@@ -78,11 +81,7 @@ def _spread(rows: Tensor, places: Tensor, weights: Tensor | None, answers: Tenso
     return experts_triton.spread(rows.contiguous(), places.contiguous(), weights, answers)
 
 
-@_spread.register_fake
-def _(rows: Tensor, places: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
-    return rows.new_empty((places.numel(), rows.shape[1])), rows.new_empty(places.shape, dtype=torch.float32)
-
-
+@torch.compiler.allow_in_graph
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Tensor, places: Tensor) -> Tensor:
@@ -94,6 +93,7 @@ class _Dispatch(torch.autograd.Function):
         return _summed(gradient, ctx.saved_tensors[0], None), None, None
 
 
+@torch.compiler.allow_in_graph
 class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, answers: Tensor, weights: Tensor, order: Tensor, places: Tensor) -> Tensor:

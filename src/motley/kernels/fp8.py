@@ -11,12 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from motley.kernels.triton_operator import plain_operator
+
 FIRST_CAPABILITY = (8, 9)  # of the GPUs that have fp8
 MULTIPLE = 16  # of every size of such a matmul
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-@torch.library.custom_op("motley::to_fp8", mutates_args=())
+def _both_layouts(x: Tensor, unit: Tensor, dtype: torch.dtype, turned: bool) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty((x.shape[1] * turned, x.shape[0]), dtype=dtype)
+
+
+@plain_operator(_both_layouts)
 def _rounded(x: Tensor, unit: Tensor, dtype: torch.dtype, turned: bool) -> tuple[Tensor, Tensor]:
     """`x / unit`; and if `turned`, its transpose too."""
     if x.is_cuda:
@@ -25,11 +31,6 @@ def _rounded(x: Tensor, unit: Tensor, dtype: torch.dtype, turned: bool) -> tuple
         return fp8_triton.rounded(x.contiguous(), unit, dtype, turned)
     plain = (x.float() / unit).to(dtype)
     return plain, plain.T[: x.shape[1] * turned].clone(memory_format=torch.contiguous_format)
-
-
-@_rounded.register_fake
-def _(x: Tensor, unit: Tensor, dtype: torch.dtype, turned: bool) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape, dtype=dtype), x.new_empty((x.shape[1] * turned, x.shape[0]), dtype=dtype)
 
 
 class Narrowed(NamedTuple):
@@ -72,6 +73,7 @@ def fp8_linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, narrow
     return y if bias is None else y + bias
 
 
+@torch.compiler.allow_in_graph
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, _: Tensor, plain: Tensor, turned: Tensor, unit: Tensor, trains: bool) -> Tensor:

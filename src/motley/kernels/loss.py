@@ -9,6 +9,7 @@ from torch import Tensor
 from motley.kernels.sums import Sum
 
 CHUNK_LOGITS = {"cuda": 3 * 2**28, "cpu": 2**25}
+FARTHEST_BEHIND = 60.0  # in logits: a slice of the vocabulary that trails the rest by more has no probability left
 
 # Turns [2, rows] of one slice of the vocabulary (log-sum-exp, the target's logit or 0) into those of the whole.
 Combine = Callable[[Tensor], Tensor]
@@ -40,22 +41,20 @@ class _HeadLoss(torch.autograd.Function):
         chunks: int,
         wanted: list[bool],
     ) -> Tensor:
-        measure, to_gradient = _kernels(hidden)
         total = hidden.new_zeros((), dtype=torch.float32)
         d_hidden, d_weight, joins = [], None, Sum.of(weight)
         for rows, labels in zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            logits = rows @ weight.T
-            log_sum, picked = combine(measure(logits, labels))
-            total += (log_sum - picked).sum()
-            if any(wanted):
-                d_logits = to_gradient(logits, labels, log_sum, scale)
-                d_hidden += [d_logits @ weight] if wanted[0] else []
-                if wanted[1] and joins:
-                    joins.add_product(d_logits, rows)
-                elif wanted[1]:
-                    d_weight = d_logits.T @ rows if d_weight is None else d_weight.addmm_(d_logits.T, rows)
-                del d_logits
-            del logits  # before the next chunk's are made
+            losses, d_logits, factors = _cross_entropy(rows @ weight.T, labels, combine)
+            total += losses.sum()
+            if wanted[0]:
+                d_hidden.append((d_logits @ weight).mul_(scale * factors))
+            if wanted[1]:
+                scaled = rows.clone().mul_(scale * factors)
+                if joins:
+                    joins.add_product(d_logits, scaled)
+                else:
+                    d_weight = d_logits.T @ scaled if d_weight is None else d_weight.addmm_(d_logits.T, scaled)
+            del d_logits  # before the next chunk's are made
         ctx.gradients = (torch.cat(d_hidden) if d_hidden else None, d_weight)
         return total * scale
 
@@ -65,24 +64,29 @@ class _HeadLoss(torch.autograd.Function):
         return *(None if part is None else part.mul_(d_loss[0]) for part in gradients), *[None] * 5
 
 
-def _kernels(hidden: Tensor) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    if not hidden.is_cuda:
-        return measure_logits, logits_to_gradient
-    from motley.kernels import loss_triton  # Triton comes only with torch's GPU builds
+def _cross_entropy(logits: Tensor, targets: Tensor, combine: Combine) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss; and its gradient as a matrix, which takes the place of `logits`, times a factor a row.
 
-    return loss_triton.measure_logits, loss_triton.logits_to_gradient
+    Leaving the factors to the next matmul's other operand saves a pass over the logits.
+    """
+    column = targets.clamp(0, logits.shape[1] - 1)[:, None]
+    here = column[:, 0] == targets
+    picked = logits.gather(1, column)[:, 0].float() * here
+    shifts, masses = exponentiate(logits)
+    log_sums, picked = combine(torch.stack([shifts + masses.log(), picked]))
+    wholes = (log_sums - shifts).clamp(max=FARTHEST_BEHIND).exp()
+    at_targets = (torch.expm1(picked - log_sums) * wholes).to(logits.dtype)
+    logits.scatter_(1, column, torch.where(here[:, None], at_targets[:, None], logits.gather(1, column)))
+    return log_sums - picked, logits, 1 / wholes[:, None]
 
 
-def measure_logits(logits: Tensor, targets: Tensor) -> Tensor:
-    """[2, rows]: each row's log-sum-exp, and its target's logit (0 if that lies outside)."""
-    inside = targets.clamp(0, logits.shape[1] - 1)
-    picked = logits.gather(1, inside[:, None])[:, 0].float() * (inside == targets)
-    return torch.stack([logits.float().logsumexp(dim=1), picked])
+def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """In place, after a shift that keeps them in range. Returns each row's shift and sum, in fp32."""
+    if logits.is_cuda:
+        from motley.kernels import loss_triton  # Triton comes only with torch's GPU builds
 
-
-def logits_to_gradient(logits: Tensor, targets: Tensor, log_sum: Tensor, scale: float) -> Tensor:
-    """`scale × (softmax − one-hot)`. May overwrite `logits`."""
-    inside = targets.clamp(0, logits.shape[1] - 1)
-    gradient = logits.float().sub_(log_sum[:, None]).exp_()
-    gradient.scatter_add_(1, inside[:, None], -(inside == targets).float()[:, None])
-    return gradient.mul_(scale).to(logits.dtype)
+        return loss_triton.exponentiate(logits)
+    shifts = logits.amax(dim=1).float()
+    powers = logits.float().sub_(shifts[:, None]).exp_()
+    logits.copy_(powers)
+    return shifts, powers.sum(dim=1)

@@ -1,4 +1,5 @@
-"""The two passes of `loss` over a chunk of logits, one program a row."""
+# mypy: disable-error-code="no-untyped-def"
+"""`loss.exponentiate` in one pass over the logits, one program a row."""
 
 import torch
 import triton
@@ -6,45 +7,30 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK = 4096
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _measure(logits, targets, out, rows, columns: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    row = tl.program_id(0)
-    logits += row.to(tl.int64) * columns
-    peak, mass = -float("inf"), 0.0
-    for start in range(0, columns, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        values = tl.load(logits + at, mask=at < columns, other=-float("inf")).to(tl.float32)
-        higher = tl.maximum(peak, tl.max(values))
-        mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(values - higher))
-        peak = higher
-    target = tl.load(targets + row)
-    picked = tl.load(logits + target, mask=(target >= 0) & (target < columns), other=0.0)
-    tl.store(out + row, peak + tl.log(mass))
-    tl.store(out + rows + row, picked.to(tl.float32))
+LEEWAY = tl.constexpr(30.0)  # how far a logit may pass its row's shift, before what is written has to be scaled anew
 
 
 @triton.jit
-def _to_gradient(logits, targets, log_sums, scale, columns: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    row = tl.program_id(0)
-    logits += row.to(tl.int64) * columns
-    target, log_sum = tl.load(targets + row), tl.load(log_sums + row)
+def _exponentiate(logits, shifts, masses, columns: tl.constexpr, BLOCK: tl.constexpr):
+    row, block = tl.program_id(0), tl.arange(0, BLOCK)
+    logits += row.to(tl.int64) * columns + block
+    shift, mass = -float("inf"), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, columns, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        values = tl.load(logits + at, mask=at < columns).to(tl.float32)
-        gradient = (tl.exp(values - log_sum) - tl.where(at == target, 1.0, 0.0)) * scale
-        tl.store(logits + at, gradient.to(logits.dtype.element_ty), mask=at < columns)
+        values = tl.load(logits + start, mask=start + block < columns, other=-float("inf")).to(tl.float32)
+        peak = tl.max(values)
+        if peak > shift + LEEWAY:
+            kept = tl.exp(shift - peak)
+            for earlier in range(0, start, BLOCK):
+                tl.store(logits + earlier, (tl.load(logits + earlier) * kept).to(logits.dtype.element_ty))
+            shift, mass = peak, mass * kept
+        powers = tl.exp(values - shift)
+        mass += powers
+        tl.store(logits + start, powers.to(logits.dtype.element_ty), mask=start + block < columns)
+    tl.store(shifts + row, shift)
+    tl.store(masses + row, tl.sum(mass))
 
 
-def measure_logits(logits: Tensor, targets: Tensor) -> Tensor:
-    rows, columns = logits.shape
-    out = logits.new_empty((2, rows), dtype=torch.float32)
-    _measure[(rows,)](logits, targets, out, rows, columns, BLOCK, num_warps=8)
-    return out
-
-
-def logits_to_gradient(logits: Tensor, targets: Tensor, log_sum: Tensor, scale: float) -> Tensor:
-    rows, columns = logits.shape
-    _to_gradient[(rows,)](logits, targets, log_sum, scale, columns, BLOCK, num_warps=8)
-    return logits
+def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    shifts, masses = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
+    _exponentiate[(len(logits),)](logits, shifts, masses, logits.shape[1], BLOCK, num_warps=8)
+    return shifts, masses

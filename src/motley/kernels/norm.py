@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from motley.kernels.triton_operator import bf16_on_cuda
+from motley.kernels.triton_operator import bf16_on_cuda, plain_operator
 
 WIDEST = 8192  # that the Triton kernel holds in its registers
 
@@ -25,16 +25,14 @@ def branch(hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return hidden, rms_norm(hidden, weight, eps)
 
 
-@torch.library.custom_op("motley::branch_backward", mutates_args=())
-def _backward(d_residual: Tensor, dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+@plain_operator(lambda _, __, x, weight, eps: (x.new_empty(x.shape), torch.empty_like(weight)))
+def _branch_backward(d_residual: Tensor, dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     from motley.kernels import norm_triton  # Triton comes only with torch's GPU builds
 
     return norm_triton.backward(d_residual.contiguous(), dy.contiguous(), x.contiguous(), weight, eps)
 
 
-_backward.register_fake(lambda _, __, x, weight, eps: (x.new_empty(x.shape), torch.empty_like(weight)))
-
-
+@torch.compiler.allow_in_graph
 class _Branch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -44,5 +42,5 @@ class _Branch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_residual: Tensor, dy: Tensor) -> tuple[Tensor, Tensor, None]:
-        dx, d_weight = _backward(d_residual, dy, *ctx.saved_tensors, ctx.eps)
+        dx, d_weight = _branch_backward(d_residual, dy, *ctx.saved_tensors, ctx.eps)
         return dx, d_weight, None

@@ -5,40 +5,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-@torch.library.custom_op("motley::split_rotated", mutates_args=())
-def split_rotated(joined: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int) -> list[Tensor]:
-    """From [tokens, all heads × channels] to three of [tokens, heads, channels]. Angles are as in `rotate`."""
-    from motley.kernels import rotary_triton  # Triton comes only with torch's GPU builds
-
-    parts = _parts(joined, cos, sin, heads, kv_heads)
-    rotary_triton.move(joined.contiguous(), parts, cos.contiguous(), sin.contiguous(), back=False)
-    return parts
+from motley.kernels.triton_operator import plain_operator
 
 
-@split_rotated.register_fake
-def _parts(joined: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int) -> list[Tensor]:
+def split_rotated(
+    joined: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int, gains: Tensor | None = None, eps: float = 0.0
+) -> list[Tensor]:
+    """From [tokens, all heads × channels] to three of [tokens, heads, channels]. Angles are as in `rotate`.
+
+    With `gains`, [2, channels], each head of the queries and keys first passes an RMS norm.
+    """
+    return list(_Split.apply(joined.contiguous(), cos.contiguous(), sin.contiguous(), heads, kv_heads, gains, eps))
+
+
+def _parts(joined: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int, *_: object) -> list[Tensor]:
     return [joined.new_empty((joined.shape[0], count, 2 * cos.shape[-1])) for count in (heads, kv_heads, kv_heads)]
 
 
-@torch.library.custom_op("motley::join_rotated", mutates_args=())
-def _join(parts: list[Tensor], cos: Tensor, sin: Tensor) -> Tensor:
+@plain_operator(_parts)
+def _split_rotated(
+    joined: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int, gains: Tensor | None, eps: float
+) -> list[Tensor]:
+    from motley.kernels import rotary_triton  # Triton comes only with torch's GPU builds
+
+    rotary_triton.split(joined, parts := _parts(joined, cos, sin, heads, kv_heads), cos, sin, gains, eps)
+    return parts
+
+
+def _gradients(parts: list[Tensor], cos: Tensor, sin: Tensor, normed: list[Tensor], eps: float) -> list[Tensor]:
+    d_joined = parts[0].new_empty((parts[0].shape[0], sum(part.shape[1] * part.shape[2] for part in parts)))
+    return [d_joined, *(torch.empty_like(gains) for gains in normed[1:])]
+
+
+@plain_operator(_gradients)
+def _join_rotated(parts: list[Tensor], cos: Tensor, sin: Tensor, normed: list[Tensor], eps: float) -> list[Tensor]:
+    """`normed` holds the projection and the gains, or nothing."""
     from motley.kernels import rotary_triton
 
-    joined = _joined(parts, cos, sin)
-    rotary_triton.move(joined, [part.contiguous() for part in parts], cos.contiguous(), sin.contiguous(), back=True)
-    return joined
+    gradients = _gradients(parts, cos, sin, normed, eps)
+    rotary_triton.join(gradients, [part.contiguous() for part in parts], cos, sin, normed, eps)
+    return gradients
 
 
-@_join.register_fake
-def _joined(parts: list[Tensor], cos: Tensor, sin: Tensor) -> Tensor:
-    return parts[0].new_empty((parts[0].shape[0], sum(part.shape[1] * part.shape[2] for part in parts)))
+@torch.compiler.allow_in_graph
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, joined: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int, gains: Tensor | None, eps: float
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(cos, sin, *(() if gains is None else (joined, gains)))
+        ctx.eps = eps
+        return tuple(_split_rotated(joined, cos, sin, heads, kv_heads, gains, eps))
 
-
-def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-    return _join(gradients, *ctx.saved_tensors), None, None, None, None
-
-
-split_rotated.register_autograd(
-    _backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:3])
-)
+    @staticmethod
+    def backward(ctx: Any, *parts: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin, *normed = ctx.saved_tensors
+        d_joined, *d_gains = _join_rotated(list(parts), cos, sin, normed, ctx.eps)
+        return d_joined, None, None, None, None, d_gains[0] if d_gains else None, None

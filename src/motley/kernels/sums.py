@@ -1,8 +1,8 @@
 """A bf16 weight's gradients from all packs of a step, summed in fp32.
 
-The head's matmul and the experts' add their weights' gradients to the sum as they compute them, which saves a pass over
-both; for other matmuls that is no faster. Compiled code reaches a sum through an operator that finds it by the weight's
-address. The operator's result is the gradient of the weight's `anchor`, a tensor without meaning, so it is not dropped.
+The largest matmuls add their weights' gradients to the sum as they compute them, which saves a pass over both.
+Compiled code reaches a sum through an operator that finds it by the weight's address. The operator's result is the
+gradient of an `anchor`, a tensor without meaning, so it is not dropped.
 """
 
 from typing import Any
@@ -10,6 +10,8 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+
+from motley.kernels.triton_operator import on_hopper, plain_operator
 
 LARGE = 2**20  # elements
 
@@ -55,12 +57,13 @@ class Sum:
 
     def add_grouped(self, dy: Tensor, x: Tensor, ends: Tensor) -> None:
         """The same for experts, whose rows end at `ends`."""
-        from motley.kernels import sums_triton
+        from motley.kernels import gated_triton, sums_triton
 
         fresh, dtype = self.total is None, dy.dtype if self.alone else torch.float32
         if self.total is None:
             self.total = dy.new_empty((len(ends) * dy.shape[1], x.shape[1]), dtype=dtype)
-        sums_triton.add_grouped(self.total, dy.contiguous(), x.contiguous(), ends, fresh)
+        add = gated_triton.add_grouped if on_hopper() else sums_triton.add_grouped
+        add(self.total, dy.contiguous(), x.contiguous(), ends, fresh)
 
 
 def new_anchor(device: torch.device) -> Tensor:
@@ -69,13 +72,14 @@ def new_anchor(device: torch.device) -> Tensor:
     return anchor
 
 
-@torch.library.custom_op("motley::add_gradient", mutates_args=())
-def _add_gradient(dy: Tensor, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    _BY_ADDRESS[weight.data_ptr()].add_grouped(dy, x, ends)
+@plain_operator(lambda dy, *_: dy.new_empty(1, dtype=torch.float32))
+def add_gradient(dy: Tensor, x: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
+    """To the sum of a linear layer's weight, or with `ends` of experts'. Returns an anchor's gradient."""
+    if ends is None:
+        _BY_ADDRESS[weight.data_ptr()].add_product(dy, x)
+    else:
+        _BY_ADDRESS[weight.data_ptr()].add_grouped(dy, x, ends)
     return dy.new_empty(1, dtype=torch.float32)
-
-
-_add_gradient.register_fake(lambda dy, *_: dy.new_empty(1, dtype=torch.float32))
 
 
 def summing(y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor) -> Tensor:
@@ -83,6 +87,7 @@ def summing(y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor) 
     return _Summing.apply(y, x.detach(), weight, anchor, ends)
 
 
+@torch.compiler.allow_in_graph
 class _Summing(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor) -> Tensor:
@@ -91,4 +96,4 @@ class _Summing(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return dy, None, None, _add_gradient(dy, *ctx.saved_tensors), None
+        return dy, None, None, add_gradient(dy, *ctx.saved_tensors), None

@@ -1,4 +1,8 @@
-"""Pairs of Triton passes as operators that autograd and the compiler treat as one step."""
+"""Triton kernels as operators, which autograd and the compiler treat as one step.
+
+An `autograd.Function` inside a block needs `torch.compiler.allow_in_graph`. Without it, torch 2.11 keeps the function's
+results where the block is to be recomputed.
+"""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -7,9 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_LIBRARY = torch.library.Library("motley", "FRAGMENT")
+
 
 def bf16_on_cuda(*tensors: Tensor) -> bool:
     return all(tensor.is_cuda and tensor.dtype == torch.bfloat16 for tensor in tensors)
+
+
+@torch.compiler.assume_constant_result
+def on_hopper() -> bool:
+    """Some kernels' tiles are sized for its shared memory, of which later cards may have less."""
+    return torch.cuda.get_device_capability()[0] == 9
+
+
+def plain_operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """One without a gradient, which takes the host less time than a `custom_op`. `fake` makes empty results."""
+
+    def define(run: Callable[..., Any]) -> Callable[..., Any]:
+        name = run.__name__.lstrip("_")
+        _LIBRARY.define(name + torch.library.infer_schema(run, mutates_args=()))
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"motley::{name}", fake, lib=_LIBRARY)
+        return getattr(torch.ops.motley, name).default
+
+    return define
 
 
 def triton_operator(name: str, arguments: str, forward_in: str, backward_in: str) -> Callable[..., Tensor]:

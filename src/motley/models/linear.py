@@ -34,6 +34,10 @@ class Linear(nn.Module):
     def sized(inputs: int, outputs: int, bias: bool) -> "Linear":
         return Linear(blank(outputs, inputs), blank(outputs) if bias else None)
 
+    def is_bare(self) -> bool:
+        """Whether it is only a matmul with its weight, which a fused kernel can take over."""
+        return self.bias is None and self.lora_a is None and not self.fp8
+
     def forward(self, x: Tensor) -> Tensor:
         # A factor of zero keeps the bias in the graph, which must be the same on all ranks.
         bias = self.bias if self.bias is None or self.adds_bias else self.bias * 0

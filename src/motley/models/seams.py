@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
+from motley.kernels.embedding import look_up
 from motley.kernels.gated_norm import gated_norm
 
 
@@ -47,7 +47,7 @@ class Seams:
         return counts
 
     def look_up(self, ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
-        return torch.nn.functional.embedding(ids, table, padding)
+        return look_up(ids, table, padding)
 
     def own_targets(self, targets: Tensor) -> Tensor:
         """Token ids counted from the start of this rank's part of the vocabulary."""

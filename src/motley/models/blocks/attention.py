@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from motley.kernels.attention import attention
@@ -52,10 +53,12 @@ class Attention(nn.Module):
         return hidden + self.out(self.seams.to_sequence(attended).flatten(1))
 
     def _projected(self, x: Tensor, angles: Angles | None) -> Sequence[Tensor]:
-        linears, plain = (self.q, self.k, self.v), not self.shape.qk_norm and self.head_dim in (64, 128)
-        if angles is not None and plain and run_as_one(self.q) and bf16_on_cuda(x):
+        linears = self.q, self.k, self.v
+        if angles is not None and self.head_dim in (64, 128) and run_as_one(self.q) and bf16_on_cuda(x):
             heads, kv_heads = (linear.weight.shape[0] // self.head_dim for linear in linears[:2])
-            return split_rotated(jointly(x, *linears), *angles, heads, kv_heads)
+            gains = [norm.weight for norm in (self.q_norm, self.k_norm) if isinstance(norm, RmsNorm)]
+            stacked = torch.stack([*gains]) if gains else None
+            return split_rotated(jointly(x, *linears), *angles, heads, kv_heads, stacked, self.norm.eps)
         q, k, v = (own.unflatten(-1, (-1, self.head_dim)) for own in side_by_side(x, *linears))
         q, k = self.q_norm(q), self.k_norm(k)
         return (q, k, v) if angles is None else (rotate(q, angles), rotate(k, angles), v)

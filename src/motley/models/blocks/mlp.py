@@ -1,5 +1,6 @@
 """A feed-forward block, gated or not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
+from motley.kernels import gated
+from motley.kernels.activations import squared_relu
 from motley.models.blocks.common import Context, RmsNorm
 from motley.models.linear import Linear
 from motley.models.seams import Seams
@@ -23,17 +26,25 @@ class MlpShape:
         return (2 + self.gated) * width * self.inner
 
 
+def activation_named(name: str) -> Callable[[Tensor], Tensor]:
+    return squared_relu if name == "relu2" else ACT2FN[name]
+
+
 class FeedForward(nn.Module):
     def __init__(self, shape: MlpShape, width: int) -> None:
         super().__init__()
         self.gate = Linear.sized(width, shape.inner, shape.bias) if shape.gated else None
         self.up = Linear.sized(width, shape.inner, shape.bias)
         self.down = Linear.sized(shape.inner, width, shape.bias)
-        self.activation = ACT2FN[shape.activation]
+        self.activation, self.silu = activation_named(shape.activation), shape.activation == "silu"
+        self.anchor: Tensor | None = None  # see `kernels.sums`
 
     def transform(self, x: Tensor) -> Tensor:
         if not self.gate:
             return self.down(self.activation(self.up(x)))
+        weights = self.gate.weight, self.up.weight, self.down.weight
+        if self.silu and self.down.is_bare() and x.shape[1] <= gated.WIDEST and gated.fits(x, *weights):
+            return self.down.seams.scatter(gated.gated_feed_forward(x, *weights, anchor=self.anchor))
         gate, up = self.gate(x), self.up(x)
         if torch.compiler.is_compiling() and not self.down.fp8:
             # The backward pass reads both anyway and makes their product again, so a third less is kept.

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
 
+from motley.kernels import gated
 from motley.kernels.experts import combine, dispatch, grouped_linear, sorting
 from motley.models.blocks.common import Context, RmsNorm
-from motley.models.blocks.mlp import FeedForward, MlpShape
+from motley.models.blocks.mlp import FeedForward, MlpShape, activation_named
 from motley.models.blocks.router import Router, RouterShape
 from motley.models.linear import Linear, blank
 from motley.models.seams import Seams
@@ -34,20 +34,19 @@ class Experts(nn.Module):
         super().__init__()
         self.gate = blank(count * shape.inner, width) if shape.gated else None
         self.up, self.down = blank(count * shape.inner, width), blank(count * width, shape.inner)
-        self.activation = ACT2FN[shape.activation]
-        self.anchors: dict[str, Tensor] = {}  # see `kernels.sums`
-
-    def _apply_one(self, name: str, rows: Tensor, counts: Tensor) -> Tensor:
-        return grouped_linear(rows, getattr(self, name), counts, self.anchors.get(name))
+        self.activation, self.silu = activation_named(shape.activation), shape.activation == "silu"
+        self.anchor: Tensor | None = None  # see `kernels.sums`
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        inner = self._apply_one("up", rows, counts)
-        gated = (
-            self.activation(inner)
-            if self.gate is None
-            else self.activation(self._apply_one("gate", rows, counts)) * inner
-        )
-        return self._apply_one("down", gated, counts)
+        if self.gate is not None and self.silu and gated.fits(rows, self.gate, self.up, self.down):
+            ends = counts.cumsum(0, dtype=torch.int32)
+            return gated.gated_feed_forward(rows, self.gate, self.up, self.down, ends, self.anchor)
+        inner = grouped_linear(rows, self.up, counts, self.anchor)
+        if self.gate is None:
+            inner = self.activation(inner)
+        else:
+            inner = self.activation(grouped_linear(rows, self.gate, counts, self.anchor)) * inner
+        return grouped_linear(inner, self.down, counts, self.anchor)
 
 
 class Moe(nn.Module):

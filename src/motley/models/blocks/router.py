@@ -69,6 +69,7 @@ class Router(nn.Module):
         return scores.topk(shape.top_k, dim=1).indices
 
 
+@torch.compiler.allow_in_graph
 class _WithLoss(torch.autograd.Function):
     """Passes `value` on. When its gradient comes back, so does one for `loss`, on whichever stage that was found."""
 

@@ -15,6 +15,7 @@ from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from motley.errors import MotleyError
 from motley.models.blueprint import Fill, Network, Shape, Stored, from_file, renamed, without_weights
+from motley.models.encoders.lighter import lighten
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.source import Source, StoredTensor
 from motley.recipe import Encoder
@@ -47,6 +48,8 @@ class Layered(Network):
         for at, layer in enumerate(layers) if packed else ():
             layers[at] = packed(layer, config.hidden_size // config.num_attention_heads).eval()  # type: ignore[misc]
         self.used = list(layers)[: max(taps)]
+        for layer in self.used:
+            lighten(layer)
 
     def blocks(self) -> list[nn.Module]:
         return self.used

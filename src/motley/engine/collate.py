@@ -1,17 +1,15 @@
 """From a batch to what one rank needs of it: its actions, its slices of packs, its media and its routes."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from motley.data.index import Index
-from motley.data.problems import BadSample
-from motley.data.sample import Item
-from motley.engine.items import blank_item, read_item
+from motley.engine.feature_lookup import look_up
+from motley.engine.feature_store import FeatureStore
+from motley.engine.items import HostItems, Placed, decode_items
 from motley.models.assembly import Tower
-from motley.models.encoders.protocol import Patches
 from motley.schedule import actions
 from motley.schedule.packs import Pack
 from motley.schedule.placement import Placement
@@ -35,14 +33,6 @@ class HostPack:
     targets: np.ndarray | None  # [2, supervised]: rows and ids
 
 
-@dataclass
-class HostItems:
-    """An encoder replica's items of one wave, prepared, with blank ones after them if there are too few to run."""
-
-    arrays: dict[str, Any]
-    grids: list[Patches]
-
-
 @dataclass(frozen=True)
 class StepInputs:
     samples: np.ndarray  # numbers in the index
@@ -61,6 +51,8 @@ class StepInputs:
         for batch in (batch for waves in self.items.values() for batch in waves.values()):
             arrays = {name: own for name, own in batch.arrays.items() if isinstance(own, np.ndarray)}
             batch.arrays |= {name: torch.as_tensor(array).pin_memory() for name, array in arrays.items()}
+            if batch.lookup and batch.lookup.found:
+                batch.lookup.features = torch.as_tensor(batch.lookup.features).pin_memory()
         return self
 
 
@@ -71,6 +63,7 @@ class Collator:
     towers: dict[str, Tower]
     rank: int
     fewest_items: int = 1  # that an encoder is run on
+    stores: dict[str, FeatureStore] = field(default_factory=dict)  # of the encoders that have a cache
 
     def __call__(self, samples: np.ndarray) -> StepInputs:
         topology, sizes = self.planner.topology, self.index.sizes(samples)
@@ -85,7 +78,7 @@ class Collator:
                 routes[name] = {wave: route(placed, topology, name, self.rank) for wave, placed in waves.items()}
             if seat := topology.encoders[name].seat(self.rank):
                 mine = {wave: self._placed(placed, seat, sizes, samples) for wave, placed in waves.items()}
-                items[name] = {wave: self._decode(self.towers[name], own, failures) for wave, own in mine.items()}
+                items[name] = {wave: self._decode(name, own, failures) for wave, own in mine.items()}
         own_actions = actions.project(plan.events, topology, self.rank)
         counts = (plan.tokens, plan.supervised, self.planner.wave_size)
         return StepInputs(samples, own_actions, plan.learners, *counts, packs, items, routes, failures)
@@ -115,8 +108,8 @@ class Collator:
             targets=np.stack([rows, following[mine][rows]]) if last else None,
         )
 
-    def _placed(self, placement: Placement, seat: Seat, sizes: Sizes, samples: np.ndarray) -> list[tuple[int, Item]]:
-        """This replica's items, each with the number of its sample."""
+    def _placed(self, placement: Placement, seat: Seat, sizes: Sizes, samples: np.ndarray) -> Placed:
+        """This replica's items."""
         chosen = placement.item[placement.source == seat.replica]
         owners = sizes.item_sample[chosen]
         within = chosen - np.searchsorted(sizes.item_sample, owners)
@@ -125,15 +118,8 @@ class Collator:
             for number, at in zip(samples[owners].tolist(), within, strict=True)
         ]
 
-    def _decode(self, tower: Tower, placed: list[tuple[int, Item]], failures: dict[int, str]) -> HostItems:
-        """An item that fails is noted and replaced by a blank one, so that no rank is left waiting for its rows."""
-        encoder, decoded, sizes = tower.encoder, [], [(item.width, item.height) for _, item in placed]
-        for (number, item), size in zip(placed, sizes, strict=True):
-            try:
-                decoded.append(read_item(item, encoder))
-            except BadSample as bad:
-                failures[number] = str(bad)
-                decoded.append(blank_item(size, encoder))
-        blanks = [encoder.small_size()] * (self.fewest_items - len(decoded))
-        decoded += [blank_item(size, encoder) for size in blanks]
-        return HostItems(dict(encoder.prepare(decoded)), [encoder.patches(*size) for size in sizes + blanks])
+    def _decode(self, name: str, placed: Placed, failures: dict[int, str]) -> HostItems:
+        encoder = self.towers[name].encoder
+        if name in self.stores:
+            return look_up(placed, encoder, self.stores[name], self.fewest_items, failures)
+        return decode_items(placed, encoder, self.fewest_items, failures)[0]

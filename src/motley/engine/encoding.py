@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motley.engine.collate import HostItems
+from motley.engine.feature_cache import FeatureCache
+from motley.engine.items import HostItems
 from motley.engine.part import Part
 from motley.engine.prefetch import Prefetcher
 from motley.engine.world import World
@@ -17,9 +18,11 @@ from motley.models.projector import Projector
 
 
 class Encoding:
-    def __init__(self, encoder: Part, projector: Part, prefetch: int, world: World) -> None:
-        self.encoder, self.projector, self.device = encoder, projector, world.device
-        self.prefetcher = Prefetcher(self._run_encoder, prefetch, world.device) if prefetch else None
+    def __init__(
+        self, encoder: Part, projector: Part, prefetch: int, world: World, cache: FeatureCache | None = None
+    ) -> None:
+        self.encoder, self.projector, self.device, self.cache = encoder, projector, world.device, cache
+        self.prefetcher = Prefetcher(self._features_of, prefetch, world.device) if prefetch else None
         self._features: dict[int, Tensor] = {}  # by wave, as the next
         self._projected: dict[int, Tensor] = {}
 
@@ -27,8 +30,11 @@ class Encoding:
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.encoder.spec.trains):
             return self.encoder.network(**on_device(items.arrays, self.device))
 
+    def _features_of(self, items: HostItems) -> Tensor:
+        return self.cache.features(items, self._run_encoder) if self.cache else self._run_encoder(items)
+
     def encode(self, wave: int, items: HostItems) -> None:
-        self._features[wave] = self.prefetcher.take(items) if self.prefetcher else self._run_encoder(items)
+        self._features[wave] = self.prefetcher.take(items) if self.prefetcher else self._features_of(items)
 
     def prefetch(self, upcoming: Iterable[HostItems]) -> None:
         assert self.prefetcher is not None

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from motley.engine.collate import HostItems, StepInputs
+from motley.engine.collate import StepInputs
 from motley.engine.crossing import Crossing
 from motley.engine.encoding import Encoding
 from motley.engine.feed import Feed
+from motley.engine.items import HostItems
 from motley.engine.part import Part
 from motley.engine.stage import Stage
 from motley.models.inputs import Features

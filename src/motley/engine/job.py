@@ -22,6 +22,7 @@ class Job:
     topology: Topology
     train: Index | None = None
     eval: Index | None = None
+    caching: bool = False  # whether encoders use their caches. A job that measures a layout, or answers, does not
 
     @property
     def recipe(self) -> Recipe:

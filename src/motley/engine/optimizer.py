@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motley.engine.gauges import Gauges, read_gauges
+from motley.engine.gauges import NO_CACHE, CacheGauges, Gauges, read_gauges
 from motley.engine.part import Part
 from motley.engine.weights import Weight
 from motley.engine.world import World
@@ -69,12 +69,19 @@ class Optimizer:
 
     @torch.no_grad()
     def step(
-        self, loss: Tensor, learners: frozenset[str], bad_media: bool, factor: float, leave: bool, data_wait: float
+        self,
+        loss: Tensor,
+        learners: frozenset[str],
+        bad_media: bool,
+        factor: float,
+        leave: bool,
+        data_wait: float,
+        cache: CacheGauges = NO_CACHE,
     ) -> Verdict:
         """The device decides for itself whether to skip, so it is at work on the update while the host reads why."""
         active = [part for part in self.parts if part.spec.module in learners]
         self.world.note(REPLICAS)
-        agreed, counted = self._agree(loss, active, bad_media, leave, data_wait)
+        agreed, counted = self._agree(loss, active, bad_media, leave, data_wait, cache)
         self.world.note(UPDATE)
         stop = ~agreed.isfinite().all() | (agreed[1] > 0)
         summary = torch.cat([stop[None], agreed, counted]).to("cpu", non_blocking=True)
@@ -102,7 +109,7 @@ class Optimizer:
         return Verdict(total, balance, norms, failures > 0, not stopped, leaving > 0, *tables)
 
     def _agree(
-        self, loss: Tensor, active: Sequence[Part], bad_media: bool, leave: bool, data_wait: float
+        self, loss: Tensor, active: Sequence[Part], bad_media: bool, leave: bool, data_wait: float, cache: CacheGauges
     ) -> tuple[Tensor, Tensor]:
         """One all-reduce: the loss, ranks with a bad file or asked to stop, the balance loss, and squared norms.
         Apart from those, what is only logged: the ranks' gauges, and the experts' tokens.
@@ -119,7 +126,7 @@ class Optimizer:
         flags = (torch.full_like(loss, flag) for flag in (bad_media, leave))
         agreed = torch.stack([loss, *flags, balance, *squares.values()])
         tokens = {layer: own for routers in self.routers for layer, own in routers.tokens().items()}
-        gauges, none = put(read_gauges(self.world, data_wait).ravel(), loss.device), loss.new_zeros(self.experts)
+        gauges, none = put(read_gauges(self.world, data_wait, cache).ravel(), loss.device), loss.new_zeros(self.experts)
         logged = torch.cat([gauges, *(tokens.get(layer, none) for layer in self.routed)])
         self.world.everyone.sum_([agreed, logged])
         return agreed, logged

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from motley.engine.collate import HostItems
+from motley.engine.items import HostItems
 
 
 class _Encoded(NamedTuple):

@@ -5,6 +5,7 @@ from motley.engine.collate import Collator
 from motley.engine.crossing import Crossing
 from motley.engine.encoding import Encoding
 from motley.engine.executor import Executor
+from motley.engine.feature_caches import FeatureCaches
 from motley.engine.job import Job
 from motley.engine.part import Part, Saved
 from motley.engine.stage import Stage
@@ -35,12 +36,14 @@ class Rank:
                     self.parts[f"{LLM} {number}" if own_stages else LLM] = part
                     own_stages[number] = Stage(part, number, llm.width, world)
 
-        encodings = {
-            name: Encoding(self.parts[f"{name}.encoder"], self.parts[f"{name}.projector"], settings.prefetch, world)
-            for name, settings in job.recipe.encoders.items()
-            if meshes[name]
-        }
-        parts = list(self.parts.values())
+        parts, encodings = list(self.parts.values()), {}
+        self.fewest_items = 2 if world.compiled else 1  # the compiler would build a program of its own for one
+        self.caches = FeatureCaches(job, parts, saved, self.fewest_items, world)
+        for name, settings in job.recipe.encoders.items():
+            if meshes[name]:
+                encoder, projector = self.parts[f"{name}.encoder"], self.parts[f"{name}.projector"]
+                cache = self.caches.by_encoder.get(name)
+                encodings[name] = Encoding(encoder, projector, settings.prefetch, world, cache)
         self.executor = Executor(parts, own_stages, encodings, crossings, world.device, world.note)
 
     def _connect(self) -> dict[str, Mesh | None]:
@@ -55,5 +58,6 @@ class Rank:
         return meshes
 
     def collator(self, index: Index, training: bool) -> Collator:
-        fewest_items = 2 if self.world.compiled else 1  # the compiler would build a program of its own for one
-        return Collator(index, self.job.planner(training), self.job.assembly.towers, self.world.rank, fewest_items)
+        planner, towers = self.job.planner(training), self.job.assembly.towers
+        stores = {name: cache.store for name, cache in self.caches.by_encoder.items()}
+        return Collator(index, planner, towers, self.world.rank, self.fewest_items, stores)

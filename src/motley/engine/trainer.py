@@ -16,7 +16,7 @@ from motley.engine.checkpoint import Checkpoint, Origin, Progress
 from motley.engine.collate import StepInputs
 from motley.engine.evaluation import evaluation_loss
 from motley.engine.feed import Feed
-from motley.engine.gauges import expert_metrics, gauge_metrics
+from motley.engine.gauges import cache_totals, expert_metrics, gauge_metrics
 from motley.engine.job import Job
 from motley.engine.journal import Journal
 from motley.engine.metrics import SKIPPED
@@ -68,8 +68,10 @@ class Trainer:
             except (BadMedia, Diverged):
                 if self.progress.updates:
                     self._save_and_wait(saver)
+                self.rank.caches.finish(self.reporter)
                 raise
             self._save_and_wait(saver)
+            self.rank.caches.finish(self.reporter)
 
     def _steps(self, journal: Journal, saver: Saver) -> None:
         with self.feed() as feed:
@@ -134,12 +136,15 @@ class Trainer:
             if observe:
                 observe()
             waited, asked_to_stop = waited + (feed.waited() if feed else 0), bool(self.request.signal)
-            verdict = self.optimizer.step(loss, inputs.learners, bool(inputs.failures), factor, asked_to_stop, waited)
+            failed, cache = bool(inputs.failures), self.rank.caches.gauges(inputs)
+            verdict = self.optimizer.step(loss, inputs.learners, failed, factor, asked_to_stop, waited, cache)
             if not verdict.bad_media:
                 break
             skip = self.job.recipe.data.on_bad_sample == "skip"
             listed = partial(log.list_bad, number) if log else None
             inputs, feed = without_failures(inputs, self.collate, skip, self.world, self.reporter, listed), None
+        if cache_totals(verdict.gauges).problems:
+            self.rank.caches.tell(self.reporter)
         self._advance(drawn, inputs, verdict)
         return self._metrics(drawn, inputs, verdict, factor)
 
@@ -174,6 +179,8 @@ class Trainer:
         }
         if self.job.assembly.llm.experts():
             metrics["balance_loss"] = verdict.balance_loss
+        if self.rank.caches.by_encoder:
+            metrics["cache_hits"], metrics["cache_misses"], _ = cache_totals(verdict.gauges)
         return metrics | expert_metrics(verdict.expert_tokens) | gauge_metrics(verdict.gauges, self.job.topology)
 
     def _evaluate_and_log(self, journal: Journal, metrics: dict[str, Any]) -> None:

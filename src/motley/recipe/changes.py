@@ -26,7 +26,7 @@ def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def for_one_process(recipe: Recipe) -> Recipe:
-    """The same result, without layouts, recomputation or prefetch."""
+    """The same result, without layouts, recomputation, prefetch or cached features."""
     plain: dict[str, Any] = {"layout": Layout(), "recompute": "none"}
-    encoders = {name: replace(encoder, prefetch=0, **plain) for name, encoder in recipe.encoders.items()}
+    encoders = {name: replace(encoder, prefetch=0, cache=None, **plain) for name, encoder in recipe.encoders.items()}
     return replace(recipe, encoders=encoders, llm=replace(recipe.llm, **plain), open_keys=())

@@ -80,6 +80,12 @@ def _check_encoder(name: str, encoder: Encoder) -> None:
             "needs a frozen encoder: features encoded ahead would come from weights that an update has since "
             f"changed. Set it to 0, or set {key}.train to frozen",
         )
+    if encoder.cache and encoder.train != "frozen":
+        raise BadKey(
+            f"{key}.cache",
+            f"needs a frozen encoder, but {key}.train is {encoder.train}: each update would outdate the stored "
+            f"features. Leave it out, or set {key}.train to frozen",
+        )
 
 
 def idle_settings(recipe: Recipe) -> Iterator[str]:

@@ -134,6 +134,9 @@ class Encoder(Module):
     )
     projector: Projector = Projector()
     prefetch: Natural = about("Waves [encoded ahead](layouts.md#prefetch). Frozen encoders only.", 0)
+    cache: Location | None = about(
+        "A folder that [keeps its features](data.md#cached-features) for later epochs and runs. Frozen encoders only."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,4 +48,5 @@ def prepare(recipe: Recipe, ranks: int, reporter: Reporter) -> tuple[Job, Chat]:
         reporter.warn(
             f"{recipe.llm.model} has no chat template, so a plain one is used; data.chat_template sets another"
         )
-    return Job(assembly, arrange(assembly.recipe, ranks), indexes["train"], indexes.get("eval")), sampler.chat
+    job = Job(assembly, arrange(assembly.recipe, ranks), indexes["train"], indexes.get("eval"), caching=True)
+    return job, sampler.chat

@@ -71,4 +71,6 @@ def _for_comparing(recipe: Recipe, nproc: int, reporter: Reporter) -> Recipe:
         reporter.note(f"There are fewer than {nproc} GPUs, so both runs use the CPU")
         train = replace(train, device="cpu")
     device_type(train, nproc)
-    return replace(recipe, data=replace(recipe.data, eval=()), train=train)
+    # Cached features would stand in for the encoder whose layout is to be checked.
+    encoders = {name: replace(encoder, cache=None) for name, encoder in recipe.encoders.items()}
+    return replace(recipe, encoders=encoders, data=replace(recipe.data, eval=()), train=train)

@@ -1,0 +1,60 @@
+"""The feature caches of a job: opening them, counting their hits, and telling of a disk that takes no more."""
+
+from pathlib import Path
+
+from motley.engine.collate import StepInputs
+from motley.engine.feature_cache import FeatureCache
+from motley.engine.feature_writer import Reserve
+from motley.engine.gauges import CacheGauges
+from motley.engine.job import Job
+from motley.engine.part import Part, Saved
+from motley.engine.report import Reporter
+from motley.engine.world import World
+from motley.recipe.schema import key_of
+
+RESERVED_CHECKPOINTS = 2  # the next is written before the last is removed
+RESERVED_BYTES = 2**28  # beside them, for logs and for what other ranks are writing
+
+
+class FeatureCaches:
+    def __init__(self, job: Job, parts: list[Part], saved: Saved, fewest_items: int, world: World) -> None:
+        """All ranks call this, with their own parts."""
+        self.world, self.by_encoder, self._told = world, dict[str, FeatureCache](), set[str]()
+        if names := [name for name, settings in job.recipe.encoders.items() if settings.cache and job.caching]:
+            checkpoint = sum(world.gather(_checkpoint_bytes(parts)))
+            reserve = Reserve(Path(job.recipe.output), RESERVED_CHECKPOINTS * checkpoint + RESERVED_BYTES)
+            self.by_encoder = {name: FeatureCache(job, name, saved, reserve, fewest_items, world) for name in names}
+
+    def gauges(self, step: StepInputs) -> CacheGauges:
+        """Once the step has run. Of a replica's tensor ranks, the first counts."""
+        counting = [name for name, cache in self.by_encoder.items() if cache.tp.index == 0 and name in step.items]
+        lookups = [items.lookup for name in counting for items in step.items[name].values() if items.lookup]
+        misses = sum(len(lookup.missed) for lookup in lookups)
+        return CacheGauges(sum(len(lookup.placed) for lookup in lookups) - misses, misses, len(self._problems()))
+
+    def tell(self, reporter: Reporter) -> None:
+        """All ranks call this once they know that one has a problem. Each encoder's is told once."""
+        for name, problem in (pair for problems in self.world.gather(self._problems()) for pair in problems.items()):
+            if name not in self._told:
+                self._told.add(name)
+                reporter.warn(
+                    f"{key_of(name)}.cache: cannot write to {self.by_encoder[name].store.folder.parent}: {problem}. "
+                    "Training goes on, and encodes what the cache lacks. Make room there, or name another folder"
+                )
+
+    def finish(self, reporter: Reporter) -> None:
+        """All ranks call this. It waits for the last entries to be written."""
+        if self.by_encoder:
+            for cache in self.by_encoder.values():
+                cache.writer.wait()
+            self.tell(reporter)
+
+    def _problems(self) -> dict[str, str]:
+        problems = {name: cache.writer.problem for name, cache in self.by_encoder.items() if name not in self._told}
+        return {name: problem for name, problem in problems.items() if problem}
+
+
+def _checkpoint_bytes(parts: list[Part]) -> int:
+    """This rank's share. A weight that trains comes with Adam's two moments."""
+    weights = [weight for part in parts for weight in part.weights if weight.speaks_for_copies]
+    return sum(weight.value().nbytes * (3 if weight.trains else not weight.in_model_files) for weight in weights)

@@ -39,7 +39,7 @@ class FeatureCaches:
                 self._told.add(name)
                 reporter.warn(
                     f"{key_of(name)}.cache: cannot write to {self.by_encoder[name].store.folder.parent}: {problem}. "
-                    "Training goes on, and encodes what the cache lacks. Make room there, or name another folder"
+                    "Training goes on, and encodes what the cache lacks. Name a writable folder with room"
                 )
 
     def finish(self, reporter: Reporter) -> None:

@@ -1,11 +1,11 @@
 """The feature caches of a job: opening them, counting their hits, and telling of a disk that takes no more."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from motley.engine.collate import StepInputs
 from motley.engine.feature_cache import FeatureCache
 from motley.engine.feature_writer import Reserve
-from motley.engine.gauges import CacheGauges
 from motley.engine.job import Job
 from motley.engine.part import Part, Saved
 from motley.engine.report import Reporter
@@ -25,14 +25,25 @@ class FeatureCaches:
             reserve = Reserve(Path(job.recipe.output), RESERVED_CHECKPOINTS * checkpoint + RESERVED_BYTES)
             self.by_encoder = {name: FeatureCache(job, name, saved, reserve, fewest_items, world) for name in names}
 
-    def gauges(self, step: StepInputs) -> CacheGauges:
-        """Once the step has run. Of a replica's tensor ranks, the first counts."""
+    def counts(self, step: StepInputs) -> tuple[int, ...]:
+        """This rank's hits, misses and problems, for the step's all-reduce. Of tensor ranks, the first counts items."""
+        if not self.by_encoder:
+            return ()
         counting = [name for name, cache in self.by_encoder.items() if cache.tp.index == 0 and name in step.items]
         lookups = [items.lookup for name in counting for items in step.items[name].values() if items.lookup]
         misses = sum(len(lookup.missed) for lookup in lookups)
-        return CacheGauges(sum(len(lookup.placed) for lookup in lookups) - misses, misses, len(self._problems()))
+        return sum(len(lookup.placed) for lookup in lookups) - misses, misses, len(self._problems())
 
-    def tell(self, reporter: Reporter) -> None:
+    def report(self, totals: Sequence[int], reporter: Reporter) -> dict[str, int]:
+        """All ranks call this with the sums of their `counts`. Returns the step's metrics."""
+        if not totals:
+            return {}
+        hits, misses, problems = totals
+        if problems:
+            self._tell(reporter)
+        return {"cache_hits": hits, "cache_misses": misses}
+
+    def _tell(self, reporter: Reporter) -> None:
         """All ranks call this once they know that one has a problem. Each encoder's is told once."""
         for name, problem in (pair for problems in self.world.gather(self._problems()) for pair in problems.items()):
             if name not in self._told:
@@ -47,7 +58,7 @@ class FeatureCaches:
         if self.by_encoder:
             for cache in self.by_encoder.values():
                 cache.writer.wait()
-            self.tell(reporter)
+            self._tell(reporter)
 
     def _problems(self) -> dict[str, str]:
         problems = {name: cache.writer.problem for name, cache in self.by_encoder.items() if name not in self._told}

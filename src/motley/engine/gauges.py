@@ -17,28 +17,16 @@ class Gauges(NamedTuple):
     data: float  # seconds of waiting, as the next two
     exchange: float
     pipeline: float
-    cache_hits: float = 0  # these three are `CacheGauges`
-    cache_misses: float = 0
-    cache_problems: float = 0
 
 
-class CacheGauges(NamedTuple):
-    hits: int = 0  # items
-    misses: int = 0
-    problems: int = 0  # that the user has not been told of
-
-
-NO_CACHE = CacheGauges()
-
-
-def read_gauges(world: World, data_wait: float, cache: CacheGauges = NO_CACHE) -> np.ndarray:
+def read_gauges(world: World, data_wait: float) -> np.ndarray:
     """[ranks, gauges], with zeros for the other ranks."""
     if world.device.type == "cuda":
         peak = torch.cuda.max_memory_allocated()
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     waited, gauges = world.stopwatch.waited(), np.zeros((world.everyone.size, len(Gauges._fields)))
-    gauges[world.rank] = Gauges(peak, data_wait, waited.get(EXCHANGE, 0.0), waited.get(PIPELINE, 0.0), *cache)
+    gauges[world.rank] = Gauges(peak, data_wait, waited.get(EXCHANGE, 0.0), waited.get(PIPELINE, 0.0))
     return gauges
 
 
@@ -51,11 +39,6 @@ def gauge_metrics(gauges: np.ndarray, topology: Topology) -> dict[str, float]:
         "exchange_wait_s": llm.exchange,
         "pipeline_wait_s": llm.pipeline,
     }
-
-
-def cache_totals(gauges: np.ndarray) -> CacheGauges:
-    total = Gauges(*gauges.sum(axis=0).tolist())
-    return CacheGauges(round(total.cache_hits), round(total.cache_misses), round(total.cache_problems))
 
 
 def expert_metrics(loads: np.ndarray) -> dict[str, float]:

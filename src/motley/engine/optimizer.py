@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motley.engine.gauges import NO_CACHE, CacheGauges, Gauges, read_gauges
+from motley.engine.gauges import Gauges, read_gauges
 from motley.engine.part import Part
 from motley.engine.weights import Weight
 from motley.engine.world import World
@@ -41,6 +41,7 @@ class Verdict:
     leave: bool  # a rank has been asked to stop
     gauges: np.ndarray  # [ranks, gauges]
     expert_tokens: np.ndarray  # [layers with experts, experts]
+    counts: tuple[int, ...] = ()  # the caller's own, summed over the ranks
 
     @property
     def norm(self) -> float:
@@ -76,12 +77,12 @@ class Optimizer:
         factor: float,
         leave: bool,
         data_wait: float,
-        cache: CacheGauges = NO_CACHE,
+        counts: Sequence[int] = (),
     ) -> Verdict:
         """The device decides for itself whether to skip, so it is at work on the update while the host reads why."""
         active = [part for part in self.parts if part.spec.module in learners]
         self.world.note(REPLICAS)
-        agreed, counted = self._agree(loss, active, bad_media, leave, data_wait, cache)
+        agreed, counted = self._agree(loss, active, bad_media, leave, data_wait, counts)
         self.world.note(UPDATE)
         stop = ~agreed.isfinite().all() | (agreed[1] > 0)
         summary = torch.cat([stop[None], agreed, counted]).to("cpu", non_blocking=True)
@@ -101,18 +102,24 @@ class Optimizer:
 
         if arrived:
             arrived.synchronize()
-        ends = np.cumsum([1 + len(agreed), self.world.everyone.size * len(Gauges._fields)])
-        figures, gauges, tokens = np.split(summary.numpy(), ends)
+        ends = np.cumsum([1 + len(agreed), self.world.everyone.size * len(Gauges._fields), len(counts)])
+        figures, gauges, totals, tokens = np.split(summary.numpy(), ends)
         stopped, total, failures, leaving, balance, *squares = figures.tolist()
         norms = {name: math.sqrt(square) for name, square in zip(self.names, squares, strict=True)}
         tables = gauges.reshape(self.world.everyone.size, -1), tokens.reshape(len(self.routed), self.experts)
-        return Verdict(total, balance, norms, failures > 0, not stopped, leaving > 0, *tables)
+        return Verdict(total, balance, norms, failures > 0, not stopped, leaving > 0, *tables, tuple(map(int, totals)))
 
     def _agree(
-        self, loss: Tensor, active: Sequence[Part], bad_media: bool, leave: bool, data_wait: float, cache: CacheGauges
+        self,
+        loss: Tensor,
+        active: Sequence[Part],
+        bad_media: bool,
+        leave: bool,
+        data_wait: float,
+        counts: Sequence[int],
     ) -> tuple[Tensor, Tensor]:
         """One all-reduce: the loss, ranks with a bad file or asked to stop, the balance loss, and squared norms.
-        Apart from those, what is only logged: the ranks' gauges, and the experts' tokens.
+        Apart from those, what is only logged: the ranks' gauges, the caller's counts, and the experts' tokens.
         """
         squares = dict.fromkeys(self.names, torch.zeros_like(loss))
         for part in active:
@@ -126,7 +133,8 @@ class Optimizer:
         flags = (torch.full_like(loss, flag) for flag in (bad_media, leave))
         agreed = torch.stack([loss, *flags, balance, *squares.values()])
         tokens = {layer: own for routers in self.routers for layer, own in routers.tokens().items()}
-        gauges, none = put(read_gauges(self.world, data_wait, cache).ravel(), loss.device), loss.new_zeros(self.experts)
+        gauges = put(np.append(read_gauges(self.world, data_wait), counts), loss.device)
+        none = loss.new_zeros(self.experts)
         logged = torch.cat([gauges, *(tokens.get(layer, none) for layer in self.routed)])
         self.world.everyone.sum_([agreed, logged])
         return agreed, logged

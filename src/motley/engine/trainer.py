@@ -16,7 +16,7 @@ from motley.engine.checkpoint import Checkpoint, Origin, Progress
 from motley.engine.collate import StepInputs
 from motley.engine.evaluation import evaluation_loss
 from motley.engine.feed import Feed
-from motley.engine.gauges import cache_totals, expert_metrics, gauge_metrics
+from motley.engine.gauges import expert_metrics, gauge_metrics
 from motley.engine.job import Job
 from motley.engine.journal import Journal
 from motley.engine.metrics import SKIPPED
@@ -136,17 +136,15 @@ class Trainer:
             if observe:
                 observe()
             waited, asked_to_stop = waited + (feed.waited() if feed else 0), bool(self.request.signal)
-            failed, cache = bool(inputs.failures), self.rank.caches.gauges(inputs)
-            verdict = self.optimizer.step(loss, inputs.learners, failed, factor, asked_to_stop, waited, cache)
+            failed, counts = bool(inputs.failures), self.rank.caches.counts(inputs)
+            verdict = self.optimizer.step(loss, inputs.learners, failed, factor, asked_to_stop, waited, counts)
             if not verdict.bad_media:
                 break
             skip = self.job.recipe.data.on_bad_sample == "skip"
             listed = partial(log.list_bad, number) if log else None
             inputs, feed = without_failures(inputs, self.collate, skip, self.world, self.reporter, listed), None
-        if cache_totals(verdict.gauges).problems:
-            self.rank.caches.tell(self.reporter)
         self._advance(drawn, inputs, verdict)
-        return self._metrics(drawn, inputs, verdict, factor)
+        return self._metrics(drawn, inputs, verdict, factor) | self.rank.caches.report(verdict.counts, self.reporter)
 
     def _advance(self, drawn: int, inputs: StepInputs, verdict: Verdict) -> None:
         progress, self._samples, self._expert_tokens = self.progress, inputs.samples, verdict.expert_tokens
@@ -179,8 +177,6 @@ class Trainer:
         }
         if self.job.assembly.llm.experts():
             metrics["balance_loss"] = verdict.balance_loss
-        if self.rank.caches.by_encoder:
-            metrics["cache_hits"], metrics["cache_misses"], _ = cache_totals(verdict.gauges)
         return metrics | expert_metrics(verdict.expert_tokens) | gauge_metrics(verdict.gauges, self.job.topology)
 
     def _evaluate_and_log(self, journal: Journal, metrics: dict[str, Any]) -> None:

@@ -68,8 +68,10 @@ class Trainer:
             except (BadMedia, Diverged):
                 if self.progress.updates:
                     self._save_and_wait(saver)
+                self.rank.caches.finish(self.reporter)
                 raise
             self._save_and_wait(saver)
+            self.rank.caches.finish(self.reporter)
 
     def _steps(self, journal: Journal, saver: Saver) -> None:
         with self.feed() as feed:
@@ -134,14 +136,15 @@ class Trainer:
             if observe:
                 observe()
             waited, asked_to_stop = waited + (feed.waited() if feed else 0), bool(self.request.signal)
-            verdict = self.optimizer.step(loss, inputs.learners, bool(inputs.failures), factor, asked_to_stop, waited)
+            failed, counts = bool(inputs.failures), self.rank.caches.counts(inputs)
+            verdict = self.optimizer.step(loss, inputs.learners, failed, factor, asked_to_stop, waited, counts)
             if not verdict.bad_media:
                 break
             skip = self.job.recipe.data.on_bad_sample == "skip"
             listed = partial(log.list_bad, number) if log else None
             inputs, feed = without_failures(inputs, self.collate, skip, self.world, self.reporter, listed), None
         self._advance(drawn, inputs, verdict)
-        return self._metrics(drawn, inputs, verdict, factor)
+        return self._metrics(drawn, inputs, verdict, factor) | self.rank.caches.report(verdict.counts, self.reporter)
 
     def _advance(self, drawn: int, inputs: StepInputs, verdict: Verdict) -> None:
         progress, self._samples, self._expert_tokens = self.progress, inputs.samples, verdict.expert_tokens

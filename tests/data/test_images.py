@@ -38,7 +38,7 @@ def test_an_image_is_rgb_as_a_viewer_shows_it_whatever_its_name(image, saving, c
     assert read_image(str(tmp_path / "image.jpg")).getpixel((0, 0)) == colour
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
 def test_a_rotated_photo_is_upright(suffix, tmp_path):
     image, tags, path = Image.new("RGB", (32, 16)), Image.Exif(), str(tmp_path / f"a.{suffix}")
     image.paste("white", (0, 0, 16, 16))

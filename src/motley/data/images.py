@@ -23,7 +23,10 @@ def image_size(location: str) -> tuple[int, int]:
         # Asking a PNG that has no orientation in its header would decode it.
         has_tags = image.format != "PNG" or "exif" in image.info
         turned = has_tags and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.height, image.width) if turned else image.size
+        # Newer versions of Pillow turn a TIFF's size themselves, so it is taken from the tags.
+        tags = getattr(image, "tag_v2", None)
+        width, height = (tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]) if tags else image.size
+        return (height, width) if turned else (width, height)
 
 
 def read_image(location: str) -> Image.Image:

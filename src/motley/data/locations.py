@@ -8,7 +8,7 @@ import re
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import quote, unquote, urlparse
 
 from motley.data import limits
@@ -87,12 +87,39 @@ def opened(location: str) -> BinaryIO:
     if location.startswith("data:"):
         return io.BytesIO(base64.b64decode(location.partition(",")[2] + "=="))  # the padding is often left off
     if part := _SLICE.fullmatch(location):
-        with open(part[3], "rb") as file:
-            file.seek(int(part[1]))
-            return io.BytesIO(file.read(int(part[2])))
+        return io.BufferedReader(_Window(io.FileIO(part[3]), int(part[1]), int(part[2])))
     if os.path.exists(location) and not os.path.isfile(location):
         raise OSError("it is not a file")  # a pipe would block for ever
     return open(location, "rb")
+
+
+class _Window(io.RawIOBase):
+    """A slice as a file of its own, so that reading its header does not read the rest."""
+
+    def __init__(self, file: io.FileIO, start: int, size: int) -> None:
+        self.file, self.start, self.size, self.at = file, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.at = max({io.SEEK_SET: 0, io.SEEK_CUR: self.at, io.SEEK_END: self.size}[whence] + offset, 0)
+        return self.at
+
+    def readinto(self, buffer: Any) -> int:
+        if self.at >= self.size:
+            return 0
+        self.file.seek(self.start + self.at)
+        count = self.file.readinto(memoryview(buffer)[: self.size - self.at]) or 0
+        self.at += count
+        return count
+
+    def close(self) -> None:
+        self.file.close()
+        super().close()
 
 
 def name_of(location: str) -> str:

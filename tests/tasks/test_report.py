@@ -31,13 +31,11 @@ def test_a_report_shows_the_run_loads_nothing_and_keeps_text_as_text(shelf, tmp_
     run = motley.train(recipe, [f"data.eval={shelf.data}"], reporter=Silent())
     page, last = Page(motley.report(run)), run.metrics[-1]
     assert ODD in page.texts
-    assert not [
-        tag for tag, attributes in page.tags if tag in ("img", "script", "link") or {"src", "href"} & {*attributes}
-    ]
+    for tag, attributes in page.tags:
+        assert tag not in ("img", "script", "link") and not {"src", "href"} & {*attributes}
     assert {"Loss", "Gradient norm", "Tokens a second", "Step 3, measured", "Which ranks hold what"} <= {*page.texts}
-    assert {f"evaluation, step 3: {last['eval_loss']:.4g}", f"llm, step 3: {last['grad_norm/llm']:.4g}"} <= {
-        *page.texts
-    }
+    assert f"evaluation, step 3: {last['eval_loss']:.4g}" in page.texts
+    assert f"llm, step 3: {last['grad_norm/llm']:.4g}" in page.texts
     assert "12 images" in page.texts
 
     cells = [re.match(r"layer (\d), expert \d: (\d+) tokens", text) for text in page.texts]
@@ -56,6 +54,14 @@ def test_metrics_alone_make_a_small_page_that_keeps_a_spike(steps, tmp_path):
     file = motley.report(tmp_path, tmp_path / "out" / "page.html")
     assert file.stat().st_size < 50_000 and "nan" not in file.read_text()
     assert ("40" in Page(file).texts) == (steps > 1)
+
+
+@pytest.mark.parametrize("given", ["", "checkpoints/step-00000001"], ids=["the run", "a checkpoint"])
+def test_a_run_may_lie_in_a_folder_called_checkpoints(given, tmp_path):
+    (run := tmp_path / "checkpoints" / "first").mkdir(parents=True)
+    tiny.write_rows(run / "metrics.jsonl", [{"step": 1, "loss": 2.0}])
+    tiny.write_rows(tmp_path / "metrics.jsonl", [{"step": 1, "loss": 3.0}])
+    assert motley.report(run / given) == run / "report.html"
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path):

@@ -18,7 +18,8 @@ REPORT = "report.html"
 def report(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
     """Writes the page, by default into the run, and returns its file. It reads nothing outside the run's folder."""
     folder = Path(run).absolute()
-    folder = folder.parent.parent if folder.parent.name == "checkpoints" else folder
+    if folder.parent.name == "checkpoints" and not (folder / METRICS).is_file():  # a run may lie in such a folder too
+        folder = folder.parent.parent
     if not (folder / METRICS).is_file():
         raise MotleyError(f"{run}: holds no {METRICS}; give the `output` folder of a run that has been trained")
     metrics = sections.Metrics(read_metrics(folder))
@@ -27,21 +28,30 @@ def report(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = 
     timeline = _drawn(traces[-1], lambda own: [maps.timeline(own)]) if traces else []
     hint = f"Perfetto opens {TRACES}/{traces[-1].name}." if traces else "train.trace_steps chooses steps to record."
     recipe = [file.read_text(encoding="utf-8", errors="replace") for file in folder.glob("recipe.yaml")]
+    overview = _drawn(folder / OVERVIEW, _overview)
     body = [
+        *overview[:1],
         sections.headline(metrics),
         *sections.section("Learning", sections.learning(metrics)),
         *sections.section("Speed", sections.speed(metrics)),
         *sections.section("Timeline", [*timeline, element("p", hint, class_="wide")]),
         *sections.section("Experts", sections.expert_curves(metrics) + experts),
-        *sections.section("Data", _drawn(folder / OVERVIEW, sections.data)),
-        *sections.section("Ranks", _drawn(folder / OVERVIEW, sections.ranks)),
+        *overview[1:],
         *(element("details", element("summary", "Recipe"), element("pre", text)) for text in recipe),
     ]
-    where = _drawn(folder / OVERVIEW, lambda own: [element("p", f"{counted(own['ranks'], 'rank')} on {own['device']}")])
     file = Path(output) if output is not None else folder / REPORT
     file = file / REPORT if file.is_dir() else file
-    write_file("--output", file, sections.page(folder.name, where + body))
+    write_file("--output", file, sections.page(folder.name, body))
     return file
+
+
+def _overview(overview: dict[str, Any]) -> list[Markup]:
+    """The line under the title, and then two sections."""
+    return [
+        element("p", f"{counted(overview['ranks'], 'rank')} on {overview['device']}"),
+        *sections.section("Data", sections.data(overview)),
+        *sections.section("Ranks", sections.ranks(overview)),
+    ]
 
 
 def _drawn(file: Path, draw: Callable[[Any], list[Markup]]) -> list[Markup]:

@@ -77,20 +77,8 @@ class Source:
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """The weights by key, fetched if need be. Only headers are read."""
-        if self.revision is not None and not (self.folder / WEIGHTS[0]).exists():
-            _download(self.key, self.name, self.revision, WEIGHTS)
-        index = self.folder / "model.safetensors.index.json"
-        if index.exists() and not (self.folder / WEIGHTS[0]).exists():
-            names = sorted(set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()))
-        elif (self.folder / WEIGHTS[0]).exists():
-            names = WEIGHTS[:1]
-        else:
-            raise self.error(
-                "has no model.safetensors (pickled .bin weights are never loaded); "
-                f"convert them, or set {self.key}.init to random"
-            )
         tensors = {}
-        for name in names:
+        for name in self._weight_files():
             try:
                 with safe_open(self.folder / name, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
@@ -98,6 +86,22 @@ class Source:
             except (OSError, SafetensorError) as error:
                 raise self.error(f"has a missing or damaged {name}: {first_line(error)}") from None
         return tensors
+
+    def _weight_files(self) -> list[str]:
+        single, index = self.folder / WEIGHTS[0], self.folder / "model.safetensors.index.json"
+        if self.revision is not None and not single.exists():
+            _download(self.key, self.name, self.revision, WEIGHTS)
+        if single.exists():
+            return [single.name]
+        if not index.exists():
+            raise self.error(
+                "has no model.safetensors (pickled .bin weights are never loaded); "
+                f"convert them, or set {self.key}.init to random"
+            )
+        try:
+            return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self.error(f"has a damaged {index.name}: {first_line(error)}") from None
 
     def under(self, anchor: str) -> dict[str, StoredTensor]:
         """The tensors that share the prefix of the key ending in `anchor`, by their keys without it."""
@@ -116,13 +120,16 @@ def edited(config: PreTrainedConfig, changes: Mapping[str, Any], key: str) -> Pr
         if not hasattr(config, name):
             hint = f"; did you mean {close}?" if (close := nearest(name, values)) else ""
             raise MotleyError(f"{key}.config.{name}: {type(config).__name__} has no such field{hint}")
-    if "num_hidden_layers" in changes:  # an encoder that can be a backbone names its layers here too
+    depth = changes.get("num_hidden_layers")
+    if "num_hidden_layers" in changes and not isinstance(depth, int):
+        raise MotleyError(f"{key}.config.num_hidden_layers: expected a whole number, got {depth!r}")
+    if depth is not None:  # an encoder that can be a backbone names its layers here too
         values = {name: value for name, value in values.items() if name.lstrip("_") not in BACKBONE_FIELDS}
     by_layer = config.attribute_map.get("layer_types", "layer_types")
     if "hybrid_override_pattern" in changes:
         values.pop(by_layer)
-    elif "num_hidden_layers" in changes and (kinds := values.get(by_layer)):
-        values[by_layer] = (kinds * changes["num_hidden_layers"])[: changes["num_hidden_layers"]]
+    elif depth is not None and (kinds := values.get(by_layer)):
+        values[by_layer] = (kinds * depth)[:depth]
     try:
         return type(config).from_dict({**values, **changes})
     except Exception as error:

@@ -19,7 +19,7 @@ from motley.engine.report import Silent
 from motley.models.assembly import assemble
 from motley.planning.anatomy import Anatomy
 from motley.planning.flops import Flops
-from motley.planning.hardware import read_hardware
+from motley.planning.hardware import card_preset, read_hardware
 from motley.planning.loads import LONG_PAIRS, PAIRS
 from motley.planning.space import Space
 from motley.schedule.sizes import Sizes
@@ -121,6 +121,14 @@ def test_a_mistake_in_a_hardware_file_is_named(text, message, tmp_path):
         (tmp_path / "card.yaml").write_text(text)
     with pytest.raises(MotleyError, match=re.escape(f"card.yaml: {message}")):
         read_hardware(str(tmp_path / "card.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("card", "preset"), [("NVIDIA A100-SXM4-80GB", "a100"), ("NVIDIA H200", "h200"), ("NVIDIA RTX A1000", None)]
+)
+def test_a_card_has_the_preset_of_its_own_model(card, preset, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card)
+    assert card_preset() == preset
 
 
 def test_calibrating_writes_a_file_that_gives_the_same_plan(recipe, monkeypatch):

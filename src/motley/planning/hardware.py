@@ -1,5 +1,6 @@
 """A machine in a few figures: a preset, a file, or the local device."""
 
+import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -66,7 +67,7 @@ def read_hardware(name: str) -> Hardware:
 def card_preset() -> str | None:
     """The preset of the local GPU's model."""
     card = torch.cuda.get_device_name().lower()
-    return next((name for name in PRESETS if name in card), None)
+    return next((name for name in PRESETS if re.search(rf"{name}(?!\d)", card)), None)  # an A1000 is no A100
 
 
 def local_hardware(settings: Train, device: str) -> Hardware:

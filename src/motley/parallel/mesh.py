@@ -1,6 +1,5 @@
 """One rank's groups within a module."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,23 +65,19 @@ class Needs:
 def connect(grid: Grid, connector: Connector, needs: Needs) -> Mesh | None:
     """Every rank calls this for every module. None outside the module."""
     ranks = grid.array()  # [pp, dp, cp, tp]
-    columns, stage_size = ranks.reshape(grid.pp, -1).T, len(grid.ranks) // grid.pp  # a column is a pipeline
-    spread_experts = needs.experts and stage_size > 1
-    sharded = grid.shards > 1 or (grid.replicate > 1 and needs.trains) or spread_experts
+    pipelines, sharded = ranks.reshape(grid.pp, -1).T, grid.uses_fsdp(needs.trains, needs.experts)
 
     tp = connector.group(ranks.reshape(-1, grid.tp))
     cp = connector.group(ranks.swapaxes(2, 3).reshape(-1, grid.cp), trades=True)
     ep = connector.group(ranks.reshape(-1, grid.ep), trades=True)
     slices = connector.group(ranks.reshape(-1, grid.slices) if needs.experts else [])
     weights = _spread(ranks.transpose(0, 3, 1, 2).reshape(-1, grid.replicate, grid.shards), connector, sharded)
-    holders = stage_size // grid.ep
-    copies = math.gcd(grid.replicate, holders)
-    by_expert = ranks.reshape(grid.pp, holders, grid.ep).swapaxes(1, 2).reshape(-1, copies, holders // copies)
-    experts = _spread(by_expert, connector, spread_experts)
-    stage = connector.group(columns.T if needs.projector or needs.experts else [])
+    by_expert = ranks.reshape(grid.pp, -1, grid.ep).swapaxes(1, 2).reshape(-1, grid.expert_copies, grid.expert_shards)
+    experts = _spread(by_expert, connector, grid.spreads_experts(needs.experts))
+    stage = connector.group(pipelines.T if needs.projector or needs.experts else [])
     pairs = (sorted([first, (first + 1) % grid.pp]) for first in range(min(grid.pp, grid.stages - 1)))
-    links = tuple(connector.group(columns[:, pair], trades=True) for pair in pairs)
-    ends = connector.group(columns[:, [0, -1]] if needs.tied and grid.pp > 1 else [])
+    links = tuple(connector.group(pipelines[:, pair], trades=True) for pair in pairs)
+    ends = connector.group(pipelines[:, [0, -1]] if needs.tied and grid.pp > 1 else [])
 
     if (seat := grid.seat(connector.rank)) is None or weights is None or experts is None:
         return None

@@ -55,9 +55,10 @@ class Clock:
 
     def run(self, steps: Sequence[Step], spans: list[list[Span]] | None = None) -> Iterator[tuple[float, float]]:
         """Each step's seconds, and its slowest replica's computing against the mean's. `spans` get the first one's."""
+        again = list(steps) * max([0, *self.setup.prefetch.values()]) if self.running else []  # for prefetch to read
         for number, step in enumerate(steps):
             self.step, self.spans, self.packs = step, None if number else spans, self.llm.with_chunks(step.packs)
-            self._later = [*steps[number + 1 :], *list(steps) * self.running * max([0, *self.setup.prefetch.values()])]
+            self._later = [*steps[number + 1 :], *again]
             self.now, self.busy = np.zeros(self.topology.world), np.zeros(self.llm.grid.dp)
             self._arrivals: dict[object, float | np.ndarray] = {}
             self._flights: dict[int, deque[np.ndarray]] = defaultdict(deque)
@@ -120,9 +121,8 @@ class Clock:
         module = self.modules[name]
         cost = self.costs.projector(name, module.grid.tp)
         compute = cost.forward if isinstance(action, actions.Project) else cost.backward
-        self._pass(
-            module, 0, Pass(compute, NOTHING, 0, cost.launching, (SILENCE,), 1), self.step.waves[name][wave], action
-        )
+        silent = Pass(compute, NOTHING, 0, cost.launching, (SILENCE,), 1)
+        self._pass(module, 0, silent, self.step.waves[name][wave], action)
 
     def _stage(self, stage: int, microbatch: int, action: actions.StageAction) -> None:
         ranks, backward = self.stage_ranks[stage], isinstance(action, actions.Backward)
@@ -155,9 +155,8 @@ class Clock:
             earlier = flights.popleft()
             for ranks in ends:
                 self._wait(ranks, earlier, PIPELINE)
-        sizes = [
-            self.packs[own] @ TOKENS * self.row_bytes for own in (action.forward, action.backward) if own is not None
-        ]
+        microbatches = [own for own in (action.forward, action.backward) if own is not None]
+        sizes = [self.packs[own] @ TOKENS * self.row_bytes for own in microbatches]
         took = self.links.between(np.repeat(np.max(sizes, axis=0), grid.slices) / grid.slices, len(grid.ranks))
         posted = np.maximum(self.now[ends[0]], self.now[ends[1]])
         link = action.stage % grid.pp

@@ -14,7 +14,7 @@ from motley.models.blocks import MlpShape, MoeShape
 from motley.planning import talk
 from motley.planning.anatomy import Anatomy, Blocks, Body, Unit
 from motley.planning.kernels import HOST_SECONDS, IDLE_ROWS, Device, block_effort
-from motley.planning.links import GATHER, SCATTER, SILENCE, SUM, Traffic, groups_of, message
+from motley.planning.links import GATHER, SCATTER, SILENCE, SUM, Traffic, message
 from motley.planning.loads import LOGIT_CHUNKS, NOTHING, ONE, ROWS, TOKENS, Form
 from motley.recipe.schema import LLM
 from motley.schedule.topology import Grid
@@ -81,10 +81,9 @@ class Costs:
         self._rest, self.projector = cache(self._rest_cost), cache(self._projector_cost)
 
     def split(self, module: str, grid: Grid, recompute: bool) -> Split:
-        spec, stage = self.anatomy.body(module).spec, len(grid.ranks) // grid.pp
-        spread = module == LLM and self.blueprint.experts() > 0 and stage > 1
-        sharded = grid.shards > 1 or (grid.replicate > 1 and spec.trains) or spread
-        expert_shards = groups_of(grid)["expert shard"].size if spread else 1
+        experts = module == LLM and self.blueprint.experts() > 0
+        sharded = grid.uses_fsdp(self.anatomy.body(module).spec.trains, experts)
+        expert_shards = grid.expert_shards if experts else 1
         reshard = grid.reshard and max(grid.shards, expert_shards) > 1
         bare = replace(grid, ranks=(), dp=grid.dp // grid.replicate, replicate=1, pp=1, interleave=1, reshard=reshard)
         return Split(bare, sharded, expert_shards, recompute)
@@ -111,6 +110,7 @@ class Costs:
         return StageCost(layers, rest, sum(times for _, times in kinds), largest, passing, closing, head, vocabulary)
 
     def _layer_cost(self, module: str, split: Split, number: int) -> tuple[Cost, Form]:
+        """With the bytes that its backward pass needs for a while."""
         body, grid = self.anatomy.body(module), split.grid
         blocks, (own, experts) = body.layers[number], body.layer(number, grid)
         routes = sum(block.router.experts + 1 for block in blocks if isinstance(block, MoeShape))
@@ -119,10 +119,7 @@ class Costs:
         efforts = [block_effort(block, body.width, grid, device, body.spec.train, module == LLM) for block in blocks]
         talks = self._talks(module, body, blocks, grid)
         adapters = device.moving(device.itemsize * own.adapted * TOKENS / grid.slices)
-        forward, kept = (
-            sum(effort.forward for effort in efforts) + 2 * adapters,
-            sum((effort.kept for effort in efforts), NOTHING),
-        )
+        forward = sum(effort.forward for effort in efforts) + 2 * adapters
         cost = Cost(
             forward=forward,
             backward=sum(effort.backward for effort in efforts) + 4 * adapters,
@@ -130,7 +127,7 @@ class Costs:
             onward=sum((one.forward for one in talks), SILENCE),
             back=sum((one.backward for one in talks), SILENCE),
             finish=message(SUM, "stage", 8 * routes * ONE, NOTHING),
-            kept=kept,
+            kept=sum((effort.kept for effort in efforts), NOTHING),
         )
         if device.fp8 and not split.sharded:
             cost = cost._replace(state=2 * sum(own.held(grid.tp, 1, 1)[:2]))
@@ -158,18 +155,12 @@ class Costs:
         finish = message(SUM, "tp", 4 * held.uncut / shards * ONE, NOTHING)
         if not split.sharded:
             state = held.trained * (12 + size % 4) + held.frozen * size
-            return Cost(
-                summing=summing,
-                finish=finish,
-                state=state,
-                trained=held.trained,
-                summed_early=held.trained * unit.experts,
-            )
-        trains = bool(held.trained) * ONE
+            early = held.trained * unit.experts
+            return Cost(summing=summing, finish=finish, state=state, trained=held.trained, summed_early=early)
+        trains, piece = bool(held.trained) * ONE, size * (held.trained_shard + held.frozen_shard)
         return Cost(
             summing=summing,
-            gather=message(GATHER, f"{kind}shard", size * (held.trained_shard + held.frozen_shard) * ONE)
-            * bool(unit.pieces),
+            gather=message(GATHER, f"{kind}shard", piece * ONE) * bool(unit.pieces),
             reduce=message(SCATTER, f"{kind}shard", 4 * shards * held.trained_shard * ONE, trains),
             between_copies=message(SUM, f"{kind}copies", 4 * held.trained_shard * ONE, trains),
             finish=finish,
@@ -180,6 +171,7 @@ class Costs:
         )
 
     def _rest_cost(self, module: str, split: Split, first: bool, last: bool) -> tuple[Cost, float, Form, int]:
+        """A `StageCost`'s `rest`, `closing`, `head` and `vocabulary`."""
         body, grid, device = self.anatomy.body(module), split.grid, self.device
         unit = body.rest(range(0 if first else 1, len(body.layers) - (not last)), grid)
         cost, full = self._weights(unit, split), body.spec.train == "full"
@@ -192,24 +184,22 @@ class Costs:
         gather, scatter = talk.sequence_talk(width, grid, size)
         if first:
             wide = body.own and full and not tied and not split.sharded  # then the table is fp32 alone
-            closing, stored = full * table * (4 if wide else size), 4 if wide else size
+            stored = 4 if wide else size
+            closing = full * table * stored
             gather_rows, scatter_rows = talk.sequence_talk(width, grid, stored)
             looking = device.moving(16 * width * TOKENS / grid.cp)
-            clearing = device.moving(closing * ONE)
-            cost = cost.plus(
-                Cost(looking, looking + clearing, HOST_SECONDS[False], 0, scatter_rows, full * gather_rows)
-            )
+            backward = looking + device.moving(closing * ONE)
+            cost = cost.plus(Cost(looking, backward, HOST_SECONDS[False], onward=scatter_rows, back=full * gather_rows))
             cost = cost._replace(state=cost.state - wide * (size % 4) * table)
         if last:
             rows = ROWS / grid.cp
             loss = (2 + full) * device.matmul(table * (rows + IDLE_ROWS * LOGIT_CHUNKS))
             loss = loss + device.moving((3 * size if body.own else 40) * table / width * rows + 10 * width * rows)
             apart = full * (split.sharded or not body.own)  # its gradient does not join a sum at once
-            scaling = device.moving(
-                20 * width * rows + apart * 2 * size * table * ONE + full * 8 * table * (LOGIT_CHUNKS - ONE)
-            )
+            joining = full * 8 * table * (LOGIT_CHUNKS - ONE)  # each later chunk's gradient
+            scaling = device.moving(20 * width * rows + apart * 2 * size * table * ONE + joining)
             combining = message(GATHER, "tp", 8 * rows, LOGIT_CHUNKS)
-            cost = cost.plus(Cost(loss, scaling, 2 * HOST_SECONDS[False], 0, gather + combining, scatter))
+            cost = cost.plus(Cost(loss, scaling, 2 * HOST_SECONDS[False], onward=gather + combining, back=scatter))
             head = apart * size * table * ONE + 8 * width * rows
             cost = cost._replace(summed_early=full * table)
             if body.own and grid.tp == 1 and isinstance(block := body.layers[-1][-1], MlpShape):

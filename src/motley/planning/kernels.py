@@ -80,9 +80,8 @@ def block_effort(block: BlockShape, width: int, grid: Grid, device: Device, trai
         ends = 2 * _last_width(block) + 2 * width
         inner = Values(inner.forward + 2 * ends, inner.backward + 3 * ends, inner.kept - ends / 4, inner.passing + ends)
     elif isinstance(block, MlpShape) and block.gated and trains and device.compiled:
-        inner = Values(
-            inner.forward, inner.backward + block.inner, inner.kept - block.inner, inner.passing + block.inner
-        )
+        product = block.inner  # of gate and value, which is made again and not kept
+        inner = Values(inner.forward, inner.backward + product, inner.kept - product, inner.passing + product)
     if isinstance(block, AttentionShape):
         pairs = NEAR_PAIRS if block.window else PAIRS + LONG_PAIRS / LONG_PACE
         idle_pairs = (IDLE_KEYS if sliced else IDLE_KEYS / 1.2) * TOKENS  # an encoder's items are whole tiles
@@ -93,11 +92,11 @@ def block_effort(block: BlockShape, width: int, grid: Grid, device: Device, trai
 
     more, size = 1 if device.compiled else EAGER_VALUES, device.itemsize
     kept = inner.kept * rows + width * (outer + trains * gathered)
+    moving_onward = device.moving(more * size * (inner.forward * rows + 5 * width * outer))
+    moving_back = device.moving(more * size * (inner.backward * rows + 7 * width * outer))
     return Effort(
-        forward=matmuls + core + device.moving(more * size * (inner.forward * rows + 5 * width * outer)),
-        backward=(1 + (train == "full")) * matmuls
-        + 2.5 * core
-        + device.moving(more * size * (inner.backward * rows + 7 * width * outer)),
+        forward=matmuls + core + moving_onward,
+        backward=(1 + (train == "full")) * matmuls + 2.5 * core + moving_back,
         last_matmul=last,
         kept=size * kept * (1 if device.compiled else EAGER_KEPT),
         passing=size * (inner.passing * rows + 2 * width * (outer + gathered)),
@@ -125,9 +124,7 @@ def _inner_values(block: BlockShape, width: int, trains: bool) -> Values:
             q, qkv = heads * head_dim, (heads + 2 * kv_heads) * head_dim
             return Values(2 * qkv, 3 * qkv, (1 + block.qk_norm) * qkv + q, qkv + 4 * q)
         case MlpShape(inner, gated=gated):
-            return Values(
-                (2 + gated) * inner, (3 + 2 * gated) * inner, (1 + gated + trains) * inner, (1 + gated) * inner
-            )
+            return Values(*(times * inner for times in (2 + gated, 3 + 2 * gated, 1 + gated + trains, 1 + gated)))
         case MambaShape(inner=inner, groups=groups, state=state):
             mixed, scale = inner + 2 * groups * state, inner * (1 + state / 128) / 2
             forward, backward = 2 * mixed + 3 * inner, 3 * mixed + 5 * inner + 4 * width

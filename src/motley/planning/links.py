@@ -34,9 +34,7 @@ class Reach(NamedTuple):
 
 def groups_of(grid: Grid) -> dict[str, Reach]:
     """As `parallel.mesh.connect` makes them."""
-    stage = len(grid.ranks) // grid.pp
-    holders = stage // grid.ep
-    copies = math.gcd(grid.replicate, holders)
+    stage = grid.stage_size
     reaches = (
         Reach(grid.tp),
         Reach(grid.cp, grid.tp),
@@ -46,8 +44,8 @@ def groups_of(grid: Grid) -> dict[str, Reach]:
         Reach(min(grid.pp, 2), max(stage * (grid.pp - 1), 1)),
         Reach(grid.shards, grid.tp),
         Reach(grid.replicate, grid.shards * grid.tp),
-        Reach(holders // copies, grid.ep),
-        Reach(copies, stage // copies),
+        Reach(grid.expert_shards, grid.ep),
+        Reach(grid.expert_copies, stage // grid.expert_copies),
     )
     return dict(zip(GROUPS, reaches, strict=True))
 

@@ -98,9 +98,9 @@ def _llm_need(module: Priced, place: int, fill: Fill) -> Need:
     if not module.split.sharded and count == 1 and module.costs.anatomy.llm.spec.train == "full":
         first_gradient = size * stages[-1].vocabulary * module.costs.anatomy.llm.width  # the head's comes at once
         loss, head = loss + first_gradient, head + first_gradient
-    passing = max(
-        own + loss, own + layer + head * (stages[0] is stages[-1]), after - before + max(layer, stages[0].closing)
-    )
+    in_last_layer = own + layer + head * (stages[0] is stages[-1])
+    at_the_end = after - before + max(layer, stages[0].closing)
+    passing = max(own + loss, in_last_layer, at_the_end)
     return Need(weights.lasting + before + activations - own, weights.passing + passing)
 
 

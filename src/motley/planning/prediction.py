@@ -143,9 +143,8 @@ class Predictor:
         waves = dict(self.largest)
         for step, name in product(steps, waves):
             fuller = max(fill.pack @ TOKENS / (step.packs @ TOKENS).mean(), 1)  # than these, the run's fullest packs
-            waves[name] = np.max(
-                [waves[name], *(fuller * own.max(axis=0) for own in step.waves[name].values())], axis=0
-            )
+            for wave in step.waves[name].values():
+                waves[name] = np.maximum(waves[name], fuller * wave.max(axis=0))
         return Prediction(
             setup=setup,
             steps=times,

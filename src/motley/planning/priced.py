@@ -56,15 +56,15 @@ class Priced:
 
     def _messages_of(self, stage: StageCost) -> tuple[list[Traffic], np.ndarray]:
         """FSDP's three kinds for the rest and then for the layers; and their seconds."""
-        messages = [
-            own for cost in (stage.rest, stage.layers) for own in (cost.gather, cost.reduce, cost.between_copies)
-        ]
+        costs = stage.rest, stage.layers
+        messages = [own for cost in costs for own in (cost.gather, cost.reduce, cost.between_copies)]
         return messages, np.array([seconds(own, self.tariff) @ ONE for own in messages])
 
     def _price(self, stage: StageCost, occasion: Occasion) -> Pass:
         total, (fsdp, took) = stage.total, self._messages(stage)
         own = total.back if occasion.backward else total.onward
-        sent = [flag for gathers in occasion[1:3] for flag in (gathers, occasion.reduces, occasion.last)]
+        reductions = occasion.reduces, occasion.last
+        sent = [occasion.gathers_rest, *reductions, occasion.gathers_layers, *reductions]
         # Nothing hides what is outside the layers, nor the first layer's gather or the last one's reduction.
         rest, layers = (took * sent).reshape(2, -1).sum(axis=1).tolist()
         bare = rest + layers / max(stage.count, 1)
@@ -72,12 +72,12 @@ class Priced:
         sums = total.summing if occasion.sums and not self.reshards else 0
         compute = (total.backward if occasion.backward else total.forward) + self.costs.device.moving(copied * ONE)
 
-        grid, stage_size = self.grid, len(self.grid.ranks) // self.grid.pp
+        grid = self.grid
         together = math.lcm(grid.slices, grid.ep)
         if occasion.last and total.unreduced:
-            together = stage_size
+            together = grid.stage_size
         elif rest or layers:
-            together = math.lcm(together, stage_size // grid.replicate)
+            together = math.lcm(together, grid.stage_size // grid.replicate)
         launching = total.launching * (1.5 + self.split.recompute if occasion.backward else 1)
         talk = seconds(own, self.tariff) + bare * ONE
         return Pass(compute + sums * ONE, talk, rest + layers - bare, launching, (own, *compress(fsdp, sent)), together)

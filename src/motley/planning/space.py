@@ -56,6 +56,7 @@ class Space:
     def families(self, placements: Collection[str] = PLACEMENTS) -> Iterator[Choice]:
         apart = len(self.pool) > 0 and (len(self.pool) < self.world or bool(self.free_encoders))
         usable = {SHARED: True, DISJOINT: apart, SINGLE: bool(self.free_encoders) and LLM not in self.fixed}
+        node = self.predictor.hardware.gpus_per_node
         for placement in (own for own in placements if usable[own]):
             if LLM in self.fixed:
                 yield {"placement": placement}
@@ -65,9 +66,7 @@ class Space:
             sizes = divisors(ranks) if divides else [n for n in range(1, ranks) if n < 8 or n in (8, 12, 16, 24, 32)]
             for tp, cp, pp in product(*([size for size in sizes if size <= most] for most in MOST.values())):
                 fits = ranks % (tp * cp * pp) == 0 if divides else tp * cp * pp < ranks
-                within_a_node = tp <= (node := self.predictor.hardware.gpus_per_node) and (
-                    node % tp == 0 or ranks <= node
-                )
+                within_a_node = tp <= node and (node % tp == 0 or ranks <= node)
                 if fits and within_a_node and pp <= len(self.costs) and (plan := self._tp_plan(tp, cp, pp)):
                     yield {"placement": placement, "tp": tp, "cp": cp, "pp": pp, "tp_plan": plan}
 
@@ -90,12 +89,7 @@ class Space:
     def knobs(self, family: Choice) -> dict[str, list[Any]]:
         """The values of each, the most sparing of memory first."""
         recipe, knobs = self.recipe, dict[str, list[Any]]()
-        shards = sorted(
-            {
-                self.world,
-                *(2**power for power in range(self.world.bit_length())),
-            }
-        )[::-1]
+        shards = sorted({self.world, *(2**power for power in range(self.world.bit_length()))}, reverse=True)
         pp = self.fixed[LLM].pp if LLM in self.fixed else family["pp"]
         if LLM not in self.fixed:
             knobs["ep"] = [size for size in divisors(self.anatomy.assembly.llm.experts() or 1) if size <= self.world]

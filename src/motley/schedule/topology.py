@@ -1,5 +1,6 @@
 """Which ranks hold which module, and where each stands in its module's grid."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -50,11 +51,31 @@ class Grid:
         """Over how many ranks FSDP spreads a weight."""
         return self.dp // self.replicate * self.cp
 
+    @property
+    def stage_size(self) -> int:
+        return len(self.ranks) // self.pp
+
+    @property
+    def expert_copies(self) -> int:
+        """How many whole copies of its experts a stage has."""
+        return math.gcd(self.replicate, self.stage_size // self.ep)
+
+    @property
+    def expert_shards(self) -> int:
+        return self.stage_size // self.ep // self.expert_copies
+
+    def spreads_experts(self, experts: bool) -> bool:
+        return experts and self.stage_size > 1
+
+    def uses_fsdp(self, trains: bool, experts: bool) -> bool:
+        """Plain replicas of a frozen module have nothing to gather or to sum."""
+        return self.shards > 1 or (self.replicate > 1 and trains) or self.spreads_experts(experts)
+
     def array(self) -> np.ndarray:
         return np.array(self.ranks).reshape(self.pp, self.dp, self.cp, self.tp)
 
     def stage(self, stage: int) -> tuple[int, ...]:
-        size, place = len(self.ranks) // self.pp, stage % self.pp
+        size, place = self.stage_size, stage % self.pp
         return self.ranks[place * size : (place + 1) * size]
 
     def stages_of(self, seat: Seat) -> range:

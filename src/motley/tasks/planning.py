@@ -52,11 +52,12 @@ class Planning:
             return found
         if (excess := search.least_excess()) is None:
             raise MotleyError(f"no layout on {counted(ranks, 'rank')} goes with those that the recipe sets; set fewer")
-        least, hardware = (self.hardware.usable_bytes + excess) / 2**30, self.hardware
+        hardware = self.hardware
+        usable, least = hardware.usable_bytes / 2**30, (hardware.usable_bytes + excess) / 2**30
+        cures = "".join(f"\n  {cure}" for cure in self._cures(ranks, least)) or "\n  only a smaller model"
         raise MotleyError(
             f"no layout fits on {ranks:,} × {hardware.name}: the smallest needs {least:.1f} GiB on a rank, and "
-            f"{hardware.usable_bytes / 2**30:.1f} of its {hardware.memory_gib:g} GiB can be used. These would fit:"
-            + ("".join(f"\n  {cure}" for cure in self._cures(ranks, least)) or "\n  only a smaller model")
+            f"{usable:.1f} of its {hardware.memory_gib:g} GiB can be used. These would fit:{cures}"
         )
 
     def candidates(self, ranks: int, count: int, reporter: Reporter) -> tuple[list[Prediction], Prediction | None]:
@@ -84,11 +85,8 @@ class Planning:
         return Job(assembly, arrange(assembly.recipe, setup.topology.world), self.index)
 
     def _cures(self, ranks: int, least_gib: float) -> Iterator[str]:
-        recipe, workload, everything = (
-            self.assembly.recipe,
-            self.predictor.workload,
-            plannable_keys(self.assembly.towers),
-        )
+        recipe, workload = self.assembly.recipe, self.predictor.workload
+        everything = plannable_keys(self.assembly.towers)
 
         def fits(predictor: Predictor, world: int = ranks) -> bool:
             return Search(predictor, world, everything).least_excess() == 0
@@ -96,16 +94,18 @@ class Planning:
         if recipe.open_keys and fits(self.predictor):
             yield f"leaving out {', '.join(key for key in everything if key not in self.open_keys)}"
             return
-        if enough := next((n for n in (ranks << n for n in range(1, DOUBLINGS + 1)) if fits(self.predictor, n)), None):
+        worlds = (ranks << doublings for doublings in range(1, DOUBLINGS + 1))
+        if enough := next((world for world in worlds if fits(self.predictor, world)), None):
             yield f"{enough:,} of them"
-        larger = [own for own in map(read_hardware, PRESETS) if own.usable_bytes / 2**30 >= least_gib]
-        if larger := [own for own in larger if own.device == self.hardware.device]:
-            yield f"{ranks:,} × {larger[0].name}"
+        cards = (card for card in map(read_hardware, PRESETS) if card.device == self.hardware.device)
+        if larger := next((card for card in cards if card.usable_bytes / 2**30 >= least_gib), None):
+            yield f"{ranks:,} × {larger.name}"
         full = {f"{key_of(name)}.train": "lora" for name, own in recipe.modules().items() if own.train == "full"}
         lighter = replace(self.assembly, recipe=with_settings(recipe, full))
         if full and fits(Predictor(Anatomy(lighter), workload, self.hardware)):
             yield f"{' '.join(f'{key}=lora' for key in full)} (changes the result)"
-        for length in (2**power for power in range((workload.longest - 1).bit_length() - 1, 8, -1)):
+        shorter = (2**power for power in range((workload.longest - 1).bit_length() - 1, 8, -1))  # down to 512
+        for length in shorter:
             if fits(Predictor(self.predictor.anatomy, replace(workload, longest=length), self.hardware)):
                 yield f"data.max_length={length} (changes the result)"
                 break

@@ -24,7 +24,7 @@ from motley.cli.results import printable
 from motley.engine.report import Reporter, describe
 from motley.errors import counted
 
-REDRAWN = 0.1  # seconds
+REDRAWN = 0.1  # seconds between two drawings of the indexing bar
 
 
 class Aside(Reporter):

@@ -15,8 +15,12 @@ if TYPE_CHECKING:
     from motley.tasks.bench import Benched
     from motley.tasks.plan import Planned
 
-SPENT_ON = {"llm": "LLM", "exchange": "waiting for the exchange", "pipeline": "waiting in the pipeline"}
-SPENT_ON |= {"replicas": "waiting for other replicas"}
+SPENT_ON = {
+    "llm": "LLM",
+    "exchange": "waiting for the exchange",
+    "pipeline": "waiting in the pipeline",
+    "replicas": "waiting for other replicas",
+}
 
 
 def plan_json(plan: "Planned") -> dict[str, Any]:

@@ -51,6 +51,11 @@ def reporter(aside: bool = False) -> "Reporter":
     return terminal_reporter(aside)
 
 
+def _load(recipe: Path, overrides: list[str] | None) -> recipes.Recipe:
+    """Called before the task is named, so that a mistake in the recipe does not wait for torch either."""
+    return recipes.load(recipe, overrides or ())
+
+
 @app.callback(invoke_without_command=True)
 def options(version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
     if version:
@@ -84,7 +89,7 @@ def train(
     allow_changes: Annotated[bool, Option("--allow-changes", help="Resume although the result will change.")] = False,
 ) -> None:
     """Train, or resume what the recipe's output holds."""
-    loaded = recipes.load(recipe, overrides or ())
+    loaded = _load(recipe, overrides)
     try:
         motley.train(loaded, nproc=nproc, allow_changes=allow_changes, reporter=reporter())
     except Stopped as stopped:
@@ -94,7 +99,7 @@ def train(
 @app.command()
 def index(recipe: RecipeFile, overrides: Overrides = None) -> None:
     """Build the data's index beforehand."""
-    loaded = recipes.load(recipe, overrides or ())
+    loaded = _load(recipe, overrides)
     motley.index(loaded, reporter=reporter())
 
 
@@ -107,7 +112,9 @@ def inspect(
     split: Annotated[str, Option(help="train or eval.")] = "train",
 ) -> None:
     """Show samples as the model sees them, and a summary of all."""
-    loaded, limit = recipes.load(recipe, overrides or ()), 5 if limit is None and not as_json else limit
+    loaded = _load(recipe, overrides)
+    if limit is None and not as_json:
+        limit = 5
     inspection = motley.inspect(loaded, split=split, limit=limit, reporter=reporter(aside=as_json))
     for view in inspection:
         if as_json:
@@ -128,7 +135,7 @@ def verify(
     tolerance: Annotated[float | None, Option(min=0, help="The relative difference to allow.")] = None,
 ) -> None:
     """Compare the recipe's layout with one process. Exits 1 if they differ."""
-    loaded = recipes.load(recipe, overrides or ())
+    loaded = _load(recipe, overrides)
     comparison = motley.verify(
         loaded,
         nproc=nproc,
@@ -154,7 +161,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Rank the layouts that fit by their predicted speed. It reads no weights and needs no GPU."""
-    loaded, says = recipes.load(recipe, overrides or ()), reporter(aside=as_json)
+    loaded, says = _load(recipe, overrides), reporter(aside=as_json)
     plans = motley.plan(loaded, gpus=gpus, hardware=hardware, calibrate=calibrate, top=top, trace=trace, reporter=says)
     if as_json:
         print(json.dumps(list(map(layouts.plan_json, plans)), indent=2))
@@ -173,7 +180,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Run the best layouts for a few steps, and print measured beside predicted speed and memory."""
-    loaded, says = recipes.load(recipe, overrides or ()), reporter(aside=as_json)
+    loaded, says = _load(recipe, overrides), reporter(aside=as_json)
     benched = motley.bench(loaded, nproc=nproc, hardware=hardware, top=top, steps=steps, reporter=says)
     if os.environ.get("RANK", "0") != "0":
         return
@@ -218,17 +225,8 @@ def generate(
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
 ) -> None:
     """Answer one prompt, greedily."""
-    print(
-        motley.generate(
-            run,
-            prompt,
-            image or (),
-            audio or (),
-            system=system,
-            max_new_tokens=max_new_tokens,
-            overrides=overrides or (),
-        )
-    )
+    media = image or (), audio or ()
+    print(motley.generate(run, prompt, *media, system=system, max_new_tokens=max_new_tokens, overrides=overrides or ()))
 
 
 @app.command()
@@ -254,9 +252,15 @@ def main() -> None:
     try:
         app(prog_name="motley")
     except (MotleyError, RankFailed) as error:
-        if not (error.speaks or (error.speaks is None and os.environ.get("LOCAL_RANK", "0") == "0")):
-            # torchrun ends all ranks when one exits. If another has met this mistake too, that comes first.
-            time.sleep(FIRST_RANK_SPEAKS_WITHIN if error.speaks is None else FIRST_CAUSE_IS_TOLD_WITHIN)
-        if error.speaks is not False:
-            print(f"error: {results.printable(str(error))}", file=sys.stderr, flush=True)
+        _tell_once(error)
         sys.exit(2 if isinstance(error, MotleyError) else 1)
+
+
+def _tell_once(error: MotleyError | RankFailed) -> None:
+    """torchrun ends all ranks when one exits, so those that are not to speak wait for the one that is."""
+    if error.speaks is False:
+        time.sleep(FIRST_CAUSE_IS_TOLD_WITHIN)
+        return
+    if error.speaks is None and os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(FIRST_RANK_SPEAKS_WITHIN)  # if it lives that long, the first rank has not met this mistake
+    print(f"error: {results.printable(str(error))}", file=sys.stderr, flush=True)

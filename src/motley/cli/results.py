@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from motley.data.conversation import NOUNS
 from motley.errors import counted
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def plain_console(aside: bool = False) -> Console:
 def show_view(view: "View") -> None:
     console, text = plain_console(), Text()
     for kind, piece, tokens in view.segments:
-        piece = f"<{kind}: {counted(tokens, 'token')}>" if kind in ("image", "audio") else printable(piece)
+        piece = f"<{kind}: {counted(tokens, 'token')}>" if kind in NOUNS else printable(piece)
         text.append(f"⟦{piece}⟧" if kind == "supervised" and not console.color_system else piece, STYLES[kind])
     total = sum(segment.tokens for segment in view.segments)
     console.print(Text(f"\n{printable(view.place)}: {counted(total, 'token')}", "dim"), text, sep="\n", soft_wrap=True)
@@ -53,7 +54,7 @@ def show_summary(summary: "Summary", aside: bool) -> None:
     lines += [("tokens", f"{summary.lengths.total:,}, of which {summary.supervised:,} supervised")]
     lines += [("  in a sample", spread(summary.lengths))]
     for name, (kind, rows) in summary.items.items():
-        lines += [(f"encoders.{name}", counted(rows.count, "image" if kind == "image" else "clip"))]
+        lines += [(f"encoders.{name}", counted(rows.count, NOUNS[kind]))]
         lines += [("  tokens of one", spread(rows))] * bool(rows.count)
     lines += [("truncated", f"{summary.truncated:,}"), ("skipped", f"{sum(summary.skipped.values()):,}")]
     lines += [(f"  {reason}", f"{count:,}") for reason, count in summary.skipped.items()]
@@ -77,10 +78,8 @@ def show_export(exported: "Exported") -> None:
     classes = ", ".join(exported.classes)
     cut = f" with the LLM's first {counted(exported.checked_layers, 'layer')}" if exported.checked_layers else ""
     print(f"Exported {classes} to {exported.folder}; reloaded{cut}, its outputs differ by {exported.difference:.1e}")
-    if exported.needs_motley:
-        print(
-            f"No stock class fits ({exported.needs_motley}). transformers' Auto classes load it after `import motley`."
-        )
+    if reason := exported.needs_motley:
+        print(f"No stock class fits ({reason}). transformers' Auto classes load it after `import motley`.")
     else:
         print("Stock transformers loads it, without Motley.")
 
@@ -95,15 +94,7 @@ def show_demo(demo: "Demo") -> None:
     show_export(demo.exported)
     print()
     show_scores(demo.scores)
-    command = [
-        "motley",
-        "generate",
-        _short(demo.run),
-        "--image",
-        _short(demo.example),
-        "--prompt",
-        QUESTION,
-    ]
+    command = ["motley", "generate", _short(demo.run), "--image", _short(demo.example), "--prompt", QUESTION]
     print(f"\nThe recipe is {_short(demo.recipe)}. Ask the model yourself:\n  {shlex.join(command)}")
 
 
@@ -124,14 +115,13 @@ def show_comparison(comparison: "Comparison") -> None:
         where = f"{largest.weight.removeprefix(f'{part}.')}, step {largest.step}" if largest.size else "-"
         parts.add_row(part, judged(gradient.size), judged(comparison.weights[part].size), where)
 
-    verdict = (
-        "✓ The layout gives the result of one process" if comparison.ok else "✗ The layout differs from one process"
-    )
-    figures = (
-        f": the largest relative difference is {comparison.largest:.1e}, and {comparison.tolerance:.1e} is allowed."
-    )
+    if comparison.ok:
+        verdict = "✓ The layout gives the result of one process", "bold green"
+    else:
+        verdict = "✗ The layout differs from one process", "bold red"
+    figures = f"the largest relative difference is {comparison.largest:.1e}, and {comparison.tolerance:.1e} is allowed"
     console = plain_console()
     console.print(steps, parts)
-    console.print(Text.assemble((verdict, "bold green" if comparison.ok else "bold red"), figures))
+    console.print(Text.assemble(verdict, f": {figures}."))
     if comparison.rounding is not None:
         console.print(f"  Changing the weights in their last bit moves one process by {comparison.rounding:.1e}.")

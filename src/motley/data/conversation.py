@@ -55,9 +55,9 @@ class Conversation:
 def conversation_of(turns: list[Turn], listed: Sequence[Media]) -> Conversation:
     """Give each listed item its place. `<image>` is a placeholder only where there are images to place."""
     present = _media(turns)
-    for kind in (
-        (AUDIO, IMAGE) if present or listed else ()
-    ):  # those without placeholders go in front, so images end up first
+    if not present and not listed:
+        return Conversation(tuple(turns))
+    for kind in (AUDIO, IMAGE):  # those without placeholders go in front, so images end up first
         own, inline = ([media for media in items if media.kind == kind] for items in (listed, present))
         if own != inline:  # some rows name their media in both ways
             turns = _placed(turns, own, kind)

@@ -40,7 +40,8 @@ class Fingerprint:
 
     def differences(self, index: Index, known_bad: Collection[int]) -> Iterator[str]:
         """From this data to the index's. The files of samples that are known to be bad may have been mended."""
-        if self.mixture.shape != (shares := _shares(index)).shape or not np.allclose(self.mixture, shares, 1e-12, 0):
+        shares = _shares(index)
+        if self.mixture.shape != shares.shape or not np.allclose(self.mixture, shares, rtol=1e-12, atol=0):
             yield f"the mixture: {_described(self.mixture)} → {_described(shares)}"
         before, now = self.samples, index.digests()
         if np.array_equal(before, now):

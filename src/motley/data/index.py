@@ -94,7 +94,8 @@ class Index:
         return [Item(**item) for item in batch["items"][row].as_py()]
 
     def sample(self, number: int) -> Sample:
-        (ids, answers), (_, batch, row) = self.tokens_of(number), self._find(number)
+        ids, answers = self.tokens_of(number)
+        _, batch, row = self._find(number)
         spans = [(start, stop) for start, stop in answers]
         truncated, plain = (batch[name][row].as_py() for name in ("truncated", "plain"))
         return Sample(ids.tolist(), spans, self.items_of(number), truncated, plain)

@@ -27,7 +27,7 @@ from motley.recipe import Data
 VERSION = 3  # of the cache; raise it when the same input comes to be read differently
 CHUNK_ROWS, CHUNK_BYTES = 512, 2**21
 MOST_PROCESSES = 32  # one process reads for them all
-PROBES = ((1, 1), (32, 32), (640, 480), (4000, 300), (100_000, 8000))
+PROBES = ((1, 1), (32, 32), (640, 480), (4000, 300), (100_000, 8000))  # sizes whose token counts enter the key
 
 Progress = Callable[[float, int], None]  # the share that is done, and the rows so far
 
@@ -86,9 +86,8 @@ class Indexer:
             raise MotleyError(f"data.cache: cannot write the index to {self.folder}: {error}") from None
         except BrokenExecutor:
             raise MotleyError("data.workers: a process died while indexing; if memory ran out, use fewer") from None
-        return [
-            IndexedFile(s.path, table, found[table] or Findings()) for s, table in zip(sources, tables, strict=True)
-        ]
+        pairs = zip(sources, tables, strict=True)
+        return [IndexedFile(source.path, table, found[table] or Findings()) for source, table in pairs]
 
     def _build(self, stale: dict[Path, Source], progress: Progress) -> dict[Path, Findings]:
         built, rows = {}, 0

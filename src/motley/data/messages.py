@@ -47,11 +47,8 @@ def turn_of(message: Any) -> Turn:
         raise BadSample("unknown role", f"{written!r:.40} is not {either(ROLES)}")
     if "tool_calls" in fields or "function_call" in fields:
         raise BadSample("unsupported message", "tool calls are not read")
-    if not {"content", "value"} & {name.strip().lower() for name in message} and set(fields) - {
-        "role",
-        "from",
-        "weight",
-    }:
+    has_content = any(name.strip().lower() in ("content", "value") for name in message)  # if only an empty one
+    if not has_content and set(fields) - {"role", "from", "weight"}:
         raise BadSample("not a message", f"expected `content` or `value`; it has {list(message)}")
     content = fields.get("content", fields.get("value", ""))
     parts = tuple(_part(part) for part in (content if isinstance(content, list) else [content]) if part is not None)

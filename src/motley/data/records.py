@@ -114,9 +114,8 @@ class Recorder:
             if notes or sample.items or sample.truncated:
                 counts.update([*notes, *(items[0].kind for items in sample.media()), *[TRUNCATED] * sample.truncated])
             sizes = {"tokens": len(sample.ids), "supervised": sample.supervised}
-            items = [item._asdict() for item in sample.items]
-            records.append({**vars(sample), **sizes, "items": items, "place": place})
-            records[-1]["digest"] = sample.digest(source.media_root)
+            items, digest = [item._asdict() for item in sample.items], sample.digest(source.media_root)
+            records.append({**vars(sample), **sizes, "items": items, "place": place, "digest": digest})
         return pa.RecordBatch.from_pylist(records, SCHEMA), replace(findings, counts=dict(counts))
 
     def _read(self, row: Any, source: Source, counts: Counter[str]) -> tuple[Conversation | BadSample, list[str]]:

@@ -131,7 +131,9 @@ class Sampler:
         """Of a file that may be either. Its name is taken at its word if the model has only that kind of encoder."""
         kinds = {sense.kind for sense in self.senses}
         named = AUDIO if MEDIA_ENDINGS.get(reference.rpartition(".")[2].lower()) == AUDIO else IMAGE
-        for kind in () if kinds <= {named} else (named, AUDIO if named == IMAGE else IMAGE):
+        if kinds <= {named}:
+            return named
+        for kind in (named, AUDIO if named == IMAGE else IMAGE):
             with suppress(BadSample):
                 (clip_size if kind == AUDIO else image_size)(locate(reference, media_root, self.downloads))
                 return kind

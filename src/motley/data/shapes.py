@@ -131,7 +131,7 @@ def _list(fields: Fields, name: str) -> list[Any]:
 def decoded(cell: str) -> Any:
     """A list that was written into a text, as JSON or as Python prints it. Any other text is returned as it is."""
     if re.match(r"""\s*\[\s*[\[\]{"']""", cell):
-        for parse in (json.loads, ast.literal_eval)[: 1 + (cell.count(",") < MOST_LITERALS)]:
+        for parse in (json.loads, ast.literal_eval) if cell.count(",") < MOST_LITERALS else (json.loads,):
             try:
                 with warnings.catch_warnings(action="ignore"):
                     value = json.loads(json.dumps(parse(cell.strip())))

@@ -81,9 +81,7 @@ class Writer:
 
     def _around(self, messages: list[Message], answers: list[int]) -> list[str]:
         """The text before, between and after these answers."""
-        masked = [
-            _text_message(message["role"], ANSWER) if at in answers else message for at, message in enumerate(messages)
-        ]
+        masked = [_text_message(own["role"], ANSWER) if at in answers else own for at, own in enumerate(messages)]
         return self._render(masked).split(ANSWER)
 
     def _frame(self, messages: list[Message]) -> list[str]:
@@ -105,10 +103,8 @@ class Writer:
         if (spans := _spans_in(text, frame, contents)) is not None:
             pairs = zip(spans, frame[1:], strict=True)
             return [(start, self._through_mark(text, stop, len(after))) for (start, stop), after in pairs]
-        found = (
-            self._find_rewritten(messages, at, content, text) for at, content in zip(answers, contents, strict=True)
-        )
-        return [span for span in found if span]
+        rewritten = zip(answers, contents, strict=True)
+        return [span for at, content in rewritten if (span := self._find_rewritten(messages, at, content, text))]
 
     def _find_rewritten(self, messages: list[Message], answer: int, content: str, text: str) -> Span | None:
         """The answer is what changes when something else stands in its place."""
@@ -133,7 +129,9 @@ def _text_message(role: str, text: str) -> Message:
 
 def _spans_in(text: str, frame: list[str], contents: list[str]) -> list[Span] | None:
     """Where the contents stand, if the text is just they between the frame's pieces, as they are or trimmed."""
-    for written in (contents, [content.strip() for content in contents]) if len(frame) == len(contents) + 1 else ():
+    if len(frame) != len(contents) + 1:
+        return None
+    for written in (contents, [content.strip() for content in contents]):
         if frame[0] + "".join(map(str.__add__, written, frame[1:])) == text:
             edges = list(accumulate(len(piece) for pair in zip(frame, written, strict=False) for piece in pair))
             return list(zip(edges[::2], edges[1::2], strict=True))

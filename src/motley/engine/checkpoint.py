@@ -79,9 +79,8 @@ class Checkpoint:
                 raise ValueError("its checksum is wrong")
             self.progress = Progress(**manifest["progress"])
             self.frozen = {part: Origin(**origin) for part, origin in manifest.get("frozen", {}).items()}
-            self.files = {
-                folder / name: (seal["bytes"], seal.get("sha256")) for name, seal in manifest["files"].items()
-            }
+            seals = manifest["files"].items()
+            self.files = {folder / name: (seal["bytes"], seal.get("sha256")) for name, seal in seals}
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             cause = error.strerror if isinstance(error, OSError) else first_line(error)
             raise Damaged(f"{folder / MANIFEST}: is missing or damaged: {cause}") from None

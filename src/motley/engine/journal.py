@@ -27,7 +27,7 @@ class Journal:
         assert job.train is not None
         self.job, self.index, self.world, self.run, self.steps = job, job.train, world, run, steps
         settings, (usual, most_ranks) = job.recipe.train, TRACED_UNASKED
-        unasked = (min(usual, steps),) * (job.topology.world <= most_ranks)
+        unasked = (min(usual, steps),) if job.topology.world <= most_ranks else ()
         self.traced = unasked if settings.trace_steps is None else settings.trace_steps
         self.log = None
         if world.rank == 0:

@@ -13,6 +13,8 @@ QUIET = 10  # seconds between two lines on indexing
 class Reporter:
     """Plain lines. A reporter is copied to the first rank's process, so it must pickle until it is first used."""
 
+    _said: float | None = None  # when indexing began, or was last reported
+
     def note(self, text: str) -> None:
         print(text, flush=True)
 
@@ -27,7 +29,9 @@ class Reporter:
     def indexing(self, share: float, rows: int) -> None:
         """`finish` is called at the end."""
         now = time.monotonic()
-        if now - vars(self).setdefault("_said", now) > QUIET:
+        if self._said is None:
+            self._said = now
+        elif now - self._said > QUIET:
             self._said = now
             self.note(f"Indexing: {share:.0%}, {counted(rows, 'row')}")
 
@@ -52,6 +56,6 @@ def describe(metrics: Mapping[str, Any]) -> str:
         "grad_norm": "grad norm {:.3g}",
         "lr": "lr {:.2e}",
         "tokens_per_s": "{:,.0f} tokens/s",
+        "eval_loss": "eval loss {:.4f}",
     }
-    shown |= {"eval_loss": "eval loss {:.4f}"}
     return "  ".join(form.format(metrics[name]) for name, form in shown.items() if name in metrics)

@@ -25,14 +25,8 @@ class Seating:
     def from_torchrun() -> "Seating | None":
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
             return None
-        numbers = (
-            os.environ["RANK"],
-            os.environ["WORLD_SIZE"],
-            os.getenv("LOCAL_RANK", 0),
-            os.getenv("LOCAL_WORLD_SIZE", 1),
-        )
-        rank, size, local_rank, local_size = map(int, numbers)
-        return Seating(rank, size, local_rank, local_size)
+        local = int(os.getenv("LOCAL_RANK", 0)), int(os.getenv("LOCAL_WORLD_SIZE", 1))
+        return Seating(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), *local)
 
 
 def open_store(seating: Seating, timeout: timedelta) -> dist.Store:

@@ -30,8 +30,9 @@ class Stopwatch:
     def waiting(self, cause: str, flight: InFlight) -> Tensor:
         """The rows, once they are here."""
         if flight.work is not None:
-            before, _, after = self._mark(), flight.wait(), self._mark()
-            self._waits.append((cause, before, after))
+            before = self._mark()
+            flight.wait()
+            self._waits.append((cause, before, self._mark()))
         return flight.rows
 
     def waited(self) -> dict[str, float]:
@@ -39,7 +40,8 @@ class Stopwatch:
         totals: dict[str, float] = {}
         for cause, before, after in reversed(self._waits):
             totals[cause] = totals.get(cause, 0.0) + _between(before, after)
-        self._traced_waits += self._waits * self._tracing
+        if self._tracing:
+            self._traced_waits += self._waits
         self._waits.clear()
         return totals
 
@@ -61,9 +63,8 @@ class Stopwatch:
         first = marks[0][1]
         zero = _between(first, marks[-2][1])
         stretches = [(what, start, end) for (what, start), (_, end) in pairwise(marks)] + self._traced_waits
-        spans += [
-            Span(what, _between(first, start) - zero, _between(first, end) - zero) for what, start, end in stretches
-        ]
+        for what, start, end in stretches:
+            spans.append(Span(what, _between(first, start) - zero, _between(first, end) - zero))
 
 
 def _between(start: Mark, end: Mark) -> float:

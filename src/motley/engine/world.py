@@ -59,7 +59,7 @@ class World:
 
     def gather_on_first(self, value: Value) -> list[Value]:
         """The same, but the other ranks get none."""
-        values = [value] * self.everyone.size * (self.rank == 0)
+        values = [value] * self.everyone.size if self.rank == 0 else []
         if self.everyone.size > 1:
             dist.gather_object(value, values or None)
         return values

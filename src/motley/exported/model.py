@@ -35,16 +35,15 @@ class MotleyForConditionalGeneration(PreTrainedModel):
         """Options such as `dtype` and `device_map` go to the language model, and the encoders follow its embeddings."""
         folder = local_folder(name, options)
         config, wants_report = config or MotleyConfig.from_pretrained(folder), options.pop("output_loading_info", False)
-        options = {
-            name: value for name, value in options.items() if not name.startswith("_") and name != "adapter_kwargs"
-        }
-        options |= {"config": options.pop("llm_config")} if "llm_config" in options else {}
+        # These come from the Auto classes, and are about the outer folder.
+        options = {key: value for key, value in options.items() if not key.startswith("_") and key != "adapter_kwargs"}
+        if "llm_config" in options:
+            options["config"] = options.pop("llm_config")
         llm, report = AutoModelForCausalLM.from_pretrained(folder / LLM, output_loading_info=True, **options)
         table, towers = llm.get_input_embeddings().weight, dict[str, nn.Module]()
         for own, tower in towers_in(folder, config).items():
-            parts = {"encoder": tower.encoder, "projector": tower.projector}
-            networks = {part: loaded(shape, getattr(shape, "source"), table.dtype) for part, shape in parts.items()}  # noqa: B009
-            towers[own] = nn.ModuleDict(networks).to(table.device)
+            encoder, projector = (loaded(part, part.source, table.dtype) for part in (tower.encoder, tower.projector))
+            towers[own] = nn.ModuleDict({"encoder": encoder, "projector": projector}).to(table.device)
         model = cls(config, llm, towers).eval()
         return (model, report) if wants_report else model
 

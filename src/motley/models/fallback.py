@@ -112,11 +112,8 @@ class FallbackBlueprint(LanguageBlueprint):
     def vocabulary_keys(self) -> set[str]:
         model = self._skeleton()
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
-        return {
-            name
-            for name, weight in model.named_parameters()
-            if any(weight is own for end in ends for own in end.parameters())
-        }
+        by_token = {weight for end in ends for weight in end.parameters()}
+        return {name for name, weight in model.named_parameters() if weight in by_token}
 
     def pretrained(self, name: str, shape: Shape) -> Fill | None:
         if not self.from_files:
@@ -134,7 +131,7 @@ class FallbackBlueprint(LanguageBlueprint):
     @cached_property
     def _loaded(self) -> dict[str, Tensor]:
         """transformers knows the model's stored names. In their own dtype, the tensors stay mapped from the files."""
-        inside = self.source.config.model_type != self.config.model_type
+        inside = self.source.config.model_type != self.config.model_type  # a vision-language model
         loader = AutoModelForImageTextToText if inside else AutoModelForCausalLM
         settings = {} if inside else {"config": self.config}
         try:
@@ -144,11 +141,9 @@ class FallbackBlueprint(LanguageBlueprint):
         except RuntimeError as error:
             raise MotleyError(f"{self.source.key}.config: does not fit the weights of {self.source.name}") from error
         weights = {key: value for key, value in model.state_dict().items() if key not in report["missing_keys"]}
-        return (
-            {key.replace("model.language_model.", self.body): value for key, value in weights.items()}
-            if inside
-            else weights
-        )
+        if inside:
+            return {key.replace("model.language_model.", self.body): value for key, value in weights.items()}
+        return weights
 
     def fresh(self, name: str, shape: Shape, seed: int) -> Fill:
         """The model's own initialisation, run on just the layer (or lone module) that holds the weight."""

@@ -9,6 +9,7 @@ from motley.page.markup import Markup, element, short
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 380, 200, 48, 14, 10, 24
 POINTS = 300  # of a curve; more steps are drawn as the mean and range of their runs
+DOTS = 30  # a curve with no more points has a dot on each
 Series = Sequence[tuple[float, float]]
 Scale = Callable[[float], float]
 
@@ -44,9 +45,8 @@ def _axes(
         return round(LEFT + (value - x0) / (x1 - x0) * (WIDTH - LEFT - RIGHT), 1)
 
     def y(value: float) -> float:
-        return round(
-            HEIGHT - BOTTOM - ((math.log10(value) if log else value) - y0) / (y1 - y0) * (HEIGHT - TOP - BOTTOM), 1
-        )
+        level = math.log10(value) if log else value
+        return round(HEIGHT - BOTTOM - (level - y0) / (y1 - y0) * (HEIGHT - TOP - BOTTOM), 1)
 
     shapes = []
     for level in [10.0**power for power in ticks(y0, y1, whole=True)] if log else ticks(y0, y1):
@@ -63,7 +63,7 @@ def curves(
     zero: bool = False,
     named: bool = False,
 ) -> list[Markup]:
-    """None if there is nothing to draw. Values that span two powers of ten get a logarithmic axis, unless from zero."""
+    """One figure, or none without values. Those that span two powers of ten get a logarithmic axis, unless `zero`."""
     arrays = {name: np.array(points, dtype=float) for name, points in series.items() if points}
     if not arrays:
         return []
@@ -79,19 +79,11 @@ def curves(
         if len(points) > POINTS:
             lows, highs = ([f"{x(run[:, 0].mean())},{y(end(run[:, 1]))}" for run in runs] for end in (np.min, np.max))
             line.insert(0, element("polygon", points=" ".join(lows + highs[::-1])))
-        for step, value in means if len(points) <= 30 else ():
-            line.append(
-                element(
-                    "circle",
-                    element("title", f"{name}, step {step:.0f}: {label(value)}"),
-                    cx=x(step),
-                    cy=y(value),
-                    r=2.5,
-                )
-            )
-        shapes.append(
-            element("g", element("title", f"{name}: {label(points[-1, 1])} at last"), line, class_=colours[name])
-        )
+        for step, value in means if len(points) <= DOTS else ():
+            tip = element("title", f"{name}, step {step:.0f}: {label(value)}")
+            line.append(element("circle", tip, cx=x(step), cy=y(value), r=2.5))
+        tip = element("title", f"{name}: {label(points[-1, 1])} at last")
+        shapes.append(element("g", tip, line, class_=colours[name]))
     return [figure(title, picture(title, WIDTH, HEIGHT, shapes), colours if len(series) > 1 or named else None)]
 
 

@@ -16,18 +16,10 @@ COLOURS = {"forward": "c0", "backward": "c2", "encoders": "c1", "communication":
 
 def _rows(title: str, labels: Sequence[str], height: int, shapes: list[Markup], marks: Mapping[float, str]) -> Markup:
     """`marks` are by their place along the rows, from 0 to 1."""
-    every = -(-12 // height)
-    names = [
-        element(
-            "text",
-            element("title", label),
-            label if len(label) < 33 else f"{label[:31]}…",
-            x=0,
-            y=(at + 0.5) * height + 3,
-        )
-        for at, label in enumerate(labels)
-        if at % every == 0
-    ]
+    names = []
+    for row in range(0, len(labels), math.ceil(12 / height)):  # a label is 12 high
+        shown = labels[row] if len(labels[row]) < 33 else f"{labels[row][:31]}…"
+        names.append(element("text", element("title", labels[row]), shown, x=0, y=(row + 0.5) * height + 3))
     below = len(labels) * height + 14
     scale = [element("text", text, x=_x(place), y=below, text_anchor="middle") for place, text in marks.items()]
     return picture(title, WIDTH, below + 4, names, shapes, scale)
@@ -64,6 +56,7 @@ def rank_map(world: int, holders: Sequence[tuple[str, Sequence[int]]]) -> Markup
     title, shapes = "Which ranks hold what", []
     for row, (name, ranks) in enumerate(holders):
         shapes.append(_bar(row, 20, 0, 1, name, "idle", opacity=0.25))
+        # A bar for each rank; in a large job, for each run of neighbours.
         for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0] * (world > 64)):
             own = [rank for _, rank in run]
             colour = "c0" if name.startswith("llm") else "c1"

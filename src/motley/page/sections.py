@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from motley.data.conversation import NOUNS
 from motley.errors import counted
 from motley.page import maps
 from motley.page.charts import Series, curves, figure, histogram
@@ -111,8 +112,9 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "tokens", f"{summary['lengths']['total']:,}, of which {summary['supervised']:,} supervised"
     yield "tokens of a sample", spread(summary["lengths"])
     for name, (kind, rows) in summary["items"].items():
-        yield f"encoders.{name}", counted(rows["count"], "image" if kind == "image" else "clip")
-        yield from [("tokens of one", spread(rows))] * bool(rows["count"])
+        yield f"encoders.{name}", counted(rows["count"], NOUNS[kind])
+        if rows["count"]:
+            yield "tokens of one", spread(rows)
     yield "truncated", f"{summary['truncated']:,}"
     yield "skipped", ", ".join(f"{count:,} × {reason}" for reason, count in summary["skipped"].items()) or "0"
 

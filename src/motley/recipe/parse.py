@@ -15,9 +15,8 @@ from motley.recipe.ranks import parse_ranks
 from motley.recipe.schema import PRESETS, Bounds, DataSet, Recipe, Spelling
 
 TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_HUB_DATA = re.compile(
-    r"(?!data/|.*\.(ndjson|jsonl?|[ct]sv|txt|parquet|arrow|tar|t?gz|bz2|xz)$)\w[\w.-]*/[\w.-]+", re.I
-)
+_DATA_FILE = r"data/|.*\.(ndjson|jsonl?|[ct]sv|txt|parquet|arrow|tar|t?gz|bz2|xz)$"
+_HUB_DATA = re.compile(rf"(?!{_DATA_FILE})\w[\w.-]*/[\w.-]+", re.I)  # owner/name, unless it looks like a mistyped path
 
 
 class BadKey(MotleyError):

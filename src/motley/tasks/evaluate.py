@@ -51,11 +51,10 @@ def evaluate(
     with opened.loaded() as model:
         loss = evaluation_loss(model.rank, index, reporter, count)
         samples = list(_answerable(index, count, opened.assembly))
+        shuffled = _with_others_media(samples, recipe.train.seed, opened.assembly.llm.longest)
         matched, errors = _scores(model, chat, samples, room)
-        shuffled = _scores(
-            model, chat, _with_others_media(samples, recipe.train.seed, opened.assembly.llm.longest), room
-        )
-        return Scores(count, loss, matched, shuffled[0], errors, shuffled[1])
+        shuffled_matched, shuffled_errors = _scores(model, chat, shuffled, room)
+        return Scores(count, loss, matched, shuffled_matched, errors, shuffled_errors)
 
 
 def _answerable(index: Index, count: int, assembly: Assembly) -> Iterator[Sample]:

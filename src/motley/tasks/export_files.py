@@ -30,6 +30,7 @@ from motley.recipe.schema import LLM
 
 SHARD_BYTES = 2**31
 SIZING = ("min_tokens", "max_tokens", "window")
+BUILT_IN = ("config", "image_size", "feature_layer")  # to the files of Motley's own families of encoders
 Tensors = Iterator[tuple[str, Tensor]]
 
 
@@ -116,12 +117,7 @@ def write_own_class(folder: Path, assembly: Assembly, chat: Chat) -> None:
     """What makes one model of the parts."""
     encoders, tokenizer = [], _with_placeholders(chat)
     for name, tower in assembly.towers.items():
-        # The files of Motley's own families have the recipe's other settings built in.
-        kept = (
-            SIZING
-            if isinstance(tower.encoder, LayeredBlueprint)
-            else (*SIZING, "config", "image_size", "feature_layer")
-        )
+        kept = SIZING if isinstance(tower.encoder, LayeredBlueprint) else SIZING + BUILT_IN
         settings = {setting: getattr(assembly.recipe.encoders[name], setting) for setting in kept}
         encoders.append({"name": name, "modality": tower.encoder.modality, **settings})
     ids = {own["modality"]: tokenizer.convert_tokens_to_ids(chat.placeholders[own["modality"]]) for own in encoders}

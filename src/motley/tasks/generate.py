@@ -27,9 +27,7 @@ def generate(
 
     Without a prompt, it is the one that captions and transcripts were trained with.
     """
-    given = {
-        kind: [own] if isinstance(own, str | os.PathLike) else own for kind, own in ((IMAGE, image), (AUDIO, audio))
-    }
+    given = {IMAGE: _listed(image), AUDIO: _listed(audio)}
     media = [Media(os.fspath(file), kind) for kind, files in given.items() for file in files]
     if max_new_tokens < 1:
         raise MotleyError(f"--max-new-tokens: must be at least 1, not {max_new_tokens}")
@@ -41,13 +39,17 @@ def generate(
     chat = opened.sampler.chat
     try:
         sample = opened.sampler.sample(conversation_of(turns, media), Path.cwd(), prompt=True)
-        if len(sample.ids) >= (longest := opened.assembly.llm.longest or len(sample.ids) + 1):
+        if (longest := opened.assembly.llm.longest) and len(sample.ids) >= longest:
             raise MotleyError(f"--prompt: has {len(sample.ids)} tokens, but the model takes fewer than {longest}")
         with opened.loaded() as model:
             return chat.answer(model.generate([sample], max_new_tokens, chat.stop_ids())[0])
     except BadSample as bad:
         flags = " or ".join(f"--{kind}" for kind, files in given.items() if files)
         raise MotleyError(f"{flags or '--prompt'}: {bad}") from None
+
+
+def _listed(files: File | Sequence[File]) -> Sequence[File]:
+    return [files] if isinstance(files, str | os.PathLike) else files
 
 
 def _trained_prompt(data: Data) -> str:

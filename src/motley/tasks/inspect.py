@@ -38,11 +38,7 @@ class View:
 
     @property
     def media(self) -> list[dict[str, Any]]:
-        return [
-            {"kind": segment.kind, "tokens": segment.tokens}
-            for segment in self.segments
-            if segment.kind in PLACEHOLDERS
-        ]
+        return [{"kind": kind, "tokens": tokens} for kind, _, tokens in self.segments if kind in PLACEHOLDERS]
 
 
 class Inspection(Iterator[View]):

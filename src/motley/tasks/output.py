@@ -21,6 +21,7 @@ from motley.engine.saver import cannot_write
 from motley.engine.world import World
 from motley.errors import MotleyError
 from motley.recipe import Recipe
+from motley.recipe.schema import LLM
 from motley.tasks.overview import overview
 
 RECIPE = "recipe.yaml"
@@ -44,7 +45,7 @@ def with_revisions_of(run: Path, recipe: Recipe) -> Recipe:
         now, before = recipe.modules()[name], earlier.modules().get(name)
         return replace(now, revision=now.revision or before.revision) if before and before.model == now.model else now
 
-    return replace(recipe, llm=pinned("llm"), encoders={name: pinned(name) for name in recipe.encoders})
+    return replace(recipe, llm=pinned(LLM), encoders={name: pinned(name) for name in recipe.encoders})
 
 
 def check(run: Path) -> None:

@@ -23,17 +23,14 @@ def rank_rows(job: Job) -> list[tuple[str, ...]]:
             trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
             name = f"{LLM} layers {format_ranks(layers)}" if layers and grid.pp > 1 else part.name
             training = f"lora, {_short(trained)}" if part.train == "lora" else part.train
-            layout = (
-                layout_words(grid) if not part.name.endswith(".projector") or len(grid.ranks) == 1 else "a copy on each"
-            )
+            copied = part.name.endswith(".projector") and len(grid.ranks) > 1
+            layout = "a copy on each" if copied else layout_words(grid)
             rows.append((format_ranks(grid.stage(stage)), name, _short(total), training, layout))
     return rows
 
 
 def layout_words(grid: Grid) -> str:
-    kind = (
-        "sharded" if grid.replicate == 1 else "replicas" if grid.replicate == grid.dp else f"replicate {grid.replicate}"
-    )
+    kind = {1: "sharded", grid.dp: "replicas"}.get(grid.replicate, f"replicate {grid.replicate}")
     sizes = [f"dp {grid.dp} ({kind})"] * (grid.dp > 1)
     sizes += [f"{name} {size}" for name in ("tp", "cp", "pp") if (size := getattr(grid, name)) > 1]
     notes = [f"{name} {size}" for name in ("interleave", "ep") if (size := getattr(grid, name)) > 1]

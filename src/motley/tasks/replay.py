@@ -32,6 +32,7 @@ def alone(job: Job) -> Job:
 
 
 def against_one_process(job: Job, tolerance: float, shaken: bool = False) -> Comparison:
+    """With `shaken`, the job's ranks begin with weights that differ in their last bit."""
     found: dict[str, dict[str, dict[int, Difference]]] = defaultdict(lambda: defaultdict(dict))
 
     def compare(kind: str, step: int, snapshot: Snapshot) -> None:

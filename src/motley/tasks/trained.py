@@ -78,13 +78,14 @@ class Model:
     def _pack(self, samples: Sequence[Sample]) -> tuple[Tensor, PackInputs]:
         lengths = np.array([len(sample.ids) for sample in samples])
         starts, features = lengths.cumsum() - lengths, []
+        placed = [(at, item) for at, sample in zip(starts, samples, strict=True) for item in sample.items]
         for number, (name, tower) in enumerate(self.rank.job.assembly.towers.items()):
-            items = [(at, i) for at, s in zip(starts, samples, strict=True) for i in s.items if i.encoder == number]
-            if items:
+            if items := [(at, item) for at, item in placed if item.encoder == number]:
                 prepared = tower.encoder.prepare([read_item(item, tower.encoder) for _, item in items])
                 encoded = self.rank.parts[f"{name}.encoder"].network(**on_device(prepared, self.device))
                 projector = cast(Projector, self.rank.parts[f"{name}.projector"].network)
-                rows = projector(projector.merge(encoded, [tower.encoder.patches(i.width, i.height) for _, i in items]))
+                grids = [tower.encoder.patches(item.width, item.height) for _, item in items]
+                rows = projector(projector.merge(encoded, grids))
                 places = np.concatenate([at + item.position + np.arange(item.rows) for at, item in items])
                 features.append(Features(put(places, self.device), rows))
         ids, documents = np.concatenate([sample.ids for sample in samples]), Documents.of(lengths.tolist(), self.device)

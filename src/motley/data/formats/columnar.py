@@ -44,17 +44,14 @@ def _wanted(names: list[str], file: DataFile) -> list[str]:
 
 def _sketch(first: pa.RecordBatch) -> dict[str, Any]:
     """All columns, empty but for a hint in those that seem to hold media."""
-    texts = (
-        pa.types.is_string,
-        pa.types.is_large_string,
-        pa.types.is_binary,
-        pa.types.is_nested,
-    )  # a date may not convert
     columns = zip(first.schema.names, first.columns, strict=True)
-    hinted = {
-        name for name, own in columns if any(kind(own.type) for kind in texts) and looks_like_media(own[0].as_py())
-    }
-    return {name: {"bytes": None} if name in hinted else None for name in first.schema.names}
+    return {name: {"bytes": None} if _begins_with_media(column) else None for name, column in columns}
+
+
+def _begins_with_media(column: pa.Array) -> bool:
+    """Other types are not looked at, since a date may not convert."""
+    kinds = (pa.types.is_string, pa.types.is_large_string, pa.types.is_binary, pa.types.is_nested)
+    return any(kind(column.type) for kind in kinds) and looks_like_media(column[0].as_py())
 
 
 def _parquet(file: DataFile) -> Iterator[tuple[dict[str, Any], pa.RecordBatch]]:

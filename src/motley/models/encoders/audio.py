@@ -38,7 +38,9 @@ class AudioBlueprint(LayeredBlueprint):
         return self.final_norm is not None and self.taps == (self.config.num_hidden_layers,)
 
     def unused(self, name: str) -> bool:
-        return not self.normed if name.startswith(f"{self.final_norm}.") else super().unused(name)
+        if self.final_norm and name.startswith(f"{self.final_norm}."):
+            return not self.normed
+        return super().unused(name)
 
     @abstractmethod
     def frames(self, samples: int) -> int:

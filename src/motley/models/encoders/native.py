@@ -37,9 +37,8 @@ class NativeTower(VisionTower):
         """`pixels` holds the bytes of one [height, width, 3] after the other."""
         runs = [(len(list(run)), *size) for size, run in groupby(sizes)]
         pieces = pixels.split([3 * items * height * width for items, height, width in runs])
-        batches = [
-            self.embedded(piece.view(*run, 3).permute(0, 3, 1, 2)) for piece, run in zip(pieces, runs, strict=True)
-        ]
+        images = (piece.view(*run, 3).permute(0, 3, 1, 2) for piece, run in zip(pieces, runs, strict=True))
+        batches = list(map(self.embedded, images))
         lengths = [batch.shape[1] for batch in batches for _ in range(len(batch))]
         hidden = torch.cat([batch.flatten(0, 1) for batch in batches])
         features = self.tapped(hidden, Documents.of(lengths, hidden.device))
@@ -58,7 +57,8 @@ class NativeBlueprint(ImageBlueprint):
     def fit(self, merge: int) -> None:
         """Without bounds of the recipe's, an image gets about as many patches as the image processor would give it."""
         most = self.max_tokens or max(self.pixels.processor.max_num_patches // merge**2, self.min_tokens or 1)
-        self.merge, self.bounds = merge, (self.min_tokens or (1 if self.max_tokens else -(-3 * most // 4)), most)
+        least = self.min_tokens or (1 if self.max_tokens else -(-3 * most // 4))
+        self.merge, self.bounds = merge, (least, most)
         self.attention_parity = max(round(6 * self.config.hidden_size * ATTENTION_PACE / merge**2), 1)
 
     def patches(self, width: int, height: int) -> Patches:

@@ -55,9 +55,8 @@ class WhisperBlueprint(AudioBlueprint):
 
     def prepare(self, clips: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         windows = self.windows(clips)
-        spectra = [
-            self.extractor(own, sampling_rate=self.rate, max_length=self.window).input_features for own in windows
-        ]
+        padded = (self.extractor(own, sampling_rate=self.rate, max_length=self.window) for own in windows)
+        spectra = [own.input_features for own in padded]
         counts = np.array([self.frames(len(own)) for own in windows])
         kept = np.repeat(np.arange(len(windows)) * self.frames(self.window), counts) + ragged_range(counts)
         return {"spectra": np.concatenate(spectra, dtype=np.float32), "kept": kept}

@@ -75,11 +75,9 @@ class DecoderBlueprint(LanguageBlueprint):
 
     def packing(self, micro_tokens: int) -> Packing:
         per_pair = sum(block.heads * block.head_dim for block in self.blocks() if isinstance(block, AttentionShape))
-        works = (
-            sum(block.work(self.width) / PACES[type(block)] for block in self.blocks()),
-            self.width * self.vocabulary,
-        )
-        layers, head = (int(work * ATTENTION_PACE / max(per_pair, 1)) for work in works)
+        in_layers = sum(block.work(self.width) / PACES[type(block)] for block in self.blocks())
+        in_head = self.width * self.vocabulary
+        layers, head = (int(work * ATTENTION_PACE / max(per_pair, 1)) for work in (in_layers, in_head))
         return Packing(micro_tokens, layers, head_parity=head)
 
     def _mamba(self, name: str) -> tuple[MambaShape, str] | None:

@@ -21,10 +21,8 @@ def layers(config: PreTrainedConfig) -> Iterator[tuple[BlockShape, ...]]:
     router = RouterShape(config.num_experts, config.num_experts_per_tok, "softmax", config.norm_topk_prob)
     moe = MoeShape(router, MlpShape(config.moe_intermediate_size, config.hidden_act))
     for number in range(config.num_hidden_layers):
-        sparse = (
-            router.experts and number not in config.mlp_only_layers and (number + 1) % config.decoder_sparse_step == 0
-        )
-        yield attention, moe if sparse else MlpShape(config.intermediate_size, config.hidden_act)
+        dense = not router.experts or number in config.mlp_only_layers or (number + 1) % config.decoder_sparse_step
+        yield attention, MlpShape(config.intermediate_size, config.hidden_act) if dense else moe
 
 
 FAMILY = Family(layers, NAMES)

@@ -61,9 +61,8 @@ def test_the_commands_take_a_recipe_to_an_export(motley, shelf):
     assert motley("init", "other.yaml")[0] == 0
     assert "14 samples, 12 images" in motley("index", "recipe.yaml")[1]
     views = [json.loads(line) for line in motley("inspect", "recipe.yaml", "--json")[1].splitlines()]
-    assert (
-        [len(view["media"]) for view in views] == [view["text"].count("<image>") for view in views] == tiny.IMAGE_COUNTS
-    )
+    assert [len(view["media"]) for view in views] == tiny.IMAGE_COUNTS
+    assert [view["text"].count("<image>") for view in views] == tiny.IMAGE_COUNTS
 
     status, output, _ = motley("train", "recipe.yaml", f"data.eval={shelf.data}")
     assert status == 0 and "\x1b" not in output

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import tarfile
 from unittest.mock import patch
 
@@ -95,9 +96,8 @@ ROWS = st.lists(st.fixed_dictionaries({"prompt": TEXTS.map("{}?".format), "compl
 @settings(max_examples=60)
 @given(rows=ROWS)
 def test_the_container_is_recognised_from_the_content_and_gives_back_its_rows(name, rows, read):
-    assume(
-        "tsv" not in name or not any({"\t", "\n"} <= set(text) for row in rows for text in row.values())
-    )  # see below
+    if "tsv" in name:  # a cell with both may as well be two rows without quoting, and is refused
+        assume(not any({"\t", "\n"} <= set(text) for row in rows for text in row.values()))
     assert read(WRITERS[name](rows)) == rows
 
 
@@ -121,7 +121,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(name, at, junk, cut
     try:
         assert len(read(content[:at] + junk + (b"" if cut else content[at + len(junk) :]))) <= 7
     except MotleyError as error:
-        assert "data" in str(error)
+        assert re.search(r"/data[,:] ", str(error))  # it names the file
 
 
 def test_rows_know_their_places(read):
@@ -152,7 +152,9 @@ def test_a_tars_members_are_grouped_in_any_order_and_read_in_place(read):
     for content in (as_tar(members), gzip.compress(as_tar(members))):
         one, two = read(content)
         assert one["text"] == "one"
-        assert [opened(at).read() for at in one["image"] + two["image"]] == [b"first", b"x", b"later"]
+        for location, expected in zip(one["image"] + two["image"], (b"first", b"x", b"later"), strict=True):
+            with opened(location) as member:
+                assert member.read() == expected
 
 
 @pytest.mark.parametrize(

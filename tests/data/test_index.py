@@ -91,12 +91,8 @@ def test_processes_build_the_index_of_one_and_name_the_first_fault(recipe, tmp_p
     monkeypatch.setattr(indexing, "CHUNK_ROWS", 7)
     data, shares = numbered(tmp_path / "data.jsonl", 200), []
     reporter = type("Watching", (Silent,), {"indexing": lambda self, share, rows: shares.append((share, rows))})()
-    one, three = (
-        motley.index(
-            recipe, [f"data.train={data}", f"data.workers={n}", f"data.cache={tmp_path}/{n}"], reporter=reporter
-        )["train"]
-        for n in (0, 3)
-    )
+    settings = ([f"data.train={data}", f"data.workers={n}", f"data.cache={tmp_path}/{n}"] for n in (0, 3))
+    one, three = (motley.index(recipe, own, reporter=reporter)["train"] for own in settings)
     assert len(one) == 200 and (one.digests() == three.digests()).all()
     assert shares[-1] == (1.0, 200) and shares[: len(shares) // 2] == sorted(shares[len(shares) // 2 :])
 

@@ -35,9 +35,7 @@ def seen(both, tmp_path):
         pieces = {"context": "{text}", "supervised": "⟦{text}⟧", "image": "{text}", "audio": "<audio {tokens}>"}
         text = "".join(pieces[segment.kind].format(**segment._asdict()) for segment in view.segments)
         turns = text.replace("<|im_end|>⟧", "⟧<|im_end|>").removesuffix("<|im_end|>\n").split("<|im_end|>\n")
-        return " | ".join(
-            turn.removeprefix("<|im_start|>").replace("\n", ": ", turn.startswith("<|")) for turn in turns
-        )
+        return " | ".join(re.sub(r"^<\|im_start\|>(\w+)\n", r"\1: ", turn) for turn in turns)
 
     def seen(data, *overrides):
         path = tiny.write_rows(tmp_path / "data.jsonl", data) if isinstance(data, list) else data
@@ -124,11 +122,8 @@ def test_embedded_media_train_as_files_do_and_nothing_is_extracted(both, seen, t
     texts = [{"user": "why", "assistant": "cat"}]
     table = [{"images": [{"bytes": image, "path": None}], "audio": {"bytes": clip, "path": "gone.wav"}, "texts": texts}]
     pq.write_table(pa.Table.from_pylist(table), tmp_path / "data.parquet")
-    members = {
-        "../0.png": image,
-        "../0.json": json.dumps({"texts": texts, "image": "gone.png"}).encode(),
-        "../0.wav": clip,
-    }
+    about = json.dumps({"texts": texts, "image": "gone.png"}).encode()
+    members = {"../member.png": image, "../member.json": about, "../member.wav": clip}
     (tmp_path / "data.tar").write_bytes(as_tar(members))
     (tmp_path / "data.csv").write_text(f"messages,images,audio\n\"{chat('why', 'cat')['messages']}\",['a.png'],a.wav\n")
     assert seen([chat("why", "cat", image="a.png", audio="a.wav")]) == ["user: <image><audio 10>why | assistant: ⟦cat⟧"]
@@ -138,7 +133,7 @@ def test_embedded_media_train_as_files_do_and_nothing_is_extracted(both, seen, t
         overrides = [f"data.train={tmp_path}/data.{kind}", f"output={tmp_path / kind}", f"data.cache={tmp_path}/cache"]
         losses.add(motley.train(both, overrides, reporter=Silent()).metrics[0]["loss"])
     assert len(losses) == 1
-    assert not list(tmp_path.parent.rglob("0.png")) and len(list(tmp_path.glob("cache/*.media"))) == 1
+    assert not list(tmp_path.parent.rglob("member.*")) and len(list(tmp_path.glob("cache/*.media"))) == 1
 
 
 @pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
@@ -146,9 +141,8 @@ def test_a_folder_with_metadata_takes_its_prompt_from_the_recipe(name, seen, tmp
     (tmp_path / "metadata.csv").write_bytes(b'\xef\xbb\xbfFile Name,text\r\na.png,007\r\n\r\na.wav,"a, b"\r\n')
     if name.endswith("jsonl"):
         (tmp_path / "metadata.csv").unlink()
-        tiny.write_rows(
-            tmp_path / name, [{"file_name": "a.png", "text": "007"}, {"file_name": "a.wav", "text": "a, b"}]
-        )
+        rows = [{"file_name": "a.png", "text": "007"}, {"file_name": "a.wav", "text": "a, b"}]
+        tiny.write_rows(tmp_path / name, rows)
     assert seen(tmp_path, "data.prompt=what") == [
         "user: <image>what | assistant: ⟦007⟧",
         "user: <audio 10>what | assistant: ⟦a, b⟧",

@@ -69,12 +69,10 @@ def listening(seating):
     """The addresses of this job's listening sockets."""
     with join(Train(device="cpu"), seating) as world:
         links = {os.readlink(fd) for fd in Path("/proc/self/fd").iterdir() if fd.exists()}
-        rows = [
-            line.split() for name in ("tcp", "tcp6") for line in Path(f"/proc/net/{name}").read_text().splitlines()[1:]
-        ]
-        return world.gather(
-            [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links]
-        )
+        tables = (Path(f"/proc/net/{name}").read_text().splitlines()[1:] for name in ("tcp", "tcp6"))
+        rows = [line.split() for table in tables for line in table]
+        own = [row for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links]
+        return world.gather([row[1].partition(":")[0] for row in own])
 
 
 @pytest.mark.skipif(not Path("/proc/net/tcp6").exists(), reason="reads Linux's socket tables")

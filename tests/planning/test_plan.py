@@ -77,10 +77,8 @@ def test_the_search_is_as_good_as_trying_a_whole_grid(large):
     space, times = Space(planning.predictor, 4, planning.open_keys), []
     for family, *values in product(space.families(), (True, False), (True, False), (1, 4), (2048, 4096, 8192, 16384)):
         choice = {knob: own[0] for knob, own in space.knobs(family).items()} | family
-        setup = space.setup(
-            choice | dict(zip(("llm.recompute", "reshard", "shards", "micro_tokens"), values, strict=True))
-        )
-        if (own := planning.predictor.predict(setup)).peaks.max() <= planning.hardware.usable_bytes:
+        choice |= zip(("llm.recompute", "reshard", "shards", "micro_tokens"), values, strict=True)
+        if (own := planning.predictor.predict(space.setup(choice))).fits(planning.hardware):
             times.append(own.step_s)
     assert len(times) > 20 and planning.best(4, 1)[0].step_s <= 1.01 * min(times)
 
@@ -98,10 +96,9 @@ def test_when_nothing_fits_what_is_offered_does(large):
 def test_a_slower_network_counts_only_between_nodes(large, tmp_path):
     (slow := tmp_path / "slow.yaml").write_text("like: h100\nnetwork_gbps: 1\n")
     planning = {name: Planning.of(recipes.load(large), read_hardware(name), Silent()) for name in ("h100", str(slow))}
+    without_weights = recipes.load(large, ["llm.init=random", "encoders.image.init=random"])
     for ranks, differ in ((8, False), (16, True)):
-        setup = prepare(recipes.load(large, ["llm.init=random", "encoders.image.init=random"]), ranks, Silent())[
-            0
-        ].setup()
+        setup = prepare(without_weights, ranks, Silent())[0].setup()
         fast, slowed = (own.predictor.predict(setup).step_s for own in planning.values())
         assert slowed > 2 * fast if differ else slowed == fast
 
@@ -158,9 +155,8 @@ def test_the_counted_matmuls_are_those_that_torch_counts(kind, training, shelf, 
     """One sample, so that there is no padding. torch has no count for the CPU's attention."""
     recipe = tiny.recipe(shelf.llm(kind), shelf.encoder(), shelf.data, tmp_path, batch_size=1)
     with trainer_of(recipe, f"llm.train={training}") as trainer, trainer.feed() as feed:
-        with FlopCounterMode(
-            display=False, custom_mapping={torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
-        ) as counter:
+        in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
             trainer.rank.executor.run(step := next(feed))
         flops = Flops(Anatomy(trainer.job.assembly))
     without_pairs = 1 - PAIRS - LONG_PAIRS

@@ -66,9 +66,8 @@ class Counted:
         """Sizes count an item in the LLM's tokens, so merging hides up to `merge - 1` of wav2vec2's frames."""
         towers, grids = self.job.assembly.towers, self.job.topology.encoders
         rounded = any(isinstance(towers[name].encoder, WaveBlueprint) and grids[name].tp > 1 for name in towers)
-        prediction = Planning(self.job.assembly, self.job.train, read_hardware("cpu")).predictor.predict(
-            self.job.setup(), running=False
-        )
+        predictor = Planning(self.job.assembly, self.job.train, read_hardware("cpu")).predictor
+        prediction = predictor.predict(self.job.setup(), running=False)
         wrong = {}
         for name, predicted in prediction.traffic.items():
             counted = np.sum([(0, 0), *(step.get(name, (0, 0)) for steps in self.ranks for step in steps)], axis=0)

@@ -86,4 +86,4 @@ def test_a_recipe_fits_with_samples_of_its_greatest_length(name, tmp_path):
     else:
         check_layouts(planning.assembly, topology := arrange(planning.assembly.recipe, gpus))
         prediction = planning.predictor.predict(Job(planning.assembly, topology, planning.index).setup())
-        assert prediction.peaks.max() <= planning.hardware.usable_bytes, prediction.peak_gib
+        assert prediction.fits(planning.hardware), prediction.peak_gib

@@ -136,9 +136,8 @@ def test_every_feature_row_arrives_once_at_its_position(seed, world):
 def test_memory_in_flight_does_not_grow_with_the_step(seed, world):
     planner, _, plan = scenario(seed, world)
     grid, held = planner.topology.llm, Counter()
-    behind = -(
-        -(min(grid.interleave, 2) * grid.pp - 1) // planner.wave_size
-    )  # waves whose gradients the pipeline still holds
+    microbatches_behind = min(grid.interleave, 2) * grid.pp - 1
+    behind = -(-microbatches_behind // planner.wave_size)  # waves whose gradients the pipeline still holds
     for action in plan.events:
         match action:
             case actions.Forward(stage, _) if plan.learners:
@@ -186,26 +185,24 @@ def test_packs_are_full_and_balanced():
     assert sizes.sum(axis=0).max() < 1.03 * sizes.sum(axis=0).mean()
 
 
+def pipeline_time(encoder_ranks, microbatches, wave, costs):
+    """Of four stages on ranks 0-3, whose passes each take 1. A microbatch is one sample with one item."""
+    llm, encoder = Grid((0, 1, 2, 3), pp=4), Grid(encoder_ranks, len(encoder_ranks))
+    topology, ones = Topology(max(encoder_ranks) + 1, llm, {"a": encoder}), np.ones(microbatches, dtype=int)
+    sizes = Sizes(10 * ones, ones, np.arange(microbatches), 0 * ones, ones, 4 * ones)
+    planner = Planner(topology, Packing(10), wave, frozenset({"a", "llm"}))
+    costs = {actions.Forward: 1.0, actions.Backward: 1.0, **costs}
+    spans = simulate(lists_of(planner, planner.plan(sizes)), topology, lambda action: costs.get(type(action), 0.0))
+    return max(span.end for span in spans)
+
+
 @pytest.mark.parametrize(("encoder_ranks", "encoding"), [((4,), 1.0), ((0, 1, 2, 3), 0.0)])
 def test_one_pipeline_runs_through_all_waves(encoder_ranks, encoding):
     """It takes as long as 1F1B alone, after the first wave's features. An encoder on its own rank costs no more."""
     count, stages = 24, 4
-    topology = Topology(
-        max(encoder_ranks) + 1, Grid((0, 1, 2, 3), pp=stages), {"a": Grid(encoder_ranks, len(encoder_ranks))}
-    )
-    sizes = Sizes(
-        *(np.array(column) for column in ([10] * count, [1] * count, range(count), *([n] * count for n in (0, 1, 4))))
-    )
-    planner = Planner(topology, Packing(10), 4, frozenset({"a", "llm"}))
-    costs = {actions.Forward: 1.0, actions.Backward: 1.0, actions.Encode: encoding}
-    spans = simulate(lists_of(planner, planner.plan(sizes)), topology, lambda action: costs.get(type(action), 0.0))
-    assert max(span.end for span in spans) == encoding + 2 * (count + stages - 1)
+    assert pipeline_time(encoder_ranks, count, 4, {actions.Encode: encoding}) == encoding + 2 * (count + stages - 1)
 
 
 def test_an_encoder_on_its_own_ranks_learns_while_the_pipeline_drains():
-    topology = Topology(5, Grid((0, 1, 2, 3), pp=4), {"a": Grid((4,))})
-    sizes = Sizes(*(np.array(column) for column in ([10] * 4, [1] * 4, range(4), [0] * 4, [1] * 4, [4] * 4)))
-    planner = Planner(topology, Packing(10), 1, frozenset({"a", "llm"}))
-    costs = {actions.Forward: 1.0, actions.Backward: 1.0, actions.EncoderBackward: 1.0}
-    spans = simulate(lists_of(planner, planner.plan(sizes)), topology, lambda action: costs.get(type(action), 0.0))
-    assert max(span.end for span in spans) == 2 * (4 + 4 - 1) + 1  # only the last wave's comes after it
+    took = pipeline_time((4,), 4, 1, {actions.EncoderBackward: 1.0})
+    assert took == 2 * (4 + 4 - 1) + 1  # only the last wave's comes after it

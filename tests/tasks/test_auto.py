@@ -55,11 +55,8 @@ def test_a_traced_step_has_each_ranks_actions_and_the_waits_that_were_logged(rec
     assert list(rows) == ["rank 0: image", "rank 1: llm stage 0", "rank 2: llm stage 1"]
     eye, first, last = ([e for e in events if e["ph"] == "X" and e["tid"] == tid] for tid in rows.values())
     assert [event["name"] for event in eye[:3]] == ["Wait: data", "Encode image 0", "Project image 0"]
-    assert [e["name"] for e in last if e["cat"] in ("forward", "backward")][:3] == [
-        "Forward 0",
-        "Backward 0",
-        "Forward 1",
-    ]
+    passes = [event["name"] for event in last if event["cat"] in ("forward", "backward")]
+    assert passes[:3] == ["Forward 0", "Backward 0", "Forward 1"]
 
     line = run.metrics[0]
     for cause in ("exchange", "pipeline"):
@@ -71,24 +68,16 @@ def test_a_traced_step_has_each_ranks_actions_and_the_waits_that_were_logged(rec
 def test_bench_measures_the_recipes_layout_beside_the_best_and_writes_nothing(recipe, tmp_path):
     results = motley.bench(recipe, ["llm.recompute=blocks"], top=1, steps=2, reporter=Silent())
     assert [own.predicted.as_written for own in results] == [False, True]
-    tokens = sum(
-        line["tokens"]
-        for line in motley.train(recipe, ["train.steps=5", f"output={tmp_path / 'other'}"], reporter=Silent()).metrics[
-            3:
-        ]
-    )
+    run = motley.train(recipe, ["train.steps=5", f"output={tmp_path / 'other'}"], reporter=Silent())
+    tokens = sum(line["tokens"] for line in run.metrics[3:])
     assert [2 * own.step_s * own.tokens_per_s for own in results] == pytest.approx([tokens] * 2)
     assert not (tmp_path / "run").exists()
 
 
 def test_weights_and_biases_gets_every_step_and_the_recipe(recipe, monkeypatch, tmp_path):
     wandb, logged = pytest.importorskip("wandb"), []
-    for name, value in {
-        "MODE": "offline",
-        "ERROR_REPORTING": "false",
-        "CONFIG_DIR": tmp_path,
-        "CACHE_DIR": tmp_path,
-    }.items():
+    offline = {"MODE": "offline", "ERROR_REPORTING": "false", "CONFIG_DIR": tmp_path, "CACHE_DIR": tmp_path}
+    for name, value in offline.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     plain = wandb.Run.finish
 
@@ -123,9 +112,8 @@ def test_in_fp8_no_plan_cuts_a_weight_to_a_size_that_fp8_cannot_take(recipe, she
     """An MLP of 80 has halves of 40."""
     overrides = [f"llm.model={shelf.llm(intermediate_size=80)}", "train.hardware=h100", "layout=auto"]
     for precision, sizes in (("bf16", {1, 2}), ("fp8", {1})):
-        planning = Planning.of(
-            recipes.load(recipe, [*overrides, f"train.precision={precision}"]), read_hardware("h100"), Silent()
-        )
+        loaded = recipes.load(recipe, [*overrides, f"train.precision={precision}"])
+        planning = Planning.of(loaded, read_hardware("h100"), Silent())
         assert {family["tp"] for family in Space(planning.predictor, 2, planning.open_keys).families()} == sizes
 
 

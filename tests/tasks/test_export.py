@@ -109,10 +109,8 @@ def test_an_existing_llava_is_fine_tuned_as_it_is(layers, strategy, tmp_path):
     """As LLaVA 1.5: CLIP's last layer but one, a template for parts without an end mark, and an added start token."""
     tokenizer = tiny.tokenizer(None, ("<image>", *ENDS), bos_token="<s>", unk_token="<unk>", pad_token="<unk>")
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
-    vision, text = (
-        transformers.CLIPVisionConfig(**tiny.VISION, intermediate_size=42),
-        transformers.LlamaConfig(**tiny.TEXT),
-    )
+    vision = transformers.CLIPVisionConfig(**tiny.VISION, intermediate_size=42)
+    text = transformers.LlamaConfig(**tiny.TEXT)
     choice = {"vision_feature_select_strategy": strategy}
     config = transformers.LlavaConfig(
         vision_config=vision, text_config=text, image_token_index=0, vision_feature_layer=layers, **choice
@@ -133,10 +131,8 @@ def test_an_existing_llava_is_fine_tuned_as_it_is(layers, strategy, tmp_path):
     with trainer_of(recipe) as trainer:
         metrics, gradients = first_step(trainer)
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-6)
-    assert (
-        error(gradients["image.projector.linear_1.weight"], model.model.multi_modal_projector.linear_1.weight.grad)
-        <= 1e-5
-    )
+    expected = model.model.multi_modal_projector.linear_1.weight.grad
+    assert error(gradients["image.projector.linear_1.weight"], expected) <= 1e-5
     assert motley.export(trained(recipe), tmp_path / "export").difference <= 1e-5
 
 

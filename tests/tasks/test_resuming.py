@@ -145,9 +145,8 @@ def test_other_frozen_weights_are_noticed_by_their_hash(recipe, shelf, tmp_path)
 
 def test_weights_that_trained_and_were_then_frozen_are_kept(recipe):
     before = weights_of(train(recipe, "train.steps=1"))["llm"]
-    assert torch.equal(
-        weights_of(train(recipe, "train.steps=3", "llm.train=frozen", allow_changes=True))["llm"], before
-    )
+    after = weights_of(train(recipe, "train.steps=3", "llm.train=frozen", allow_changes=True))["llm"]
+    assert torch.equal(after, before)
 
 
 def test_weights_that_were_frozen_keep_their_own_count_of_updates(recipe, tmp_path):

@@ -1,5 +1,6 @@
 """A model's files: a folder, or a snapshot of the Hugging Face hub."""
 
+import copy
 import json
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -8,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError
 from huggingface_hub.utils import disable_progress_bars
@@ -134,6 +136,13 @@ def edited(config: PreTrainedConfig, changes: Mapping[str, Any], key: str) -> Pr
         return type(config).from_dict({**values, **changes})
     except Exception as error:
         raise MotleyError(f"{key}.config: {' '.join(str(error).split())}") from None
+
+
+def in_fp32(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy to export, without the path that it came from."""
+    config = copy.deepcopy(config)
+    config.dtype, config.name_or_path = torch.float32, ""
+    return config
 
 
 def _download(key: str, name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig, LlavaProcessor, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig, LlavaProcessor, PreTrainedTokenizerBase
 
 from motley.data.chat import Chat
 from motley.data.conversation import IMAGE
@@ -24,9 +24,10 @@ from motley.models.blueprint import Stored, whole
 from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.encoders.vision import ImageBlueprint, VisionBlueprint
 from motley.models.families.family import HEAD
-from motley.models.language import LanguageBlueprint
 from motley.models.linear import ADAPTERS
+from motley.models.source import in_fp32
 from motley.recipe.schema import LLM
+from motley.tasks.stock_class import stock_config, ties_head
 
 SHARD_BYTES = 2**31
 SIZING = ("min_tokens", "max_tokens", "window")
@@ -88,7 +89,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
 
 def write_language_model(folder: Path, assembly: Assembly, parts: dict[str, StoredPart], chat: Chat) -> None:
     write_weights(folder, stored_tensors(parts[LLM]))
-    config = _in_fp32(assembly.llm.config)
+    config = in_fp32(assembly.llm.config)
     config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     config.save_pretrained(folder)
     _tokenizer(chat).save_pretrained(folder)
@@ -100,7 +101,7 @@ def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, StoredPa
         write_weights(folder / part, stored_tensors(parts[f"{name}.{part}"]))
     described = {f.name: getattr(tower.projector, f.name) for f in fields(tower.projector) if f.name != "source"}
     if isinstance(encoder := tower.encoder, LayeredBlueprint):
-        config = _in_fp32(encoder.config)
+        config = in_fp32(encoder.config)
         config.architectures = [encoder.model_class().__name__]
         config.save_pretrained(folder / "encoder")
         encoder.save_processor(folder / "encoder")
@@ -137,7 +138,7 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredP
         for key, tensor in stored_tensors(parts[LLM]):
             if key in by_token:  # a row for the image token: the mean of all, so that its logit is never the largest
                 tensor = torch.cat([tensor, *[tensor.mean(dim=0, keepdim=True)] * (vocabulary - len(tensor))])
-                if llm.config.tie_word_embeddings and not _ties(llm):
+                if llm.config.tie_word_embeddings and not ties_head(llm):
                     yield stock.LANGUAGE_HEAD + HEAD, tensor.clone()
             inside = key.startswith(llm.body)
             yield (stock.LANGUAGE_BODY if inside else stock.LANGUAGE_HEAD) + key.removeprefix(llm.body), tensor
@@ -145,7 +146,7 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredP
             yield from ((prefix + key, tensor) for key, tensor in stored_tensors(parts[f"{name}.{part}"]))
 
     write_weights(folder, tensors())
-    config = _stock_config(assembly, tower, image_id, vocabulary)
+    config = stock_config(assembly, tower, image_id, vocabulary)
     config.save_pretrained(folder)
     LlavaProcessor(
         image_processor=encoder.pixels.processor,
@@ -157,48 +158,6 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredP
         image_token=chat.placeholders[IMAGE],
     ).save_pretrained(folder)
     _generation(chat).save_pretrained(folder)
-
-
-def _stock_config(assembly: Assembly, tower: Tower, image_id: int, vocabulary: int) -> PreTrainedConfig:
-    encoder, projector, text = cast(VisionBlueprint, tower.encoder), tower.projector, _in_fp32(assembly.llm.config)
-    text.vocab_size, text.tie_word_embeddings = vocabulary, _ties(assembly.llm)
-    layers = [tap - encoder.config.num_hidden_layers - 1 for tap in encoder.taps]
-    shared = {
-        "vision_config": _in_fp32(encoder.config),
-        "text_config": text,
-        "image_token_index": image_id,
-        "vision_feature_layer": layers[0] if len(layers) == 1 else layers,
-        "vision_feature_select_strategy": "default" if encoder.dropped else "full",
-        "tie_word_embeddings": text.tie_word_embeddings,
-        "dtype": "float32",
-    }
-    if projector.gated:
-        text.logit_scale = 1.0  # newer AyaVision reads it from any text config
-        return transformers.AyaVisionConfig(
-            downsample_factor=projector.merge,
-            adapter_layer_norm_eps=projector.eps,
-            alignment_intermediate_size=2 * projector.inner,
-            architectures=["AyaVisionForConditionalGeneration"],
-            **shared,
-        )
-    return transformers.LlavaConfig(
-        projector_hidden_act=projector.activation,
-        multimodal_projector_bias=projector.bias,
-        image_seq_length=tower.rows(1, 1),
-        architectures=["LlavaForConditionalGeneration"],
-        **shared,
-    )
-
-
-def _ties(llm: LanguageBlueprint) -> bool:
-    """The stock classes can tie the head only to embeddings of this one name. Any others are written twice."""
-    return llm.config.tie_word_embeddings and f"{llm.body}embed_tokens.weight" in llm.vocabulary_keys()
-
-
-def _in_fp32(config: PreTrainedConfig) -> PreTrainedConfig:
-    config = copy.deepcopy(config)
-    config.dtype, config.name_or_path = torch.float32, ""
-    return config
 
 
 def _tokenizer(chat: Chat) -> PreTrainedTokenizerBase:

@@ -17,8 +17,6 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-import yaml
-
 import motley
 from motley.engine.checkpoint import Checkpoint, newest_first
 from motley.engine.metrics import read_metrics
@@ -75,8 +73,7 @@ def write_recipe(folder):
     recipe["encoders"]["image"] |= {"train": "frozen", "prefetch": 1, "layout": {"ranks": "0-1"}}
     recipe["llm"]["layout"] = {"ranks": "1-2", "ep": 2}
     recipe["data"] |= {"shuffle": True, "workers": 1, "cache": str(folder / "cache")}
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    return folder / "recipe.yaml"
+    return tiny.write_recipe(folder, recipe)
 
 
 class Attempt:

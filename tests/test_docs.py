@@ -81,7 +81,7 @@ def test_the_tutorial_leads_from_a_table_to_an_export(shelf, tmp_path, monkeypat
         Path(f"data/{name}.csv").write_text(*blocks("tutorial.md", "csv"))
     recipe = yaml.safe_load(*blocks("tutorial.md", "yaml"))
     recipe["llm"]["model"], recipe["encoders"]["image"]["model"] = shelf.llm(), shelf.encoder()
-    Path("recipe.yaml").write_text(yaml.safe_dump(recipe))
+    tiny.write_recipe(tmp_path, recipe)
     for command in "".join(blocks("tutorial.md", "sh")).splitlines():
         monkeypatch.setattr(sys, "argv", shlex.split(command))
         with pytest.raises(SystemExit) as ending:

@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
+import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 SENTENCE = "the a red blue small large cat dog bird sits runs on under near tree house river what is this and why"
@@ -159,6 +160,11 @@ def noise(path, seed=0, size=(20, 24)):
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(path)
+
+
+def write_recipe(folder, values):
+    (file := Path(folder) / "recipe.yaml").write_text(yaml.safe_dump(values))
+    return file
 
 
 def chat(*texts, **fields):

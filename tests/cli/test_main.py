@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 from motley.cli.main import main
 from motley.engine import part
@@ -15,7 +14,7 @@ from tests import tiny
 @pytest.fixture
 def motley(recipe, tmp_path, monkeypatch, capsys):
     """Runs a command line in this process, beside `recipe.yaml`. Returns the status, output and error output."""
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    tiny.write_recipe(tmp_path, recipe)
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):

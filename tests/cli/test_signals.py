@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import yaml
 
 from motley.engine.checkpoint import Checkpoint
 from motley.engine.metrics import read_metrics
+from tests import tiny
 from tests.drill import alive, descendants, wait_until
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="needs Linux")
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="ne
 @contextmanager
 def training(recipe, folder, ranks):
     """The launcher and all that it has started, after their first step. None of them may be left afterwards."""
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    tiny.write_recipe(folder, recipe)
     command = [sys.executable, "-m", "motley", "train", folder / "recipe.yaml", "train.steps=99999", "data.workers=1"]
     with (folder / "log").open("w") as log:
         launcher = subprocess.Popen(

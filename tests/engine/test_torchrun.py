@@ -7,11 +7,11 @@ import sys
 from contextlib import contextmanager
 
 import pytest
-import yaml
 
 import motley
 from motley.engine.metrics import read_metrics
 from motley.engine.report import Silent
+from tests import tiny
 from tests.drill import alive, descendants, wait_until
 from tests.tasks.test_train import assert_same_weights
 
@@ -84,7 +84,7 @@ main()
 
 
 def test_two_hosts_equal_one_process_and_resume_after_a_death_and_an_exception(hosts, recipe, tmp_path):
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    tiny.write_recipe(tmp_path, recipe)
     (tmp_path / "faulty.py").write_text(FAULTY)
     layout = ["encoders.image.layout.ranks=0-2", "llm.layout={pp: 2, tp: 2}", f"output={tmp_path / 'hosts'}"]
     arguments = [tmp_path / "recipe.yaml", *layout, "train.save_every=2", "train.save_in_background=false"]
@@ -101,7 +101,7 @@ def test_two_hosts_equal_one_process_and_resume_after_a_death_and_an_exception(h
 
 
 def test_no_rank_outlives_a_killed_torchrun(hosts, recipe, tmp_path):
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    tiny.write_recipe(tmp_path, recipe)
     with started(hosts[:1], [tmp_path / "recipe.yaml", "train.steps=9999", "data.workers=1"], tmp_path) as [agent]:
         wait_until(lambda: read_metrics(tmp_path / "run"))
         family = descendants(agent.pid)

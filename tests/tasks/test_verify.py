@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-import yaml
 from typer.testing import CliRunner
 
 import motley
@@ -15,6 +14,7 @@ from motley.engine.report import Silent
 from motley.parallel.fsdp import FullSharding
 from motley.tasks import replay
 from motley.tasks.replay import record
+from tests import tiny
 
 
 def wrong_route():
@@ -76,7 +76,7 @@ def test_a_mean_for_a_sum_shows_in_the_raw_gradients_though_adam_hides_it(recipe
 def test_the_command_names_the_weight_that_a_missing_tp_reduction_spoils(fault, recipe, layout, tmp_path, monkeypatch):
     if fault:
         planted(monkeypatch, fault)
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    tiny.write_recipe(tmp_path, recipe)
     result = CliRunner().invoke(app, ["verify", str(tmp_path / "recipe.yaml"), *layout, "--nproc", "4", "--steps", "1"])
     assert result.exit_code == bool(fault), result.output
     assert ("✗ The layout differs" if fault else "✓ The layout gives the result of one process") in result.output

@@ -9,6 +9,7 @@ from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import median
 from string import ascii_lowercase
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -29,7 +30,7 @@ from motley.recipe.files import put_value
 PEERS = Path(__file__).parent / "peers"
 sys.path.append(str(PEERS))
 import workloads  # noqa: E402
-from moe_workload import MOE, MOE_MICRO_TOKENS, moe_step  # noqa: E402
+from moe_workload import MOE, MOE_MICRO_TOKENS, moe_flops, moe_step  # noqa: E402
 
 STEPS = workloads.WARMUP_STEPS + workloads.TIMED_STEPS
 END = "<|endoftext|>"
@@ -48,9 +49,9 @@ def write_tokenizer(folder: Path, size: int) -> list[str]:
     return [f" {word}" for word in words]
 
 
-def speed(rates: list[float]) -> dict[str, object]:
+def speed(steps: list[dict[str, Any]]) -> dict[str, object]:
     """The median and range of the steps' tokens a second, after the warm-up."""
-    timed = rates[workloads.WARMUP_STEPS :]
+    timed = [step["tokens_per_s"] for step in steps[workloads.WARMUP_STEPS :]]
     return {"tokens_per_s": round(median(timed)), "tokens_per_s_range": [round(min(timed)), round(max(timed))]}
 
 
@@ -76,30 +77,23 @@ class Workload:
         """Returns the recipe, which has the peers' optimizer."""
         words = write_tokenizer(folder / "llm", self.llm.vocab_size)
         self.llm.save_pretrained(folder / "llm")
-        samples, shots = (
-            [own for step in range(steps) for own in self.step(step)],
-            cycle(photographs() if photos else [b""]),
-        )
+        samples = [own for step in range(steps) for own in self.step(step)]
+        shots = cycle(photographs() if photos else [b""])
         with (folder / "data.jsonl").open("w") as file:
             for number, sample in enumerate(samples):
                 rng, images = np.random.default_rng(sample.seed), [f"{number}-{at}.jpg" for at in range(sample.images)]
                 for name in images:
-                    (folder / name).write_bytes(next(shots) or self._noise(rng))
+                    # What follows a JPEG's end is ignored, but keeps a cache from taking all photographs for four.
+                    (folder / name).write_bytes((next(shots) or self._noise(rng)) + name.encode())
                 text = [words[at] for at in rng.integers(len(words), size=sample.text - 1)]
                 asked = 0 if self.all_supervised else sample.text - sample.supervised
                 question = {"role": "user", "content": "<image>" * sample.images + "".join(text[:asked])}
                 answer = {"role": "assistant", "content": "".join(text[asked:])}
-                print(
-                    json.dumps({"messages": [question] * bool(question["content"]) + [answer], "images": images}),
-                    file=file,
-                )
+                messages = [question, answer] if question["content"] else [answer]
+                print(json.dumps({"messages": messages, "images": images}), file=file)
 
-        data = {
-            "train": "data.jsonl",
-            "shuffle": False,
-            "cache": "cache",
-            "max_length": max(own.tokens for own in samples),
-        }
+        longest = max(own.tokens for own in samples)
+        data = {"train": "data.jsonl", "shuffle": False, "cache": "cache", "max_length": longest}
         train = {"steps": steps, "batch_size": len(self.step(0)), "micro_tokens": self.micro_tokens}
         train |= {"lr": workloads.LEARNING_RATE, "warmup": 0, "decay": "constant", "weight_decay": 0.01}
         recipe = {"llm": {"model": "./llm", "init": "random"}, "data": data, "train": train, "output": "run"}
@@ -134,3 +128,8 @@ WORKLOADS = {  # those of the peers
     "moe": Workload(Qwen3MoeConfig(**MOE), texts(moe_step), MOE_MICRO_TOKENS, all_supervised=True),
 }
 WORKLOADS["dense-fp8"] = replace(WORKLOADS["dense"], micro_tokens=24576, overrides=["train.precision=fp8"])
+FLOPS: dict[str, Callable[[int], int]] = {  # useful ones, of the step with this number
+    **dict.fromkeys(["dense", "dense-fp8"], workloads.model_flops),
+    **{f"hybrid-{n}": lambda _, tokens=n: workloads.hybrid_flops(tokens) for n in workloads.HYBRID_CHECKPOINTING},
+    "moe": moe_flops,
+}

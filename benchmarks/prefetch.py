@@ -7,7 +7,6 @@ import json
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
-from time import perf_counter
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from motley import recipe as recipes
 from motley.engine.report import Silent
 from motley.engine.trainer import Trainer
 from motley.engine.world import Seating, join
+from motley.tasks.bench import timed_steps
 from motley.tasks.prepare import prepare
 
 COLUMNS = 200  # of the picture
@@ -72,19 +72,17 @@ def summarise(trace: Path) -> dict[str, object]:
 def measure(recipe: Path, overrides: list[str], trace: Path) -> dict[str, object]:
     job, _ = prepare(recipes.load(recipe, overrides), 1, Silent())
     with join(job.recipe.train, Seating()) as world:
-        trainer, rates = Trainer(job, world, Silent()), []
+        trainer = Trainer(job, world, Silent())
         torch.cuda.reset_peak_memory_stats()
         with trainer.feed() as feed:
-            for _ in range(STEPS):
-                started = perf_counter()
-                rates.append(trainer.step(next(feed), feed)["tokens"] / (perf_counter() - started))
+            steps = timed_steps(trainer, feed, STEPS)
             with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
                 trainer.step(next(feed), feed)
                 torch.cuda.synchronize()
     profiler.export_chrome_trace(str(trace))
     return {
         "overrides": overrides,
-        **speed(rates),
+        **speed(steps),
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
         "card": torch.cuda.get_device_name(),
         **summarise(trace),

@@ -12,11 +12,12 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from time import perf_counter
+from statistics import median
+from typing import Any
 from unittest.mock import patch
 
 import torch
-from files import MOE, PEERS, STEPS, WORKLOADS, speed, workloads
+from files import FLOPS, MOE, PEERS, STEPS, WORKLOADS, speed, workloads
 from torch.profiler import ProfilerActivity, profile
 from turns import Turn, in_turns, job_of, shallow
 
@@ -24,6 +25,7 @@ from motley.engine.job import Job
 from motley.engine.report import Silent
 from motley.engine.trainer import Trainer
 from motley.engine.world import Seating, join
+from motley.tasks.bench import timed_steps
 
 PEER_OF = {
     **dict.fromkeys(["dense", "dense-fp8"], "dense.py --peer compiled"),
@@ -43,39 +45,44 @@ def slowest_kernels(step: Callable[[], object]) -> dict[str, float]:
     return {name: round(took, 1) for name, took in [("all", times.total()), *times.most_common(30)]}
 
 
-def measure(job: Job, profiled: bool) -> dict[str, object]:
+def run(job: Job, count: int, profiled: bool = False) -> tuple[list[dict[str, Any]], dict[str, float]]:
+    """The metrics of so many steps; and if asked, the kernels of one more."""
     with join(job.recipe.train, Seating()) as world:
-        trainer, steps = Trainer(job, world, Silent()), []
+        trainer = Trainer(job, world, Silent())
         with trainer.feed() as feed:
-            for _ in range(trainer.steps):
-                started = perf_counter()
-                metrics = trainer.step(inputs := next(feed), feed)
-                torch.cuda.synchronize()
-                steps.append({**metrics, "seconds": perf_counter() - started})
-        kernels = {"kernels_ms": slowest_kernels(lambda: trainer.step(inputs))} if profiled else {}
-    losses = {"first_loss": round(steps[0]["loss"], 4), "last_loss": round(steps[-1]["loss"], 4)}
-    rates = speed([step["tokens"] / step["seconds"] for step in steps])
+            steps = timed_steps(trainer, feed, count)
+            return steps, slowest_kernels(lambda: trainer.step(next(feed), feed)) if profiled else {}
+
+
+def figures(name: str, steps: list[dict[str, Any]]) -> dict[str, object]:
+    flop_rates = [FLOPS[name](number) * step["tokens_per_s"] / step["tokens"] for number, step in enumerate(steps)]
     return {
-        **rates,
+        **speed(steps),
+        "model_tflops": round(median(flop_rates[workloads.WARMUP_STEPS :]) / 1e12, 1),
         "peak_gib": round(steps[-1]["peak_gib"], 1),
-        **losses,
+        "first_loss": round(steps[0]["loss"], 4),
+        "last_loss": round(steps[-1]["loss"], 4),
         "card": torch.cuda.get_device_name(),
-        **kernels,
     }
 
 
 def motley(name: str, overrides: list[str], profiled: bool, turn: Turn) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        job = job_of(WORKLOADS[name], Path(folder) / "whole", STEPS, overrides)
-        small = job_of(shallow(WORKLOADS[name]), Path(folder) / "shallow", workloads.WARMUP_STEPS + 1, overrides)
-        with turn.after(lambda: measure(small, False)):
-            print(json.dumps({"trainer": "motley", "workload": name, **measure(job, profiled)}), flush=True)
+        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        job = job_of(WORKLOADS[name], Path(folder) / "whole", STEPS + 1, overrides)
+        small = job_of(shallow(WORKLOADS[name]), Path(folder) / "shallow", 2, overrides)
+        cold: list[dict[str, Any]] = []
+        with turn.after(lambda: cold.extend(run(small, 2)[0])):
+            steps, kernels = run(job, STEPS, profiled)
+    first = {"first_step_s": round(sum(own[0]["tokens"] / own[0]["tokens_per_s"] for own in (cold, steps)))}
+    line = {"trainer": "motley", "workload": name, **figures(name, steps), **first, "kernels_ms": kernels}
+    print(json.dumps(line), flush=True)
 
 
 def peer(command: str, turn: Turn) -> None:
     """The peer's own script, unchanged."""
 
-    def run() -> None:
+    def whole() -> None:
         script, *arguments = command.split()
         with patch.object(sys, "argv", [script, *arguments]):
             runpy.run_path(str(PEERS / script), run_name="__main__")
@@ -86,11 +93,10 @@ def peer(command: str, turn: Turn) -> None:
                 changes.enter_context(patch.dict(config, num_hidden_layers=1))
             changes.enter_context(patch.dict(MOE, vocab_size=1024))
             changes.enter_context(patch.dict(workloads.HYBRID, hybrid_override_pattern="M*-"))
-            run()
+            whole()
 
-    sys.path.insert(0, str(PEERS))  # its `dense`, not the one beside this file
     with turn.after(warm_up):
-        run()
+        whole()
 
 
 def main() -> None:

@@ -18,6 +18,8 @@ from motley.engine.trainer import Trainer
 from motley.engine.world import Seating, join
 from motley.tasks.prepare import prepare
 
+BF16 = 2**-8  # one rounding
+
 
 @contextmanager
 def trainer_of(recipe, *overrides):

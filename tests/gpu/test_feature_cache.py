@@ -1,14 +1,20 @@
 """Cached features in bf16, with their copies to and from the card."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from motley import recipe as recipes
+from motley.engine import launch
 from motley.engine.feature_cache import FeatureCache
+from motley.engine.report import Silent
+from motley.tasks.prepare import prepare
 from tests import tiny
-from tests.engine.test_feature_cache import IMAGES, OFF, assert_same, entries, run
+from tests.engine.test_feature_cache import IMAGES, OFF, assert_same, cold_warm_and_at_odds, entries, run
+from tests.oracle import BF16
 
 pytestmark = pytest.mark.gpu
-BF16 = 2**-8  # one rounding
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
@@ -40,3 +46,16 @@ def test_the_cache_changes_nothing_and_never_waits_for_the_device(prefetch, shel
     assert partly.losses == pytest.approx(plain.losses, rel=BF16)  # its items are batched otherwise
     for own in (cold, warm, partly):
         assert_same(own, plain, within=16 * BF16)
+
+
+def test_sharded_encoders_agree_over_gloo_beside_nccl(shelf, tmp_path):
+    settings = {"device": "cuda", "precision": "fp32", "share_gpus": True, "compile": False, "lr": 0, "timeout": 60}
+    recipe = tiny.recipe(shelf.llm(num_hidden_layers=1), shelf.encoder(), shelf.data, tmp_path / "run", **settings)
+    recipe["encoders"]["image"] |= {"train": "frozen", "cache": str(tmp_path / "features")}
+    recipe["llm"]["train"] = "frozen"
+    layout = ["encoders.image.layout={tp: 2, replicate: 1}", "encoders.image.prefetch=1"]
+    job, _ = prepare(recipes.load(recipe, layout), 4, Silent())
+    runs, plain = launch.launch(partial(cold_warm_and_at_odds, job), 4), run(recipe, OFF)
+    assert [own.counts for own in runs[:2]] == [(0, IMAGES), (IMAGES, 0)] and min(runs[2].counts) > 0
+    for own in runs:
+        assert_same(own, plain)

@@ -15,10 +15,9 @@ from motley.kernels.norm import branch
 from motley.kernels.rotary import split_rotated
 from motley.kernels.sums import LARGE, Sum, new_anchor
 from motley.kernels.triton_operator import on_hopper
-from tests.oracle import error
+from tests.oracle import BF16, error
 
 pytestmark = pytest.mark.gpu
-BF16 = 2**-8  # one rounding
 
 
 def noise(*shape):

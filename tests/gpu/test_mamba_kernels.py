@@ -20,11 +20,10 @@ from tests.kernels.test_mamba_kernels import (
     norm_errors,
     recurrence,
 )
-from tests.oracle import error
+from tests.oracle import BF16, error
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
-BF16 = 2**-8  # one rounding
 SCAN = 2 * BF16  # its matmuls round their operands too
 
 NEMOTRON = ScanCase(heads=32, groups=2, head_dim=64, state=128)

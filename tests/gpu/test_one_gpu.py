@@ -11,11 +11,10 @@ from motley.kernels import loss
 from motley.kernels.adamw import Rule, Slot, adamw
 from motley.models.blueprint import whole
 from tests import tiny
-from tests.oracle import error, first_step, trainer_of
+from tests.oracle import BF16, error, first_step, trainer_of
 
 pytestmark = pytest.mark.gpu
 GPU = "train.device=cuda"
-BF16 = 2**-8  # one rounding
 
 
 def assert_agrees_with_the_cpu(recipe, overrides, loss_within, gradients_within):

@@ -5,12 +5,15 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
+from statistics import mean, median
 from time import perf_counter
+from typing import Any
 
-import numpy as np
 import torch
 
 from motley import recipe as recipes
+from motley.engine.feed import Feed
 from motley.engine.job import Job
 from motley.engine.report import Reporter, Silent
 from motley.engine.trainer import Trainer
@@ -85,11 +88,18 @@ def measure(job: Job, seating: Seating) -> tuple[float, float, float]:
         if world.device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        trainer, ends, steps = Trainer(job, world, Silent()), [], []
+        trainer = Trainer(job, world, Silent())
         with trainer.feed() as feed:
-            for inputs in feed:
-                steps.append(trainer.step(inputs, feed))
-                ends.append(perf_counter())
-    seconds, tokens = np.diff(ends[WARM_UP - 1 :]), np.array([step["tokens"] for step in steps[WARM_UP:]])
-    rate = float(np.median(tokens / seconds))  # a step may still meet a pack that needs a new program
-    return rate, float(tokens.mean()) / rate, steps[-1]["peak_gib"]
+            steps = timed_steps(trainer, feed, trainer.steps)[WARM_UP:]
+    rate = median(step["tokens_per_s"] for step in steps)  # a step may still meet a pack that needs a new program
+    return rate, mean(step["tokens"] for step in steps) / rate, steps[-1]["peak_gib"]
+
+
+def timed_steps(trainer: Trainer, feed: Feed, count: int) -> list[dict[str, Any]]:
+    """Each one's metrics, and its rate from the end of the last. As in `train`, the device may still be updating."""
+    steps, ends = [], [perf_counter()]
+    for inputs in islice(feed, count):
+        metrics = trainer.step(inputs, feed)
+        ends.append(perf_counter())
+        steps.append({**metrics, "tokens_per_s": metrics["tokens"] / (ends[-1] - ends[-2])})
+    return steps

@@ -1,0 +1,60 @@
+"""`motley train` on the DENSE workload with photographs: its start, its waits for data and saves, and a feature cache.
+
+It runs twice. The first run compiles and fills the cache; the second finds both.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+from files import WORKLOADS, speed, workloads
+
+
+def measure(recipe: Path, output: Path, overrides: list[str]) -> dict[str, object]:
+    command, started = [sys.executable, "-m", "motley", "train", recipe, f"output={output}"], perf_counter()
+    subprocess.run([*command, *overrides], check=True, stdout=sys.stderr)
+    took, steps = perf_counter() - started, list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
+    for number, step in enumerate(steps):
+        samples = workloads.dense_step(number)
+        expected = sum(sample.tokens for sample in samples), sum(sample.supervised for sample in samples)
+        if (step["tokens"], step["supervised_tokens"]) != expected:
+            raise SystemExit(f"step {number + 1} is not the workload's: {step}")
+    seconds, half = [step["tokens"] / step["tokens_per_s"] for step in steps], len(steps) // 2
+    return {
+        "run": output.name,
+        **speed(steps),
+        "last_loss": round(steps[-1]["loss"], 4),
+        "first_step_s": round(seconds[0], 1),
+        "step_s": round(median(seconds), 3),
+        # Earlier steps were prepared while the first one compiled.
+        "data_wait_share": round(sum(step["data_wait_s"] for step in steps[half:]) / sum(seconds[half:]), 4),
+        "save_pause_s": [round(step["save_pause_s"], 3) for step in steps if "save_pause_s" in step],
+        **{name: sum(step[name] for step in steps) for name in ("cache_hits", "cache_misses")},
+        "whole_command_s": round(took),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="of the recipe")
+    parser.add_argument("--steps", type=int, default=36, help="the workers prepare up to 16 ahead")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        recipe = WORKLOADS["dense"].write(folder, args.steps, photos=True)
+        shared = [f"encoders.image.cache={folder / 'features'}", *args.overrides]
+        print(json.dumps(measure(recipe, folder / "first", [f"train.save_every={args.steps // 2}", *shared])))
+        shutil.rmtree(folder / "first")
+        print(json.dumps(measure(recipe, folder / "second", shared)))
+
+
+if __name__ == "__main__":
+    main()

@@ -27,5 +27,6 @@ def moe_flops(step: int) -> int:
     width, lengths = MOE["hidden_size"], moe_step(step)
     q_width, kv_width = (MOE[heads] * MOE["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
     experts = MOE["num_experts"] + 3 * MOE["num_experts_per_tok"] * MOE["moe_intermediate_size"]
-    layer = sum(tokens * (width * (2 * q_width + 2 * kv_width + experts) + q_width * (tokens + 1)) for tokens in lengths)
+    linear = width * (2 * q_width + 2 * kv_width + experts)
+    layer = sum(tokens * (linear + q_width * (tokens + 1)) for tokens in lengths)
     return 6 * (MOE["num_hidden_layers"] * layer + (sum(lengths) - len(lengths)) * width * MOE["vocab_size"])

@@ -8,8 +8,8 @@ import motley
 from motley.engine.report import Silent
 from motley.kernels.attention import attention_both_ways
 from motley.kernels.documents import Documents
-from tests.gpu.test_one_gpu import BF16, GPU, assert_agrees_with_the_cpu
-from tests.oracle import error, trainer_of
+from tests.gpu.test_one_gpu import GPU, assert_agrees_with_the_cpu
+from tests.oracle import BF16, error, trainer_of
 
 pytestmark = pytest.mark.gpu
 SENSES = {

@@ -21,7 +21,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 FORWARD: dict[str, Any] = {"STEP": 64, "num_warps": 4, "num_stages": 3}
 QUERIES: dict[str, Any] = {"STEP": 64, "num_warps": 4, "num_stages": 2}
 KEYS: dict[str, Any] = {"STEP": 64, "num_warps": 4, "num_stages": 2}
-MOST_HEADS = 2  # of queries, in one program of `_keys`. More would write less, but share the work out worse
+MOST_HEADS = 4  # of queries, in one program of `_keys`. More would write less, but share the work out worse
 
 
 @triton.jit

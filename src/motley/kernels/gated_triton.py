@@ -5,6 +5,7 @@ A program stays on its multiprocessor and takes one tile after another, so that 
 tile's operands while the last is stored. Experts' weights are stacked by rows, and their rows end at `ends`.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 ROWS, COLUMNS, STEP = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)  # of a tile
 HALF, QUARTER = tl.constexpr(128), tl.constexpr(64)  # of its columns
 LEAST_GATE = tl.constexpr(2.0**-40)  # in place of 0, which would leave nothing of `up` in the product
+LOG2_E = tl.constexpr(math.log2(math.e))
 FARTHEST = 2**40  # bytes: the longest stride that the copy engine takes
-BAND = 16  # tiles of rows that are worked on together, while their weights are in the cache
+BAND = tl.constexpr(16)  # tiles of rows that are worked on together, while their weights are in the cache
 GATED: dict[str, Any] = {"num_warps": 8, "num_stages": 3}
 PLAIN: dict[str, Any] = {"num_warps": 8, "num_stages": 4}
 
@@ -39,7 +41,7 @@ def _list_tiles(ends, tiles, EXPERTS: tl.constexpr):
 
 
 @triton.jit
-def _place(number, tiles, count, rows, ACROSS: tl.constexpr, BAND: tl.constexpr):
+def _place(number, tiles, count, rows, ACROSS: tl.constexpr):
     """What `_list_tiles` says of a tile, and which it is across."""
     first, inside = number // (BAND * ACROSS) * BAND, number % (BAND * ACROSS)
     height = tl.minimum(count - first, BAND)
@@ -57,37 +59,42 @@ def _halves(tile):
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
-@triton.jit(do_not_specialize=["rows", "up_first"])
-def _gated(x, both, gates, products, up_first, tiles, rows, N: tl.constexpr, K: tl.constexpr, BAND: tl.constexpr):
+@triton.jit
+def _sigmoid(x):
+    """Without the care for subnormal numbers, which costs a fiftieth of the matmul."""
+    below = 1 + tl.exp2(-LOG2_E * x)
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [below], tl.float32, True, 1)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gated(x, both, gates, products, UP_FIRST: tl.constexpr, tiles, rows, N: tl.constexpr, K: tl.constexpr):
     """A tile's columns are half the gate's and half `up`'s."""
     across: tl.constexpr = (N + HALF - 1) // HALF
     count = tl.cdiv(rows, ROWS) if tiles is None else tl.load(tiles)
     stored = tl.program_id(0)  # a second counter lets the compiler overlap one tile's end with the next one's start
     for number in tl.range(tl.program_id(0), count * across, tl.num_programs(0), flatten=True):
-        expert, row, left, column = _place(number, tiles, count, rows, across, BAND)
+        expert, row, left, column = _place(number, tiles, count, rows, across)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for at in tl.range(0, K, STEP):
             weights = both.load([0, expert * N + column * HALF, at]).reshape(COLUMNS, STEP)
             total = tl.dot(x.load([row, at]), weights.T, total)
-        expert, row, left, column = _place(stored, tiles, count, rows, across, BAND)
+        expert, row, left, column = _place(stored, tiles, count, rows, across)
         stored += tl.num_programs(0)
-        first, second = _halves(total)
-        gate, up = tl.where(up_first == 1, second, first), tl.where(up_first == 1, first, second)
+        gate, up = _halves(total)
+        if UP_FIRST:
+            gate, up = up, gate
         gate = tl.where(tl.abs(gate) < LEAST_GATE, LEAST_GATE, gate)
         store_ragged(gates, row, left, [0, column * HALF], gate.to(tl.bfloat16))
-        store_ragged(products, row, left, [0, column * HALF], (gate * up / (1 + tl.exp(-gate))).to(tl.bfloat16))
+        store_ragged(products, row, left, [0, column * HALF], (gate * _sigmoid(gate) * up).to(tl.bfloat16))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _product(
-    x, weight, other_x, other_weight, out, BACK: tl.constexpr, tiles, rows,
-    N: tl.constexpr, K: tl.constexpr, BAND: tl.constexpr,
-):  # fmt: skip
+def _product(x, weight, other_x, other_weight, out, BACK: tl.constexpr, tiles, rows, N: tl.constexpr, K: tl.constexpr):
     across: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     steps: tl.constexpr = (K + STEP - 1) // STEP
     count, stored = tl.cdiv(rows, ROWS) if tiles is None else tl.load(tiles), tl.program_id(0)
     for number in tl.range(tl.program_id(0), count * across, tl.num_programs(0), flatten=True):
-        expert, row, left, column = _place(number, tiles, count, rows, across, BAND)
+        expert, row, left, column = _place(number, tiles, count, rows, across)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in tl.range(0, steps if other_x is None else 2 * steps):
             own_x, own_weight, at = x, weight, step % steps * STEP
@@ -99,7 +106,7 @@ def _product(
             else:
                 weights = own_weight.load([expert * N + column * COLUMNS, at]).T
             total = tl.dot(own_x.load([row, at]), weights, total)
-        expert, row, left, column = _place(stored, tiles, count, rows, across, BAND)
+        expert, row, left, column = _place(stored, tiles, count, rows, across)
         stored += tl.num_programs(0)
         first, second = _halves(total)
         store_ragged(out, row, left, [0, column * COLUMNS], first.to(tl.bfloat16))
@@ -110,7 +117,7 @@ def _product(
 def _through_gate(d_products, gates, products, d_gates, size, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     outer, gate = tl.load(d_products + at, at < size).to(tl.float32), tl.load(gates + at, at < size).to(tl.float32)
-    product, opening = tl.load(products + at, at < size).to(tl.float32), 1 / (1 + tl.exp(-gate))
+    product, opening = tl.load(products + at, at < size).to(tl.float32), _sigmoid(gate)
     tl.store(d_gates + at, (outer * (product / gate + product * (1 - opening))).to(tl.bfloat16), at < size)
     tl.store(d_products + at, (outer * gate * opening).to(tl.bfloat16), at < size)
 
@@ -152,7 +159,7 @@ def _launch(kernel: Any, x: Tensor, out: Tensor, ends: Tensor | None, settings: 
         tiles = ends.new_empty(1 + 3 * (len(x) // ROWS.value + len(ends)))
         _list_tiles[(len(ends),)](ends, tiles, len(ends), num_warps=1)
     streamed = TensorDescriptor.from_tensor(x, _box(ROWS, STEP))
-    kernel[_programs(x)](streamed, *operands, tiles, len(x), out.shape[1], x.shape[1], BAND, **settings)
+    kernel[_programs(x)](streamed, *operands, tiles, len(x), out.shape[1], x.shape[1], **settings)
 
 
 def gated(x: Tensor, gate: Tensor, up: Tensor, ends: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -164,7 +171,7 @@ def gated(x: Tensor, gate: Tensor, up: Tensor, ends: Tensor | None) -> tuple[Ten
     both = TensorDescriptor(up if apart < 0 else gate, [2, *gate.shape], strides, _box(2, HALF, STEP))
     gates, products = (x.new_empty((len(x), len(gate) // (1 if ends is None else len(ends)))) for _ in range(2))
     results = (create_ragged_descriptor(own, _box(ROWS, HALF)) for own in (gates, products))
-    _launch(_gated, x, gates, ends, GATED, both, *results, int(apart < 0))
+    _launch(_gated, x, gates, ends, GATED, both, *results, apart < 0)
     return gates, products
 
 

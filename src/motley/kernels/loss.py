@@ -41,33 +41,37 @@ class _HeadLoss(torch.autograd.Function):
         chunks: int,
         wanted: list[bool],
     ) -> Tensor:
-        total = hidden.new_zeros((), dtype=torch.float32)
-        d_hidden, d_weight, joins = [], None, Sum.of(weight)
-        for rows, labels in zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            losses, d_logits, factors = _cross_entropy(rows @ weight.T, labels, combine)
+        total, joins = hidden.new_zeros((), dtype=torch.float32), Sum.of(weight)
+        d_hidden, d_weight = torch.empty_like(hidden), None
+        factors = hidden.new_empty((len(hidden), 1), dtype=torch.float32)
+        pieces = (tensor.tensor_split(chunks) for tensor in (hidden, targets, d_hidden, factors))
+        for rows, labels, d_rows, own_factors in zip(*pieces, strict=True):
+            losses, d_logits, wholes = _cross_entropy(rows @ weight.T, labels, combine)
             total += losses.sum()
+            own_factors.copy_(scale / wholes[:, None])
             if wanted[0]:
-                d_hidden.append((d_logits @ weight).mul_(scale * factors))
+                torch.mm(d_logits, weight, out=d_rows)
             if wanted[1]:
-                scaled = rows.clone().mul_(scale * factors)
+                scaled = torch.mul(rows, own_factors, out=torch.empty_like(rows))
                 if joins:
                     joins.add_product(d_logits, scaled)
                 else:
                     d_weight = d_logits.T @ scaled if d_weight is None else d_weight.addmm_(d_logits.T, scaled)
             del d_logits  # before the next chunk's are made
-        ctx.gradients = (torch.cat(d_hidden) if d_hidden else None, d_weight)
+        ctx.gradients = d_hidden if wanted[0] else None, factors, d_weight
         return total * scale
 
     @staticmethod
     def backward(ctx: Any, *d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if part is None else part.mul_(d_loss[0]) for part in gradients), *[None] * 5
+        (d_hidden, factors, d_weight), ctx.gradients = ctx.gradients, None
+        scalings = (d_hidden, factors * d_loss[0]), (d_weight, d_loss[0])
+        return *(None if part is None else part.mul_(by) for part, by in scalings), *[None] * 5
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, combine: Combine) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's loss; and its gradient as a matrix, which takes the place of `logits`, times a factor a row.
+    """Each row's loss; and its gradient as a matrix, which takes the place of `logits`, and a divisor a row.
 
-    Leaving the factors to the next matmul's other operand saves a pass over the logits.
+    Leaving the divisors to the next matmul's other operand saves a pass over the logits.
     """
     column = targets.clamp(0, logits.shape[1] - 1)[:, None]
     here = column[:, 0] == targets
@@ -77,7 +81,7 @@ def _cross_entropy(logits: Tensor, targets: Tensor, combine: Combine) -> tuple[T
     wholes = (log_sums - shifts).clamp(max=FARTHEST_BEHIND).exp()
     at_targets = (torch.expm1(picked - log_sums) * wholes).to(logits.dtype)
     logits.scatter_(1, column, torch.where(here[:, None], at_targets[:, None], logits.gather(1, column)))
-    return log_sums - picked, logits, 1 / wholes[:, None]
+    return log_sums - picked, logits, wholes
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK = 4096
+BLOCK = 2048
 LEEWAY = tl.constexpr(30.0)  # how far a logit may pass its row's shift, before what is written has to be scaled anew
 
 
@@ -32,5 +32,5 @@ def _exponentiate(logits, shifts, masses, columns: tl.constexpr, BLOCK: tl.const
 
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     shifts, masses = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
-    _exponentiate[(len(logits),)](logits, shifts, masses, logits.shape[1], BLOCK, num_warps=8)
+    _exponentiate[(len(logits),)](logits, shifts, masses, logits.shape[1], BLOCK, num_warps=4)
     return shifts, masses

@@ -70,7 +70,9 @@ def _join(
 
 def _launch(kernel: triton.JITFunction, parts: list[Tensor], *arguments: object) -> None:
     (tokens, heads, channels), kv_heads = parts[0].shape, parts[1].shape[1]
-    kernel[(tokens,)](*arguments, heads, kv_heads, channels // 2, num_warps=2 if heads <= 16 else 4)
+    kernel[(tokens,)](
+        *arguments, heads, kv_heads, channels // 2, num_warps=min(max(triton.next_power_of_2(heads) // 4, 2), 8)
+    )
 
 
 def split(joined: Tensor, parts: list[Tensor], cos: Tensor, sin: Tensor, gains: Tensor | None, eps: float) -> None:

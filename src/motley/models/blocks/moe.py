@@ -64,7 +64,7 @@ class Moe(nn.Module):
         choices, weights, load = self.router(x, context)
         keys = choices.flatten()
         order, inverse = sorting(keys)
-        counts = keys.new_zeros(self.shape.router.experts).scatter_add(0, keys, torch.ones_like(keys))
+        counts = torch.searchsorted(keys[order], torch.arange(self.shape.router.experts + 1, device=x.device)).diff()
 
         places = order, inverse.view(choices.shape)
         answers = self.seams.at_experts(self.experts, dispatch(self.narrow(x), *places), counts)

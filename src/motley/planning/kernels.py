@@ -15,11 +15,11 @@ from motley.schedule.topology import Grid
 
 MATMUL_PACE = 1.07  # of the sustained rate: between matmuls, a card draws less power and raises its clock
 FP8_PACE = 1.95  # of a bf16 matmul's, as the next
-GROUPED_PACE = 0.72
+GROUPED_PACE = 0.79
 MEMORY_PACE = 0.82
 LONG_PACE = 1.25  # of attention on one long document, against that on packs
 IDLE_ROWS = 150  # a matmul takes as long as if it had these too, since its last tiles leave the card half empty
-IDLE_KEYS = 330  # and a query as if it saw these too
+IDLE_KEYS = 260  # and a query as if it saw these too
 SCAN_VALUES = (9, 28)  # a scan with a state of 128 takes as long as moving its input so often: forward, backward
 EAGER_VALUES = 3.0  # without the compiler, so many times more values move
 EAGER_KEPT = 1.5
@@ -123,6 +123,8 @@ def _inner_values(block: BlockShape, width: int, trains: bool) -> Values:
         case AttentionShape(heads, kv_heads, head_dim):
             q, qkv = heads * head_dim, (heads + 2 * kv_heads) * head_dim
             return Values(2 * qkv, 3 * qkv, (1 + block.qk_norm) * qkv + q, qkv + 4 * q)
+        case MlpShape(inner, "relu2", gated=False):  # only its result is kept
+            return Values(2 * inner, 3 * inner, inner, inner)
         case MlpShape(inner, gated=gated):
             return Values(*(times * inner for times in (2 + gated, 3 + 2 * gated, 1 + gated + trains, 1 + gated)))
         case MambaShape(inner=inner, groups=groups, state=state):

@@ -84,12 +84,13 @@ class Optimizer:
         self.world.note(REPLICAS)
         agreed, counted = self._agree(loss, active, bad_media, leave, data_wait, counts)
         self.world.note(UPDATE)
-        stop = ~agreed.isfinite().all() | (agreed[1] > 0)
+        failed, all_squares = agreed[1], agreed[len(agreed) - len(self.names) :]
+        stop = ~agreed.isfinite().all() | (failed > 0)
         summary = torch.cat([stop[None], agreed, counted]).to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream().record_event() if agreed.is_cuda else None
 
         settings, limit = self.settings, self.settings.max_grad_norm or math.inf
-        divisor = ((agreed[4:].sum().sqrt() + 1e-6) / limit).clamp(min=1.0).float()
+        divisor = ((all_squares.sum().sqrt() + 1e-6) / limit).clamp(min=1.0).float()
         for part in active:
             for decays in (True, False):
                 slots = [self._slot(w) for w in part.trained if (len(w.shape) > 1) == decays and w.value().numel()]
@@ -123,9 +124,8 @@ class Optimizer:
         """
         squares = dict.fromkeys(self.names, torch.zeros_like(loss))
         for part in active:
-            counted, copies = (
-                [w.gradient_as_held() for w in part.trained if w.speaks_for_copies == it] for it in (True, False)
-            )
+            counted = [weight.gradient_as_held() for weight in part.trained if weight.speaks_for_copies]
+            copies = [weight.gradient_as_held() for weight in part.trained if not weight.speaks_for_copies]
             # A copy adds nothing, unless it is not finite.
             own = _squared_norm(counted, loss) + 0 * _squared_norm(copies, loss)
             squares[part.spec.name] = squares[part.spec.name] + own

@@ -75,7 +75,8 @@ class Part:
 
     def _states(self) -> Iterator[tuple[Weight, Fill]]:
         """Every rank holds these whole, and a checkpoint always has them."""
-        speaks = self.mesh.seat[1:] == (0, 0, 0)
+        seat = self.mesh.seat
+        speaks = seat.replica == seat.cp == seat.tp == 0
         for name, buffer in self.network.states().items():
             stable, shape = self.spec.blueprint.stable_name(name), tuple(buffer.shape)
             weight = Weight(f"{self.spec.name}.{stable}", shape, whole(shape), buffer, False, speaks, self.mesh.alone)

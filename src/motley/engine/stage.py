@@ -78,8 +78,8 @@ class Stage:
             if action.backward is not None:
                 outgoing = self._input_gradients.pop(action.backward)
             expected, arrivals = action.forward, self._inputs
-        other = 1 if link.index == 0 else -1
-        flights.append(link.trade(outgoing, (0, len(outgoing))[::other], (0, rows(expected))[::other]))
+        sends, receives = ((0, count) if link.index == 0 else (count, 0) for count in (len(outgoing), rows(expected)))
+        flights.append(link.trade(outgoing, sends, receives))
         if expected is not None:
             arrivals[expected] = flights[-1]
 

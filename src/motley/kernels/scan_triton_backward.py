@@ -180,10 +180,8 @@ def backward(
 
     # Where a group has several teams, each gives its share of dB and dC.
     dB, dC = (x.new_empty((tokens, teams, sizes.N), dtype=x.dtype if teams == G else torch.float32) for _ in "BC")
-    sums, d_scores = (
-        table.new_empty((chunks, H, SUMS.value, CHUNK.value)),
-        x.new_empty((chunks, teams, CHUNK.value, CHUNK.value)),
-    )
+    sums = table.new_empty((chunks, H, SUMS.value, CHUNK.value))
+    d_scores = x.new_empty((chunks, teams, CHUNK.value, CHUNK.value))
     grid, shape = (chunks * teams,), (tokens, *(rows.stride(0) for rows in (x, B, C, dy)), *sizes[1:])
     _pairs[grid](x, B, C, dy, table, d_scores, sums, *shape, sizes.stages(STAGES["pairs"]))
     _readers[grid](B, C, dy, table, states, d_states, d_scores, dC, sums, *shape, sizes.stages(STAGES["readers"]))

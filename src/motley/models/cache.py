@@ -21,10 +21,8 @@ class Cache:
     ) -> Tensor:
         q, k, v = qkv
         if block not in self.held:
-            keys, values = self.held[block] = (
-                k.new_zeros(*self.shape, *k.shape[1:]),
-                v.new_zeros(*self.shape, *v.shape[1:]),
-            )
+            keys, values = (own.new_zeros(*self.shape, *own.shape[1:]) for own in (k, v))
+            self.held[block] = keys, values
             keys[self.document, positions], values[self.document, positions] = k, v
             return attention(q, k, v, documents, window)
         keys, values = self.held[block]
@@ -33,6 +31,5 @@ class Cache:
         behind = positions[:, None] - torch.arange(self.shape[1], device=q.device)
         seen = (behind >= 0) & (behind < (window or self.shape[1]))
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
-        return F.scaled_dot_product_attention(q[:, :, None], keys, values, seen[:, None, None], enable_gqa=True)[
-            :, :, 0
-        ]
+        attended = F.scaled_dot_product_attention(q[:, :, None], keys, values, seen[:, None, None], enable_gqa=True)
+        return attended[:, :, 0]

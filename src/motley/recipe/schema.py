@@ -220,8 +220,8 @@ class Train:
     max_skips: Count = about("This many steps in a row with a loss or gradient that is not finite end the run.", 10)
     seed: Natural = about("Of the order of samples and of new weights.", 0)
     precision: Literal["auto", "fp32", "bf16", "fp8"] = about(
-        "`bf16` on GPUs that have it, else `fp32`; or [`fp8`](models.md#fp8). Trained weights, their gradient sums and "
-        "Adam's state always stay fp32.",
+        "`bf16` on GPUs that have it, else `fp32`; or [`fp8`](models.md#fp8). Trained weights, Adam's state and "
+        "gradients summed over packs or ranks always stay fp32.",
         "auto",
     )
     device: Literal["auto", "cpu", "cuda"] = about("Or `cpu` or `cuda`.", "auto")

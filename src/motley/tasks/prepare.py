@@ -24,11 +24,8 @@ def prepare(recipe: Recipe, ranks: int, reporter: Reporter) -> tuple[Job, Chat]:
     if not recipe.open_keys:
         check_layouts(assembly, arrange(assembly.recipe, ranks))
     check_trains(assembly)
-    hardware = (
-        local_hardware(recipe.train, device_type(recipe.train, 1))
-        if recipe.open_keys or recipe.train.hardware
-        else None
-    )
+    needs_hardware = recipe.open_keys or recipe.train.hardware
+    hardware = local_hardware(recipe.train, device_type(recipe.train, 1)) if needs_hardware else None
     sampler = sampler_of(assembly, recipe.data.chat_template)
     indexes = build_indexes(assembly, sampler, files, reporter)
     if hardware and recipe.open_keys:

@@ -130,8 +130,7 @@ class Mamba(nn.Module):
         pieces = F.silu(mixed).split([value[0].numel() for value in raw], dim=1)
         x, b, c = (piece.reshape(value.shape) for piece, value in zip(pieces, raw, strict=True))
         steps, decays = self._steps_and_decays(dt)
-        state = (
-            decays.exp()[:, :, None, None] * state + (steps[:, :, None] * x)[..., None] * self._by_head(b)[:, :, None]
-        )
+        written = (steps[:, :, None] * x)[..., None] * self._by_head(b)[:, :, None]
+        state = decays.exp()[:, :, None, None] * state + written
         cache.held[self] = tail, state
         return (torch.einsum("dhpn,dhn->dhp", state, self._by_head(c)) + self.D[:, None] * x).to(raw[0].dtype)

@@ -33,7 +33,7 @@ def speed_bars(lines: list[dict[str, object]]) -> str:
     peers = {
         "moe" if "experts" in own else f"hybrid-{own['tokens']}" if "tokens" in own else "dense": own
         for own in lines
-        if "trainer" not in own
+        if "trainer" not in own and "scan" not in own
     }
     mine = {own["workload"]: own for own in lines if "trainer" in own}
     pairs = [

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import operator
@@ -19,6 +20,7 @@ from unittest.mock import patch
 import torch
 from files import FLOPS, MOE, PEERS, STEPS, WORKLOADS, speed, workloads
 from torch.profiler import ProfilerActivity, profile
+from triton.runtime import Autotuner
 from turns import Turn, in_turns, job_of, shallow
 
 from motley.engine.job import Job
@@ -31,6 +33,7 @@ PEER_OF = {
     **dict.fromkeys(["dense", "dense-fp8"], "dense.py --peer compiled"),
     **{f"hybrid-{tokens}": f"hybrid.py --tokens {tokens}" for tokens in workloads.HYBRID_CHECKPOINTING},
     "moe": "moe.py --compile",
+    "scan": "../scan.py --tokens 32768",  # which times Motley's too
 }
 
 
@@ -80,7 +83,7 @@ def motley(name: str, overrides: list[str], profiled: bool, turn: Turn) -> None:
 
 
 def peer(command: str, turn: Turn) -> None:
-    """The peer's own script, unchanged."""
+    """A script of its own, unchanged."""
 
     def whole() -> None:
         script, *arguments = command.split()
@@ -96,19 +99,21 @@ def peer(command: str, turn: Turn) -> None:
             whole()
 
     with turn.after(warm_up):
+        for tuner in (own for own in gc.get_objects() if type(own) is Autotuner):
+            tuner.cache.clear()  # it has timed its choices on a busy card
         whole()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", default=list(PEER_OF), help=f"of {', '.join(PEER_OF)}")
     parser.add_argument("--set", nargs="+", default=[], help="overrides of Motley's recipe")
     parser.add_argument("--peers", nargs="*", help="workloads whose peers run; peers/README.md says what they need")
     parser.add_argument("--profile", action="store_true", help="list the kernels that Motley spends most time in")
     args = parser.parse_args()
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     commands = dict.fromkeys(PEER_OF[name] for name in (args.workloads if args.peers is None else args.peers))
-    ours = [(motley, name, args.set, args.profile) for name in args.workloads]
+    ours = [(motley, name, args.set, args.profile) for name in args.workloads if name in WORKLOADS]
     in_turns(operator.call, ours + [(peer, own) for own in commands])
 
 

@@ -44,7 +44,7 @@ def measure(recipe: Path, output: Path, overrides: list[str]) -> dict[str, objec
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="of the recipe")
-    parser.add_argument("--steps", type=int, default=36, help="the workers prepare up to 16 ahead")
+    parser.add_argument("--steps", type=int, default=32, help="the workers prepare up to 16 ahead")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

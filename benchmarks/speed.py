@@ -95,7 +95,7 @@ def peer(command: str, turn: Turn) -> None:
             for config in (workloads.LLM, workloads.ENCODER, MOE):
                 changes.enter_context(patch.dict(config, num_hidden_layers=1))
             changes.enter_context(patch.dict(MOE, vocab_size=1024))
-            changes.enter_context(patch.dict(workloads.HYBRID, hybrid_override_pattern="M*-"))
+            changes.enter_context(patch.dict(workloads.HYBRID, hybrid_override_pattern="M*-", vocab_size=1024))
             whole()
 
     with turn.after(warm_up):

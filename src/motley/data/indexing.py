@@ -24,7 +24,7 @@ from motley.errors import MotleyError
 from motley.lifetime import cores
 from motley.recipe import Data
 
-VERSION = 3  # of the cache; raise it when the same input comes to be read differently
+VERSION = 4  # of the cache; raise it when the same input comes to be read differently
 CHUNK_ROWS, CHUNK_BYTES = 512, 2**21
 MOST_PROCESSES = 32  # one process reads for them all
 PROBES = ((1, 1), (32, 32), (640, 480), (4000, 300), (100_000, 8000))  # sizes whose token counts enter the key

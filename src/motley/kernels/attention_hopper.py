@@ -65,7 +65,6 @@ def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -
     ctx.save_for_backward(*inputs[:3], *output, *inputs[3:])
 
 
+backward = _attention_backward
 forward.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)))
-forward.register_autograd(
-    lambda ctx, dy, _: (*_attention_backward(dy, *ctx.saved_tensors), None, None), setup_context=_keep
-)
+forward.register_autograd(lambda ctx, dy, _: (*backward(dy, *ctx.saved_tensors), None, None), setup_context=_keep)

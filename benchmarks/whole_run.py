@@ -27,16 +27,20 @@ def measure(recipe: Path, output: Path, overrides: list[str]) -> dict[str, objec
         if (step["tokens"], step["supervised_tokens"]) != expected:
             raise SystemExit(f"step {number + 1} is not the workload's: {step}")
     seconds, half = [step["tokens"] / step["tokens_per_s"] for step in steps], len(steps) // 2
+    flop_rates = [workloads.model_flops(number) / own for number, own in enumerate(seconds)]
     return {
         "run": output.name,
         **speed(steps),
+        "model_tflops": round(median(flop_rates[workloads.WARMUP_STEPS :]) / 1e12, 1),
+        "peak_gib": round(steps[-1]["peak_gib"], 1),
+        "first_loss": round(steps[0]["loss"], 4),
         "last_loss": round(steps[-1]["loss"], 4),
         "first_step_s": round(seconds[0], 1),
         "step_s": round(median(seconds), 3),
         # Earlier steps were prepared while the first one compiled.
         "data_wait_share": round(sum(step["data_wait_s"] for step in steps[half:]) / sum(seconds[half:]), 4),
         "save_pause_s": [round(step["save_pause_s"], 3) for step in steps if "save_pause_s" in step],
-        **{name: sum(step[name] for step in steps) for name in ("cache_hits", "cache_misses")},
+        **{name: sum(step.get(name, 0) for step in steps) for name in ("cache_hits", "cache_misses")},
         "whole_command_s": round(took),
     }
 

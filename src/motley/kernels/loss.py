@@ -94,3 +94,18 @@ def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     powers = logits.float().sub_(shifts[:, None]).exp_()
     logits.copy_(powers)
     return shifts, powers.sum(dim=1)
+
+
+def measure_logits(logits: Tensor, targets: Tensor) -> Tensor:
+    """[2, rows], as `Combine` takes them. This and the next are the loss's two halves, for callers with own logits."""
+    inside = targets.clamp(0, logits.shape[1] - 1)
+    picked = logits.gather(1, inside[:, None])[:, 0].float() * (inside == targets)
+    return torch.stack([logits.float().logsumexp(dim=1), picked])
+
+
+def logits_to_gradient(logits: Tensor, targets: Tensor, log_sum: Tensor, scale: float) -> Tensor:
+    """`scale × (softmax − one-hot)`. May overwrite `logits`."""
+    inside = targets.clamp(0, logits.shape[1] - 1)
+    gradient = logits.float().sub_(log_sum[:, None]).exp_()
+    gradient.scatter_add_(1, inside[:, None], -(inside == targets).float()[:, None])
+    return gradient.mul_(scale).to(logits.dtype)

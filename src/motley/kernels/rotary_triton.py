@@ -88,3 +88,11 @@ def join(
     _launch(_join, parts, gradients[0], *parts, joined, by_token, gains, eps, cos, sin)
     if by_token is not None:
         gradients[1].copy_(by_token.sum(dim=0))
+
+
+def move(joined: Tensor, parts: list[Tensor], cos: Tensor, sin: Tensor, back: bool) -> None:
+    """Either way, without a norm."""
+    if back:
+        join([joined], parts, cos, sin, [], 0.0)
+    else:
+        split(joined, parts, cos, sin, None, 0.0)

@@ -37,6 +37,11 @@ class Experts(nn.Module):
         self.activation, self.silu = activation_named(shape.activation), shape.activation == "silu"
         self.anchor: Tensor | None = None  # see `kernels.sums`
 
+    @property
+    def anchors(self) -> dict[str, Tensor]:
+        """By weight."""
+        return {} if self.anchor is None else {name: self.anchor for name, _ in self.named_parameters()}
+
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         if self.gate is not None and self.silu and gated.fits(rows, self.gate, self.up, self.down):
             ends = counts.cumsum(0, dtype=torch.int32)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -133,3 +134,19 @@ FLOPS: dict[str, Callable[[int], int]] = {  # useful ones, of the step with this
     **{f"hybrid-{n}": lambda _, tokens=n: workloads.hybrid_flops(tokens) for n in workloads.HYBRID_CHECKPOINTING},
     "moe": moe_flops,
 }
+
+
+def figures(workload: str, steps: list[dict[str, Any]]) -> dict[str, object]:
+    flop_rates = [FLOPS[workload](number) * step["tokens_per_s"] / step["tokens"] for number, step in enumerate(steps)]
+    return {
+        **speed(steps),
+        "model_tflops": round(median(flop_rates[workloads.WARMUP_STEPS :]) / 1e12, 1),
+        "peak_gib": round(steps[-1]["peak_gib"], 1),
+        "first_loss": round(steps[0]["loss"], 4),
+        "last_loss": round(steps[-1]["loss"], 4),
+    }
+
+
+def compile_into(folder: Path) -> None:
+    """With empty caches there, a first step takes what it does on a new machine."""
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}

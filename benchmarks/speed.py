@@ -13,12 +13,11 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from files import FLOPS, MOE, PEERS, STEPS, WORKLOADS, speed, workloads
+from files import MOE, PEERS, STEPS, WORKLOADS, compile_into, figures, workloads
 from torch.profiler import ProfilerActivity, profile
 from triton.runtime import Autotuner
 from turns import Turn, in_turns, job_of, shallow
@@ -57,29 +56,17 @@ def run(job: Job, count: int, profiled: bool = False) -> tuple[list[dict[str, An
             return steps, slowest_kernels(lambda: trainer.step(next(feed), feed)) if profiled else {}
 
 
-def figures(name: str, steps: list[dict[str, Any]]) -> dict[str, object]:
-    flop_rates = [FLOPS[name](number) * step["tokens_per_s"] / step["tokens"] for number, step in enumerate(steps)]
-    return {
-        **speed(steps),
-        "model_tflops": round(median(flop_rates[workloads.WARMUP_STEPS :]) / 1e12, 1),
-        "peak_gib": round(steps[-1]["peak_gib"], 1),
-        "first_loss": round(steps[0]["loss"], 4),
-        "last_loss": round(steps[-1]["loss"], 4),
-        "card": torch.cuda.get_device_name(),
-    }
-
-
 def motley(name: str, overrides: list[str], profiled: bool, turn: Turn) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        compile_into(Path(folder))
         job = job_of(WORKLOADS[name], Path(folder) / "whole", STEPS + 1, overrides)
         small = job_of(shallow(WORKLOADS[name]), Path(folder) / "shallow", 2, overrides)
         cold: list[dict[str, Any]] = []
         with turn.after(lambda: cold.extend(run(small, 2)[0])):
             steps, kernels = run(job, STEPS, profiled)
     first = {"first_step_s": round(sum(own[0]["tokens"] / own[0]["tokens_per_s"] for own in (cold, steps)))}
-    line = {"trainer": "motley", "workload": name, **figures(name, steps), **first, "kernels_ms": kernels}
-    print(json.dumps(line), flush=True)
+    line = {"trainer": "motley", "workload": name, **figures(name, steps), "card": torch.cuda.get_device_name()}
+    print(json.dumps({**line, **first, "kernels_ms": kernels}), flush=True)
 
 
 def peer(command: str, turn: Turn) -> None:

@@ -5,7 +5,6 @@ It runs twice. The first run compiles and fills the cache; the second finds both
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from files import WORKLOADS, speed, workloads
+from files import WORKLOADS, compile_into, figures, workloads
 
 
 def measure(recipe: Path, output: Path, overrides: list[str]) -> dict[str, object]:
@@ -27,14 +26,9 @@ def measure(recipe: Path, output: Path, overrides: list[str]) -> dict[str, objec
         if (step["tokens"], step["supervised_tokens"]) != expected:
             raise SystemExit(f"step {number + 1} is not the workload's: {step}")
     seconds, half = [step["tokens"] / step["tokens_per_s"] for step in steps], len(steps) // 2
-    flop_rates = [workloads.model_flops(number) / own for number, own in enumerate(seconds)]
     return {
         "run": output.name,
-        **speed(steps),
-        "model_tflops": round(median(flop_rates[workloads.WARMUP_STEPS :]) / 1e12, 1),
-        "peak_gib": round(steps[-1]["peak_gib"], 1),
-        "first_loss": round(steps[0]["loss"], 4),
-        "last_loss": round(steps[-1]["loss"], 4),
+        **figures("dense", steps),
         "first_step_s": round(seconds[0], 1),
         "step_s": round(median(seconds), 3),
         # Earlier steps were prepared while the first one compiled.
@@ -52,7 +46,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        compile_into(folder)
         recipe = WORKLOADS["dense"].write(folder, args.steps, photos=True)
         shared = [f"encoders.image.cache={folder / 'features'}", *args.overrides]
         print(json.dumps(measure(recipe, folder / "first", [f"train.save_every={args.steps // 2}", *shared])))

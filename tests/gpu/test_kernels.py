@@ -9,7 +9,7 @@ from motley.kernels.attention import attention
 from motley.kernels.attention_hopper import LONG
 from motley.kernels.documents import Documents
 from motley.kernels.embedding import look_up
-from motley.kernels.experts import combine, dispatch, sorting
+from motley.kernels.experts import best, combine, dispatch, sorting
 from motley.kernels.gated import gated_feed_forward
 from motley.kernels.norm import branch
 from motley.kernels.rotary import split_rotated
@@ -98,6 +98,17 @@ def test_fp8_rounds_each_operand_once_and_alike_in_any_pack():
     assert max(map(error, mine, theirs)) <= 2**-3.5
     ready = fp8.narrowed_weights([x, weight])[1]
     assert error(fp8.fp8_linear(torch.cat([x[:16], 7 * x[16:]]), [weight], None, ready)[:16], got[:16].double()) <= BF16
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k"), [(0, 8, 2), (1, 1, 1), (333, 128, 8), (7, 6, 6), (9, 600, 22)]
+)
+def test_the_best_experts_are_those_of_a_stable_sort(tokens, experts, top_k):
+    """Among scores that are tied, ruled out, or not numbers."""
+    torch.manual_seed(0)
+    scores = torch.randint(-20, 20, (tokens, experts), device="cuda").float()
+    scores[scores < 0], scores[scores == 7], scores[3:4] = -torch.inf, torch.nan, torch.nan
+    assert torch.equal(best(scores, top_k).cpu(), scores.cpu().argsort(dim=1, descending=True, stable=True)[:, :top_k])
 
 
 def test_rows_go_to_their_experts_and_back_as_in_float64():

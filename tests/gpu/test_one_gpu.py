@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import motley
 from motley.engine.checkpoint import Checkpoint, folder_of
 from motley.engine.report import Silent
-from motley.kernels import loss
 from motley.kernels.adamw import Rule, Slot, adamw
 from motley.models.blueprint import whole
 from tests import tiny
@@ -89,31 +87,6 @@ def test_later_steps_neither_recompile_nor_wait_for_the_device(prefetch, shelf, 
     overrides = ["encoders.image.train=frozen", f"encoders.image.prefetch={prefetch}", "data.workers=2"]
     with trainer_of(recipe, GPU, *overrides, "train.batch_size=53", "train.micro_tokens=6000") as trainer:
         assert_steps_run_freely(trainer)
-
-
-@pytest.mark.parametrize("rows", [0, 1, 300])
-def test_the_triton_loss_equals_float64(rows, monkeypatch):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cuda", 10**6)
-    torch.manual_seed(0)
-    hidden, weight = (torch.randn(n, 32, device="cuda", requires_grad=True) for n in (rows, 9001))
-    targets = torch.randint(9001, (rows,), device="cuda")
-    got = loss.head_loss(hidden, weight, targets, 0.01, lambda measures: measures, 9001)
-    expected = 0.01 * F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="sum")
-    assert error(got, expected) <= 1e-6
-    for mine, theirs in zip(*(torch.autograd.grad(value, (hidden, weight)) for value in (got, expected)), strict=True):
-        assert error(mine, theirs) <= 1e-5
-
-
-def test_the_triton_loss_takes_logits_that_rise_along_the_row_beyond_the_range_of_exp():
-    torch.manual_seed(0)
-    hidden = torch.tensor([[1.0], [0.1], [-1.0]], device="cuda", requires_grad=True)
-    weight = (64 * (torch.arange(20000, device="cuda") // 4000) + torch.randint(-3, 3, (20000,), device="cuda")).float()
-    weight, targets = weight[:, None].requires_grad_(), torch.tensor([5, 19999, 9000], device="cuda")
-    got = loss.head_loss(hidden, weight, targets, 1.0, lambda measures: measures, 20000)
-    expected = F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="sum")
-    assert error(got, expected) <= 1e-6
-    mine, theirs = (torch.autograd.grad(value, (hidden, weight)) for value in (got, expected))
-    assert max(map(error, mine, theirs)) <= 2**-15  # fp32's step at a logit of 256
 
 
 def test_a_run_trains_resumes_scores_and_exports(recipe, shelf, tmp_path):

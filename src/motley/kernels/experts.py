@@ -9,6 +9,8 @@ from torch import Tensor
 from motley.kernels.sums import summing
 from motley.kernels.triton_operator import bf16_on_cuda, plain_operator
 
+MOST = 2048  # scores that a program of the Triton kernel holds in its registers
+
 
 def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, anchor: Tensor | None = None) -> Tensor:
     """`rows` are sorted by expert, `counts` of each. `weight` is the experts' `[outputs, inputs]`, stacked by rows."""
@@ -28,9 +30,21 @@ def _one_by_one(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return torch.cat([F.linear(own, weight) for own, weight in zip(rows.split(counts.tolist()), weights, strict=True)])
 
 
-def sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """The permutation that sorts these keys, and the one that undoes it."""
-    order = keys.argsort(stable=True)
+def best(scores: Tensor, count: int) -> Tensor:
+    """The columns of each row's highest scores, from the highest down."""
+    return _best(scores, count) if scores.is_cuda and scores.shape[1] <= MOST else scores.topk(count, dim=1).indices
+
+
+@plain_operator(lambda scores, count: scores.new_empty((scores.shape[0], count), dtype=torch.int64))
+def _best(scores: Tensor, count: int) -> Tensor:
+    from motley.kernels import experts_triton  # Triton comes only with torch's GPU builds
+
+    return experts_triton.best(scores.contiguous(), count, MOST)
+
+
+def sorting(keys: Tensor, limit: int | None = None) -> tuple[Tensor, Tensor]:
+    """The permutation that sorts these keys, and the one that undoes it. Keys below a low `limit` sort faster."""
+    order = (keys.short() if limit is not None and limit <= 2**15 else keys).argsort(stable=True)
     return order, torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
 
 

@@ -1,11 +1,9 @@
 # mypy: disable-error-code="no-untyped-def"
 """The matmuls of a gated feed-forward layer, or of many experts', for Hopper.
 
-A program stays on its multiprocessor and takes one tile after another, so that the copy engine fetches the next
-tile's operands while the last is stored. Experts' weights are stacked by rows, and their rows end at `ends`.
+Experts' weights are stacked by rows, and their rows end at `ends`.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -15,48 +13,37 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-ROWS, COLUMNS, STEP = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)  # of a tile
-HALF, QUARTER = tl.constexpr(128), tl.constexpr(64)  # of its columns
+from motley.kernels.tiles_triton import BAND as BAND
+from motley.kernels.tiles_triton import (
+    COLUMNS,
+    HALF,
+    LOG2_E,
+    PLAIN,
+    QUARTER,
+    ROWS,
+    STEP,
+    box,
+    enlist,
+    halves,
+    place,
+    programs,
+)
+
 LEAST_GATE = tl.constexpr(2.0**-40)  # in place of 0, which would leave nothing of `up` in the product
-LOG2_E = tl.constexpr(math.log2(math.e))
 FARTHEST = 2**40  # bytes: the longest stride that the copy engine takes
-BAND = tl.constexpr(16)  # tiles of rows that are worked on together, while their weights are in the cache
 GATED: dict[str, Any] = {"num_warps": 8, "num_stages": 3}
-PLAIN: dict[str, Any] = {"num_warps": 8, "num_stages": 4}
 
 
 @triton.jit
 def _list_tiles(ends, tiles, EXPERTS: tl.constexpr):
-    """Their count; then for each its expert, its first row, and the expert's rows from there on."""
     expert, everyone = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
     earlier = everyone < expert
     counts = tl.load(ends + everyone, earlier, 0) - tl.load(ends + everyone - 1, earlier & (everyone > 0), 0)
     at, end = tl.sum(tl.cdiv(counts, ROWS)), tl.load(ends + expert)
     for row in tl.range(tl.sum(counts), end, ROWS):
-        tl.store(tiles + 3 * at + 1, expert)
-        tl.store(tiles + 3 * at + 2, row)
-        tl.store(tiles + 3 * at + 3, end - row)
+        enlist(tiles, at, expert, row, end - row)
         at += 1
     tl.store(tiles, at, mask=expert == EXPERTS - 1)
-
-
-@triton.jit
-def _place(number, tiles, count, rows, ACROSS: tl.constexpr):
-    """What `_list_tiles` says of a tile, and which it is across."""
-    first, inside = number // (BAND * ACROSS) * BAND, number % (BAND * ACROSS)
-    height = tl.minimum(count - first, BAND)
-    down = first + inside % height
-    if tiles is None:
-        expert, row, left = 0, down * ROWS, rows - down * ROWS
-    else:
-        entry = tiles + 3 * down
-        expert, row, left = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-    return expert, row, left, inside // height
-
-
-@triton.jit
-def _halves(tile):
-    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
@@ -73,14 +60,14 @@ def _gated(x, both, gates, products, UP_FIRST: tl.constexpr, tiles, rows, N: tl.
     count = tl.cdiv(rows, ROWS) if tiles is None else tl.load(tiles)
     stored = tl.program_id(0)  # a second counter lets the compiler overlap one tile's end with the next one's start
     for number in tl.range(tl.program_id(0), count * across, tl.num_programs(0), flatten=True):
-        expert, row, left, column = _place(number, tiles, count, rows, across)
+        expert, row, left, column = place(number, tiles, count, rows, across)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for at in tl.range(0, K, STEP):
             weights = both.load([0, expert * N + column * HALF, at]).reshape(COLUMNS, STEP)
             total = tl.dot(x.load([row, at]), weights.T, total)
-        expert, row, left, column = _place(stored, tiles, count, rows, across)
+        expert, row, left, column = place(stored, tiles, count, rows, across)
         stored += tl.num_programs(0)
-        gate, up = _halves(total)
+        gate, up = halves(total)
         if UP_FIRST:
             gate, up = up, gate
         gate = tl.where(tl.abs(gate) < LEAST_GATE, LEAST_GATE, gate)
@@ -94,7 +81,7 @@ def _product(x, weight, other_x, other_weight, out, BACK: tl.constexpr, tiles, r
     steps: tl.constexpr = (K + STEP - 1) // STEP
     count, stored = tl.cdiv(rows, ROWS) if tiles is None else tl.load(tiles), tl.program_id(0)
     for number in tl.range(tl.program_id(0), count * across, tl.num_programs(0), flatten=True):
-        expert, row, left, column = _place(number, tiles, count, rows, across)
+        expert, row, left, column = place(number, tiles, count, rows, across)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in tl.range(0, steps if other_x is None else 2 * steps):
             own_x, own_weight, at = x, weight, step % steps * STEP
@@ -106,9 +93,9 @@ def _product(x, weight, other_x, other_weight, out, BACK: tl.constexpr, tiles, r
             else:
                 weights = own_weight.load([expert * N + column * COLUMNS, at]).T
             total = tl.dot(own_x.load([row, at]), weights, total)
-        expert, row, left, column = _place(stored, tiles, count, rows, across)
+        expert, row, left, column = place(stored, tiles, count, rows, across)
         stored += tl.num_programs(0)
-        first, second = _halves(total)
+        first, second = halves(total)
         store_ragged(out, row, left, [0, column * COLUMNS], first.to(tl.bfloat16))
         store_ragged(out, row, left, [0, column * COLUMNS + HALF], second.to(tl.bfloat16))
 
@@ -135,8 +122,8 @@ def _add_grouped(total, dy, x, ends, FRESH: tl.constexpr, EXPERTS: tl.constexpr,
         for step in tl.range(0, steps):
             outer = load_ragged(dy, start, count, [step * STEP, row])
             gradient = tl.dot(outer.T, load_ragged(x, start, count, [step * STEP, column]), gradient)
-        first, second = _halves(gradient)
-        quarters = _halves(first) + _halves(second)
+        first, second = halves(gradient)
+        quarters = halves(first) + halves(second)
         for at in tl.static_range(4):
             quarter = quarters[at].reshape(1, ROWS, QUARTER).to(total.dtype)
             if FRESH:
@@ -145,21 +132,13 @@ def _add_grouped(total, dy, x, ends, FRESH: tl.constexpr, EXPERTS: tl.constexpr,
                 total.atomic_add([expert, row, column + at * QUARTER], quarter)
 
 
-def _box(*sides: Any) -> list[int]:
-    return [int(getattr(side, "value", side)) for side in sides]
-
-
-def _programs(like: Tensor) -> tuple[int]:
-    return (torch.cuda.get_device_properties(like.device).multi_processor_count,)
-
-
 def _launch(kernel: Any, x: Tensor, out: Tensor, ends: Tensor | None, settings: dict[str, Any], *operands: Any) -> None:
     tiles = None
     if ends is not None:
         tiles = ends.new_empty(1 + 3 * (len(x) // ROWS.value + len(ends)))
         _list_tiles[(len(ends),)](ends, tiles, len(ends), num_warps=1)
-    streamed = TensorDescriptor.from_tensor(x, _box(ROWS, STEP))
-    kernel[_programs(x)](streamed, *operands, tiles, len(x), out.shape[1], x.shape[1], **settings)
+    streamed = TensorDescriptor.from_tensor(x, box(ROWS, STEP))
+    kernel[programs(x)](streamed, *operands, tiles, len(x), out.shape[1], x.shape[1], **settings)
 
 
 def gated(x: Tensor, gate: Tensor, up: Tensor, ends: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -168,26 +147,26 @@ def gated(x: Tensor, gate: Tensor, up: Tensor, ends: Tensor | None) -> tuple[Ten
         gate, up = torch.stack([gate, up])
     apart = (up.data_ptr() - gate.data_ptr()) // gate.itemsize
     strides = [abs(apart), *gate.stride()]
-    both = TensorDescriptor(up if apart < 0 else gate, [2, *gate.shape], strides, _box(2, HALF, STEP))
+    both = TensorDescriptor(up if apart < 0 else gate, [2, *gate.shape], strides, box(2, HALF, STEP))
     gates, products = (x.new_empty((len(x), len(gate) // (1 if ends is None else len(ends)))) for _ in range(2))
-    results = (create_ragged_descriptor(own, _box(ROWS, HALF)) for own in (gates, products))
+    results = (create_ragged_descriptor(own, box(ROWS, HALF)) for own in (gates, products))
     _launch(_gated, x, gates, ends, GATED, both, *results, apart < 0)
     return gates, products
 
 
 def linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     out = x.new_empty((len(x), len(weight) // len(ends)))
-    weights = TensorDescriptor.from_tensor(weight, _box(COLUMNS, STEP))
-    _launch(_product, x, out, ends, PLAIN, weights, None, None, create_ragged_descriptor(out, _box(ROWS, HALF)), False)
+    weights = TensorDescriptor.from_tensor(weight, box(COLUMNS, STEP))
+    _launch(_product, x, out, ends, PLAIN, weights, None, None, create_ragged_descriptor(out, box(ROWS, HALF)), False)
     return out
 
 
 def back(dy: Tensor, weight: Tensor, ends: Tensor | None, other: tuple[Tensor, Tensor] | None = None) -> Tensor:
     """The gradient of a linear layer's input; with `other`, the sum of two layers'."""
     describe, out = TensorDescriptor.from_tensor, dy.new_empty((len(dy), weight.shape[1]))
-    first, box = describe(weight, _box(STEP, COLUMNS)), _box(ROWS, HALF)
-    second = (describe(other[0], _box(ROWS, STEP)), describe(other[1], _box(STEP, COLUMNS))) if other else (None, None)
-    _launch(_product, dy, out, ends, PLAIN, first, *second, create_ragged_descriptor(out, box), True)
+    first, stored = describe(weight, box(STEP, COLUMNS)), box(ROWS, HALF)
+    second = (describe(other[0], box(ROWS, STEP)), describe(other[1], box(STEP, COLUMNS))) if other else (None, None)
+    _launch(_product, dy, out, ends, PLAIN, first, *second, create_ragged_descriptor(out, stored), True)
     return out
 
 
@@ -200,6 +179,6 @@ def through_gate(d_products: Tensor, gates: Tensor, products: Tensor) -> tuple[T
 
 def add_grouped(total: Tensor, dy: Tensor, x: Tensor, ends: Tensor, fresh: bool) -> None:
     """As `sums_triton.add_grouped`."""
-    by_expert = TensorDescriptor.from_tensor(total.view(len(ends), -1, x.shape[1]), _box(1, ROWS, QUARTER))
-    operands = create_ragged_descriptor(dy, _box(STEP, ROWS)), create_ragged_descriptor(x, _box(STEP, COLUMNS))
-    _add_grouped[_programs(x)](by_expert, *operands, ends, fresh, len(ends), dy.shape[1], x.shape[1], **PLAIN)
+    by_expert = TensorDescriptor.from_tensor(total.view(len(ends), -1, x.shape[1]), box(1, ROWS, QUARTER))
+    operands = create_ragged_descriptor(dy, box(STEP, ROWS)), create_ragged_descriptor(x, box(STEP, COLUMNS))
+    _add_grouped[programs(x)](by_expert, *operands, ends, fresh, len(ends), dy.shape[1], x.shape[1], **PLAIN)

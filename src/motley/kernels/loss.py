@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from motley.kernels.sums import Sum
+from motley.kernels.triton_operator import bf16_on_cuda, on_hopper
 
 CHUNK_LOGITS = {"cuda": 3 * 2**28, "cpu": 2**25}
 FARTHEST_BEHIND = 60.0  # in logits: a slice of the vocabulary that trails the rest by more has no probability left
+WIDEST = 2048  # of a head whose matmul exponentiates too
 
 # Turns [2, rows] of one slice of the vocabulary (log-sum-exp, the target's logit or 0) into those of the whole.
 Combine = Callable[[Tensor], Tensor]
@@ -46,7 +48,7 @@ class _HeadLoss(torch.autograd.Function):
         factors = hidden.new_empty((len(hidden), 1), dtype=torch.float32)
         pieces = (tensor.tensor_split(chunks) for tensor in (hidden, targets, d_hidden, factors))
         for rows, labels, d_rows, own_factors in zip(*pieces, strict=True):
-            losses, d_logits, wholes = _cross_entropy(rows @ weight.T, labels, combine)
+            losses, d_logits, wholes = _cross_entropy(rows, weight, labels, combine)
             total += losses.sum()
             own_factors.copy_(scale / wholes[:, None])
             if wanted[0]:
@@ -68,20 +70,32 @@ class _HeadLoss(torch.autograd.Function):
         return *(None if part is None else part.mul_(by) for part, by in scalings), *[None] * 5
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor, combine: Combine) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's loss; and its gradient as a matrix, which takes the place of `logits`, and a divisor a row.
+def _cross_entropy(rows: Tensor, weight: Tensor, targets: Tensor, combine: Combine) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss; and its logits' gradient, as a matrix and a divisor a row.
 
     Leaving the divisors to the next matmul's other operand saves a pass over the logits.
     """
-    column = targets.clamp(0, logits.shape[1] - 1)[:, None]
+    column = targets.clamp(0, len(weight) - 1)[:, None]
     here = column[:, 0] == targets
-    picked = logits.gather(1, column)[:, 0].float() * here
-    shifts, masses = exponentiate(logits)
-    log_sums, picked = combine(torch.stack([shifts + masses.log(), picked]))
+    powers, shifts, masses, picked = _powers(rows, weight, column)
+    log_sums, picked = combine(torch.stack([shifts + masses.log(), picked * here]))
     wholes = (log_sums - shifts).clamp(max=FARTHEST_BEHIND).exp()
-    at_targets = (torch.expm1(picked - log_sums) * wholes).to(logits.dtype)
-    logits.scatter_(1, column, torch.where(here[:, None], at_targets[:, None], logits.gather(1, column)))
-    return log_sums - picked, logits, wholes
+    at_targets = (torch.expm1(picked - log_sums) * wholes).to(powers.dtype)
+    powers.scatter_(1, column, torch.where(here[:, None], at_targets[:, None], powers.gather(1, column)))
+    return log_sums - picked, powers, wholes
+
+
+def _powers(rows: Tensor, weight: Tensor, column: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The logits after `exponentiate`, what that returns, and each row's logit in its `column`."""
+    size, width = weight.shape
+    aligned = size % 8 == 0 and width % 8 == 0 and weight.data_ptr() % 16 == 0
+    if bf16_on_cuda(rows, weight) and on_hopper() and aligned and width <= WIDEST and len(rows):
+        from motley.kernels import loss_hopper  # Triton comes only with torch's GPU builds
+
+        return loss_hopper.powers(rows.contiguous(), weight.contiguous(), column)
+    logits = rows @ weight.T
+    picked = logits.gather(1, column)[:, 0].to(torch.float32)
+    return logits, *exponentiate(logits), picked
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -68,7 +68,7 @@ class Moe(nn.Module):
         hidden, x = self.norm.branch(hidden)
         choices, weights, load = self.router(x, context)
         keys = choices.flatten()
-        order, inverse = sorting(keys)
+        order, inverse = sorting(keys, self.shape.router.experts)
         counts = torch.searchsorted(keys[order], torch.arange(self.shape.router.experts + 1, device=x.device)).diff()
 
         places = order, inverse.view(choices.shape)

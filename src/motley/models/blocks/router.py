@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from motley.kernels.experts import wide_linear
+from motley.kernels.experts import best, wide_linear
 from motley.models.blocks.common import Context
 from motley.models.linear import blank
 from motley.models.seams import Seams
@@ -66,7 +66,7 @@ class Router(nn.Module):
             merits = grouped.topk(2, dim=2).values.sum(dim=2)
             kept = torch.zeros_like(merits).scatter(1, merits.topk(shape.top_groups, dim=1).indices, 1.0)
             scores = grouped.masked_fill(kept[:, :, None] == 0, -torch.inf).flatten(1)
-        return scores.topk(shape.top_k, dim=1).indices
+        return best(scores, shape.top_k)
 
 
 @torch.compiler.allow_in_graph

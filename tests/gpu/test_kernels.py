@@ -100,9 +100,7 @@ def test_fp8_rounds_each_operand_once_and_alike_in_any_pack():
     assert error(fp8.fp8_linear(torch.cat([x[:16], 7 * x[16:]]), [weight], None, ready)[:16], got[:16].double()) <= BF16
 
 
-@pytest.mark.parametrize(
-    ("tokens", "experts", "top_k"), [(0, 8, 2), (1, 1, 1), (333, 128, 8), (7, 6, 6), (9, 600, 22)]
-)
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(0, 8, 2), (1, 1, 1), (333, 128, 8), (7, 6, 6), (9, 600, 22)])
 def test_the_best_experts_are_those_of_a_stable_sort(tokens, experts, top_k):
     """Among scores that are tied, ruled out, or not numbers."""
     torch.manual_seed(0)

@@ -11,7 +11,7 @@ from motley.kernels.triton_operator import bf16_on_cuda, on_hopper
 
 CHUNK_LOGITS = {"cuda": 3 * 2**28, "cpu": 2**25}
 FARTHEST_BEHIND = 60.0  # in logits: a slice of the vocabulary that trails the rest by more has no probability left
-WIDEST = 2048  # of a head whose matmul exponentiates too
+WIDEST = 4096  # of a head whose matmul exponentiates too: cuBLAS's lead grows with the width, and the saving does not
 
 # Turns [2, rows] of one slice of the vocabulary (log-sum-exp, the target's logit or 0) into those of the whole.
 Combine = Callable[[Tensor], Tensor]
@@ -25,8 +25,13 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, com
     If `weight` has a `Sum`, its gradient joins that at once, so the result's own gradient must be 1.
     """
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
-    chunks = max(-(-len(hidden) * widest // CHUNK_LOGITS[hidden.device.type]), 1)
+    chunks = max(-(-len(hidden) * widest // chunk_logits(hidden.device.type, wanted[1])), 1)
     return _HeadLoss.apply(hidden, weight, targets, scale, combine, chunks, wanted)
+
+
+def chunk_logits(device: str, trains: bool) -> int:
+    """The most at once. Each chunk costs a head that trains a pass over its gradient, so on a GPU they are larger."""
+    return CHUNK_LOGITS[device] * 5 // 3 if trains and device == "cuda" else CHUNK_LOGITS[device]
 
 
 class _HeadLoss(torch.autograd.Function):

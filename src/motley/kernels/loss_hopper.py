@@ -15,7 +15,6 @@ from motley.kernels.loss_triton import LEEWAY
 from motley.kernels.tiles_triton import COLUMNS, HALF, LOG2_E, PLAIN, ROWS, STEP, box, enlist, halves, place, programs
 
 PICKED = tl.constexpr(64)  # rows a program
-BAND = 16
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -42,17 +41,15 @@ def _store_half(out, logits, shift, row, start, N: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _powers(
-    x, weight, out, shifts, masses, excesses, tiles, rows, N: tl.constexpr, K: tl.constexpr, BAND: tl.constexpr
-):
+def _powers(x, weight, out, shifts, masses, excesses, tiles, rows, N: tl.constexpr, K: tl.constexpr):
     across: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     count, stored = tl.cdiv(rows, ROWS) if tiles is None else tl.load(tiles), tl.program_id(0)
     for number in tl.range(tl.program_id(0), count * across, tl.num_programs(0), flatten=True):
-        _, row, _, column = place(number, tiles, count, rows, across, BAND)
+        _, row, _, column = place(number, tiles, count, rows, across)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for at in tl.range(0, K, STEP):
             total = tl.dot(x.load([row, at]), weight.load([column * COLUMNS, at]).T, total)
-        _, row, _, column = place(stored, tiles, count, rows, across, BAND)
+        _, row, _, column = place(stored, tiles, count, rows, across)
         stored += tl.num_programs(0)
         own = row + tl.arange(0, ROWS)
         first, second = halves(total)
@@ -84,7 +81,7 @@ def powers(x: Tensor, weight: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, 
     boxes = (x, box(ROWS, STEP)), (weight, box(COLUMNS, STEP)), (out, box(ROWS, HALF))
     operands = [TensorDescriptor.from_tensor(*own) for own in boxes]
     _pick[(triton.cdiv(rows, PICKED.value),)](x, weight, columns, picked, rows, width)
-    _powers[programs(x)](*operands, picked, masses, excesses, None, rows, size, width, BAND, **PLAIN)
+    _powers[programs(x)](*operands, picked, masses, excesses, None, rows, size, width, **PLAIN)
     _list_again[(down,)](picked, excesses, shifts, tiles, rows)
-    _powers[programs(x)](*operands, shifts, masses, None, tiles, rows, size, width, BAND, **PLAIN)
+    _powers[programs(x)](*operands, shifts, masses, None, tiles, rows, size, width, **PLAIN)
     return out, shifts, masses.sum(dim=0), picked

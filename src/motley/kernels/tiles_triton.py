@@ -29,7 +29,7 @@ def enlist(tiles, at, expert, row, left):
 
 
 @triton.jit
-def place(number, tiles, count, rows, ACROSS: tl.constexpr, BAND: tl.constexpr = BAND):
+def place(number, tiles, count, rows, ACROSS: tl.constexpr):
     """What the list says of a tile, and which it is across. Without a list, all rows are one expert's."""
     first, inside = number // (BAND * ACROSS) * BAND, number % (BAND * ACROSS)
     height = tl.minimum(count - first, BAND)

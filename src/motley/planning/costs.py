@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from motley.kernels.loss import CHUNK_LOGITS
+from motley.kernels.loss import chunk_logits
 from motley.models.blocks import MlpShape, MoeShape
 from motley.planning import talk
 from motley.planning.anatomy import Anatomy, Blocks, Body, Unit
@@ -76,7 +76,8 @@ class StageCost:
 class Costs:
     def __init__(self, anatomy: Anatomy, device: Device) -> None:
         self.anatomy, self.device, self.blueprint = anatomy, device, anatomy.assembly.llm
-        self.chunk_logits = CHUNK_LOGITS[device.hardware.device] if anatomy.llm.own else math.inf
+        trains = anatomy.llm.spec.train == "full"
+        self.chunk_logits = chunk_logits(device.hardware.device, trains) if anatomy.llm.own else math.inf
         self._stage, self._layer, self._kinds = cache(self._stage_cost), cache(self._layer_cost), cache(self._kinds_in)
         self._rest, self.projector = cache(self._rest_cost), cache(self._projector_cost)
 

@@ -1,26 +1,37 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Both ways between a joint projection and its parts. A program takes one token; a head's channels are a power of 2."""
+"""Both ways between a joint projection and its parts. A head's channels are a power of 2."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+WARP = 256  # channels that one warp loads at once
+
+
+@triton.jit
+def _read(cells, inside):
+    """The two halves of a head in each row."""
+    return tl.load(cells, inside, 0.0).to(tl.float32), tl.load(cells + cells.shape[1], inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _write(cells, halves, inside):
+    tl.store(cells, halves[0].to(cells.dtype.element_ty), inside)
+    tl.store(cells + cells.shape[1], halves[1].to(cells.dtype.element_ty), inside)
+
 
 @triton.jit
 def _load(row, HEADS: tl.constexpr, HALF: tl.constexpr):
-    """Each head's two halves."""
+    """A token's heads."""
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
-    row += head * (2 * HALF) + tl.arange(0, HALF)[None, :]
-    return tl.load(row, head < HEADS, 0.0).to(tl.float32), tl.load(row + HALF, head < HEADS, 0.0).to(tl.float32)
+    return _read(row + (head * (2 * HALF) + tl.arange(0, HALF)[None, :]), head < HEADS)
 
 
 @triton.jit
 def _store(row, halves, HEADS: tl.constexpr, HALF: tl.constexpr):
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
-    row += head * (2 * HALF) + tl.arange(0, HALF)[None, :]
-    tl.store(row, halves[0].to(row.dtype.element_ty), head < HEADS)
-    tl.store(row + HALF, halves[1].to(row.dtype.element_ty), head < HEADS)
+    _write(row + (head * (2 * HALF) + tl.arange(0, HALF)[None, :]), halves, head < HEADS)
 
 
 @triton.jit
@@ -45,27 +56,46 @@ def _split(joined, q, k, v, gains, eps, cosines, sines, H: tl.constexpr, KV: tl.
 
 
 @triton.jit
-def _join(
-    d_joined, dq, dk, dv, joined, d_gains, gains, eps, cosines, sines,
-    H: tl.constexpr, KV: tl.constexpr, HALF: tl.constexpr,
-):  # fmt: skip
+def _join(d_joined, dq, dk, dv, cosines, sines, H: tl.constexpr, KV: tl.constexpr, HALF: tl.constexpr):
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, HALF)[None, :]
     cos, sin = tl.load(cosines + token * HALF + channel), tl.load(sines + (2 * token + 1) * HALF + channel)
-    row = token * (H + 2 * KV) * 2 * HALF
+    d_joined += token * (H + 2 * KV) * 2 * HALF
     for part in tl.static_range(2):
         outer = _load(dk + token * KV * 2 * HALF if part else dq + token * H * 2 * HALF, KV if part else H, HALF)
-        first, second = outer[0] * cos + outer[1] * sin, outer[1] * cos - outer[0] * sin
-        if gains is not None:
-            one, other = _load(joined + row + part * H * 2 * HALF, KV if part else H, HALF)
-            inverse = tl.rsqrt(_mean(one * one, other * other) + eps)
-            one, other, gain = one * inverse, other * inverse, _load(gains + part * 2 * HALF, 1, HALF)
-            d_gain = tl.sum(first * one, 0, keep_dims=True), tl.sum(second * other, 0, keep_dims=True)
-            _store(d_gains + (2 * token + part) * 2 * HALF, d_gain, 1, HALF)
+        turned = outer[0] * cos + outer[1] * sin, outer[1] * cos - outer[0] * sin
+        _store(d_joined + part * H * 2 * HALF, turned, KV if part else H, HALF)
+    _store(d_joined + (H + KV) * 2 * HALF, _load(dv + token * KV * 2 * HALF, KV, HALF), KV, HALF)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _join_normed(
+    d_joined, dq, dk, dv, joined, d_gains, gains, eps, cosines, sines, tokens,
+    H: tl.constexpr, KV: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr,
+):  # fmt: skip
+    """One warp takes a few tokens, head by head, so that the gains' gradients are summed in its registers."""
+    token, channel = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, HALF)[None, :]
+    inside, row = token < tokens, token * (H + 2 * KV) * 2 * HALF + channel
+    cos = tl.load(cosines + token * HALF + channel, inside, 0.0)
+    sin = tl.load(sines + (2 * token + 1) * HALF + channel, inside, 0.0)
+    for part in tl.static_range(2):
+        source = (dk + token * KV * 2 * HALF if part else dq + token * H * 2 * HALF) + channel
+        gain = _read(gains + part * 2 * HALF + channel, True)
+        d_first, d_second = tl.zeros((TOKENS, HALF), tl.float32), tl.zeros((TOKENS, HALF), tl.float32)
+        for head in tl.range(KV if part else H):
+            outer, at = _read(source + head * 2 * HALF, inside), row + (part * H + head) * 2 * HALF
+            first, second = outer[0] * cos + outer[1] * sin, outer[1] * cos - outer[0] * sin
+            one, other = _read(joined + at, inside)
+            inverse = tl.where(inside, tl.rsqrt(_mean(one * one, other * other) + eps), 0.0)
+            one, other = one * inverse, other * inverse
+            d_first, d_second = d_first + first * one, d_second + second * other
             first, second = first * gain[0], second * gain[1]
             along = _mean(first * one, second * other)
-            first, second = (first - one * along) * inverse, (second - other * along) * inverse
-        _store(d_joined + row + part * H * 2 * HALF, (first, second), KV if part else H, HALF)
-    _store(d_joined + row + (H + KV) * 2 * HALF, _load(dv + token * KV * 2 * HALF, KV, HALF), KV, HALF)
+            _write(d_joined + at, ((first - one * along) * inverse, (second - other * along) * inverse), inside)
+        d_gain = tl.sum(d_first, 0, keep_dims=True), tl.sum(d_second, 0, keep_dims=True)
+        _write(d_gains + (2 * tl.program_id(0) + part) * 2 * HALF + channel, d_gain, True)
+    for head in tl.range(KV):
+        values = _read(dv + (token * KV + head) * 2 * HALF + channel, inside)
+        _write(d_joined + row + (H + KV + head) * 2 * HALF, values, inside)
 
 
 def _launch(kernel: triton.JITFunction, parts: list[Tensor], *arguments: object) -> None:
@@ -83,11 +113,14 @@ def join(
     gradients: list[Tensor], parts: list[Tensor], cos: Tensor, sin: Tensor, normed: list[Tensor], eps: float
 ) -> None:
     """Fills in the `gradients` of the projection and, if they are in `normed`, of the gains."""
-    joined, gains = normed or (None, None)
-    by_token = None if gains is None else gains.new_empty((len(parts[0]), *gains.shape), dtype=torch.float32)
-    _launch(_join, parts, gradients[0], *parts, joined, by_token, gains, eps, cos, sin)
-    if by_token is not None:
-        gradients[1].copy_(by_token.sum(dim=0))
+    if not normed:
+        return _launch(_join, parts, gradients[0], *parts, cos, sin)
+    (joined, gains), (tokens, heads, channels) = normed, parts[0].shape
+    each = max(2 * WARP // channels, 1)
+    sums = gains.new_empty((triton.cdiv(tokens, each), *gains.shape), dtype=torch.float32)
+    sizes = tokens, heads, parts[1].shape[1], channels // 2, each
+    _join_normed[(len(sums),)](gradients[0], *parts, joined, sums, gains, eps, cos, sin, *sizes, num_warps=1)
+    gradients[1].copy_(sums.sum(dim=0))
 
 
 def move(joined: Tensor, parts: list[Tensor], cos: Tensor, sin: Tensor, back: bool) -> None:

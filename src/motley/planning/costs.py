@@ -195,7 +195,7 @@ class Costs:
         if last:
             rows = ROWS / grid.cp
             loss = (2 + full) * device.matmul(table * (rows + IDLE_ROWS * LOGIT_CHUNKS))
-            loss = loss + device.moving((2 * size if body.own else 40) * table / width * rows + 10 * width * rows)
+            loss = loss + device.moving((size if body.own else 40) * table / width * rows + 10 * width * rows)
             apart = full * (split.sharded or not body.own)  # its gradient does not join a sum at once
             joining = full * 8 * table * (LOGIT_CHUNKS - ONE)  # each later chunk's gradient
             scaling = device.moving(20 * width * rows + apart * 2 * size * table * ONE + joining)

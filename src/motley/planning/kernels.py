@@ -15,7 +15,7 @@ from motley.schedule.topology import Grid
 
 MATMUL_PACE = 1.07  # of the sustained rate: between matmuls, a card draws less power and raises its clock
 FP8_PACE = 1.95  # of a bf16 matmul's, as the next
-GROUPED_PACE = 0.79
+GROUPED_PACE = 0.85
 MEMORY_PACE = 0.82
 LONG_PACE = 1.25  # of attention on one long document, against that on packs
 IDLE_ROWS = 150  # a matmul takes as long as if it had these too, since its last tiles leave the card half empty

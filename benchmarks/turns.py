@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,21 +26,25 @@ class Turn:
     @contextmanager
     def after(self, warm_up: Callable[[], object]) -> Iterator[None]:
         try:
-            warm_up()
-            _free()
+            with _freeing():
+                warm_up()
         finally:
             self.compiled.wait()
-        with self.card:
+        with self.card, _freeing():
             torch.cuda.reset_peak_memory_stats()
-            try:
-                yield
-            finally:
-                _free()
+            yield
 
 
-def _free() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+@contextmanager
+def _freeing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # or they would keep the model on the card during the next turn
+        raise
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def in_turns(work: Callable[..., None], cases: Sequence[tuple[object, ...]]) -> None:

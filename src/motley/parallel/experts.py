@@ -27,7 +27,8 @@ class ExpertSeams(Seams):
         arriving = self.ep.trade(asked, [1] * size, [1] * size).wait()  # [ranks, this rank's experts]
         sends, receives = torch.stack([asked.sum(dim=1), arriving.sum(dim=1)]).tolist()  # the one wait for the device
         own = torch.arange(asked.shape[1], device=counts.device).repeat(size)
-        order, inverse = sorting(own.repeat_interleave(arriving.flatten(), output_size=sum(receives)))
+        keys = own.repeat_interleave(arriving.flatten(), output_size=sum(receives))
+        order, inverse = sorting(keys, asked.shape[1])
         arrived = _Trade.apply(rows, self.ep, sends, receives)
         answers = experts(permute(arrived, order, inverse), arriving.sum(dim=0))
         return _Trade.apply(permute(answers, inverse, order), self.ep, receives, sends)

@@ -51,7 +51,9 @@ def assert_equals_float64(got, hidden, weight, targets):
 
 
 @pytest.mark.parametrize("spread", [1, 8, 200])
-@pytest.mark.parametrize(("rows", "size", "width"), [(1, 8, 8), (300, 9000, 200), (2500, 1152, 64), (129, 512, 2048)])
+@pytest.mark.parametrize(
+    ("rows", "size", "width"), [(1, 8, 8), (300, 9000, 200), (2500, 1152, 64), (129, 512, 2048), (200, 2000, 4096)]
+)
 def test_the_head_that_exponentiates_equals_float64(rows, size, width, spread, hopper):
     """Some rows' logits spread wider than the rest's: past the leeway of their shift, or past the range of exp."""
     torch.manual_seed(0)

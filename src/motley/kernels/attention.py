@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int
         starts, longest = documents.starts, documents.longest
         reach = (-1 if window is None else window - 1, 0)
         return varlen_attn(q, k, v, starts, starts, longest, longest, window_size=reach, **_GROUPED)  # type: ignore
-    return _by_document(q, k, v, documents, partial(_one_document, window=window))
+    return _by_document(q, k, v, documents, partial(_causal, window=window))
 
 
 def attention_both_ways(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
@@ -44,15 +45,27 @@ def _has_kernel(q: Tensor) -> bool:
 
 @torch.compiler.disable
 def _by_document(q: Tensor, k: Tensor, v: Tensor, documents: Documents, attend: Callable[..., Tensor]) -> Tensor:
-    if q.is_cuda:  # the memory-linear fp32 kernel there takes no grouped heads
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    if not q.is_cuda:
+        return _in_batches(q, k, v, documents, attend)
+    # The memory-linear fp32 kernel of a GPU takes no grouped heads.
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     pieces = (x.transpose(0, 1).unsqueeze(0).split(list(documents.lengths), dim=2) for x in (q, k, v))
     outputs = [attend(q, k, v) for q, k, v in zip(*pieces, strict=True)]
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 
-def _one_document(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-    """All are [1, heads, length, head_dim]."""
+def _in_batches(q: Tensor, k: Tensor, v: Tensor, documents: Documents, attend: Callable[..., Tensor]) -> Tensor:
+    """Neighbours of one length share a call, which on the CPU costs more than a short document's arithmetic."""
+    runs = [(len(list(run)), length) for length, run in groupby(documents.lengths)]
+    pieces = (x.split([count * length for count, length in runs]) for x in (q, k, v))
+    outputs = [
+        attend(*(x.unflatten(0, run).transpose(1, 2) for x in qkv)) for run, *qkv in zip(runs, *pieces, strict=True)
+    ]
+    return torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs])
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """All are [documents, heads, length, head_dim]."""
     length, grouped = q.shape[2], q.shape[1] != k.shape[1]
     if window is None or length <= window:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)

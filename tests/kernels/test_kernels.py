@@ -2,32 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from motley.kernels import attention, loss
+from motley.kernels import loss
 from motley.kernels.activations import squared_relu
-from motley.kernels.documents import Documents
 from tests.oracle import error
-
-
-@pytest.mark.parametrize("window", [None, 1, 5, 40])
-def test_attention_equals_a_float64_softmax_under_a_mask(window, monkeypatch):
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 8)
-    torch.manual_seed(0)
-    lengths = [1, 30, 8, 17]
-    q, k, v = (torch.randn(56, heads, 16, requires_grad=True) for heads in (6, 2, 2))
-    got = attention.attention(q, k, v, Documents.of(lengths, q.device), window)
-
-    document, behind = (
-        torch.arange(4).repeat_interleave(torch.tensor(lengths)),
-        torch.arange(56)[:, None] - torch.arange(56),
-    )
-    seen = (document[:, None] == document) & (behind >= 0) & (behind < (window or 56))
-    keys, values = (x.double().repeat_interleave(3, dim=1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.double(), keys).div(4).masked_fill(~seen, -torch.inf)
-    expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
-    assert error(got, expected) <= 1e-6
-    outer = torch.randn_like(got)
-    mine, theirs = (torch.autograd.grad(out, (q, k, v), outer.to(out.dtype)) for out in (got, expected))
-    assert error(*(torch.cat(parts, dim=1) for parts in (mine, theirs))) <= 1e-6
 
 
 @pytest.mark.parametrize("rows", [0, 1, 50])

@@ -3,7 +3,7 @@
 layout: auto
 encoders:
   image:
-    model: openai/clip-vit-large-patch14-336
+    model: google/siglip-so400m-patch14-384
     feature_layer: -2
 llm:
   model: Qwen/Qwen2.5-7B-Instruct

@@ -4,7 +4,7 @@ start_from: ../runs/llava-stage-1
 layout: auto
 encoders:
   image:
-    model: openai/clip-vit-large-patch14-336
+    model: google/siglip-so400m-patch14-384
     feature_layer: -2
     projector: {lr: 2e-5}
 llm:

@@ -1,4 +1,5 @@
 import os
+import subprocess
 from functools import cached_property
 
 import pytest
@@ -72,3 +73,12 @@ def both(recipe, shelf):
     recipe["encoders"]["audio"] = {"model": shelf.encoder("whisper"), "train": "full", "projector": {"merge": 4}}
     recipe["data"]["train"] = shelf.mixed
     return recipe
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=9m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("needs the right to mount")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)

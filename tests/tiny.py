@@ -97,6 +97,29 @@ def llm(folder, kind="llama", **changes):
     return str(folder)
 
 
+def gemma3(folder):
+    """With a tower as deep as its language model."""
+    torch.manual_seed(0)
+    text = {**TEXT, "num_hidden_layers": 2, "head_dim": 16}
+    vision = {**VISION, "intermediate_size": 42}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    shaken(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    image_processor("siglip").save_pretrained(folder)
+    return str(folder)
+
+
+def qwen3_5(folder):
+    torch.manual_seed(0)
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
+    text = {**TEXT, **linear, "linear_value_head_dim": 8, "head_dim": 16}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 42, "num_heads": 4, "out_hidden_size": 64}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def image_processor(kind, size=16):
     square = {"height": size, "width": size}
     sizes = {"size": square} if kind in ("siglip", "vit") else {"size": {"shortest_edge": size}, "crop_size": square}

@@ -1,5 +1,6 @@
 """Motley's errors, and wording that their messages share."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -25,11 +26,12 @@ class SaidElsewhere(RankFailed):
 
 
 class Stopped(KeyboardInterrupt):
-    """SIGTERM or Ctrl-C has ended the work early, and in good order."""
+    """A signal, or output that has closed, has ended the work early, and in good order."""
 
-    def __init__(self, signal: int) -> None:
-        super().__init__(signal)
-        self.signal = signal
+    def __init__(self, signal: int, alone: bool = False) -> None:
+        """`alone` if the other ranks have not agreed to stop, and must be ended."""
+        super().__init__(signal, alone)
+        self.signal, self.alone = signal, alone
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
@@ -56,3 +58,30 @@ def divisors(number: int) -> list[int]:
 def first_line(error: BaseException) -> str:
     """A library's complaint, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it cannot command a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def excerpt(value: object, length: int = 40) -> str:
+    """The beginning of a user's value, in quotes, for a message. A URL in it loses its secrets before it is cut."""
+    return repr(re.sub(r"://[^\s'\"]+", lambda url: redacted(url[0]), str(value)[:10_000])[:length])
+
+
+def redacted(url: str) -> str:
+    """The URL without its user, password, query and fragment, any of which may be a secret."""
+    scheme, separator, rest = url.partition("://")
+    if not separator:
+        scheme, separator, rest = url.partition(":/")  # as `Path` spells it
+    # A password may hold an unescaped / or ?, so after `user:` (which is no `host:port`) all up to an @ goes.
+    without_user = re.sub(r"^([^/?#]*|[^/?#:\[]*:(?!\d+[/?#])[^@]*)@", "", rest)
+    return scheme + separator + re.split(r"[?#;]", without_user)[0]
+
+
+def in_bytes(count: int) -> str:
+    """`1.5 GiB`."""
+    units = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20))
+    unit, size = next(((unit, size) for unit, size in units if count >= size), ("KiB", 2**10))
+    return f"{count / size:.1f} {unit}"

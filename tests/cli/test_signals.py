@@ -1,9 +1,12 @@
 """The real command, and signals as terminals and schedulers send them."""
 
+import fcntl
 import os
+import pty
 import signal
 import subprocess
 import sys
+import termios
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -66,3 +69,60 @@ def test_no_process_outlives_the_launcher_even_if_it_hangs(how, recipe, tmp_path
             launcher.send_signal(signal.SIGINT)
             assert launcher.wait(30) == 130
     assert Checkpoint.latest(tmp_path / "run") is None
+
+
+@contextmanager
+def started(recipe, folder, ranks, output, prepare=lambda: None):
+    """The command, writing to this descriptor."""
+
+    def in_the_child():
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        prepare()
+
+    command = [sys.executable, "-m", "motley", "train", tiny.write_recipe(folder, recipe), "train.steps=99999"]
+    launcher = subprocess.Popen(
+        [*command, "data.workers=1", f"--nproc={ranks}"],
+        stdout=output,
+        stderr=output,
+        env=os.environ | {"TMPDIR": str(folder)},
+        start_new_session=True,
+        preexec_fn=in_the_child,
+    )
+    os.close(output)
+    try:
+        yield launcher
+    finally:
+        launcher.kill()
+        launcher.wait()
+
+
+def read_until_a_step(descriptor, run):
+    while len(read_metrics(run)) < 2:
+        assert os.read(descriptor, 2**16)
+
+
+def assert_saved_its_last_step(run):
+    assert Checkpoint.latest(run).progress.step == len(read_metrics(run)) >= 2
+
+
+@pytest.mark.parametrize(("interrupted", "ranks"), [(True, 1), (False, 2)], ids=["Ctrl-C with tee", "head"])
+def test_a_pipe_that_closes_ends_the_run_with_a_save(interrupted, ranks, recipe, tmp_path):
+    reader, writer = os.pipe()
+    with started(recipe, tmp_path, ranks, writer) as launcher:
+        read_until_a_step(reader, tmp_path / "run")
+        if interrupted:
+            os.killpg(launcher.pid, signal.SIGINT)
+        os.close(reader)
+        assert launcher.wait(100) == 128 + (signal.SIGINT if interrupted else signal.SIGPIPE)
+    assert_saved_its_last_step(tmp_path / "run")
+
+
+def test_a_terminal_that_closes_ends_the_run_with_a_save(recipe, tmp_path):
+    window, terminal = pty.openpty()
+    with started(recipe, tmp_path, 2, terminal, lambda: fcntl.ioctl(1, termios.TIOCSCTTY, 0)) as launcher:
+        read_until_a_step(window, tmp_path / "run")
+        os.close(window)
+        os.killpg(launcher.pid, signal.SIGHUP)  # as a shell does to its jobs
+        assert launcher.wait(100) == 128 + signal.SIGHUP
+    assert_saved_its_last_step(tmp_path / "run")

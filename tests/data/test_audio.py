@@ -45,3 +45,14 @@ def test_a_clip_without_sound_in_it_is_a_bad_sample(samples, message, tmp_path):
     soundfile.write(tmp_path / "a.wav", np.array(samples), 16_000, "FLOAT")
     with pytest.raises(BadSample, match=message):
         heard(tmp_path / "a.wav")
+
+
+def test_a_flac_without_a_length_reads_like_one_with_it(tmp_path):
+    soundfile.write(whole := tmp_path / "a.flac", np.random.default_rng(0).uniform(-0.5, 0.5, 20_000), 16_000)
+    content = bytearray(whole.read_bytes())
+    content[21] &= 0xF0
+    content[22:26] = bytes(4)  # the header's count of samples, as an encoder leaves it in a pipe
+    (streamed := tmp_path / "b.flac").write_bytes(content)
+    for stretch in ((0, None), (1.0, 5.0)):
+        mine, theirs = (read_clip(str(own), clip_size(str(own), *stretch), 16_000) for own in (streamed, whole))
+        assert np.array_equal(mine, theirs)

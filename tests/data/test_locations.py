@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from motley.data.audio import clip_size, read_clip
-from motley.data.images import image_size, read_image
+from motley.data.images import image_header, read_image
 from motley.data.locations import Slice, opened
 from tests import tiny
 
@@ -36,7 +36,7 @@ def test_seeks_and_reads_equal_those_in_memory(moves, tmp_path):
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "gif", "bmp", "tiff", "ppm", "jp2", "ico"])
 def test_an_embedded_image_equals_its_file(suffix, tmp_path):
     path = tiny.noise(tmp_path / f"a.{suffix}")
-    assert image_size(embedded(path)) == image_size(path)
+    assert image_header(embedded(path)) == image_header(path)
     assert read_image(embedded(path)).tobytes() == read_image(path).tobytes()
 
 

@@ -285,10 +285,13 @@ def test_extreme_images_train_and_half_a_file_is_a_bad_sample(sizing, both, shel
     assert losses[0] == losses[1]
 
 
-def test_an_image_that_changed_its_size_since_indexing_is_a_bad_sample(recipe, tmp_path):
+def test_an_image_that_changes_its_size_during_a_run_is_a_bad_sample(recipe, tmp_path):
     data = tiny.write_rows(tmp_path / "data.jsonl", [chat("a", "b", image=tiny.noise(tmp_path / "a.png"))])
     overrides = [f"data.train={data}", "encoders.image.max_tokens=64"]
-    motley.index(recipe, overrides, reporter=Silent())
-    PIL.Image.fromarray(np.zeros((20, 90), dtype=np.uint8)).save(tmp_path / "a.png")
+
+    class Replacing(Silent):
+        def step(self, metrics, steps):
+            PIL.Image.fromarray(np.zeros((20, 90), dtype=np.uint8)).save(tmp_path / "a.png")
+
     with pytest.raises(MotleyError, match=r"line 1: changed image: .* is 90 × 20, but was 24 × 20"):
-        motley.train(recipe, overrides, reporter=Silent())
+        motley.train(recipe, [*overrides, "train.steps=2"], reporter=Replacing())

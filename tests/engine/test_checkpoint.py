@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-import subprocess
 import threading
 from pathlib import Path
 
@@ -117,17 +116,18 @@ def test_the_last_few_are_kept_and_a_damaged_one_does_not_count(recipe):
     assert [Checkpoint(folder).progress.step for folder in newest_first(run)] == [5, 4]
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("needs the right to mount")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
+class Filling(Silent):
+    """Another program leaves room for one checkpoint and a half, once the run has begun."""
+
+    def __init__(self, disk):
+        self.disk = disk
+
+    def step(self, metrics, steps):
+        if metrics["step"] == 1:
+            (self.disk / "other").write_bytes(bytes(6 * 2**20))
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole_and_says_so(recipe, small_disk):
-    """There is room for one checkpoint and a half."""
     shared = [
         f"output={small_disk / 'run'}",
         "train.save_every=1",
@@ -135,13 +135,11 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole_and_says_so(recipe, small_
         "train.tensorboard=true",
     ]
     with pytest.raises(MotleyError, match=r"is full\. The last checkpoint, .*step-00000001, is whole"):
-        train(recipe, *shared, nproc=2)
+        motley.train(recipe, shared, nproc=2, reporter=Filling(small_disk))
     Checkpoint.latest(small_disk / "run").verify()
-    with pytest.raises(OSError), (small_disk / "filler").open("wb") as filler:
-        filler.write(bytes(2**22))
-    with pytest.raises(MotleyError, match=r"is full\. The last checkpoint, .*step-00000001, is whole"):
+    with pytest.raises(MotleyError, match="is too small"):
         train(recipe, *shared)
-    subprocess.run(["mount", "-o", "remount,size=9m", small_disk], check=True)
+    (small_disk / "other").unlink()
     assert [line["step"] for line in train(recipe, *shared).metrics] == [1, 2, 3]
 
 

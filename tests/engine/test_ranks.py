@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
 import time
 from functools import partial
@@ -11,6 +12,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import motley
 from motley import MotleyError
 from motley import recipe as recipes
 from motley.engine import launch
@@ -21,7 +23,9 @@ from motley.engine.stage import Stage
 from motley.engine.trainer import Trainer
 from motley.engine.world import join
 from motley.errors import RankFailed
+from motley.kernels.triton_operator import on_hopper
 from motley.recipe import Train
+from motley.tasks.alike import check_ranks_alike
 from motley.tasks.prepare import prepare
 from tests.oracle import first_step, trainer_of
 
@@ -126,3 +130,45 @@ def test_a_hang_in_a_step_names_the_plans_action(recipe, monkeypatch, capfd):
     with trainer_of(recipe, "train.timeout=1") as trainer:
         first_step(trainer)
     assert "rank 0: step 1, Finish(module='image', stages=1); is in <lambda>" in capfd.readouterr().err
+
+
+def comparing(recipe, second, seating):
+    job, _ = prepare(recipes.load(recipe, second if seating.rank else ()), 2, Silent())
+    with join(job.recipe.train, seating) as world:
+        check_ranks_alike(job, world)
+
+
+def test_ranks_that_read_other_recipes_data_or_models_are_refused_at_the_start(recipe, tmp_path):
+    data, llm = (
+        shutil.copytree(Path(path), tmp_path / name)
+        for name, path in (("data", Path(recipe["data"]["train"]).parent), ("llm", recipe["llm"]["model"]))
+    )
+    copies = [f"data.train={data / 'data.jsonl'}", f"llm.model={llm}", "data.workers=1"]
+
+    def compare(*more):
+        launch.launch(partial(comparing, recipe, [*copies, *more]), 2)
+
+    compare()
+    with pytest.raises(MotleyError, match=r"rank 1 has train\.seed: 1, but rank 0 has 0"):
+        compare("train.seed=1")
+    (data / "data.jsonl").write_text((data / "data.jsonl").read_text().replace("cat", "dog"))
+    with pytest.raises(MotleyError, match=r"rank 1 has other samples in data\.train"):
+        compare()
+    (llm / "config.json").write_text((llm / "config.json").read_text().replace("silu", "gelu"))
+    with pytest.raises(MotleyError, match="rank 1 has another config"):
+        compare()
+
+
+@pytest.mark.parametrize(("hip", "expected"), [(None, True), ("7.0", False)])
+def test_an_amd_card_is_no_hopper(hip, expected, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 4))
+    assert on_hopper() is expected
+
+
+def test_a_gpu_run_without_a_c_compiler_is_refused_with_that_cause(recipe, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(MotleyError, match="needs a C compiler"):
+        motley.train(recipe, ["train.device=auto"])

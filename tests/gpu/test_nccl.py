@@ -6,16 +6,19 @@ import pytest
 
 import motley
 from motley.engine import launch
+from motley.engine.checkpoint import Checkpoint
+from motley.engine.metrics import read_metrics
 from motley.engine.report import Silent
 from motley.errors import RankFailed
 from motley.recipe import Train
-from motley.tasks.verify import TOLERANCES
 from tests.engine.test_ranks import hanging
+from tests.engine.test_rescue import STEPS, After, fail, kill_the_worker, run_out_of_memory, train_task, with_a_fault
 from tests.parallel.layouts import FROZEN, case, recipe_of
 from tests.tasks.test_resuming import StopAfter
 from tests.tasks.test_train import assert_same_weights
 
 pytestmark = pytest.mark.gpu
+TOLERANCES = {"fp32": 1e-5, "bf16": 5e-2}
 SMALL = "train.micro_tokens=60"
 
 EVERY_EXPERT = "llm.config.num_experts_per_tok=8"  # so that rounding cannot change a token's choice
@@ -52,7 +55,7 @@ def test_a_layout_agrees_with_one_process(name, precision, shelf, tmp_path):
         tolerance=TOLERANCES[precision],
         reporter=Silent(),
     )
-    print(name, precision, f"loss {comparison.loss:.1e}", comparison.gradients, comparison.weights)
+    print(name, precision, f"loss {comparison.loss:.1e}", comparison.gradients, comparison.updates)
     assert comparison.ok, comparison
 
 
@@ -77,3 +80,23 @@ def test_fp8_gives_the_losses_of_one_process_when_sharded(shelf, tmp_path):
     four = motley.train(recipe, [*fp8, "llm.layout.tp=2"], nproc=4, reporter=Silent())
     for key, within in (("loss", 2**-8), ("grad_norm", 2**-4)):
         assert [line[key] for line in four.metrics] == pytest.approx([line[key] for line in one.metrics], rel=within)
+
+
+@pytest.mark.parametrize("cause", ["out of memory", "the first cause", "data worker"])
+def test_a_job_that_fails_saves_first(cause, shelf, tmp_path, monkeypatch):
+    recipe = recipe_of(case(2), shelf, tmp_path / "run", device="cuda", share_gpus=True, precision="fp32", eps=1e-5)
+    reporters = {"the first cause": After(2, fail), "data worker": After(2, kill_the_worker)}
+    with monkeypatch.context() as patch, pytest.raises((motley.MotleyError, RankFailed), match=cause):
+        if cause == "out of memory":
+            patch.setattr(train_task, "_train", partial(with_a_fault, run_out_of_memory))
+        motley.train(recipe, STEPS, nproc=2, reporter=reporters.get(cause, Silent()))
+    assert Checkpoint.latest(tmp_path / "run").progress.step == len(read_metrics(tmp_path / "run")) >= 2
+    resumed = motley.train(recipe, STEPS, reporter=Silent())
+    assert_same_weights(resumed, motley.train(recipe, [*STEPS, f"output={tmp_path / 'whole'}"], reporter=Silent()))
+
+
+def test_verify_passes_a_right_layout_in_bf16_with_its_own_limits(shelf, tmp_path):
+    recipe = recipe_of(case(2, model="wide heads"), shelf, tmp_path, device="cuda", share_gpus=True)
+    comparison = motley.verify(recipe, [FROZEN, "llm.layout.tp=2"], nproc=2, precision="bf16", reporter=Silent())
+    print(comparison.worst, comparison.loss, comparison.rounding)
+    assert comparison.ok

@@ -5,10 +5,13 @@ import torch
 
 import motley
 from motley.engine.checkpoint import Checkpoint, folder_of
+from motley.engine.metrics import read_metrics
 from motley.engine.report import Silent
 from motley.kernels.adamw import Rule, Slot, adamw
 from motley.models.blueprint import whole
 from tests import tiny
+from tests.engine.test_rescue import After, kill_the_worker
+from tests.models.test_fallback import MIXTRAL
 from tests.oracle import BF16, error, first_step, trainer_of
 
 pytestmark = pytest.mark.gpu
@@ -149,3 +152,22 @@ def test_running_out_of_memory_names_the_settings_that_help(recipe):
             motley.train(recipe, [GPU, "train.compile=false", *sizes], reporter=Silent())
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_rolling_checkpoint_is_written_in_the_background_and_a_killed_worker_saves(recipe, tmp_path):
+    settings = [GPU, "train.compile=false", "train.steps=12", "train.save_minutes=1e-6", "data.workers=1"]
+    with pytest.raises(motley.MotleyError, match="data worker of rank 0 was killed"):
+        motley.train(recipe, settings, reporter=After(5, kill_the_worker))
+    lines = read_metrics(tmp_path / "run")
+    assert any("save_pause_s" in line for line in lines)
+    assert Checkpoint.latest(tmp_path / "run").progress.step == len(lines) >= 5
+
+
+def test_a_model_with_experts_that_transformers_runs_passes_its_probe_in_bf16(shelf, tmp_path):
+    recipe = tiny.recipe(shelf.llm("mixtral", **MIXTRAL), None, shelf.text, tmp_path)
+    with trainer_of(recipe) as trainer:
+        expected, _ = first_step(trainer)
+    with trainer_of(recipe, GPU) as trainer:
+        metrics, _ = first_step(trainer)
+    assert metrics["loss"] == pytest.approx(expected["loss"], rel=BF16)
+    assert metrics["balance_loss"] == pytest.approx(expected["balance_loss"], rel=4 * BF16)

@@ -25,7 +25,7 @@ METHODS = {
 }
 
 
-def counting(record, counts, job, folder, shaken, seating):
+def counting(record, counts, job, folder, seating):
     """One rank of `verify`. It is a process of its own, so nothing needs undoing."""
     steps, now = [], {}
 
@@ -49,7 +49,7 @@ def counting(record, counts, job, folder, shaken, seating):
         Trainer.step = step
         for method in METHODS.keys() & dir(dist.ProcessGroup):
             setattr(dist.ProcessGroup, method, counter(getattr(dist.ProcessGroup, method), *METHODS[method]))
-    metrics = record(job, folder, shaken, seating)
+    metrics = record(job, folder, seating)
     (counts / f"{seating.rank}.json").write_text(json.dumps(steps))
     return metrics
 
@@ -79,7 +79,7 @@ class Counted:
 
 @contextmanager
 def counted_traffic():
-    counted, plain = Counted(), replay.against_one_process
+    counted, plain = Counted(), replay.compare
 
     def compare(job, *arguments):
         counted.job = job
@@ -88,7 +88,7 @@ def counted_traffic():
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(replay, "record", partial(counting, real_record, Path(folder))),
-        patch.object(replay, "against_one_process", compare),
+        patch.object(replay, "compare", compare),
     ):
         yield counted
         counted.ranks = [json.loads(file.read_text()) for file in Path(folder).iterdir()]

@@ -112,3 +112,13 @@ def test_init_writes_a_valid_recipe_and_overwrites_nothing(tmp_path):
     assert recipes.load(init(tmp_path)).llm.train == "lora"
     with pytest.raises(MotleyError, match="exists"):
         init(tmp_path)
+
+
+@pytest.mark.parametrize("body", ["[{}]", "{{<<: [{}]}}"], ids=["lists", "merges"])
+def test_aliases_that_expand_without_bound_are_refused(body, tmp_path):
+    levels = [f"    a{at}: &a{at} " + body.format(", ".join([f"*a{at - 1}"] * 9)) for at in range(1, 20)]
+    text = "\n".join(["data: {train: a.jsonl}", "llm:", "  model: a/b", "  config:", "    a0: &a0 {x: 1}", *levels])
+    for content in (text, "llm: &self {config: *self}"):
+        (file := tmp_path / "recipe.yaml").write_text(content)
+        with pytest.raises(MotleyError, match=r"line \d+, column \d+: .*aliases expand to more than 1,000,000"):
+            recipes.load(file)

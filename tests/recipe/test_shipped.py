@@ -33,9 +33,9 @@ SHAPES = {
     "Qwen/Qwen3-1.7B": ("qwen3", sizes(2048, 28, 16, 6144, num_key_value_heads=8, tie_word_embeddings=True)),
     "Qwen/Qwen3-8B": ("qwen3", sizes(4096, 36, 32, 12288, num_key_value_heads=8)),
     "Qwen/Qwen3-32B": ("qwen3", sizes(5120, 64, 64, 25600, num_key_value_heads=8)),
-    "openai/clip-vit-large-patch14-336": (
-        "clip_vision_model",
-        sizes(1024, 24, 16, 4096, image_size=336, patch_size=14),
+    "google/siglip-so400m-patch14-384": (
+        "siglip_vision_model",
+        sizes(1152, 27, 16, 4304, image_size=384, patch_size=14),
     ),
     "google/siglip-so400m-patch14-224": ("siglip_vision_model", sizes(1152, 27, 16, 4304, patch_size=14)),
     "google/siglip2-so400m-patch16-naflex": ("siglip2_vision_model", sizes(1152, 27, 16, 4304)),

@@ -8,9 +8,11 @@ from typer.testing import CliRunner
 
 import motley
 from motley.cli.main import app
-from motley.engine import collate
+from motley.engine import collate, optimizer
+from motley.engine.executor import Executor
 from motley.engine.part import Part
 from motley.engine.report import Silent
+from motley.engine.weights import ShadowedWeight
 from motley.parallel.fsdp import FullSharding
 from motley.tasks import replay
 from motley.tasks.replay import record
@@ -110,3 +112,68 @@ def test_a_small_difference_passes_only_if_rounding_explains_it(recipe, layout, 
     planted(monkeypatch, slightly_wrong)
     comparison = motley.verify(recipe, layout, nproc=4, reporter=Silent())
     assert not comparison.ok and comparison.rounding < 1e-5
+
+
+def no_update():
+    optimizer.adamw = lambda *_: None
+
+
+def one_update_too_long():
+    def longer(slots, rule, *others):
+        update(slots[:1], rule._replace(lr=1.01 * rule.lr), *others)
+        update(slots[1:], rule, *others)
+
+    update, optimizer.adamw = optimizer.adamw, longer
+
+
+def stale_rounded_weights():
+    ShadowedWeight.rounded = lambda weight: None
+
+
+def one_gradient_scaled(factor):
+    def scaled(part):
+        finish(part)
+        for weight in part.trained:
+            if weight.name == "llm.norm.weight":
+                weight.gradient().mul_(factor)
+
+    finish, Part.finish_gradients = Part.finish_gradients, scaled
+
+
+def loss_too_large():
+    def larger(executor, *arguments):
+        return 1.0001 * run(executor, *arguments)
+
+    run, Executor.run = Executor.run, larger
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [(one_update_too_long, "update"), (loss_too_large, "loss"), (partial(one_gradient_scaled, 1.001), "gradient")],
+    ids=["update", "loss", "gradient"],
+)
+def test_the_noise_of_a_badly_conditioned_model_hides_no_small_fault(fault, kind, recipe, layout, shelf, monkeypatch):
+    planted(monkeypatch, fault)
+    touchy = f"llm.model={shelf.llm(initializer_range=0.5)}"
+    comparison = motley.verify(recipe, [*layout, touchy], nproc=4, reporter=Silent())
+    assert not comparison.ok and comparison.worst.kind == kind
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (None, None),
+        (no_update, "update"),
+        (one_update_too_long, "update"),
+        (partial(one_gradient_scaled, 1.05), "gradient"),
+        (stale_rounded_weights, "gradient"),
+    ],
+    ids=["none", "no update", "update", "gradient", "stale weights"],
+)
+def test_bf16_passes_a_right_layout_and_no_fault(fault, kind, recipe, shelf, monkeypatch):
+    if fault:
+        planted(monkeypatch, fault)
+    layout = [f"llm.model={shelf.llm('qwen3')}", "llm.layout.tp=2"]
+    comparison = motley.verify(recipe, layout, nproc=2, precision="bf16", reporter=Silent())
+    assert comparison.ok == (fault is None), comparison.worst
+    assert fault is None or comparison.worst.kind == kind

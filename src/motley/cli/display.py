@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import IO, Any, TextIO, cast
 
 from rich import box
 from rich.console import Console, Group
@@ -20,9 +20,9 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
-from motley.cli.results import printable
-from motley.engine.report import Reporter, describe
-from motley.errors import counted
+from motley.engine.report import Reporter, describe, say
+from motley.errors import counted, printable
+from motley.lifetime import stop_if_closed
 
 REDRAWN = 0.1  # seconds between two drawings of the indexing bar
 
@@ -31,7 +31,23 @@ class Aside(Reporter):
     """Keeps standard output free for a result that programs read."""
 
     def note(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        say(text, sys.stderr)
+
+
+class _Terminal:
+    """A terminal that may be closed while Motley draws on it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with stop_if_closed(self._stream):
+            self._stream.write(text)
+            self._stream.flush()
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class LiveReporter(Reporter):
@@ -44,7 +60,7 @@ class LiveReporter(Reporter):
 
     @cached_property
     def _console(self) -> Console:
-        return Console(markup=False, highlight=False, emoji=False)
+        return Console(file=cast(IO[str], _Terminal(sys.stdout)), markup=False, highlight=False, emoji=False)
 
     def note(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
@@ -55,7 +71,7 @@ class LiveReporter(Reporter):
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table = Table(*header, box=box.SIMPLE_HEAD)
         for row in rows:
-            table.add_row(*row)
+            table.add_row(*map(printable, row))
         self._console.print(table)
 
     def indexing(self, share: float, rows: int) -> None:

@@ -16,7 +16,7 @@ from typer import Argument, Option
 import motley
 from motley import recipe as recipes
 from motley.cli import layouts, results
-from motley.errors import MotleyError, RankFailed, Stopped
+from motley.errors import MotleyError, RankFailed, Stopped, printable
 from motley.lifetime import end_with_torchrun
 from motley.recipe.reference import schema_text
 
@@ -196,7 +196,7 @@ def report(
     output: Annotated[Path | None, Option(help="The file to write; by default, report.html in the run.")] = None,
 ) -> None:
     """Write one HTML page about a run, finished or not: curves, experts, data, ranks and a timeline."""
-    print(f"Wrote {results.printable(str(motley.report(run, output)))}")
+    print(f"Wrote {printable(str(motley.report(run, output)))}")
 
 
 @app.command("eval")
@@ -226,7 +226,10 @@ def generate(
 ) -> None:
     """Answer one prompt, greedily."""
     media = image or (), audio or ()
-    print(motley.generate(run, prompt, *media, system=system, max_new_tokens=max_new_tokens, overrides=overrides or ()))
+    answer = motley.generate(
+        run, prompt, *media, system=system, max_new_tokens=max_new_tokens, overrides=overrides or ()
+    )
+    print(printable(answer) if sys.stdout.isatty() else answer)
 
 
 @app.command()
@@ -263,4 +266,4 @@ def _tell_once(error: MotleyError | RankFailed) -> None:
         return
     if error.speaks is None and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(FIRST_RANK_SPEAKS_WITHIN)  # if it lives that long, the first rank has not met this mistake
-    print(f"error: {results.printable(str(error))}", file=sys.stderr, flush=True)
+    print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)

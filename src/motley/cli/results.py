@@ -1,6 +1,5 @@
 """What the commands print when they are done."""
 
-import re
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,10 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from motley.data.conversation import NOUNS
-from motley.errors import counted
+from motley.errors import counted, printable
 
 if TYPE_CHECKING:
-    from motley.tasks.comparison import Comparison
+    from motley.tasks.comparison import Comparison, Difference
     from motley.tasks.demo import Demo
     from motley.tasks.evaluate import Scores
     from motley.tasks.export import Exported
@@ -22,11 +21,6 @@ if TYPE_CHECKING:
     from motley.tasks.summary import Spread, Summary
 
 STYLES = {"context": "", "supervised": "bold green", "image": "cyan", "audio": "magenta"}
-
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it cannot command the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def plain_console(aside: bool = False) -> Console:
@@ -99,29 +93,31 @@ def show_demo(demo: "Demo") -> None:
 
 
 def show_comparison(comparison: "Comparison") -> None:
-    from motley.tasks.comparison import relative
+    from motley.tasks.comparison import Kind
 
-    def judged(size: float) -> Text:
-        fine = size <= comparison.tolerance
-        return Text(f"{size:.1e} {'✓' if fine else '✗'}", "green" if fine else "bold red")
+    def judged(difference: "Difference") -> Text:
+        return Text(f"{difference.size:.1e} {'✓' if difference.ok else '✗'}", "green" if difference.ok else "bold red")
 
     steps = Table("step", "loss, one process", "loss, layout", "difference", "gradient norm", box=box.SIMPLE_HEAD)
-    for step, ((one, other), (norm, theirs)) in enumerate(zip(comparison.losses, comparison.norms, strict=True), 1):
-        differences = relative(abs(one - other), abs(one)), relative(abs(norm - theirs), norm)
-        steps.add_row(str(step), f"{one:.7f}", f"{other:.7f}", *map(judged, differences))
-    parts = Table("module", "raw gradients", "updated weights", "furthest off", box=box.SIMPLE_HEAD)
+    by_step = zip(comparison.losses, comparison.of(Kind.LOSS), comparison.of(Kind.NORM), strict=True)
+    for (one, other), loss, norm in by_step:
+        steps.add_row(str(loss.step), f"{one:.7f}", f"{other:.7f}", judged(loss), judged(norm))
+    parts = Table("module", "raw gradients", "updates", "furthest off", box=box.SIMPLE_HEAD)
     for part, gradient in comparison.gradients.items():
-        largest = max(gradient, comparison.weights[part])
-        where = f"{largest.weight.removeprefix(f'{part}.')}, step {largest.step}" if largest.size else "-"
-        parts.add_row(part, judged(gradient.size), judged(comparison.weights[part].size), where)
+        update = comparison.updates[part]
+        worst = max(gradient, update, key=lambda difference: difference.excess)
+        where = f"{worst.weight.removeprefix(f'{part}.')}, step {worst.step}" if worst.size else "-"
+        parts.add_row(part, judged(gradient), judged(update), where)
 
     if comparison.ok:
         verdict = "✓ The layout gives the result of one process", "bold green"
     else:
         verdict = "✗ The layout differs from one process", "bold red"
-    figures = f"the largest relative difference is {comparison.largest:.1e}, and {comparison.tolerance:.1e} is allowed"
+    worst = comparison.worst
+    what = f"the {worst.kind} of {worst.weight}" if worst.weight else f"the {worst.kind}"
+    figures = f"at worst, {what} differs by {worst.size:.1e} in step {worst.step}, and {worst.limit:.1e} is allowed"
     console = plain_console()
     console.print(steps, parts)
     console.print(Text.assemble(verdict, f": {figures}."))
-    if comparison.rounding is not None:
-        console.print(f"  Changing the weights in their last bit moves one process by {comparison.rounding:.1e}.")
+    if worst.rounding is not None:
+        console.print(f"  Changing the weights in their last bit moves that gradient by {worst.rounding:.1e}.")

@@ -44,7 +44,7 @@ class _Written(NamedTuple):
 
 class Chat:
     def __init__(self, folder: Path, name: str, template_file: str | None = None, hears: bool = False) -> None:
-        self.tokenizer = _load_tokenizer(folder, name)
+        self.tokenizer = load_tokenizer(folder, name)
         kinds = (IMAGE, AUDIO) if hears else (IMAGE,)
         self.placeholders = {k: getattr(self.tokenizer, f"{k}_token", None) or PLACEHOLDERS[k] for k in kinds}
         try:
@@ -136,12 +136,12 @@ class Chat:
         return Tokens(ids, media, kinds, spans)
 
 
-def _load_tokenizer(folder: Path, name: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(folder: Path, name: str) -> PreTrainedTokenizerBase:
     files = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
     if not any((folder / file).exists() for file in files):
         raise MotleyError(f"llm.model: {name} has no tokenizer (tokenizer.json)")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # the tokenizers library raises plain exceptions
         raise MotleyError(f"llm.model: the tokenizer of {name} does not load: {first_line(error)}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):

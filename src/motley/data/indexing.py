@@ -3,29 +3,33 @@
 import hashlib
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
-from itertools import groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
-from filelock import FileLock
+from filelock import Timeout
 
 from motley import durable
 from motley.data.formats import read_rows
 from motley.data.formats.file import DataFile, Row
-from motley.data.records import SCHEMA, UNTITLED, Findings, Recorder, Source, stamp
+from motley.data.locations import stamp
+from motley.data.records import SCHEMA, UNTITLED, WATCHED_MEDIA, Findings, Recorder, Source
 from motley.data.sample import Sampler
 from motley.data.workers import in_order
 from motley.errors import MotleyError
 from motley.lifetime import cores
+from motley.locks import locked
 from motley.recipe import Data
 
-VERSION = 4  # of the cache; raise it when the same input comes to be read differently
+VERSION = 5  # of the cache; raise it when the same input comes to be read differently
 CHUNK_ROWS, CHUNK_BYTES = 512, 2**21
+LOCK_POLL = 1.0  # seconds
 MOST_PROCESSES = 32  # one process reads for them all
 PROBES = ((1, 1), (32, 32), (640, 480), (4000, 300), (100_000, 8000))  # sizes whose token counts enter the key
 
@@ -64,7 +68,9 @@ def _hashed(*parts: object) -> str:
 
 
 class Indexer:
-    def __init__(self, sampler: Sampler, settings: Data) -> None:
+    def __init__(self, sampler: Sampler, settings: Data, patience: float = 1800.0) -> None:
+        """`patience` is how many seconds to wait for another process that holds the lock and makes no progress."""
+        self.patience = patience
         self.record, self.folder = Recorder(sampler, settings), cache_folder(settings)
         self.processes = min(cores(), MOST_PROCESSES) if settings.workers is None else settings.workers
         senses = [(kind, how, [rows(*size) for size in PROBES]) for kind, rows, how in sampler.senses]
@@ -74,12 +80,13 @@ class Indexer:
     def index(self, sources: Sequence[Source], progress: Progress = lambda share, rows: None) -> list[IndexedFile]:
         """From the cache, but for files that changed. Processes that ask together wait for the first."""
         tables = [self.folder / f"{_hashed(self._key, source, stamp(source.path))}.arrow" for source in sources]
-        found = {table: _cached(table) for table in tables}
+        watched = max(WATCHED_MEDIA // max(len(tables), 1), 1)
+        found = {table: _cached(table, watched) for table in tables}
         try:
             if None in found.values():
                 self.folder.mkdir(parents=True, exist_ok=True)
-                with FileLock(self.folder / f"{self._key}.lock"):
-                    found = {table: findings or _cached(table) for table, findings in found.items()}
+                with self._turn():
+                    found = {table: findings or _cached(table, watched) for table, findings in found.items()}
                     stale = {table: source for table, source in zip(tables, sources, strict=True) if not found[table]}
                     found |= self._build(stale, progress)
         except OSError as error:
@@ -88,6 +95,30 @@ class Indexer:
             raise MotleyError("data.workers: a process died while indexing; if memory ran out, use fewer") from None
         pairs = zip(sources, tables, strict=True)
         return [IndexedFile(source.path, table, found[table] or Findings()) for source, table in pairs]
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Holds the lock of this cache. Its holder may take any time, as long as it keeps touching `_heartbeat`."""
+        lock = self.folder / f"{self._key}.lock"
+        last_beat, deadline = stamp(self._heartbeat), time.monotonic() + self.patience
+        with ExitStack() as held:
+            while True:
+                try:
+                    held.enter_context(locked(lock, LOCK_POLL))
+                    break
+                except Timeout:
+                    if stamp(self._heartbeat) != last_beat:
+                        last_beat, deadline = stamp(self._heartbeat), time.monotonic() + self.patience
+                if time.monotonic() > deadline:
+                    raise MotleyError(
+                        f"data.cache: another process holds {lock}, and has indexed nothing for {self.patience:g} s "
+                        "(train.timeout). End that process, or choose another data.cache"
+                    )
+            yield
+
+    @property
+    def _heartbeat(self) -> Path:
+        return self.folder / f"{self._key}.progress"
 
     def _build(self, stale: dict[Path, Source], progress: Progress) -> dict[Path, Findings]:
         built, rows = {}, 0
@@ -98,6 +129,7 @@ class Indexer:
                     with pa.OSFile(str(draft), "wb") as sink, pa.ipc.new_file(sink, SCHEMA) as writer:
                         for part in parts:
                             writer.write_batch(part.records)
+                            self._heartbeat.touch()
                             kept += len(part.records)
                             findings.add(part.findings)
                             progress(part.done, rows := rows + len(part.records) + len(part.findings.skipped))
@@ -118,14 +150,16 @@ class Indexer:
         return _Recorded(chunk.table, records, findings, chunk.done)
 
 
-def _cached(table: Path) -> Findings | None:
+def _cached(table: Path, watched: int) -> Findings | None:
+    """None unless the table is whole, and its faulty media and `watched` of its others are as they were."""
     try:
         findings = Findings(**json.loads(table.with_suffix(".json").read_bytes()))
         with pa.OSFile(str(table)) as file:
             pa.ipc.open_file(file)
     except (OSError, ValueError, TypeError):
         return None
-    return findings if all(stamp(path) == then for path, then in findings.faulty.items()) else None
+    stamps = chain(findings.faulty.items(), islice(findings.watched.items(), watched))
+    return findings if all(stamp(path) == then for path, then in stamps) else None
 
 
 def _chunks(stale: dict[Path, Source]) -> Iterator[_Chunk]:

@@ -1,26 +1,25 @@
 """Where a piece of media lies. A location is an absolute path, a data URI, or a slice of a file."""
 
 import base64
-import hashlib
 import io
 import os
 import re
-import urllib.request
-from http.client import HTTPException
+import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
-from urllib.parse import quote, unquote, urlparse
+from urllib.parse import unquote, urlparse
 
-from motley.data import limits
+from motley.data.downloads import download
 from motley.data.problems import BadSample
-from motley.errors import first_line
+from motley.errors import redacted
+from motley.paths import is_url, url_refusal
 
 MEDIA_ENDINGS = {
     **dict.fromkeys(("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "jp2", "avif"), "image"),
     **dict.fromkeys(("wav", "flac", "ogg", "opus", "oga", "mp3", "aiff", "m4a"), "audio"),
     **dict.fromkeys(("mp4", "webm", "mkv", "mov", "avi"), "video"),
 }
-TIMEOUT = 30  # seconds that a download may stall
+CHECKED_BYTES = 4096
 _SLICE = re.compile(r"slice:(\d+)\+(\d+):(.*)", re.DOTALL)
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|ZkxhQ|T2dnU)[A-Za-z0-9+/\r\n]{60}")  # as these files begin
 
@@ -46,29 +45,14 @@ def locate(reference: str, root: Path, downloads: Path | None = None) -> str:
     if re.match(r"\s*https?://", reference, re.IGNORECASE):
         if downloads is None:
             cure = "save it and give its path, or set data.allow_downloads to true"
-            raise BadSample("media on the web", f"{reference[:200]} is not downloaded; {cure}")
-        return _downloaded(reference.strip(), downloads)
+            raise BadSample("media on the web", f"{redacted(reference.strip())[:200]} is not downloaded; {cure}")
+        file = download(reference.strip(), downloads)
+        return str(Slice.of(file, 0, file.stat().st_size))
+    if is_url(reference) and not reference.startswith("file://"):
+        raise BadSample("media at a URL", url_refusal(reference)[:400])
     path = unquote(urlparse(reference).path) if reference.startswith("file://") else reference
     spellings = [os.path.join(root, os.path.expanduser(name)) for name in (path, path.strip().replace("\\", "/"))]
     return next(filter(os.path.exists, spellings), spellings[0])
-
-
-def _downloaded(address: str, folder: Path) -> str:
-    file = folder / hashlib.sha256(address.encode(errors="replace")).hexdigest()
-    if not file.exists():
-        try:
-            with urllib.request.urlopen(quote(address, safe="%/:=&?~#+!$,;'@()*[]"), timeout=TIMEOUT) as response:
-                limits.check_media_bytes(response.length or 0, address)
-                content = response.read(limits.MEDIA_BYTES + 1)
-                if response.length and len(content) <= limits.MEDIA_BYTES:
-                    raise HTTPException("the connection broke off")
-        except (OSError, ValueError, HTTPException) as error:
-            raise BadSample("failed download", f"{address}: {first_line(error)}") from None
-        limits.check_media_bytes(len(content), address)
-        folder.mkdir(parents=True, exist_ok=True)
-        (draft := file.with_suffix(f".{os.getpid()}")).write_bytes(content)
-        draft.replace(file)
-    return str(Slice.of(file, 0, file.stat().st_size))
 
 
 def looks_like_media(value: object) -> bool:
@@ -81,6 +65,29 @@ def looks_like_media(value: object) -> bool:
 
 def is_path(location: str) -> bool:
     return not location.startswith(("data:", "slice:"))
+
+
+def file_of(location: str) -> str:
+    """The file that holds a path's or a slice's bytes."""
+    part = _SLICE.fullmatch(location)
+    return part[3] if part else location
+
+
+def slice_checksum(location: str) -> int:
+    """Of a slice's first bytes, to notice an archive that was rewritten after indexing. 0 for any other location."""
+    if not _SLICE.fullmatch(location):
+        return 0
+    with opened(location) as stream:
+        return zlib.crc32(stream.read(CHECKED_BYTES))
+
+
+def stamp(path: str | Path) -> str:
+    """It changes when a file does, appears or goes."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def opened(location: str) -> BinaryIO:

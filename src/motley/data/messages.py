@@ -9,7 +9,7 @@ import numpy as np
 from motley.data.conversation import AUDIO, IMAGE, Media, Part, Turn
 from motley.data.locations import data_uri
 from motley.data.problems import BadSample
-from motley.errors import either
+from motley.errors import either, excerpt
 
 ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -40,11 +40,11 @@ def turn_of(message: Any) -> Turn:
             if len(message) == 2 and role in ROLES:
                 return Turn(ROLES[role], (text_of(text),), ROLES[role] == "assistant")
     if not isinstance(message, dict):
-        raise BadSample("not a message", f"expected an object with `role` and `content`, got {str(message)[:40]!r}")
+        raise BadSample("not a message", f"expected an object with `role` and `content`, got {excerpt(message)}")
     fields = present(message)
     written = fields.get("role") or fields.get("from")
     if not (role := ROLES.get(str(written).strip().lower(), "")):
-        raise BadSample("unknown role", f"{written!r:.40} is not {either(ROLES)}")
+        raise BadSample("unknown role", f"{excerpt(written)} is not {either(ROLES)}")
     if "tool_calls" in fields or "function_call" in fields:
         raise BadSample("unsupported message", "tool calls are not read")
     has_content = any(name.strip().lower() in ("content", "value") for name in message)  # if only an empty one
@@ -64,13 +64,13 @@ def _part(part: Any) -> Part:
     fields = present(part)
     written = str(fields.get("type", next(iter(fields), "text"))).strip().lower()
     if (kind := PART_TYPES.get(written)) is None:
-        raise BadSample("unsupported media", f"a part of type {written!r:.40}; text, images and audio are read")
+        raise BadSample("unsupported media", f"a part of type {excerpt(written)}; text, images and audio are read")
     return text_of(fields.get("text", "")) if kind == "text" else Media(reference_of(fields), kind)
 
 
 def text_of(value: Any) -> str:
     if isinstance(value, list | dict | bytes):
-        raise BadSample("not a text", f"expected text, got {str(value)[:40]!r}")
+        raise BadSample("not a text", f"expected text, got {excerpt(value)}")
     text = str(value).lower() if isinstance(value, bool) else str(value)
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)  # half an emoji, as cut by a careless tool
 
@@ -80,7 +80,7 @@ def reference_of(entry: Any) -> str | None:
     if not isinstance(entry, dict):
         if isinstance(entry, str) and not _SURROGATE.search(entry):
             return entry
-        raise BadSample("not a media reference", f"expected a path, got {str(entry)[:40]!r}")
+        raise BadSample("not a media reference", f"expected a path, got {excerpt(entry)}")
     fields = present(entry)
     if isinstance(fields.get("data"), str):
         return fields["data"] if fields["data"].startswith("data:") else f"data:;base64,{fields['data']}"

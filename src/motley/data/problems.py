@@ -22,3 +22,8 @@ def caught(work: Callable[..., Result], *arguments: Any) -> Result | BadSample:
         return work(*arguments)
     except BadSample as bad:
         return bad
+
+
+def changed(noun: str, detail: str) -> BadSample:
+    """For a medium that is no longer what the index says of it."""
+    return BadSample(f"changed {noun}", f"{detail} when it was indexed; touch the data file to index it again")

@@ -1,10 +1,10 @@
 """From some rows of a data file to records of the index, and what was met on the way."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from motley.data.conversation import Conversation
 from motley.data.formats.file import Row
-from motley.data.locations import is_path
+from motley.data.locations import is_path, stamp
 from motley.data.problems import BadSample
 from motley.data.sample import Sample, Sampler
 from motley.data.shapes import Shapes, is_caption
@@ -23,12 +23,15 @@ from motley.recipe.columns import column_name
 HARMLESS = TOO_LONG, CUT_AWAY, UNSUPERVISED = "too long", "no answer left after truncation", "nothing supervised"
 TRUNCATED, CAPTIONS, EMPTY, UNTITLED = "truncated", "captions", "empty captions", "no caption column"
 COLUMN, UNREAD = "column ", "unread media in "  # before a column's name
+WIDE = "with wide images"
+WATCHED_MEDIA = 10_000  # files that are looked at before an index is used again; others are checked as they are read
 ITEM = pa.struct(
     {
         **dict.fromkeys(("encoder", "position", "rows", "medium"), pa.int32()),
-        **dict.fromkeys(("width", "height", "start"), pa.int64()),
+        **dict.fromkeys(("width", "height", "start", "file_frames", "checksum"), pa.int64()),
         "location": pa.large_string(),
         "kind": pa.string(),
+        "wide": pa.bool_(),
     }
 )
 SCHEMA = pa.schema(
@@ -53,6 +56,7 @@ class Findings:
     counts: dict[str, int] = field(default_factory=dict)  # of the notes above, kinds of media, placeholders, columns
     skipped: list[tuple[str, str, str]] = field(default_factory=list)  # place, reason, message
     faulty: dict[str, str] = field(default_factory=dict)  # media files that cost a sample, each with its `stamp`
+    watched: dict[str, str] = field(default_factory=dict)  # the first media files of the other samples, likewise
 
     def count(self, what: str) -> int:
         return self.counts.get(what, 0)
@@ -61,6 +65,7 @@ class Findings:
         self.counts = dict(Counter(self.counts) + Counter(other.counts))
         self.skipped += other.skipped
         self.faulty |= other.faulty
+        self.watched.update(islice(other.watched.items(), WATCHED_MEDIA - len(self.watched)))
 
     def bad(self) -> int:
         """Skipped for a fault, and not for their length or for having no answer."""
@@ -68,15 +73,6 @@ class Findings:
 
     def reasons(self) -> Counter[str]:
         return Counter(reason for _, reason, _ in self.skipped)
-
-
-def stamp(path: str | Path) -> str:
-    """It changes when a file does, appears or goes."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return ""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 @dataclass(frozen=True)
@@ -113,6 +109,9 @@ class Recorder:
                 continue
             if notes or sample.items or sample.truncated:
                 counts.update([*notes, *(items[0].kind for items in sample.media()), *[TRUNCATED] * sample.truncated])
+            if any(item.wide for item in sample.items):
+                counts[WIDE] += 1
+            findings.watched |= {item.location: stamp(item.location) for item in sample.items if is_path(item.location)}
             sizes = {"tokens": len(sample.ids), "supervised": sample.supervised}
             items, digest = [item._asdict() for item in sample.items], sample.digest(source.media_root)
             records.append({**vars(sample), **sizes, "items": items, "place": place, "digest": digest})

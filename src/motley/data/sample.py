@@ -3,18 +3,20 @@
 import hashlib
 import os
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from motley.data.audio import clip_size
 from motley.data.chat import Chat, Span, Tokens
 from motley.data.conversation import AUDIO, IMAGE, Conversation, Media
-from motley.data.images import image_size
-from motley.data.locations import MEDIA_ENDINGS, locate, portable
+from motley.data.images import image_header
+from motley.data.locations import MEDIA_ENDINGS, locate, portable, slice_checksum
 from motley.data.problems import BadSample
 
 
@@ -38,6 +40,9 @@ class Item(NamedTuple):
     kind: str = IMAGE
     medium: int = 0  # which of the sample's images and clips it is
     start: int = 0  # a clip's first frame in its file
+    file_frames: int = 0  # of a clip's whole file
+    checksum: int = 0  # see `slice_checksum`
+    wide: bool = False  # an image of floats or 32-bit integers
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,9 @@ class Sample:
         places = [*(places or map(span_of, self.media())), (len(self.ids), len(self.ids))]
         for number, ((start, stop), own) in enumerate(zip(places, [*media, []], strict=True)):
             moved = len(ids) - at
-            answers += [(max(a, at) + moved, min(b, start) + moved) for a, b in self.answers]
+            first = bisect_right(self.answers, at, key=itemgetter(1))
+            last = bisect_left(self.answers, start, key=itemgetter(0))
+            answers += [(max(a, at) + moved, min(b, start) + moved) for a, b in self.answers[first:last]]
             ids += self.ids[at:start]
             for item in own:
                 items.append(item._replace(position=len(ids), medium=number))
@@ -135,7 +142,7 @@ class Sampler:
             return named
         for kind in (named, AUDIO if named == IMAGE else IMAGE):
             with suppress(BadSample):
-                (clip_size if kind == AUDIO else image_size)(locate(reference, media_root, self.downloads))
+                (clip_size if kind == AUDIO else image_header)(locate(reference, media_root, self.downloads))
                 return kind
         return named
 
@@ -143,8 +150,10 @@ class Sampler:
         senses = [(number, sense) for number, sense in enumerate(self.senses) if sense.kind == medium.kind]
         location = locate(medium.reference or "", media_root, self.downloads)
         if medium.kind == IMAGE:
-            start, width, height = 0, *image_size(location)
+            start, file_frames = 0, 0
+            width, height, wide = image_header(location)
         else:
-            start, width, height = clip_size(location, medium.offset, medium.duration)
-        described = (width, height, location, medium.kind, 0, start)
+            wide = False
+            start, width, height, file_frames = clip_size(location, medium.offset, medium.duration)
+        described = (width, height, location, medium.kind, 0, start, file_frames, slice_checksum(location), wide)
         return [Item(number, 0, sense.rows(width, height), *described) for number, sense in senses]

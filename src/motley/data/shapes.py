@@ -15,6 +15,7 @@ from motley.data.conversation import AUDIO, IMAGE, PLACEHOLDERS, PLAIN, Conversa
 from motley.data.locations import looks_like_media
 from motley.data.messages import is_empty, present, reference_of, text_of, turn_of
 from motley.data.problems import BadSample
+from motley.errors import excerpt
 from motley.recipe.columns import COLUMNS, KNOWN, column_name
 from motley.recipe.schema import Columns
 
@@ -51,7 +52,7 @@ class Shapes:
     def fields(self, row: Any) -> Fields:
         """By what they mean. Those that the row has but leaves empty are None."""
         if not isinstance(row, dict):
-            raise BadSample("not a sample", f"expected an object, got {str(row)[:40]!r}")
+            raise BadSample("not a sample", f"expected an object, got {excerpt(row)}")
         fields: Fields = {}
         found = [(*own, name) for name in row for own in self._meanings.get(column_name(name), ())]
         for _, meaning, name in sorted(found):
@@ -115,7 +116,7 @@ def _exchange(pair: Any) -> list[Turn]:
     if isinstance(pair, dict) and present(pair).keys() & {"user", "assistant"}:
         pair = [present(pair).get(role) for role in ("user", "assistant")]
     if not isinstance(pair, list) or len(pair) != 2:
-        raise BadSample("not a message", f"expected a question and its answer, got {str(pair)[:40]!r}")
+        raise BadSample("not a message", f"expected a question and its answer, got {excerpt(pair)}")
     return [turn_of({"role": role, "content": text}) for role, text in zip(("user", "assistant"), pair, strict=True)]
 
 
@@ -124,7 +125,7 @@ def _list(fields: Fields, name: str) -> list[Any]:
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
         value = [dict(zip(value, entry, strict=False)) for entry in zip(*value.values(), strict=False)]  # by column
     if not isinstance(value := decoded(value) if isinstance(value, str) else value, list):
-        raise BadSample("not a list", f"expected a list under `{name}`, got {str(value)[:40]!r}")
+        raise BadSample("not a list", f"expected a list under `{name}`, got {excerpt(value)}")
     return [entry for entry in value if entry is not None]
 
 
@@ -162,5 +163,5 @@ def _seconds(fields: Fields, name: str) -> float:
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:
-        raise BadSample("not a time", f"`{name}` must be seconds, as in 1.5, not {fields[name]!r:.40}")
+        raise BadSample("not a time", f"`{name}` must be seconds, as in 1.5, not {excerpt(fields[name])}")
     return seconds

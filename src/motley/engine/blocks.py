@@ -9,11 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from motley.models.blocks.mlp import FeedForward
+
 Runner = Callable[..., Any]
 
 
 def tune_block(block: nn.Module, recompute: bool, compiled: bool) -> None:
     """Only `forward` is replaced, so weight names stay and FSDP's hooks stay outside the compiled code."""
+    for module in block.modules():
+        if isinstance(module, FeedForward):
+            module.in_recomputed_layer = recompute
     if recompute or compiled:
         runner = _recomputed if recompute else _plain
         block.forward = partial(_compiled(runner) if compiled else runner, type(block).forward, block)

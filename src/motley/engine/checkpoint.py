@@ -17,7 +17,7 @@ from motley.engine.world import World
 from motley.errors import MotleyError, first_line
 from motley.models.blueprint import whole
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 FOLDER = "checkpoints"
 WEIGHTS, OPTIMIZER = "weights", "optimizer"  # what the names of its files begin with
@@ -51,14 +51,25 @@ def folder_of(run: Path, step: int) -> Path:
     return run / FOLDER / f"step-{step:08}"
 
 
+def run_of(path: Path) -> Path:
+    """A run's folder, given that or one of its checkpoints."""
+    return path.parent.parent if path.parent.name == FOLDER and not (path / FOLDER).is_dir() else path
+
+
 def newest_first(run: Path) -> list[Path]:
     folders = [folder for folder in (run / FOLDER).glob("step-*") if folder.name[5:].isdigit()]
     return sorted(folders, key=lambda folder: -int(folder.name[5:]))
 
 
-def manifest_text(progress: Progress, frozen: Mapping[str, Origin], files: Mapping[str, Seal]) -> str:
+def manifest_text(progress: Progress, frozen: Mapping[str, Origin], files: Mapping[str, Seal], rolling: bool) -> str:
     origins = {part: asdict(origin) for part, origin in frozen.items()}
-    values = {"format": FORMAT, "progress": asdict(progress), "frozen": origins, "files": dict(sorted(files.items()))}
+    values = {
+        "format": FORMAT,
+        "progress": asdict(progress),
+        "rolling": rolling,
+        "frozen": origins,
+        "files": dict(sorted(files.items())),
+    }
     return json.dumps({**values, "sha256": _digest(values)}, indent=2) + "\n"
 
 
@@ -78,6 +89,8 @@ class Checkpoint:
             if (manifest["format"] != 1 or "sha256" in manifest) and manifest.pop("sha256") != _digest(manifest):
                 raise ValueError("its checksum is wrong")
             self.progress = Progress(**manifest["progress"])
+            self.format: int = manifest["format"]
+            self.rolling: bool = manifest.get("rolling", False)  # the next checkpoint takes its place
             self.frozen = {part: Origin(**origin) for part, origin in manifest.get("frozen", {}).items()}
             seals = manifest["files"].items()
             self.files = {folder / name: (seal["bytes"], seal.get("sha256")) for name, seal in seals}
@@ -133,7 +146,7 @@ def weight_pieces(parts: Iterable[Part]) -> Iterator[Piece]:
     """What this rank stores of the model."""
     for weight in (weight for part in parts for weight in part.weights):
         if weight.speaks_for_copies and (weight.trains or not weight.in_model_files):
-            yield weight.name, weight.box, weight.value()
+            yield weight.name, weight.box, weight.value() if weight.unrounded is None else weight.unrounded
 
 
 def optimizer_pieces(optimizer: Optimizer) -> Iterator[Piece]:

@@ -47,7 +47,7 @@ class StepInputs:
     failures: dict[int, str]  # samples with an item that this rank could not decode, and why
 
     def pin_memory(self) -> "StepInputs":
-        """Called by the data loader's thread."""
+        """So that the media reach the GPU without holding the host up."""
         for batch in (batch for waves in self.items.values() for batch in waves.values()):
             arrays = {name: own for name, own in batch.arrays.items() if isinstance(own, np.ndarray)}
             batch.arrays |= {name: torch.as_tensor(array).pin_memory() for name, array in arrays.items()}
@@ -113,10 +113,9 @@ class Collator:
         chosen = placement.item[placement.source == seat.replica]
         owners = sizes.item_sample[chosen]
         within = chosen - np.searchsorted(sizes.item_sample, owners)
-        return [
-            (number, self.index.items_of(number)[at])
-            for number, at in zip(samples[owners].tolist(), within, strict=True)
-        ]
+        numbers = samples[owners].tolist()
+        items = {number: self.index.items_of(number) for number in set(numbers)}
+        return [(number, items[number][at]) for number, at in zip(numbers, within, strict=True)]
 
     def _decode(self, name: str, placed: Placed, failures: dict[int, str]) -> HostItems:
         encoder = self.towers[name].encoder

@@ -7,8 +7,9 @@ from motley.engine.collate import StepInputs
 from motley.engine.feature_cache import FeatureCache
 from motley.engine.feature_writer import Reserve
 from motley.engine.job import Job
-from motley.engine.part import Part, Saved
+from motley.engine.part import Saved
 from motley.engine.report import Reporter
+from motley.engine.retention import checkpoint_bytes
 from motley.engine.world import World
 from motley.recipe.schema import key_of
 
@@ -17,11 +18,11 @@ RESERVED_BYTES = 2**28  # beside them, for logs and for what other ranks are wri
 
 
 class FeatureCaches:
-    def __init__(self, job: Job, parts: list[Part], saved: Saved, fewest_items: int, world: World) -> None:
-        """All ranks call this, with their own parts."""
+    def __init__(self, job: Job, saved: Saved, fewest_items: int, world: World) -> None:
+        """All ranks call this."""
         self.world, self.by_encoder, self._told = world, dict[str, FeatureCache](), set[str]()
         if names := [name for name, settings in job.recipe.encoders.items() if settings.cache and job.caching]:
-            checkpoint = sum(world.gather(_checkpoint_bytes(parts)))
+            checkpoint = checkpoint_bytes(job.assembly)
             reserve = Reserve(Path(job.recipe.output), RESERVED_CHECKPOINTS * checkpoint + RESERVED_BYTES)
             self.by_encoder = {name: FeatureCache(job, name, saved, reserve, fewest_items, world) for name in names}
 
@@ -63,9 +64,3 @@ class FeatureCaches:
     def _problems(self) -> dict[str, str]:
         problems = {name: cache.writer.problem for name, cache in self.by_encoder.items() if name not in self._told}
         return {name: problem for name, problem in problems.items() if problem}
-
-
-def _checkpoint_bytes(parts: list[Part]) -> int:
-    """This rank's share. A weight that trains comes with Adam's two moments."""
-    weights = [weight for part in parts for weight in part.weights if weight.speaks_for_copies]
-    return sum(weight.value().nbytes * (3 if weight.trains else not weight.in_model_files) for weight in weights)

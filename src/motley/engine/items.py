@@ -1,5 +1,7 @@
 """Images and clips, decoded for an encoder."""
 
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +12,8 @@ from torch import Tensor
 from motley.data.audio import Stretch, read_clip
 from motley.data.conversation import AUDIO
 from motley.data.images import read_image
-from motley.data.locations import name_of
-from motley.data.problems import BadSample
+from motley.data.locations import file_of, name_of, slice_checksum
+from motley.data.problems import BadSample, changed
 from motley.data.sample import Item
 from motley.models.encoders.protocol import EncoderBlueprint, Patches
 
@@ -40,29 +42,55 @@ class HostItems:
     lookup: Lookup | None = None
 
 
+class OnDemand(Sequence[Any]):
+    """Items that are decoded when they are asked for, so that `prepare` need hold only one at its full size."""
+
+    def __init__(self, decode: Callable[[int], Any], count: int) -> None:
+        self._decode, self._places = decode, range(count)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, at: Any) -> Any:
+        return list(map(self._decode, self._places[at])) if isinstance(at, slice) else self._decode(self._places[at])
+
+
 def decode_items(
     placed: Placed, encoder: EncoderBlueprint, fewest: int, failures: dict[int, str]
 ) -> tuple[HostItems, list[bool]]:
     """Also says which were intact. One that fails is noted and replaced by a blank, so no rank waits for its rows."""
-    decoded, intact, sizes = [], [True] * len(placed), [(item.width, item.height) for _, item in placed]
-    for at, (number, item) in enumerate(placed):
-        try:
-            decoded.append(read_item(item, encoder))
-        except BadSample as bad:
-            failures[number], intact[at] = str(bad), False
-            decoded.append(blank_item(sizes[at], encoder))
-    blanks = [encoder.small_size()] * (fewest - len(decoded))
-    decoded += [blank_item(size, encoder) for size in blanks]
-    return HostItems(dict(encoder.prepare(decoded)), [encoder.patches(*size) for size in sizes + blanks]), intact
+    intact = [True] * len(placed)
+    sizes = [(item.width, item.height) for _, item in placed]
+    sizes += [encoder.small_size()] * (fewest - len(placed))
+
+    def decode(at: int) -> Any:
+        if at < len(placed):
+            number, item = placed[at]
+            try:
+                return read_item(item, encoder)
+            except BadSample as bad:
+                failures[number], intact[at] = str(bad), False
+        return blank_item(sizes[at], encoder)
+
+    arrays = dict(encoder.prepare(OnDemand(decode, len(sizes))))
+    return HostItems(arrays, [encoder.patches(*size) for size in sizes]), intact
+
+
+def read_lazily(items: Sequence[Item], encoder: EncoderBlueprint) -> OnDemand:
+    return OnDemand(lambda at: read_item(items[at], encoder), len(items))
 
 
 def read_item(item: Item, encoder: EncoderBlueprint) -> Any:
+    """An image may have changed since it was indexed, as long as it takes the same features. It is read as it is."""
+    with suppress(OSError):  # decoding will say what is wrong
+        if slice_checksum(item.location) != item.checksum:
+            raise changed(item.kind, f"{file_of(item.location)} holds other bytes there than")
     if item.kind == AUDIO:
-        return read_clip(item.location, Stretch(item.start, item.width, item.height), encoder.rate)
+        return read_clip(item.location, Stretch(item.start, item.width, item.height, item.file_frames), encoder.rate)
     image = read_image(item.location)
     if encoder.patches(*image.size) != encoder.patches(item.width, item.height):
         sizes = f"{image.width} × {image.height}, but was {item.width} × {item.height}"
-        raise BadSample("changed image", f"{name_of(item.location)} is {sizes}; touch the data file to index it again")
+        raise changed(item.kind, f"{name_of(item.location)} is {sizes}")
     return image
 
 

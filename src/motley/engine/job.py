@@ -40,6 +40,12 @@ class Job:
         assert self.train is not None
         return Order.of(self.recipe, self.train.tokens, self.train.mixture)
 
+    def steps(self, done: int = 0, drawn: int = 0) -> int:
+        """The run's length, once it has `done` so many steps and `drawn` so many samples."""
+        if self.recipe.train.steps is not None:
+            return self.recipe.train.steps
+        return done + sum(1 for _ in self.order().batches(drawn))
+
     def setup(self) -> Setup:
         return Setup.of(self.recipe, self.topology, self.stages)
 

@@ -1,6 +1,7 @@
 """What a run writes down about its steps: metrics, the experts' load and timelines. The first rank does the writing."""
 
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,8 @@ class Journal:
         unasked = (min(usual, steps),) if job.topology.world <= most_ranks else ()
         self.traced = unasked if settings.trace_steps is None else settings.trace_steps
         self.log = None
+        self._unwritten: list[tuple[dict[str, Any], np.ndarray]] = []
+        self._writing = threading.Lock()
         if world.rank == 0:
             self.flops, self.tflops = Flops(Anatomy(job.assembly)), _sustained_tflops(job, world)
             for file in (run / TRACES).glob("step-*.json"):
@@ -56,7 +59,17 @@ class Journal:
         tflops = self.flops(self.index.sizes(samples)) / seconds / self.job.topology.world / 1e12
         return {"tokens_per_s": tokens / seconds, "model_tflops": tflops, "utilisation": tflops / self.tflops}
 
-    def write(self, metrics: dict[str, Any], expert_tokens: np.ndarray) -> None:
+    def record(self, metrics: dict[str, Any], expert_tokens: np.ndarray) -> None:
+        """A finished step. Its evaluation may still add to `metrics`, until `flush` writes them."""
+        self._unwritten.append((metrics, expert_tokens))
+
+    def flush(self) -> None:
+        """A thread that saves after a failure may call this too."""
+        with self._writing:
+            while self._unwritten:
+                self._write(*self._unwritten.pop(0))
+
+    def _write(self, metrics: dict[str, Any], expert_tokens: np.ndarray) -> None:
         if not self.log:
             return
         self.log.write(metrics)

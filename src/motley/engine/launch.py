@@ -132,7 +132,7 @@ def _serve(work: Callable[[Seating], Any], seating: Seating, environment: dict[s
     try:
         outcome = work(replace(seating, abort=lambda error: finish(_Failure(0.0, error))))
     except Stopped as stopped:
-        outcome = stopped
+        outcome = _Failure(monotonic(), stopped) if stopped.alone else stopped
     except MotleyError as error:
         outcome = _Failure(monotonic(), (OutOfMemory if isinstance(error, OutOfMemory) else MotleyError)(str(error)))
     except Exception:

@@ -16,6 +16,7 @@ from motley.recipe.files import as_plain
 
 METRICS = "metrics.jsonl"
 SKIPPED = "skipped.jsonl"
+WANDB_ID = "wandb.id"
 EXPERTS, OVERVIEW, TRACES = "experts.json", "overview.json", "traces"  # what else a report is made from
 
 
@@ -23,12 +24,19 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     return read_log(run / METRICS)
 
 
-def read_log(file: Path) -> list[dict[str, Any]]:
+def held_out_losses(run: Path) -> dict[int, float]:
+    """By step."""
+    records = read_log(run / METRICS, holding=b'"eval_loss"')
+    return {record["step"]: record["eval_loss"] for record in records if record.get("eval_loss") is not None}
+
+
+def read_log(file: Path, holding: bytes = b"") -> list[dict[str, Any]]:
     """All whole lines. A crash can leave half of one, and a power cut anything, after the last checkpoint's."""
     records = []
     for line in file.read_bytes().splitlines() if file.exists() else ():
         with suppress(ValueError):
-            records.append(json.loads(line))
+            if holding in line:
+                records.append(json.loads(line))
     return [record for record in records if isinstance(record, dict) and "step" in record]
 
 
@@ -40,6 +48,11 @@ def sync_logs(run: Path) -> None:
 
 def _lines(records: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def _for_json(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 class MetricsLog:
@@ -59,9 +72,19 @@ class MetricsLog:
         self.wandb = _wandb_run(run, recipe, fresh=step == 0) if recipe.train.wandb else None
 
     def write(self, metrics: Mapping[str, Any]) -> None:
-        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        line = _for_json(metrics)
         with self.file.open("a", encoding="utf-8") as file:
             file.write(_lines([line]))
+        self._send(line)
+
+    def amend(self, metrics: Mapping[str, Any]) -> None:
+        """Adds to the line of a step that is written already."""
+        added = _for_json(metrics)
+        lines = (line | added if line["step"] == added["step"] else line for line in read_log(self.file))
+        durable.replace(self.file, _lines(lines))
+        self._send(added)
+
+    def _send(self, line: Mapping[str, Any]) -> None:
         if self.board:
             for name, value in line.items():
                 if name != "step" and value is not None:
@@ -89,14 +112,14 @@ def _wandb_run(run: Path, recipe: Recipe, fresh: bool) -> Any:
     """A resumed run goes on under its name. Its steps are a metric, since they may go back to a checkpoint's."""
     import wandb  # optional
 
-    if fresh or not (run / "wandb.id").exists():
-        durable.replace(run / "wandb.id", uuid.uuid4().hex[:16])
+    if fresh or not (run / WANDB_ID).exists():
+        durable.replace(run / WANDB_ID, uuid.uuid4().hex[:16])
     entity, _, project = (recipe.train.wandb or "").rpartition("/")
     names: dict[str, Any] = {
         "entity": entity or None,
         "project": project,
         "name": run.name,
-        "id": (run / "wandb.id").read_text(),
+        "id": (run / WANDB_ID).read_text(),
     }
     try:
         logged = wandb.init(**names, dir=run, config=as_plain(recipe), resume="allow")

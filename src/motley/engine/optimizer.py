@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +30,14 @@ def lr_factor(settings: Train, update: int, steps: int) -> float:
     return settings.decay_to + (1 - settings.decay_to) * left
 
 
+class Flags(NamedTuple):
+    """What one rank tells the others of a step."""
+
+    bad_media: bool = False
+    leave: bool = False
+    save: bool = False
+
+
 @dataclass(frozen=True)
 class Verdict:
     """What all ranks agreed on."""
@@ -39,6 +48,7 @@ class Verdict:
     bad_media: bool
     updated: bool
     leave: bool  # a rank has been asked to stop
+    save: bool  # by a rank's clock, the rolling checkpoint is due
     gauges: np.ndarray  # [ranks, gauges]
     expert_tokens: np.ndarray  # [layers with experts, experts]
     counts: tuple[int, ...] = ()  # the caller's own, summed over the ranks
@@ -73,16 +83,15 @@ class Optimizer:
         self,
         loss: Tensor,
         learners: frozenset[str],
-        bad_media: bool,
+        flags: Flags,
         factor: float,
-        leave: bool,
         data_wait: float,
         counts: Sequence[int] = (),
     ) -> Verdict:
         """The device decides for itself whether to skip, so it is at work on the update while the host reads why."""
         active = [part for part in self.parts if part.spec.module in learners]
         self.world.note(REPLICAS)
-        agreed, counted = self._agree(loss, active, bad_media, leave, data_wait, counts)
+        agreed, counted = self._agree(loss, active, flags, data_wait, counts)
         self.world.note(UPDATE)
         failed, all_squares = agreed[1], agreed[len(agreed) - len(self.names) :]
         stop = ~agreed.isfinite().all() | (failed > 0)
@@ -105,21 +114,22 @@ class Optimizer:
             arrived.synchronize()
         ends = np.cumsum([1 + len(agreed), self.world.everyone.size * len(Gauges._fields), len(counts)])
         figures, gauges, totals, tokens = np.split(summary.numpy(), ends)
-        stopped, total, failures, leaving, balance, *squares = figures.tolist()
+        stopped, total, failures, leaving, saving, balance, *squares = figures.tolist()
         norms = {name: math.sqrt(square) for name, square in zip(self.names, squares, strict=True)}
         tables = gauges.reshape(self.world.everyone.size, -1), tokens.reshape(len(self.routed), self.experts)
-        return Verdict(total, balance, norms, failures > 0, not stopped, leaving > 0, *tables, tuple(map(int, totals)))
+        return Verdict(
+            total, balance, norms, failures > 0, not stopped, leaving > 0, saving > 0, *tables, tuple(map(int, totals))
+        )
 
     def _agree(
         self,
         loss: Tensor,
         active: Sequence[Part],
-        bad_media: bool,
-        leave: bool,
+        flags: Flags,
         data_wait: float,
         counts: Sequence[int],
     ) -> tuple[Tensor, Tensor]:
-        """One all-reduce: the loss, ranks with a bad file or asked to stop, the balance loss, and squared norms.
+        """One all-reduce: the loss, the ranks' flags, the balance loss, and squared norms.
         Apart from those, what is only logged: the ranks' gauges, the caller's counts, and the experts' tokens.
         """
         squares = dict.fromkeys(self.names, torch.zeros_like(loss))
@@ -130,8 +140,8 @@ class Optimizer:
             own = _squared_norm(counted, loss) + 0 * _squared_norm(copies, loss)
             squares[part.spec.name] = squares[part.spec.name] + own
         balance = torch.zeros_like(loss) + sum(routers.balance_loss() for routers in self.routers)
-        flags = (torch.full_like(loss, flag) for flag in (bad_media, leave))
-        agreed = torch.stack([loss, *flags, balance, *squares.values()])
+        raised = (torch.full_like(loss, flag) for flag in flags)
+        agreed = torch.stack([loss, *raised, balance, *squares.values()])
         tokens = {layer: own for routers in self.routers for layer, own in routers.tokens().items()}
         gauges = put(np.append(read_gauges(self.world, data_wait), counts), loss.device)
         none = loss.new_zeros(self.experts)

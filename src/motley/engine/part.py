@@ -9,7 +9,7 @@ from torch import nn
 
 from motley.engine.blocks import tune_block
 from motley.engine.matmuls import Fp8, anchor_experts
-from motley.engine.routers import Routers
+from motley.engine.routers import FallbackRouters, Routers
 from motley.engine.weights import ShadowedWeight, Weight
 from motley.engine.world import World
 from motley.models.assembly import PartSpec
@@ -52,15 +52,19 @@ class Part:
         self.sharding = FullSharding(network, mesh, world.device, world.dtype) if sharded else None
         _materialize(network, world.device)
 
-        states = dict(self._states())
+        states = dict(self._states(saved))
         fills = dict(states)
         for name, parameter in network.named_parameters():
             stable = spec.blueprint.stable_name(name)
-            fill, in_model_files = spec.initial(stable, shapes[name])
-            in_model_files &= saved(f"{spec.name}.{stable}") is None  # it trained before it was frozen
-            fills[self._weight(stable, shapes[name], pieces[name], cuts[name], parameter, in_model_files)] = fill
+            stored = saved(f"{spec.name}.{stable}")  # a frozen weight too, if it has trained before
+            fill, in_model_files = (stored, False) if stored else spec.initial(stable, shapes[name])
+            weight = self._weight(stable, shapes[name], pieces[name], cuts[name], parameter, in_model_files)
+            if spec.train == "full" and not weight.trains and weight.speaks_for_copies and weight.value().numel():
+                # Checkpoints hold all of a part that trains in full, so that it needs its model's files no more.
+                weight.in_model_files, weight.unrounded = False, fill(weight.box).float().contiguous()
+            fills[weight] = fill
         with ThreadPoolExecutor(max(min(LOADING_THREADS, world.cores), 1)) as pool:
-            list(pool.map(lambda weight: _load(weight, saved(weight.name) or fills[weight]), fills))
+            list(pool.map(lambda weight: _load(weight, fills[weight]), fills))
 
         self.weights = list(fills)
         self.trained = [weight for weight in self.weights if weight.trains]
@@ -69,18 +73,20 @@ class Part:
         self._fp8 = Fp8(network, sharded) if spec.fp8 and isinstance(network, Decoder) else None
         if isinstance(network, Decoder):
             anchor_experts(network)
-        self.routers = None
+        self.routers: Routers | FallbackRouters | None = None
         if isinstance(network, Decoder) and network.routes:
             self.routers = Routers(network, mesh.stage, spec.balance_loss, spec.router_bias_rate)
+        elif isinstance(network, Fallback) and network.top_k:
+            self.routers = FallbackRouters(network, spec.balance_loss)
 
-    def _states(self) -> Iterator[tuple[Weight, Fill]]:
+    def _states(self, saved: Saved) -> Iterator[tuple[Weight, Fill]]:
         """Every rank holds these whole, and a checkpoint always has them."""
         seat = self.mesh.seat
         speaks = seat.replica == seat.cp == seat.tp == 0
         for name, buffer in self.network.states().items():
             stable, shape = self.spec.blueprint.stable_name(name), tuple(buffer.shape)
             weight = Weight(f"{self.spec.name}.{stable}", shape, whole(shape), buffer, False, speaks, self.mesh.alone)
-            yield weight, self.spec.blueprint.pretrained(stable, shape) or buffer.__getitem__
+            yield weight, saved(weight.name) or self.spec.blueprint.pretrained(stable, shape) or buffer.__getitem__
 
     def _weight(
         self, name: str, shape: Shape, piece: Shape, cut: Cut | None, parameter: nn.Parameter, in_model_files: bool

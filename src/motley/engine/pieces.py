@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from threading import Event
 
@@ -30,8 +31,14 @@ DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool
 Piece = tuple[str, Box, Tensor]
 
 
-def write_pieces(folder: Path, stem: str, pieces: Iterable[Piece], abandoned: Event | None = None) -> dict[str, Seal]:
-    """Returns the files by name."""
+def write_pieces(
+    folder: Path,
+    stem: str,
+    pieces: Iterable[Piece],
+    abandoned: Event | None = None,
+    stream: torch.cuda.Stream | None = None,
+) -> dict[str, Seal]:
+    """Returns the files by name. Tensors on a GPU are copied on `stream`, or else on the default one."""
     files, size = list[list[Piece]](), FILE_BYTES
     for piece in (piece for piece in pieces if piece[2].numel()):
         if (size := size + piece[2].nbytes) > FILE_BYTES:
@@ -40,11 +47,13 @@ def write_pieces(folder: Path, stem: str, pieces: Iterable[Piece], abandoned: Ev
         files[-1].append(piece)
     names = [f"{stem}-{number:03}.safetensors" for number in range(len(files))]
     with ThreadPoolExecutor(THREADS) as pool:
-        seals = pool.map(lambda name, own: write_sealed(folder / name, _content(own, abandoned)), names, files)
+        seals = pool.map(lambda name, own: write_sealed(folder / name, _content(own, abandoned, stream)), names, files)
         return dict(zip(names, seals, strict=True))
 
 
-def _content(pieces: list[Piece], abandoned: Event | None) -> Iterator[bytes | memoryview]:
+def _content(
+    pieces: list[Piece], abandoned: Event | None, stream: torch.cuda.Stream | None
+) -> Iterator[bytes | memoryview]:
     """A safetensors file. torch's writer would build it in memory, and keep all other threads waiting meanwhile."""
     pieces = sorted(pieces, key=lambda piece: -piece[2].element_size())  # so that each tensor is aligned
     offsets = {name: {"saved_offsets": [axis.start for axis in box]} for name, box, _ in pieces}
@@ -59,7 +68,9 @@ def _content(pieces: list[Piece], abandoned: Event | None) -> Iterator[bytes | m
         for chunk in tensor.detach().reshape(-1).view(torch.uint8).split(CHUNK_BYTES):
             if abandoned and abandoned.is_set():
                 raise CancelledError
-            yield chunk.cpu().numpy().data
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                on_host = chunk.cpu()
+            yield on_host.numpy().data
 
 
 class Pieces:

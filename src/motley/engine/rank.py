@@ -38,7 +38,7 @@ class Rank:
 
         parts, encodings = list(self.parts.values()), {}
         self.fewest_items = 2 if world.compiled else 1  # the compiler would build a program of its own for one
-        self.caches = FeatureCaches(job, parts, saved, self.fewest_items, world)
+        self.caches = FeatureCaches(job, saved, self.fewest_items, world)
         for name, settings in job.recipe.encoders.items():
             if meshes[name]:
                 encoder, projector = self.parts[f"{name}.encoder"], self.parts[f"{name}.projector"]
@@ -51,7 +51,7 @@ class Rank:
         for name, grid in self.job.topology.grids().items():
             trains, llm = recipe.modules()[name].train != "frozen", self.job.assembly.llm
             if name == LLM:
-                needs = Needs(trains, tied=llm.config.get_text_config().tie_word_embeddings, experts=llm.experts() > 0)
+                needs = Needs(trains, tied=llm.tied(), experts=llm.experts() > 0)
             else:
                 needs = Needs(trains, projector=True)
             meshes[name] = connect(grid, connector, needs)

@@ -2,12 +2,19 @@
 
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TextIO
 
-from motley.errors import counted
+from motley.errors import counted, printable
+from motley.lifetime import stop_if_closed
 
 QUIET = 10  # seconds between two lines on indexing
+
+
+def say(text: str, stream: TextIO) -> None:
+    """Write one line, which may quote users' data."""
+    with stop_if_closed(stream):
+        print(printable(text), file=stream, flush=True)
 
 
 class Reporter:
@@ -16,10 +23,10 @@ class Reporter:
     _said: float | None = None  # when indexing began, or was last reported
 
     def note(self, text: str) -> None:
-        print(text, flush=True)
+        say(text, sys.stdout)
 
     def warn(self, text: str) -> None:
-        print(f"warning: {text}", file=sys.stderr, flush=True)
+        say(f"warning: {text}", sys.stderr)
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
@@ -48,6 +55,33 @@ class Silent(Reporter):
 
     def warn(self, text: str) -> None:
         pass
+
+
+class Deferring(Reporter):
+    """Keeps another reporter's first exception for later, and is silent from then on, so that a run can save first."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self.failure: Exception | None = None
+
+    def note(self, text: str) -> None:
+        self._pass_on(self._reporter.note, text)
+
+    def warn(self, text: str) -> None:
+        self._pass_on(self._reporter.warn, text)
+
+    def step(self, metrics: Mapping[str, Any], steps: int) -> None:
+        self._pass_on(self._reporter.step, metrics, steps)
+
+    def finish(self) -> None:
+        self._pass_on(self._reporter.finish)
+
+    def _pass_on(self, method: Callable[..., None], *arguments: Any) -> None:
+        if self.failure is None:
+            try:
+                method(*arguments)
+            except Exception as error:
+                self.failure = error
 
 
 def describe(metrics: Mapping[str, Any]) -> str:

@@ -12,24 +12,26 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from concurrent.futures import wait as wait_for
+from itertools import islice
 from pathlib import Path
 from time import perf_counter
 from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from motley import durable
 from motley.engine import checkpoint
 from motley.engine.checkpoint import OPTIMIZER, WEIGHTS, Origin, Progress
+from motley.engine.journal import Journal
 from motley.engine.metrics import sync_logs
 from motley.engine.pieces import Piece, write_pieces
 from motley.engine.report import Reporter
+from motley.engine.retention import RollingTimer, prune
 from motley.engine.seating import for_a_thread
-from motley.engine.staging import Staging
-from motley.engine.world import World
+from motley.engine.staging import Staging, host_has_room
 from motley.errors import MotleyError
-from motley.recipe import Train
 
 POLL = 0.02  # seconds
 GRACE = 3  # seconds that a failing job gives a save to finish
@@ -37,13 +39,17 @@ NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 Result = TypeVar("Result")
 
 
-def cannot_write(run: Path, error: OSError) -> MotleyError:
+class CannotWrite(MotleyError):
+    """The run's folder takes no more, so there is no use in trying to save."""
+
+
+def cannot_write(run: Path, error: OSError) -> CannotWrite:
     full = error.errno in NO_SPACE
     cause = f"the disk that holds {run} is full" if full else f"cannot write to {run}: {error.strerror or error}"
     last = next(iter(checkpoint.newest_first(run)), None)
     state = f"The last checkpoint, {last}, is whole" if last else "There is no checkpoint yet"
     cure = "Free some space (train.keep_checkpoints takes less)" if full else "Mend that"
-    return MotleyError(f"output: {cause}. {state}. {cure}, then run the same command again")
+    return CannotWrite(f"output: {cause}. {state}. {cure}, then run the same command again")
 
 
 class Saver:
@@ -51,20 +57,26 @@ class Saver:
 
     def __init__(
         self,
-        run: Path,
+        journal: Journal,
         state: Mapping[str, list[Piece]],  # the live tensors, weights first
         frozen: Mapping[str, Origin],
-        settings: Train,
-        world: World,
+        resumed: Progress | None,
         reporter: Reporter,
     ) -> None:
-        self.run, self.state, self.frozen, self.settings = run, state, frozen, settings
-        self.world, self.reporter, self.store = world, reporter, for_a_thread(world.store)
+        self.journal, self.state, self.frozen, self.reporter = journal, state, frozen, reporter
+        self.run, self.world, self.settings = journal.run, journal.world, journal.job.recipe.train
+        self.store = for_a_thread(self.world.store)
+        self.timer = RollingTimer(self.settings.save_minutes)
+        self._saved_step = resumed.step if resumed else None
+        self._turn = threading.RLock()  # after a failure, another thread saves
         self._abandoned = threading.Event()
         self._writing: Future[Path] | None = None
-        self._staging: Future[Staging] | None = None
-        if settings.save_in_background and settings.save_every:  # pinning takes seconds, which the first steps hide
-            self._staging = self._in_thread(lambda: Staging([t for pieces in state.values() for _, _, t in pieces]))
+        # The main stream may be stuck behind a collective when a failure calls for a save.
+        self._stream = torch.cuda.Stream(self.world.device) if self.world.device.type == "cuda" else None
+        self._staging: Future[Staging | None] | None = None
+        if self.settings.save_every:  # pinning takes seconds, which the first steps hide
+            self._staging = self._in_thread(self._new_staging)
+        self.step_finished(resumed or Progress())
 
     def __enter__(self) -> "Saver":
         return self
@@ -76,30 +88,72 @@ class Saver:
         works: list[Future[Any] | None] = [self._writing, self._staging]
         wait_for(filter(None, works), GRACE)
 
-    def save(self, progress: Progress, last: bool = False) -> float:
-        """Returns the seconds that it took. The `last` one is written straight from the device, and waited for."""
-        started, progress = perf_counter(), copy.deepcopy(progress)
-        self.wait()
-        self.world.watch.note("saving a checkpoint")
-        state = {kind: pieces for kind, pieces in self.state.items() if progress.updates or kind == WEIGHTS}
-        if staging := None if last else self._staging:
-            copies = iter(staging.result().copy([tensor for pieces in state.values() for _, _, tensor in pieces]))
-            state = {kind: [(name, box, next(copies)) for name, box, _ in pieces] for kind, pieces in state.items()}
-        self._writing = self._in_thread(lambda: self._write(progress, state))
-        if not staging:
-            self.wait()
+    def step_finished(self, progress: Progress) -> None:
+        """The live tensors are those of this step, once the device has done the work that it was given so far."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        self.finished = copy.deepcopy(progress)
+
+    def reach_device(self) -> None:
+        """Returns once this thread can copy from the device, whatever the main thread is waiting for."""
+        if self._stream:
+            tensors = (tensor for tensor in self._tensors() if tensor.is_cuda)
+            with torch.cuda.stream(self._stream):
+                for tensor in islice(tensors, 1):
+                    tensor.reshape(-1)[:1].cpu()
+
+    def save(self, rolling: bool) -> float:
+        """Saves the finished step, in the background if it can. Returns the seconds that training was held up."""
+        started = perf_counter()
+        self._staging = self._staging or self._in_thread(self._new_staging)
+        self._save(self._staging.result(), rolling)
         return perf_counter() - started
+
+    def save_and_wait(self) -> None:
+        """Saves the finished step straight from the device, unless it is saved already."""
+        with self._turn:
+            self._save(None, rolling=False)
+            self._wait()
+
+    def _save(self, staging: Staging | None, rolling: bool) -> None:
+        with self._turn:
+            progress = self.finished
+            if progress.step == self._saved_step:
+                return
+            self._wait()
+            self._saved_step = progress.step
+            self.world.watch.note("saving a checkpoint")
+            self.timer.save_begins()
+            self.journal.flush()
+            state = {kind: pieces for kind, pieces in self.state.items() if progress.updates or kind == WEIGHTS}
+            if staging:
+                copies = iter(staging.copy([tensor for pieces in state.values() for _, _, tensor in pieces]))
+                state = {kind: [(name, box, next(copies)) for name, box, _ in pieces] for kind, pieces in state.items()}
+            self._writing = self._in_thread(lambda: self._write(progress, state, rolling))
+            if not staging:
+                self._wait()
 
     def check(self) -> None:
         """Report a save that has ended since."""
-        if self._writing and self._writing.done():
-            self.wait()
+        with self._turn:
+            if self._writing and self._writing.done():
+                self._wait()
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         if self._writing:
             self.world.watch.note("waiting for a checkpoint to be written")
             folder, self._writing = self._writing.result(), None
             self.reporter.note(f"Saved {folder}")
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for pieces in self.state.values() for _, _, tensor in pieces]
+
+    def _new_staging(self) -> Staging | None:
+        """None if saves are to wait for the disk: by choice, or because a copy would not fit in the host's memory."""
+        on_this_machine = sum(tensor.nbytes for tensor in self._tensors()) * self.world.watch.seating.local_size
+        if self.settings.save_in_background and host_has_room(on_this_machine):
+            return Staging(self._tensors())
+        return None
 
     def _in_thread(self, work: Callable[[], Result]) -> Future[Result]:
         """A pool's thread would keep the process from ending while a disk hangs."""
@@ -116,21 +170,23 @@ class Saver:
         threading.Thread(target=run, name="motley-saver", daemon=True).start()
         return future
 
-    def _write(self, progress: Progress, state: Mapping[str, list[Piece]]) -> Path:
+    def _write(self, progress: Progress, state: Mapping[str, list[Piece]], rolling: bool) -> Path:
         folder, rank, key = checkpoint.folder_of(self.run, progress.step), self.world.rank, f"save/{progress.step}"
         draft, report = durable.draft_of(folder), dict[str, Any](files={}, failure=None)
         try:
             draft.mkdir(parents=True, exist_ok=True)
             for kind in (WEIGHTS, OPTIMIZER):
-                report["files"] |= write_pieces(draft, f"{kind}-{rank:05}", state.get(kind, ()), self._abandoned)
+                pieces = state.get(kind, ())
+                report["files"] |= write_pieces(draft, f"{kind}-{rank:05}", pieces, self._abandoned, self._stream)
         except OSError as error:
             report["failure"] = error.errno, error.strerror
         self.store.set(f"{key}/{rank}", json.dumps(report))
         if rank == 0:
             reports = [json.loads(self._take(f"{key}/{other}")) for other in range(self.world.everyone.size)]
-            self.store.set(key, self._commit(folder, progress, reports))
+            self.store.set(key, self._commit(folder, progress, reports, rolling))
         if problem := self._await(key):
-            raise MotleyError(problem)
+            raise CannotWrite(problem)
+        self.timer.save_ends()
         return folder
 
     def _await(self, key: str) -> str:
@@ -146,20 +202,20 @@ class Saver:
         self.store.delete_key(key)
         return value
 
-    def _commit(self, folder: Path, progress: Progress, reports: list[dict[str, Any]]) -> str:
+    def _commit(self, folder: Path, progress: Progress, reports: list[dict[str, Any]], rolling: bool) -> str:
         """Returns what went wrong, if anything. Older checkpoints go only once this one is on the disk."""
         draft, files = durable.draft_of(folder), {name: seal for own in reports for name, seal in own["files"].items()}
         try:
             if failure := next((own["failure"] for own in reports if own["failure"]), None):
                 raise OSError(*failure)
-            durable.replace(draft / checkpoint.MANIFEST, checkpoint.manifest_text(progress, self.frozen, files))
+            durable.replace(
+                draft / checkpoint.MANIFEST, checkpoint.manifest_text(progress, self.frozen, files, rolling)
+            )
             sync_logs(self.run)
             draft.rename(folder)
             for parent in (folder.parent, self.run):
                 durable.sync(parent)
-            keep = self.settings.keep_checkpoints
-            for old in checkpoint.newest_first(self.run)[keep:] if keep else ():
-                shutil.rmtree(old.rename(durable.draft_of(old)), ignore_errors=True)  # never half there by its name
+            prune(self.run, self.settings.keep_checkpoints)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             return str(cannot_write(self.run, error))

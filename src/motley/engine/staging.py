@@ -1,12 +1,32 @@
 """Host memory that holds a copy of a rank's state while that is being written."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
 BLOCK = 2**30  # bytes. torch rounds pinned memory up to a power of two, so tensors share blocks of such sizes
 ALIGNMENT = 64
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def host_has_room(wanted: int) -> bool:
+    """Whether so many bytes take at most half of the memory that is free, within any limit of a container or job."""
+    limits = [int(text) for text in _cgroup_limits() if text.isdigit()]
+    return 2 * wanted <= min([psutil.virtual_memory().available, *limits])
+
+
+def _cgroup_limits() -> Iterator[str]:
+    """Those of this process's control groups and of the groups above them, in both versions of that interface."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            for folder in (group, *group.parents):
+                files = CGROUPS / folder / "memory.max", CGROUPS / "memory" / folder / "memory.limit_in_bytes"
+                yield from (file.read_text().strip() for file in files if file.exists())
 
 
 class Staging:

@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import torch.distributed as dist
@@ -31,6 +32,7 @@ class Watch:
     def __init__(self, seating: Seating, store: dist.Store, board: Board, timeout: float) -> None:
         self.seating, self.store, self.board, self.timeout = seating, for_a_thread(store), board, timeout
         self.step = 0
+        self.on_key: tuple[str, Callable[[], None]] | None = None  # what to call while this key is in the store
         self._idle: int | None = None  # in ticks, which stand still while the whole job is suspended
         self._main, self._ended, self._answered = threading.get_ident(), threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="motley-watch", daemon=True)
@@ -72,6 +74,8 @@ class Watch:
                 self._end("the machine of the first rank can no longer be reached")
 
     def _look(self) -> None:
+        if (awaited := self.on_key) and self.store.check([awaited[0]]):
+            awaited[1]()
         if not self.seating.abort and self.seating.size > 1:
             if self.store.check([FAILURE]):
                 self._end(None)

@@ -20,6 +20,7 @@ class Weight:
     in_model_files: bool  # so a checkpoint needs it only if it trains
     speaks_for_copies: bool  # of the ranks that hold this piece, this one counts and saves it
     partial_over: Group  # the ranks whose gradients for it are still to be summed after the backward pass
+    unrounded: Tensor | None = None  # on the host, for checkpoints: the values of a weight that never trains
 
     @property
     def trains(self) -> bool:

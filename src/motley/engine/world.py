@@ -1,6 +1,7 @@
 """This process among the job's ranks: its device, its precision and its connection to the others."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from motley.engine.stopwatch import Stopwatch
 from motley.engine.watch import Watch
 from motley.errors import MotleyError, counted
 from motley.kernels.fp8 import FIRST_CAPABILITY
+from motley.kernels.triton_operator import nvidia_capability
 from motley.lifetime import cores
 from motley.parallel.groups import Connector, Group
 from motley.recipe import Train
@@ -95,7 +97,18 @@ def device_type(settings: Train, local_size: int) -> str:
             f"train.device: {local_size} ranks on this machine, but it has {counted(gpus, 'GPU')}. Start fewer ranks, "
             "or try the layout with train.device=cpu or train.share_gpus=true"
         )
+    if gpus and not _has_c_compiler():
+        raise MotleyError(
+            "train.device: a GPU run needs a C compiler, with which Triton builds its kernels' launchers, but there is "
+            "none. Install gcc and Python's headers (build-essential and python3-dev on Debian), or set CC"
+        )
     return "cuda" if gpus else "cpu"
+
+
+def _has_c_compiler() -> bool:
+    """Where Triton looks for one."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    return any(map(shutil.which, names))
 
 
 @contextmanager
@@ -106,7 +119,7 @@ def join(settings: Train, seating: Seating) -> Iterator[World]:
     fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if settings.precision == "bf16" and device.type == "cuda" and not fast:
         raise MotleyError(f"train.precision: {torch.cuda.get_device_name()} has no bf16; set it to auto or fp32")
-    if settings.precision == "fp8" and not (fast and torch.cuda.get_device_capability() >= FIRST_CAPABILITY):
+    if settings.precision == "fp8" and not (fast and nvidia_capability() >= FIRST_CAPABILITY):
         name = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
         raise MotleyError(f"train.precision: {name} has no fp8 matmuls; set it to auto")
     bf16 = settings.precision in ("bf16", "fp8") or (settings.precision == "auto" and fast)

@@ -1,6 +1,7 @@
 """transformers' own language model, with Motley's encoders and projectors in front of it."""
 
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from transformers import (
 from motley.exported.config import MotleyConfig
 from motley.exported.folder import NOT_SAVED, loaded, local_folder, towers_in
 from motley.models.encoders.protocol import on_device
+from motley.models.fallback import with_prompt_embeddings
 from motley.recipe.schema import LLM
 
 Media = dict[str, dict[str, Any]]  # by encoder: `inputs`, and each item's `grids` and `rows`
@@ -63,20 +65,15 @@ class MotleyForConditionalGeneration(PreTrainedModel):
         """As the language model's. `media` comes from the processor, and its places are never supervised."""
         if labels is not None:
             others["labels"] = labels.masked_fill(self._places(input_ids), -100)
-        return self.language_model(inputs_embeds=self._embedded(input_ids, media), **others)
+        with with_prompt_embeddings(self.language_model, self._embedded(input_ids, media)):
+            return self.language_model(input_ids=input_ids.masked_fill(self._places(input_ids), 0), **others)
 
     @torch.no_grad()
     def generate(self, input_ids: Tensor, media: Media | None = None, **others: Any) -> Any:
-        embedded, places, length = self._embedded(input_ids, media), self._places(input_ids), input_ids.shape[1]
-
-        def with_features(_module: nn.Module, _ids: Any, output: Tensor) -> Tensor:
-            """Not every model generates from `inputs_embeds`, so they take the place of the prompt's on the way."""
-            if not media or output.shape[1] < length:
-                return output
-            return torch.cat([embedded.repeat_interleave(len(output) // len(embedded), dim=0), output[:, length:]], 1)
-
-        with self.get_input_embeddings().register_forward_hook(with_features):
-            result = self.language_model.generate(input_ids.masked_fill(places, 0), **others)
+        length = input_ids.shape[1]
+        features = with_prompt_embeddings(self.language_model, self._embedded(input_ids, media)) if media else None
+        with features or nullcontext():
+            result = self.language_model.generate(input_ids.masked_fill(self._places(input_ids), 0), **others)
         sequences = result if isinstance(result, Tensor) else result.sequences
         sequences[:, :length] = input_ids.repeat_interleave(len(sequences) // len(input_ids), dim=0)
         return result

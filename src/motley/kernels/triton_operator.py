@@ -18,10 +18,15 @@ def bf16_on_cuda(*tensors: Tensor) -> bool:
     return all(tensor.is_cuda and tensor.dtype == torch.bfloat16 for tensor in tensors)
 
 
+def nvidia_capability() -> tuple[int, int]:
+    """(0, 0) on AMD cards, for which torch reports numbers of another meaning, such as (9, 4)."""
+    return (0, 0) if torch.version.hip else torch.cuda.get_device_capability()
+
+
 @torch.compiler.assume_constant_result
 def on_hopper() -> bool:
     """Some kernels' tiles are sized for its shared memory, of which later cards may have less."""
-    return torch.cuda.get_device_capability()[0] == 9
+    return nvidia_capability()[0] == 9
 
 
 def plain_operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -1,6 +1,8 @@
 """A recipe's whole model, described: every part's blueprint and how it trains. No weight is read here."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from motley.errors import MotleyError
@@ -9,8 +11,9 @@ from motley.models import stock
 from motley.models.blueprint import Blueprint, Fill, Network, Shape, seed_for
 from motley.models.encoders import encoder_blueprint
 from motley.models.encoders.protocol import EncoderBlueprint
-from motley.models.fallback import FallbackBlueprint
+from motley.models.fallback import FallbackBlueprint, media_parts
 from motley.models.families import language_blueprint
+from motley.models.families.family import DecoderBlueprint
 from motley.models.language import LanguageBlueprint
 from motley.models.linear import ADAPTERS, add_adapters, fresh_adapter
 from motley.models.projector import ProjectorBlueprint, new_projector, stored_projector
@@ -39,6 +42,7 @@ class PartSpec:
     balance_loss: float = 0.0
     router_bias_rate: float = 0.0
     fp8: bool = False
+    pretrained: bool = True  # its weights start from a model's files
 
     @property
     def trains(self) -> bool:
@@ -76,24 +80,42 @@ class Tower:
 
 
 @dataclass(frozen=True)
+class Pinned:
+    """What a run has kept of its models, and what takes the place of their own files or of transformers' defaults."""
+
+    folders: Mapping[str, Path] = field(default_factory=dict)  # by module: copies of its config, tokenizer, processor
+    mamba: Mapping[str, Any] | None = None  # see `DecoderBlueprint.mamba_function`
+
+    def source(self, module: str, name: str, revision: str | None) -> Source:
+        if module in self.folders:
+            return Source(key_of(module), name, self.folders[module], revision, is_copy=True)
+        return Source.find(key_of(module), name, revision)
+
+
+@dataclass(frozen=True)
 class Assembly:
     recipe: Recipe  # with hub revisions, and with what the models' files decided
     llm: LanguageBlueprint
     towers: dict[str, Tower]
     warnings: tuple[str, ...]
+    pinned: Pinned
+
+    def sources(self) -> dict[str, Source]:
+        """By module."""
+        return {**{name: tower.encoder.source for name, tower in self.towers.items()}, LLM: self.llm.source}
 
     def parts(self) -> dict[str, PartSpec]:
         train, parts = self.recipe.train, []
         for name, module in self.recipe.modules().items():
             lr, lora = train.lr if module.lr is None else module.lr, module.lora if module.train == "lora" else None
             part, blueprint = (name, self.llm) if name == LLM else (f"{name}.encoder", self.towers[name].encoder)
-            parts.append(
-                PartSpec(part, name, blueprint, module.train, lr, train.seed, lora, module.recompute != "none")
-            )
+            spec = PartSpec(part, name, blueprint, module.train, lr, train.seed, lora, module.recompute != "none")
+            parts.append(replace(spec, pretrained=module.init == "pretrained"))
             if isinstance(module, Encoder):
                 settings, projector = module.projector, self.towers[name].projector
                 lr = train.lr if settings.lr is None else settings.lr
-                parts.append(PartSpec(f"{name}.projector", name, projector, settings.train, lr, train.seed))
+                spec = PartSpec(f"{name}.projector", name, projector, settings.train, lr, train.seed)
+                parts.append(replace(spec, pretrained=projector.source is not None))
         # Unless the recipe says otherwise, routers are kept in balance only where they train.
         llm, routers_train = self.recipe.llm, self.recipe.llm.train == "full"
         balance = BALANCE_LOSS * routers_train if llm.balance_loss is None else llm.balance_loss
@@ -108,7 +130,7 @@ class Assembly:
         """Fetch the weights, and see from their headers that each is there in the right shape."""
         for part in self.parts().values():
             network = part.skeleton()
-            for name, tensor in network.named_weights():
+            for name, tensor in () if part.module in self.pinned.folders else network.named_weights():
                 part.initial(part.blueprint.stable_name(name), tuple(tensor.shape))
             if part.trains and not any(parameter.requires_grad for parameter in network.parameters()):
                 raise MotleyError(f"{key_of(part.module)}.train: LoRA finds no linear layer in it; use full or frozen")
@@ -119,10 +141,33 @@ def check_trains(assembly: Assembly) -> None:
         raise MotleyError("llm.train: every module is frozen, so there is nothing to train; set one to lora or full")
 
 
-def assemble(recipe: Recipe) -> Assembly:
+def lost_parts(assembly: Assembly) -> str | None:
+    """What a multimodal LLM would lose. Motley connects the towers of LLaVA and AyaVision only.
+
+    Another model's can ride along, untouched, while it learns text.
+    """
+    config = assembly.llm.source.config
+    if config.model_type in stock.STOCK_TYPES or not media_parts(config):
+        return None
+    if not media_parts(assembly.llm.config):
+        return f"is a multimodal {config.model_type} model, whose export loses its tower"
+    if assembly.towers:
+        return f"is a multimodal {config.model_type} model, whose own connector Motley cannot use"
+    return None
+
+
+def check_keeps_all_parts(assembly: Assembly) -> None:
+    if problem := lost_parts(assembly):
+        raise assembly.llm.source.error(f"{problem}. Start from a LLaVA, or from a text-only model and an encoder")
+
+
+def assemble(recipe: Recipe, pinned: Pinned | None = None) -> Assembly:
     warnings: list[str] = []
-    source = Source.find(LLM, recipe.llm.model or "", recipe.llm.revision)
+    pinned = pinned or Pinned()
+    source = pinned.source(LLM, recipe.llm.model or "", recipe.llm.revision)
     llm = _language(source, recipe, warnings)
+    if pinned.mamba and isinstance(llm, DecoderBlueprint):
+        llm.pin_mamba_function(pinned.mamba)
     encoders = dict(recipe.encoders)
     sees = any(modality_of(name, settings) == "image" for name, settings in encoders.items())
     if not sees and "image" not in encoders and source.config.model_type in stock.STOCK_TYPES:
@@ -135,7 +180,7 @@ def assemble(recipe: Recipe) -> Assembly:
             raise MotleyError(f"{key}.model: is required, since llm.model has no {modality} encoder of its own")
         if settings.model is None:
             settings = replace(settings, model=recipe.llm.model, revision=settings.revision or source.revision)
-        own = Source.find(key, settings.model or "", settings.revision)
+        own = pinned.source(name, settings.model or "", settings.revision)
         encoder = encoder_blueprint(own, settings, modality)
         towers[name] = Tower(encoder, _projector(key, settings, encoder, llm.width, warnings))
         encoders[name] = replace(settings, revision=own.revision)
@@ -146,7 +191,7 @@ def assemble(recipe: Recipe) -> Assembly:
     if llm.longest is not None and recipe.data.max_length > llm.longest:
         warnings.append(f"data.max_length is lowered to {llm.longest}, the most positions that {source.name} has")
         resolved = replace(resolved, data=replace(recipe.data, max_length=llm.longest))
-    return Assembly(resolved, llm, towers, tuple(warnings))
+    return Assembly(resolved, llm, towers, tuple(warnings), pinned)
 
 
 def _language(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBlueprint:
@@ -166,10 +211,10 @@ def _language(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBl
         )
         if recipe.train.precision == "fp8":
             raise MotleyError(f"train.precision: fp8 is not supported for {config.model_type}; use bf16")
+        if recipe.llm.router_bias_rate:
+            raise MotleyError(f"llm.router_bias_rate: is not supported for {config.model_type}; leave it out")
     for name in ("balance_loss", "router_bias_rate"):
-        if getattr(recipe.llm, name) and isinstance(llm, FallbackBlueprint):
-            raise MotleyError(f"llm.{name}: is not supported for {config.model_type}; leave it out")
-        if getattr(recipe.llm, name) and not llm.experts():
+        if getattr(recipe.llm, name) and not llm.has_experts():
             warnings.append(f"llm.{name} has no effect: {source.name} has no experts")
     if recipe.llm.router_bias_rate and llm.experts() and not llm.build().states():
         warnings.append(f"llm.router_bias_rate has no effect: the routers of {source.name} have no selection bias")

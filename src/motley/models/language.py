@@ -34,6 +34,7 @@ class LanguageBlueprint(Blueprint):
     depth: int
     longest: int | None = None  # the most positions that the model has weights for
     body: str = "model."  # what the stored keys of all but the head begin with
+    differs_from_transformers = False  # a run has pinned a function that the installed version does not compute
 
     @abstractmethod
     def build(self, layers: range | None = None) -> LanguageModel:
@@ -42,6 +43,13 @@ class LanguageBlueprint(Blueprint):
     def experts(self) -> int:
         """In each of the layers that Motley routes itself."""
         return 0
+
+    def tied(self) -> bool:
+        """Whether the head is the embedding table."""
+        return getattr(self.config.get_text_config(), "tie_word_embeddings", False)
+
+    def has_experts(self) -> bool:
+        return self.experts() > 0
 
     def routed_layers(self) -> list[int]:
         return []

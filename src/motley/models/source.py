@@ -41,6 +41,7 @@ class Source:
     name: str
     folder: Path
     revision: str | None  # the hub's commit
+    is_copy: bool = False  # the folder is a run's copy of the model's descriptions, and the weights lie elsewhere
 
     @staticmethod
     def find(key: str, name: str, revision: str | None) -> "Source":
@@ -53,6 +54,10 @@ class Source:
             return Source(key, name, Path(name), None)
         folder = _download(key, name, revision, DESCRIPTIONS)
         return Source(key, name, folder, folder.name)
+
+    @cached_property
+    def weights_folder(self) -> Path:
+        return Source.find(self.key, self.name, self.revision).folder if self.is_copy else self.folder
 
     def error(self, problem: str) -> MotleyError:
         return MotleyError(f"{self.key}.model: {self.name} {problem}")
@@ -82,15 +87,16 @@ class Source:
         tensors = {}
         for name in self._weight_files():
             try:
-                with safe_open(self.folder / name, "pt") as file:
+                with safe_open(self.weights_folder / name, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
-                        tensors[key] = StoredTensor(self.folder / name, key, tuple(file.get_slice(key).get_shape()))
+                        shape = tuple(file.get_slice(key).get_shape())
+                        tensors[key] = StoredTensor(self.weights_folder / name, key, shape)
             except (OSError, SafetensorError) as error:
                 raise self.error(f"has a missing or damaged {name}: {first_line(error)}") from None
         return tensors
 
     def _weight_files(self) -> list[str]:
-        single, index = self.folder / WEIGHTS[0], self.folder / "model.safetensors.index.json"
+        single, index = self.weights_folder / WEIGHTS[0], self.weights_folder / "model.safetensors.index.json"
         if self.revision is not None and not single.exists():
             _download(self.key, self.name, self.revision, WEIGHTS)
         if single.exists():
@@ -142,6 +148,9 @@ def in_fp32(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy to export, without the path that it came from."""
     config = copy.deepcopy(config)
     config.dtype, config.name_or_path = torch.float32, ""
+    for name in config.sub_configs:
+        if isinstance(inner := getattr(config, name, None), PreTrainedConfig):
+            setattr(config, name, in_fp32(inner))
     return config
 
 

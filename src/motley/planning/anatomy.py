@@ -185,7 +185,7 @@ class Anatomy:
     def agreed(self, world: int) -> int:
         """The values in a step's last all-reduce: flags and losses, norms, each rank's gauges, and experts' loads."""
         parts, llm = self.assembly.parts().values(), self.assembly.llm
-        return 4 + sum(part.trains for part in parts) + 4 * world + len(llm.routed_layers()) * llm.experts()
+        return 5 + sum(part.trains for part in parts) + 4 * world + len(llm.routed_layers()) * llm.experts()
 
     def body(self, module: str) -> Body:
         return self.llm if module == LLM else self.senses[module].body

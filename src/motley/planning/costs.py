@@ -180,7 +180,7 @@ class Costs:
             stem = device.matmul(body.stem_work * TOKENS) + device.moving(40 * body.width * TOKENS)
             return cost.plus(Cost(stem, full * stem, HOST_SECONDS[False])), 0.0, NOTHING, 0
 
-        size, width, tied = device.itemsize, body.width, self.blueprint.config.get_text_config().tie_word_embeddings
+        size, width, tied = device.itemsize, body.width, self.blueprint.tied()
         table, closing, head = self.blueprint.vocabulary * width / grid.tp, 0.0, NOTHING
         gather, scatter = talk.sequence_talk(width, grid, size)
         if first:

@@ -10,6 +10,7 @@ import yaml
 
 from motley.errors import MotleyError, either
 from motley.kernels.fp8 import FIRST_CAPABILITY
+from motley.kernels.triton_operator import nvidia_capability
 from motley.recipe import Train
 from motley.recipe.files import read_mapping
 from motley.recipe.parse import BadKey, Parser
@@ -76,5 +77,5 @@ def local_hardware(settings: Train, device: str) -> Hardware:
         return read_hardware(settings.hardware or "cpu")
     card = torch.cuda.get_device_properties(0)
     preset = read_hardware(card_preset() or "a100")
-    fp8 = (card.major, card.minor) >= FIRST_CAPABILITY
+    fp8 = nvidia_capability() >= FIRST_CAPABILITY
     return replace(preset, name=card.name, memory_gib=round(card.total_memory / 2**30, 1), fp8=fp8)

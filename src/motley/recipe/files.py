@@ -1,10 +1,13 @@
 """Recipes on disk, and overrides from the command line."""
 
 import copy
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
+from functools import reduce
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ import yaml
 
 from motley import durable
 from motley.errors import MotleyError
+from motley.paths import local_path
 from motley.recipe import rules
 from motley.recipe.auto import AUTO, take_auto
 from motley.recipe.parse import BadKey, Parser
@@ -20,6 +24,7 @@ from motley.recipe.schema import RIVALS, Recipe
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 MAX_RECIPE_BYTES = 2**20
+MAX_RECIPE_VALUES = 10**6  # once aliases are written out
 
 
 def load(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
@@ -30,7 +35,7 @@ def load(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
     if isinstance(recipe, Recipe | Mapping):
         file, values = None, as_plain(recipe) if isinstance(recipe, Recipe) else copy.deepcopy(dict(recipe))
     else:
-        file = Path(recipe)
+        file = local_path("RECIPE", recipe)
         values = read_mapping(file, "recipe", "`motley init` writes one")
     overridden = [_override(values, text) for text in overrides]
 
@@ -70,6 +75,15 @@ def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     return load(values)
 
 
+def with_defaults(recipe: Recipe, defaults: Mapping[str, Any]) -> Recipe:
+    """With these values, by their dotted keys, wherever the recipe sets none."""
+    values = as_plain(recipe)
+    for key, value in defaults.items():
+        if reduce(getattr, key.split("."), recipe) is None:
+            put_value(values, key, value)
+    return load(values) if defaults else recipe
+
+
 def inline(value: Any) -> str:
     """In YAML, on one line."""
     return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6).strip()[1:-1]
@@ -92,7 +106,11 @@ def save(recipe: Recipe, file: Path) -> None:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
+    """Refuses a repeated key, of which YAML would silently keep the last, and aliases that expand without bound."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _expanded_size(node, {})
+        return super().construct_document(node)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
@@ -102,6 +120,20 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=f"the key {key.value} is repeated", problem_mark=key.start_mark)
                 seen.add(key.value)
         return node
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, float]) -> float:
+    """How many values a node holds once its aliases are written out. `sizes` remembers the nodes seen so far."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if node not in sizes:
+        sizes[node] = math.inf  # for an alias that stands inside its own anchor
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        sizes[node] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    if sizes[node] > MAX_RECIPE_VALUES:
+        problem = f"its aliases expand to more than {MAX_RECIPE_VALUES:,} values"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+    return sizes[node]
 
 
 def read_mapping(file: Path, noun: str, cure: str) -> dict[str, Any]:

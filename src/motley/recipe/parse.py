@@ -11,6 +11,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from motley.errors import MotleyError, either, nearest
+from motley.paths import is_url, url_refusal
 from motley.recipe.ranks import parse_ranks
 from motley.recipe.schema import PRESETS, Bounds, DataSet, Recipe, Spelling
 
@@ -85,6 +86,8 @@ class Parser:
                 below = "" if rule.below is None else f" and below {rule.below}"
                 raise BadKey(key, f"must be at least {rule.least}{below}, got {value}")
             return value
+        if is_url(value):
+            raise BadKey(key, url_refusal(value))
         if rule is Spelling.HARDWARE and value.lower() in PRESETS:
             return value.lower()
         folder, written = self.folder_of(key), os.path.expanduser(value)

@@ -230,9 +230,19 @@ class Train:
         "`torch.compile` on each layer. It is refused elsewhere.", shown="on GPUs, except in fp32"
     )
     eval_every: Natural = about("Steps between evaluations. With `data.eval`, the last step always has one.", 0)
-    save_every: Natural = about("Steps between checkpoints. The last step always has one.", 0)
-    keep_checkpoints: Count | None = about("How many of the latest are kept.", shown="all")
-    save_in_background: bool = about("Needs a copy of the trained state in host memory.", True)
+    save_every: Natural = about("Steps between checkpoints that are kept. The last step always has one.", 0)
+    save_minutes: Amount = about(
+        "The greatest age of the newest checkpoint. A rolling one is written in time, and replaced by the next. "
+        "0 turns that off.",
+        10.0,
+    )
+    keep_checkpoints: Count | None = about(
+        "How many of the latest checkpoints are kept, beside the rolling one and the one with the best held-out loss.",
+        shown="all",
+    )
+    save_in_background: bool = about(
+        "Whether training goes on while a checkpoint is written, if the host has memory for a copy of it.", True
+    )
     timeout: Annotated[float, Bounds(1, below=1e8)] = about(
         "Seconds without progress after which a rank counts as hung.", 1800.0
     )

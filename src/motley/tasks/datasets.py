@@ -8,7 +8,7 @@ from motley.data.conversation import AUDIO, NOUNS, PLACEHOLDERS
 from motley.data.files import find_files
 from motley.data.index import Index
 from motley.data.indexing import IndexedFile, Indexer, cache_folder
-from motley.data.records import CAPTIONS, COLUMN, EMPTY, TRUNCATED, UNREAD, Source
+from motley.data.records import CAPTIONS, COLUMN, EMPTY, TRUNCATED, UNREAD, WIDE, Source
 from motley.data.sample import Sampler, Sense
 from motley.data.shapes import Shapes
 from motley.engine.report import Reporter
@@ -50,7 +50,7 @@ def sampler_of(assembly: Assembly, template_file: str | None) -> Sampler:
 
 
 def build_indexes(assembly: Assembly, sampler: Sampler, files: Files, reporter: Reporter) -> dict[str, Index]:
-    indexer, indexes = Indexer(sampler, assembly.recipe.data), {}
+    indexer, indexes = Indexer(sampler, assembly.recipe.data, assembly.recipe.train.timeout), {}
     for split, sets in files.items():
         try:
             indexed = indexer.index([source for _, sources in sets for source in sources], reporter.indexing)
@@ -83,6 +83,9 @@ def _report(entry: DataSet, shapes: Shapes, files: list[IndexedFile], reporter: 
     for kind, mark in PLACEHOLDERS.items():
         if count(mark):
             reporter.warn(f"{name}: {mark} is kept as text in {counted(count(mark), 'sample')} with no {NOUNS[kind]}")
+    if count(WIDE):
+        samples = counted(count(WIDE), "sample")
+        reporter.warn(f"{name}: images of floats or 32-bit integers are each scaled to their own range, in {samples}")
     if count(EMPTY):
         reporter.warn(f"{name}: the text is empty in {counted(count(EMPTY), 'sample')}, so only the end mark is learnt")
     if shapes.prompt and not count(CAPTIONS):

@@ -11,6 +11,7 @@ import PIL.Image
 
 from motley.engine.report import Reporter
 from motley.errors import MotleyError
+from motley.paths import local_path
 from motley.tasks.evaluate import Scores, evaluate
 from motley.tasks.export import Exported, export
 from motley.tasks.train import train
@@ -62,7 +63,7 @@ class Demo:
 
 def demo(output: str | os.PathLike[str] = "motley-demo", *, reporter: Reporter | None = None) -> Demo:
     """Write the data and a recipe into `output`; train, evaluate and export. Run again, it resumes."""
-    folder, reporter = Path(output).absolute(), reporter or Reporter()
+    folder, reporter = local_path("--output", output).absolute(), reporter or Reporter()
     recipe = write_demo(folder)
     run = train(recipe, reporter=reporter)
     reporter.note("Answering held-out digits, then again with the images shuffled")

@@ -4,24 +4,30 @@ import copy
 import math
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from motley import durable
 from motley.engine.stored import StoredPart
-from motley.errors import MotleyError
+from motley.errors import MotleyError, in_bytes
 from motley.models.assembly import assemble
+from motley.paths import local_path
 from motley.recipe.schema import LLM
 from motley.tasks import export_files
-from motley.tasks.export_check import check_export
+from motley.tasks.export_check import ExportDiffers, check_export
+from motley.tasks.record import Record
 from motley.tasks.shrink import all_kinds_within, first_layers
 from motley.tasks.stock_class import why_no_stock_class
 from motley.tasks.trained import Run, RunLike
 
 TOLERANCE = 1e-4  # of the largest logit; both sides are in fp32
+DRAFT = ".export.draft"
+AS_IF_EMPTY = (DRAFT, "lost+found")
 
 
 @dataclass(frozen=True)
@@ -50,33 +56,77 @@ def export(
 
     An LLM of more than one shard is checked on its first layers only, unless `full_check` is set.
     """
-    target = Path(folder).absolute()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise MotleyError(f"{folder}: exists and is not empty; remove it, or export to another folder")
-    opened = Run(run, [*overrides, "train.device=cpu", "train.precision=fp32"])
-    needs_motley = None if parts else why_no_stock_class(opened.assembly)
-
-    draft = durable.draft_of(target)
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
+    with _drafting(local_path("DIR", folder)) as draft:
+        opened = Run(run, [*overrides, "train.device=cpu", "train.precision=fp32"])
         stored = {name: StoredPart(spec, opened.checkpoint.weights) for name, spec in opened.assembly.parts().items()}
-        _write(opened, stored, draft, parts or bool(needs_motley))
-        if needs_motley:
-            export_files.write_own_class(draft, opened.assembly, opened.sampler.chat)
-        large = 4 * sum(map(math.prod, stored[LLM].shapes.values())) > export_files.SHARD_BYTES and not full_check
+        sizes = {name: 4 * sum(map(math.prod, part.shapes.values())) for name, part in stored.items()}
+        if (size := sum(sizes.values())) > (free := shutil.disk_usage(draft).free):
+            raise MotleyError(f"{folder}: the export takes {in_bytes(size)}, but only {in_bytes(free)} are free there")
+        large = sizes[LLM] > export_files.SHARD_BYTES and not full_check
         checked = _shallow(opened) if large else opened
-        classes, difference = check_export(checked, draft, parts, opened.assembly.llm.depth)
-        if not difference <= TOLERANCE:
-            cure = "" if parts else "; export it with --parts"
-            raise MotleyError(
-                f"{opened.folder}: reloaded as {classes[0]}, its outputs differ by {difference:.1e}{cure}"
-            )
-        draft.replace(target)
+
+        needs_motley = None if parts else why_no_stock_class(opened.assembly)
+        attempt = partial(_write_and_check, opened, checked, stored, draft, parts)
+        try:
+            classes, difference = attempt(needs_motley)
+        except ExportDiffers:
+            if parts or needs_motley or not opened.assembly.towers:
+                raise
+            needs_motley = "Llava and AyaVision compute another function with this LLM"
+            shutil.rmtree(draft)
+            classes, difference = attempt(needs_motley)
+    layers = checked.assembly.llm.depth if large else None
+    return Exported(Path(folder).absolute(), classes, difference, layers, needs_motley)
+
+
+@contextmanager
+def _drafting(folder: Path) -> Iterator[Path]:
+    """A folder to write into, whose content goes to `folder` unless an error is raised.
+
+    An empty folder may be a mount point, or the working directory, so it is filled and never replaced.
+    """
+    target = folder.resolve()
+    fills = target.is_dir()
+    draft = target / DRAFT if fills else durable.draft_of(target)
+    try:
+        if target.exists() and (not fills or any(entry.name not in AS_IF_EMPTY for entry in target.iterdir())):
+            raise MotleyError(f"{folder}: exists and is not empty; remove it, or export to another folder")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        yield draft
+        if not fills:
+            draft.rename(target)
+            return
+        for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == "config.json"):  # loadable only when whole
+            entry.rename(target / entry.name)
     except (OSError, SafetensorError) as error:
         raise MotleyError(f"{folder}: cannot be written: {error}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    return Exported(target, classes, difference, checked.assembly.llm.depth if large else None, needs_motley)
+
+
+def _write_and_check(
+    run: Run, checked: Run, stored: dict[str, StoredPart], folder: Path, parts: bool, needs_motley: str | None
+) -> tuple[tuple[str, ...], float]:
+    """The classes that it loads as, and how far their outputs are from those of `checked`."""
+    _write(run, stored, folder, parts or bool(needs_motley))
+    if needs_motley:
+        export_files.write_own_class(folder, run.assembly, run.sampler.chat)
+    classes, difference = check_export(checked, folder, parts, run.assembly.llm.depth)
+    if not difference <= TOLERANCE:
+        raise ExportDiffers(
+            f"{run.folder}: reloaded as {classes[0]}, its outputs differ by {difference:.1e}{_cure(run, parts)}"
+        )
+    return classes, difference
+
+
+def _cure(run: Run, parts: bool) -> str:
+    if run.assembly.llm.differs_from_transformers and (kept := Record.read(run.folder)):
+        return (
+            f", because the installed transformers computes another Mamba than the run trained with. Export it with "
+            f"the version that it began with; it last trained with {kept.libraries['transformers']}"
+        )
+    return "" if parts else "; export it with --parts"
 
 
 def _write(run: Run, parts: dict[str, StoredPart], folder: Path, in_parts: bool) -> None:
@@ -95,5 +145,5 @@ def _shallow(run: Run) -> Run:
     """The same run with as few of the LLM's layers as show every kind of block."""
     shallow, recipe = copy.copy(run), run.assembly.recipe
     config = recipe.llm.config | first_layers(run.assembly, max(all_kinds_within(run.assembly.llm), 1))
-    shallow.assembly = assemble(replace(recipe, llm=replace(recipe.llm, config=config)))
+    shallow.assembly = assemble(replace(recipe, llm=replace(recipe.llm, config=config)), run.assembly.pinned)
     return shallow

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,21 +17,27 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoProcessor,
-    AutoTokenizer,
 )
 
+from motley.data.chat import Chat, load_tokenizer
 from motley.data.conversation import AUDIO, IMAGE, Conversation, Media, Turn
 from motley.data.locations import data_uri
 from motley.data.messages import reference_of
 from motley.data.sample import Sample
 from motley.errors import MotleyError, first_line
 from motley.models import stock
+from motley.models.assembly import Assembly
 from motley.models.encoders.vision import VisionBlueprint
 from motley.models.source import edited
 from motley.recipe.schema import LLM
+from motley.tasks.export_files import describe_language_model
 from motley.tasks.trained import Model, Run
 
 QUESTION = "What is shown here?"
+
+
+class ExportDiffers(MotleyError):
+    """What was written does not load, or computes something else than the run."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ def check_export(run: Run, folder: Path, in_parts: bool, depth: int) -> tuple[tu
             placeholder = reader.tokenizer.convert_tokens_to_ids(run.sampler.chat.placeholders[item.kind])
             ids[item.position : item.position + item.rows] = placeholder
     else:
-        model, reader = _reload(AutoModelForCausalLM, main, layers), AutoTokenizer.from_pretrained(main)
+        model, reader = _reload(AutoModelForCausalLM, main, layers), load_tokenizer(main, str(main))
     content = [{"type": own.kind, own.kind: _picture() if own.kind == IMAGE else own.reference} for own in media]
     inputs = reader.apply_chat_template(
         [{"role": "user", "content": [*content, {"type": "text", "text": QUESTION}]}],
@@ -89,9 +96,12 @@ def check_export(run: Run, folder: Path, in_parts: bool, depth: int) -> tuple[tu
         return_tensors="pt",
     )
     if inputs["input_ids"][0].tolist() != ids.tolist():
-        raise MotleyError(f"{run.folder}: the exported tokenizer gives other tokens than training had")
+        raise ExportDiffers(f"{run.folder}: the exported tokenizer gives other tokens than training had")
     inputs.pop("token_type_ids", None)
-    logits = model(**inputs, use_cache=False).logits[0, :, : expected.logits.shape[1]]
+    try:
+        logits = model(**inputs, use_cache=False).logits[0, :, : expected.logits.shape[1]]
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise ExportDiffers(f"{type(model).__name__} cannot run this model: {first_line(error)}") from None
     classes, differences = [type(model).__name__], [_difference(logits, expected.logits)]
 
     for name, features in expected.features.items():
@@ -105,6 +115,30 @@ def check_export(run: Run, folder: Path, in_parts: bool, depth: int) -> tuple[tu
     return tuple(classes), float(np.max(differences))
 
 
+def check_exportable(assembly: Assembly, chat: Chat) -> None:
+    """Before training: writes the LLM's export without its weights, and refuses a model that would not load again."""
+    question = Conversation((Turn("user", (QUESTION,)),))
+    try:
+        with tempfile.TemporaryDirectory(prefix="motley-") as scratch:
+            describe_language_model(folder := Path(scratch), assembly, chat)
+            tokenizer, config = load_tokenizer(folder, assembly.llm.source.name), AutoConfig.from_pretrained(folder)
+        with torch.device("meta"):
+            reloaded = AutoModelForCausalLM.from_config(config)
+        messages = [{"role": "user", "content": QUESTION}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise assembly.llm.source.error(f"could not be exported after training: {first_line(error)}") from None
+    if ids != chat.encode(question, prompt=True).ids:
+        raise assembly.llm.source.error("could not be exported after training: saving changes what its tokenizer does")
+    trained = assembly.llm.build()
+    counts = [sum(weight.numel() for weight in model.parameters()) for model in (trained, reloaded)]
+    if counts[0] != counts[1]:
+        raise assembly.llm.source.error(
+            f"could not be exported after training: it has {counts[0]:,} weights, but its saved config gives "
+            f"{type(reloaded).__name__} {counts[1]:,}"
+        )
+
+
 def _reload(loader: Any, folder: Path, layers: int | None = None) -> Any:
     """With `layers`, the language model has only so many, and the others' weights stay on the disk."""
     try:
@@ -116,12 +150,12 @@ def _reload(loader: Any, folder: Path, layers: int | None = None) -> Any:
         options = {"llm_config" if own_class else "config": config, "dtype": torch.float32}
         model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
     except (AttributeError, RuntimeError, ValueError) as error:
-        raise MotleyError(f"transformers cannot load this model ({first_line(error)}); try --parts") from None
+        raise ExportDiffers(f"transformers cannot load this model ({first_line(error)}); try --parts") from None
     later = [key for key in report["unexpected_keys"] if layers and _layer_of(key) >= layers]
     report["unexpected_keys"] = set(report["unexpected_keys"]).difference(later)
     for kind in ("missing", "unexpected", "mismatched"):
         if keys := sorted(report[f"{kind}_keys"]):
-            raise MotleyError(f"{type(model).__name__} does not fit this model: {kind} weight {keys[0]}; try --parts")
+            raise ExportDiffers(f"{type(model).__name__} does not fit this model: {kind} weight {keys[0]}; try --parts")
     return model
 
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 import transformers
@@ -17,18 +17,23 @@ from transformers import GenerationConfig, LlavaProcessor, PreTrainedTokenizerBa
 from motley.data.chat import Chat
 from motley.data.conversation import IMAGE
 from motley.engine.stored import StoredPart
+from motley.errors import first_line
 from motley.exported.config import MotleyConfig
 from motley.models import stock
 from motley.models.assembly import Assembly, Tower
 from motley.models.blueprint import Stored, whole
 from motley.models.encoders.layered import LayeredBlueprint
+from motley.models.encoders.pixels import PROCESSOR_FILES
 from motley.models.encoders.vision import ImageBlueprint, VisionBlueprint
+from motley.models.fallback import media_parts
 from motley.models.families.family import HEAD
 from motley.models.linear import ADAPTERS
 from motley.models.source import in_fp32
 from motley.recipe.schema import LLM
 from motley.tasks.stock_class import stock_config, ties_head
 
+CODE_REFERENCES = ("auto_map", "custom_pipelines")
+GENERATION = "generation_config.json"
 SHARD_BYTES = 2**31
 SIZING = ("min_tokens", "max_tokens", "window")
 BUILT_IN = ("config", "image_size", "feature_layer")  # to the files of Motley's own families of encoders
@@ -89,11 +94,21 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
 
 def write_language_model(folder: Path, assembly: Assembly, parts: dict[str, StoredPart], chat: Chat) -> None:
     write_weights(folder, stored_tensors(parts[LLM]))
+    describe_language_model(folder, assembly, chat)
+
+
+def describe_language_model(folder: Path, assembly: Assembly, chat: Chat) -> None:
+    """All of its export but the weights."""
     config = in_fp32(assembly.llm.config)
     config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     config.save_pretrained(folder)
     _tokenizer(chat).save_pretrained(folder)
-    _generation(chat).save_pretrained(folder)
+    _write_generation_settings(folder, assembly, chat)
+    if media_parts(config):  # its own towers have ridden along, and still need their processor
+        for name in PROCESSOR_FILES:
+            if (file := assembly.llm.source.folder / name).exists():
+                shutil.copyfile(file, folder / name)
+    _drop_code_references(folder)
 
 
 def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, StoredPart]) -> None:
@@ -109,6 +124,7 @@ def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, StoredPa
     else:
         for file in encoder.source.folder.glob("*config.json"):
             shutil.copyfile(file, folder / "encoder" / file.name)
+    _drop_code_references(folder / "encoder")
     if isinstance(encoder, ImageBlueprint):
         described["dropped_tokens"] = encoder.dropped
     (folder / "projector" / "config.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
@@ -126,6 +142,7 @@ def write_own_class(folder: Path, assembly: Assembly, chat: Chat) -> None:
     tokenizer.init_kwargs.pop("processor_class", None)  # AutoProcessor would follow it
     tokenizer._processor_class = None
     tokenizer.save_pretrained(folder)
+    _drop_code_references(folder)
 
 
 def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredPart], chat: Chat) -> None:
@@ -138,7 +155,7 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredP
         for key, tensor in stored_tensors(parts[LLM]):
             if key in by_token:  # a row for the image token: the mean of all, so that its logit is never the largest
                 tensor = torch.cat([tensor, *[tensor.mean(dim=0, keepdim=True)] * (vocabulary - len(tensor))])
-                if llm.config.tie_word_embeddings and not ties_head(llm):
+                if llm.tied() and not ties_head(llm):
                     yield stock.LANGUAGE_HEAD + HEAD, tensor.clone()
             inside = key.startswith(llm.body)
             yield (stock.LANGUAGE_BODY if inside else stock.LANGUAGE_HEAD) + key.removeprefix(llm.body), tensor
@@ -157,7 +174,8 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredP
         chat_template=chat.template,
         image_token=chat.placeholders[IMAGE],
     ).save_pretrained(folder)
-    _generation(chat).save_pretrained(folder)
+    _write_generation_settings(folder, assembly, chat)
+    _drop_code_references(folder)
 
 
 def _tokenizer(chat: Chat) -> PreTrainedTokenizerBase:
@@ -174,6 +192,37 @@ def _with_placeholders(chat: Chat) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _generation(chat: Chat) -> GenerationConfig:
-    stop, padding = chat.stop_ids(), chat.tokenizer.pad_token_id
-    return GenerationConfig(do_sample=False, eos_token_id=stop, pad_token_id=stop[-1] if padding is None else padding)
+def _write_generation_settings(folder: Path, assembly: Assembly, chat: Chat) -> None:
+    """The source's, with the end mark that was trained beside its own end tokens.
+
+    It is written as plain JSON, since transformers refuses to save some settings that published models have.
+    """
+    source = assembly.llm.source
+    try:
+        settings = dict(json.loads((source.folder / GENERATION).read_text(encoding="utf-8-sig")))
+    except FileNotFoundError:
+        settings = GenerationConfig.from_model_config(assembly.llm.config).to_diff_dict()
+    except (ValueError, TypeError) as error:
+        raise source.error(f"has an unreadable {GENERATION}: {first_line(error)}") from None
+    settings.pop("_from_model_config", None)  # with it, transformers would take the end tokens from config.json
+
+    own_ends = settings.get("eos_token_id")
+    ends = [*chat.stop_ids(), *(own_ends if isinstance(own_ends, list) else [own_ends])]
+    settings["eos_token_id"] = list(dict.fromkeys(token for token in ends if token is not None))
+    if settings.get("pad_token_id") is None:
+        padding = chat.tokenizer.pad_token_id
+        settings["pad_token_id"] = chat.stop_ids()[-1] if padding is None else padding
+    (folder / GENERATION).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _drop_code_references(folder: Path) -> None:
+    """Code that comes with a model is neither run nor exported, so no file may point to it."""
+
+    def without_references(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in CODE_REFERENCES}
+
+    for file in folder.glob("*config.json"):
+        text = file.read_text(encoding="utf-8-sig")
+        if any(f'"{key}"' in text for key in CODE_REFERENCES):
+            values = json.loads(text, object_hook=without_references)
+            file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from motley.errors import MotleyError
+from motley.paths import local_path
 
 RECIPE = """\
 # Train with: motley train recipe.yaml        Look at the data first with: motley inspect recipe.yaml
@@ -48,7 +49,9 @@ output: runs/first
 
 def init(path: str | os.PathLike[str] = "recipe.yaml") -> Path:
     """Returns the file, which is `recipe.yaml` in `path` if that is a folder. Never overwrites."""
-    file = Path(path) / "recipe.yaml" if Path(path).is_dir() else Path(path)
+    file = local_path("FILE", path)
+    if file.is_dir():
+        file /= "recipe.yaml"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as stream:

@@ -71,10 +71,11 @@ def inspect(
 
 def _segments(sample: Sample, chat: Chat) -> Iterator[Segment]:
     kinds = {span_of(items): items[0].kind for items in sample.media()}
+    answers = set(sample.answers)
     edges = {0, len(sample.ids), *(edge for span in (*kinds, *sample.answers) for edge in span)}
     for start, stop in pairwise(sorted(edges)):
         if kind := kinds.get((start, stop)):
             yield Segment(kind, PLACEHOLDERS[kind], stop - start)
         else:
             text = chat.decode(sample.ids[start:stop], continued=start > 0)
-            yield Segment("supervised" if (start, stop) in sample.answers else "context", text, stop - start)
+            yield Segment("supervised" if (start, stop) in answers else "context", text, stop - start)

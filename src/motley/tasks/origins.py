@@ -9,17 +9,22 @@ from pathlib import Path
 
 from motley import durable
 from motley.data.indexing import cache_folder
-from motley.data.records import stamp
+from motley.data.locations import stamp
 from motley.engine.checkpoint import THREADS, Origin
 from motley.models.assembly import Assembly, PartSpec
 from motley.models.source import Source
 
 
-def origins(assembly: Assembly, trained_too: Collection[str] = ()) -> dict[str, Origin]:
-    """By part, for those with frozen pretrained weights. Of the parts in `trained_too`, all weights count."""
+def frozen_origins(assembly: Assembly) -> dict[str, Origin]:
+    """By part, for those whose checkpoints lack some pretrained weights."""
+    return origins(assembly, [name for name, spec in assembly.parts().items() if spec.train != "full"])
+
+
+def origins(assembly: Assembly, parts: Collection[str]) -> dict[str, Origin]:
+    """Of those among these parts that start from a model's files."""
     found, digest = {}, partial(_digest, cache_folder(assembly.recipe.data))
     for name, spec in assembly.parts().items():
-        if _reads_files(spec, name in trained_too):
+        if name in parts and _reads_files(spec):
             source: Source = getattr(spec.blueprint, "source")  # noqa: B009
             with ThreadPoolExecutor(THREADS) as pool:
                 digests = list(pool.map(digest, sorted({tensor.file for tensor in source.tensors.values()})))
@@ -32,8 +37,8 @@ def changed_origins(before: Mapping[str, Origin], now: Mapping[str, Origin]) -> 
     return {part: (old, now[part]) for part, old in before.items() if now.get(part, old).sha256 != old.sha256}
 
 
-def _reads_files(spec: PartSpec, trained_too: bool) -> bool:
-    weights = (pair for pair in spec.skeleton().named_parameters() if trained_too or not pair[1].requires_grad)
+def _reads_files(spec: PartSpec) -> bool:
+    weights = spec.skeleton().named_parameters()
     return any(spec.initial(spec.blueprint.stable_name(name), tuple(weight.shape))[1] for name, weight in weights)
 
 

@@ -11,6 +11,7 @@ import torch
 from motley import recipe as recipes
 from motley.engine.report import Reporter
 from motley.errors import MotleyError, counted
+from motley.paths import local_path
 from motley.planning.calibration import calibrated
 from motley.planning.hardware import Hardware, local_hardware, read_hardware
 from motley.planning.prediction import Prediction
@@ -18,11 +19,13 @@ from motley.recipe import Recipe, RecipeLike
 from motley.recipe.files import as_lines, inline
 from motley.recipe.ranks import MAX_RANK
 from motley.schedule.timeline import trace_text
-from motley.tasks.files import write_file
+from motley.tasks.files import check_replaceable, write_file
 from motley.tasks.planning import Planning, describe, placement_of
 
 MOST_GPUS = MAX_RANK // 8
 CALIBRATED = "hardware.yaml"
+CALIBRATED_HEADER = "# Measured by `motley plan --calibrate`, which replaces a file that begins with this line.\n"
+TRACE_TITLE = "Step 1, simulated"
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ def plan(
         raise MotleyError(f"--gpus: must be from 1 to {MOST_GPUS:,}, not {gpus}")
     if top < 1:
         raise MotleyError(f"--top: must be at least 1, not {top}")
+    if trace is not None:
+        check_replaceable("--trace", local_path("--trace", trace), TRACE_TITLE)
     loaded, reporter = recipes.load(recipe, overrides), reporter or Reporter()
     machine = hardware_for(loaded, hardware, calibrate, reporter)
     planning = Planning.of(loaded, machine, reporter)
@@ -79,7 +84,7 @@ def plan(
     found, own = planning.candidates(gpus, top, reporter)
     if trace is not None:
         best = planning.predictor.predict(found[0].setup, trace=True)
-        write_file("--trace", Path(trace), trace_text(best.spans or [], best.setup.topology, "Step 1, simulated"))
+        write_file("--trace", Path(trace), trace_text(best.spans or [], best.setup.topology, TRACE_TITLE), TRACE_TITLE)
     return [planned(prediction, machine, prediction is own) for prediction in found]
 
 
@@ -104,7 +109,7 @@ def planned(prediction: Prediction, hardware: Hardware, as_written: bool) -> Pla
 
 def hardware_for(recipe: Recipe, asked: str | os.PathLike[str] | None, calibrate: bool, reporter: Reporter) -> Hardware:
     """What was asked for, else the recipe's, else this machine's. A machine without a GPU plans for H100s."""
-    settings = recipe.train if asked is None else replace(recipe.train, hardware=os.fspath(asked))
+    settings = recipe.train if asked is None else replace(recipe.train, hardware=str(local_path("--hardware", asked)))
     local = "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
     elsewhere = local == "cpu" and settings.device != "cpu" and not settings.hardware and not calibrate
     hardware = read_hardware("h100") if elsewhere else local_hardware(settings, local)
@@ -115,6 +120,6 @@ def hardware_for(recipe: Recipe, asked: str | os.PathLike[str] | None, calibrate
             )
         reporter.note("Measuring the local device")
         hardware, file = calibrated(hardware, torch.device(local)), Path(recipe.output) / CALIBRATED
-        write_file("output", file, hardware.as_yaml())
+        write_file("output", file, CALIBRATED_HEADER + hardware.as_yaml(), CALIBRATED_HEADER)
         reporter.note(f"{hardware.as_yaml()}Links keep the preset's rates. Use this again with --hardware {file}")
     return hardware

@@ -8,7 +8,7 @@ from motley.data.order import Order
 from motley.engine.job import Job
 from motley.engine.report import Reporter
 from motley.errors import MotleyError, counted
-from motley.models.assembly import Assembly, assemble, check_trains
+from motley.models.assembly import Assembly, assemble, check_keeps_all_parts, check_trains
 from motley.parallel.sharding import check_layouts
 from motley.planning.anatomy import Anatomy
 from motley.planning.hardware import Hardware, read_hardware
@@ -41,6 +41,7 @@ class Planning:
     def of(recipe: Recipe, hardware: Hardware, reporter: Reporter) -> "Planning":
         files, assembly = data_files(recipe, ["train"]), assemble(recipe)
         check_trains(assembly)
+        check_keeps_all_parts(assembly)
         index = build_indexes(assembly, sampler_of(assembly, recipe.data.chat_template), files, reporter)["train"]
         for warning in assembly.warnings:
             reporter.warn(warning)

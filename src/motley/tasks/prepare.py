@@ -7,7 +7,7 @@ from motley.data.conversation import NOUNS
 from motley.engine.job import Job
 from motley.engine.report import Reporter
 from motley.engine.world import device_type
-from motley.models.assembly import assemble, check_trains
+from motley.models.assembly import Pinned, assemble, check_keeps_all_parts, check_trains
 from motley.parallel.sharding import check_layouts
 from motley.planning.hardware import local_hardware
 from motley.recipe import Recipe
@@ -18,9 +18,14 @@ from motley.tasks.datasets import build_indexes, data_files, sampler_of
 from motley.tasks.planning import Planning
 
 
-def prepare(recipe: Recipe, ranks: int, reporter: Reporter) -> tuple[Job, Chat]:
+def prepare(
+    recipe: Recipe, ranks: int, reporter: Reporter, pinned: Pinned | None = None, under_way: bool = False
+) -> tuple[Job, Chat]:
+    """A run that is `under_way` has been accepted before."""
     files = data_files(recipe)
-    assembly = assemble(recipe)
+    assembly = assemble(recipe, pinned)
+    if not under_way:
+        check_keeps_all_parts(assembly)
     if not recipe.open_keys:
         check_layouts(assembly, arrange(assembly.recipe, ranks))
     check_trains(assembly)

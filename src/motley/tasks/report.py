@@ -10,14 +10,16 @@ from motley.engine.metrics import EXPERTS, METRICS, OVERVIEW, TRACES, read_metri
 from motley.errors import MotleyError, counted, first_line
 from motley.page import maps, sections
 from motley.page.markup import Markup, element
+from motley.paths import local_path
 from motley.tasks.files import write_file
 
 REPORT = "report.html"
+SIGNATURE = " · Motley</title>"
 
 
 def report(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
     """Writes the page, by default into the run, and returns its file. It reads nothing outside the run's folder."""
-    folder = Path(run).absolute()
+    folder = local_path("RUN", run).absolute()
     if folder.parent.name == "checkpoints" and not (folder / METRICS).is_file():  # a run may lie in such a folder too
         folder = folder.parent.parent
     if not (folder / METRICS).is_file():
@@ -39,9 +41,9 @@ def report(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = 
         *overview[1:],
         *(element("details", element("summary", "Recipe"), element("pre", text)) for text in recipe),
     ]
-    file = Path(output) if output is not None else folder / REPORT
+    file = local_path("--output", output) if output is not None else folder / REPORT
     file = file / REPORT if file.is_dir() else file
-    write_file("--output", file, sections.page(folder.name, body))
+    write_file("--output", file, sections.page(folder.name, body), SIGNATURE)
     return file
 
 

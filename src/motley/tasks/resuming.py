@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
 from motley import recipe as recipes
 from motley.data.fingerprint import Fingerprint
 from motley.engine import checkpoint
-from motley.engine.checkpoint import Checkpoint, Damaged, Origin
+from motley.engine.checkpoint import Checkpoint, Damaged
 from motley.engine.job import Job
 from motley.engine.metrics import SKIPPED, read_log
 from motley.engine.report import Reporter
@@ -18,8 +19,11 @@ from motley.engine.world import World
 from motley.errors import MotleyError
 from motley.recipe import Recipe
 from motley.recipe.changes import result_changes
-from motley.tasks import output
-from motley.tasks.origins import changed_origins
+from motley.recipe.files import with_defaults
+from motley.recipe.schema import key_of
+from motley.tasks import migration, output, record
+from motley.tasks.origins import changed_origins, origins
+from motley.tasks.record import Record
 
 
 def last_good(
@@ -53,8 +57,8 @@ def _verified(folder: Path, world: World | None, only: str) -> Checkpoint:
 
 def open_run(path: Path, reporter: Reporter, world: World | None = None) -> tuple[Path, Checkpoint]:
     """A run's folder and the checkpoint to take weights from, given either."""
-    if path.parent.name == checkpoint.FOLDER and not (path / checkpoint.FOLDER).is_dir():
-        return path.parent.parent, _verified(path, world, checkpoint.WEIGHTS)
+    if (run := checkpoint.run_of(path)) != path:
+        return run, _verified(path, world, checkpoint.WEIGHTS)
     found, _ = last_good(path, reporter, world, checkpoint.WEIGHTS)
     if found is None:
         raise MotleyError(f"{path}: holds no checkpoint; give the `output` folder of a run that has been trained")
@@ -62,29 +66,35 @@ def open_run(path: Path, reporter: Reporter, world: World | None = None) -> tupl
 
 
 def check_resumable(
-    job: Job, resume: Checkpoint, frozen: Mapping[str, Origin], allow_changes: bool, reporter: Reporter
+    job: Job, resume: Checkpoint, kept_defaults: Mapping[str, Any], allow_changes: bool, reporter: Reporter
 ) -> None:
     run, recipe = Path(job.recipe.output), job.recipe
     earlier = recipes.load(run / output.RECIPE) if (run / output.RECIPE).exists() else recipe
-    changes = list(_changes(job, earlier, resume, frozen))
+    kept = Record.read(run)
+    changes = list(_changes(job, with_defaults(earlier, kept_defaults), resume))
+    if kept is None:
+        changes += (f"{fault} (a fault that has since been mended)" for fault in migration.mended_faults(job, resume))
     listed = "".join(f"\n  {change}" for change in changes)
     if changes and not allow_changes:
         raise MotleyError(
-            f"output: {run} holds a run whose recipe or data differs:{listed}\n"
+            f"output: {run} holds a run whose recipe, data or models differ:{listed}\n"
             "Choose another output, or pass --allow-changes to resume with these changes"
         )
-    if spare := check_fit(resume, job.assembly, "output"):
+    misplaced = migration.misplaced_adapters(resume)
+    if spare := [name for name in check_fit(resume, job.assembly, "output") if name not in misplaced]:
         raise MotleyError(
             f"output: {resume.folder} has {spare[0]}, which this model has no place for. To go on from its weights, "
             f"choose another output and set start_from to {run}"
         )
     if changes:
         reporter.warn(f"resuming with these changes:{listed}")
+    if kept and (others := kept.other_libraries()):
+        reporter.warn(f"the run trained with other versions of these libraries: {', '.join(others)}")
     if (earlier.train.steps, earlier.train.epochs) != (recipe.train.steps, recipe.train.epochs):
         reporter.note("The run's length has changed, so the learning rate's warm-up and decay stretch to the new one")
 
 
-def _changes(job: Job, earlier: Recipe, resume: Checkpoint, frozen: Mapping[str, Origin]) -> Iterator[str]:
+def _changes(job: Job, earlier: Recipe, resume: Checkpoint) -> Iterator[str]:
     run, data = Path(job.recipe.output), job.recipe.data
     assert job.train is not None
     try:
@@ -100,5 +110,8 @@ def _changes(job: Job, earlier: Recipe, resume: Checkpoint, frozen: Mapping[str,
         how_read = ("train", "media_root", "chat_template", "columns", "prompt", "allow_downloads")
         earlier = replace(earlier, data=replace(earlier.data, **{name: getattr(data, name) for name in how_read}))
     yield from result_changes(earlier, job.recipe)
-    for part, (before, now) in changed_origins(resume.frozen, frozen).items():
+    for module, copy in record.copies(run).items():
+        if source := job.assembly.sources().get(module):
+            yield from (f"{key_of(module)}.model: {edit}" for edit in record.edits(module, copy, source.folder))
+    for part, (before, now) in changed_origins(resume.frozen, origins(job.assembly, resume.frozen)).items():
         yield f"{part}: the frozen weights in {now.source}: SHA-256 {before.sha256[:12]} → {now.sha256[:12]}"

@@ -11,7 +11,7 @@ from motley.errors import MotleyError, counted
 from motley.models.assembly import Assembly
 from motley.models.blueprint import Fill
 from motley.models.linear import ADAPTERS
-from motley.tasks import output
+from motley.tasks import output, record
 from motley.tasks.origins import origins
 from motley.tasks.resuming import open_run
 
@@ -44,9 +44,14 @@ def inherited(assembly: Assembly, world: World, reporter: Reporter) -> Saved:
         )
     if spare:
         reporter.warn(f"start_from: this model has no place for {counted(len(spare), 'weight')}, such as {spare[0]}")
-    now = world.on_first(lambda: origins(assembly, trained_too=checkpoint.frozen))
+    now = world.on_first(lambda: origins(assembly, checkpoint.frozen))
     for name, origin in checkpoint.frozen.items():
         if name in assembly.parts() and (name not in now or now[name].sha256 != origin.sha256):
             reporter.warn(f"start_from: {run} trained beside other frozen weights for {name}, those of {origin.source}")
+    for module, copy in record.copies(run).items():
+        source = assembly.sources().get(module)
+        if source and module in earlier and earlier[module].model == source.name:
+            for edit in record.edits(module, copy, source.folder):
+                reporter.warn(f"start_from: since {run} trained, {edit}")
     reporter.note(f"Starting from the weights of {checkpoint.folder}, with a fresh optimizer")
     return fills.get

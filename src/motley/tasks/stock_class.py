@@ -33,6 +33,10 @@ def why_no_stock_class(assembly: Assembly) -> str | None:
     config = assembly.llm.config
     if setting := next((name for name in LOGIT_SETTINGS if getattr(config, name, None) not in (None, 0, 1)), None):
         return f"Llava and AyaVision would drop the LLM's {setting}"
+    if getattr(config, "hidden_size_per_layer_input", None):
+        return "Llava and AyaVision hand the LLM embeddings, but it feeds its layers from token ids"
+    if config.model_type == "falcon_h1" and config.embedding_multiplier != 1:
+        return "Llava and AyaVision would drop the LLM's embedding_multiplier"
     return None
 
 
@@ -69,4 +73,4 @@ def stock_config(assembly: Assembly, tower: Tower, image_id: int, vocabulary: in
 
 def ties_head(llm: LanguageBlueprint) -> bool:
     """The stock classes can tie the head only to embeddings of this one name. Any others are written twice."""
-    return llm.config.tie_word_embeddings and f"{llm.body}embed_tokens.weight" in llm.vocabulary_keys()
+    return llm.tied() and f"{llm.body}embed_tokens.weight" in llm.vocabulary_keys()

@@ -1,7 +1,7 @@
 """Train, or resume what the recipe's `output` holds."""
 
-import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,16 +9,21 @@ from typing import Any
 
 from motley import recipe as recipes
 from motley.engine.bad_samples import check_bad_share
+from motley.engine.checkpoint import Progress
 from motley.engine.job import Job
 from motley.engine.metrics import check_wandb, read_metrics
 from motley.engine.report import Reporter, Silent
+from motley.engine.retention import check_room, checkpoint_bytes, further_checkpoints
 from motley.engine.trainer import Trainer
-from motley.engine.world import Seating, World, device_type, join
-from motley.errors import MotleyError, Stopped, counted
+from motley.engine.world import Seating, device_type, join
+from motley.errors import Stopped, counted
 from motley.recipe import RecipeLike
 from motley.tasks import output
+from motley.tasks.alike import check_ranks_alike
+from motley.tasks.continuation import Continuation
+from motley.tasks.export_check import check_exportable
 from motley.tasks.memory import memory_advice
-from motley.tasks.origins import origins
+from motley.tasks.origins import frozen_origins
 from motley.tasks.prepare import prepare
 from motley.tasks.ranks import HEADER, rank_rows
 from motley.tasks.resuming import check_resumable, last_good
@@ -59,54 +64,60 @@ def train(
     run, ranks, reporter = Path(loaded.output), start.ranks, start.reporter
     device_type(loaded.train, start.local_size)
     check_wandb(loaded.train)
-    job, chat = prepare(output.with_revisions_of(run, loaded), ranks, reporter)
+    output.check(run, {*loaded.modules(), "image"})  # a LLaVA brings an encoder of that name
+    going_on = Continuation.of(loaded)
+    job, chat = prepare(going_on.recipe, ranks, reporter, going_on.pinned, going_on.under_way)
+    if not going_on.under_way:
+        check_exportable(job.assembly, chat)
     if reason := why_no_stock_class(job.assembly):
         reporter.warn(
             f"no stock transformers class will fit this model ({reason}); its export will need `import motley`"
         )
     assert job.train is not None
     check_bad_share(job.train, loaded.data.max_bad_share, "above")
-    output.check(run)
     reporter.table(HEADER, rows := rank_rows(job))
 
     try:
-        start.run(partial(_train, job, chat.template, rows, allow_changes, reporter))
+        start.run(partial(_train, job, chat.template, going_on.kept_defaults, rows, allow_changes, reporter))
     finally:
         reporter.finish()
     return Trained(run)
 
 
 def _train(
-    job: Job, template: str, rows: list[tuple[str, ...]], allow_changes: bool, reporter: Reporter, seating: Seating
+    job: Job,
+    template: str,
+    kept_defaults: dict[str, Any],
+    rows: list[tuple[str, ...]],
+    allow_changes: bool,
+    reporter: Reporter,
+    seating: Seating,
 ) -> None:
     run, reporter = Path(job.recipe.output), reporter if seating.rank == 0 else Silent()
     with join(job.recipe.train, seating) as world, output.claimed(run, world), memory_advice(job):
-        _check_one_layout(job, world)
+        check_ranks_alike(job, world)
         resume, damaged = last_good(run, reporter, world)
-        frozen = world.on_first(lambda: origins(job.assembly))
-        start = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
         if resume:
-            world.on_first(lambda: check_resumable(job, resume, frozen, allow_changes, reporter))
-        output.begin(run, job, template, rows, damaged, world)
+            world.on_first(lambda: check_resumable(job, resume, kept_defaults, allow_changes, reporter))
+        reporter.note(world.on_first(lambda: _check_disk(job, resume.progress if resume else Progress())))
+        frozen = world.on_first(lambda: frozen_origins(job.assembly))
+        start = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
+        output.begin(run, job, template, kept_defaults, rows, damaged, world)
 
         trainer = Trainer(job, world, reporter, resume, start)
         reporter.note(_opening(trainer, resumed=resume is not None))
         trainer.train(run, frozen)
         signal = max(world.gather(trainer.request.signal)) if trainer.leaving else 0
     if signal:
-        reporter.note(f"Stopped after step {trainer.progress.step} of {trainer.steps}; the same command resumes")
+        with suppress(Stopped):  # the output has closed too, but the first cause counts
+            reporter.note(f"Stopped after step {trainer.progress.step} of {trainer.steps}; the same command resumes")
         raise Stopped(signal)
 
 
-def _check_one_layout(job: Job, world: World) -> None:
-    """Under torchrun, each rank has read the recipe and planned by itself."""
-    own = hashlib.sha256(repr(job.setup().settings()).encode()).digest()[:8]
-    layouts = world.gather(own)
-    if odd := [rank for rank, theirs in enumerate(layouts) if theirs != layouts[0]]:
-        raise MotleyError(
-            f"rank {odd[0]} has another layout than rank 0. Give all machines one recipe, and with layout: auto on "
-            "unlike GPUs, set train.hardware"
-        )
+def _check_disk(job: Job, progress: Progress) -> str:
+    run, steps = Path(job.recipe.output), job.steps(progress.step, progress.samples)
+    count = further_checkpoints(run, job.recipe.train, progress.step, steps, evaluates=job.eval is not None)
+    return check_room(run, checkpoint_bytes(job.assembly), count)
 
 
 def _opening(trainer: Trainer, resumed: bool) -> str:

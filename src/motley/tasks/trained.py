@@ -13,7 +13,7 @@ from torch import Tensor
 
 from motley import recipe as recipes
 from motley.data.sample import Sample
-from motley.engine.items import read_item
+from motley.engine.items import read_lazily
 from motley.engine.job import Job
 from motley.engine.rank import Rank
 from motley.engine.report import Reporter
@@ -26,11 +26,12 @@ from motley.models.encoders.protocol import on_device
 from motley.models.inputs import Features, PackInputs
 from motley.models.language import LanguageModel
 from motley.models.projector import Projector
+from motley.paths import local_path
 from motley.recipe.changes import for_one_process
 from motley.recipe.schema import LLM
 from motley.schedule.sizes import ragged_range
 from motley.schedule.topology import arrange
-from motley.tasks import output
+from motley.tasks import output, record
 from motley.tasks.datasets import sampler_of
 from motley.tasks.origins import changed_origins, origins
 from motley.tasks.resuming import open_run
@@ -42,20 +43,26 @@ class Run:
     """Opening it loads no weights."""
 
     def __init__(self, run: RunLike, overrides: Iterable[str] = (), reporter: Reporter | None = None) -> None:
-        self.folder, self.checkpoint = open_run(Path(run).absolute(), reporter or Reporter())
+        reporter = reporter or Reporter()
+        self.folder, self.checkpoint = open_run(local_path("RUN", run).absolute(), reporter)
         # Compiling would take longer than it saves here, and the machine may not be the one that trained.
         overrides = ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]
         recipe = for_one_process(recipes.load(self.folder / output.RECIPE, overrides))
         if recipe.train.precision == "fp8":  # it is for training alone
             recipe = replace(recipe, train=replace(recipe.train, precision="auto"))
-        self.assembly = assemble(recipe)
+        self.assembly = assemble(recipe, record.pinned_by(self.folder))
+        for module, source in self.assembly.sources().items():
+            if source.is_copy and Path(source.name).is_absolute() and Path(source.name).is_dir():
+                for edit in record.edits(module, source.folder, Path(source.name)):
+                    reporter.warn(f"{edit}; the run's copy from its training is used")
         self.sampler = sampler_of(self.assembly, str(self.folder / output.TEMPLATE))
         check_fit(self.checkpoint, self.assembly, str(self.folder))
-        for part, (before, now) in changed_origins(self.checkpoint.frozen, origins(self.assembly)).items():
+        frozen = self.checkpoint.frozen
+        for part, (before, now) in changed_origins(frozen, origins(self.assembly, frozen)).items():
             problem = f"{self.folder}: the weights in {now.source} are not the frozen ones that {part} trained with"
             if (before.source, before.revision) == (now.source, now.revision):
                 raise MotleyError(f"{problem}; put those back, or name a copy of them as its model")
-            (reporter or Reporter()).warn(problem)
+            reporter.warn(problem)
 
     @contextmanager
     def loaded(self) -> Iterator["Model"]:
@@ -81,7 +88,7 @@ class Model:
         placed = [(at, item) for at, sample in zip(starts, samples, strict=True) for item in sample.items]
         for number, (name, tower) in enumerate(self.rank.job.assembly.towers.items()):
             if items := [(at, item) for at, item in placed if item.encoder == number]:
-                prepared = tower.encoder.prepare([read_item(item, tower.encoder) for _, item in items])
+                prepared = tower.encoder.prepare(read_lazily([item for _, item in items], tower.encoder))
                 encoded = self.rank.parts[f"{name}.encoder"].network(**on_device(prepared, self.device))
                 projector = cast(Projector, self.rank.parts[f"{name}.projector"].network)
                 grids = [tower.encoder.patches(item.width, item.height) for _, item in items]

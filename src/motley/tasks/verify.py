@@ -1,7 +1,10 @@
 """Check Motley's promise for one recipe: its layout gives the result of one process."""
 
+import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -13,16 +16,19 @@ from motley.engine.world import Seating, device_type
 from motley.errors import MotleyError, counted
 from motley.recipe import Recipe, RecipeLike
 from motley.tasks import replay
-from motley.tasks.comparison import Comparison
+from motley.tasks.comparison import Comparison, Difference, Kind
 from motley.tasks.prepare import prepare
 from motley.tasks.ranks import show_ranks
 from motley.tasks.shrink import shrunk
 
-TOLERANCES = {"fp32": 1e-5, "bf16": 5e-2}
+EXACT = 1e-5
+LIMITS = {
+    "fp32": dict.fromkeys(Kind, EXACT),
+    # The norm and the update are worked out in fp32, and from the same gradients on both sides.
+    "bf16": {Kind.LOSS: 5e-3, Kind.GRADIENT: 2e-2, Kind.NORM: EXACT, Kind.UPDATE: EXACT},
+}
+ROUNDING_MARGIN = {"fp32": 5.0, "bf16": 2.0}  # times what a change in the weights' last bit does to the same tensor
 NEVER_ROUNDING = {"fp32": 1e-2, "bf16": 0.25}
-ROUNDING_MARGIN = 10
-# With a smaller one, Adam moves a weight by a full step for a gradient that is nothing but rounding.
-LEAST_EPS = 1e-5
 
 
 def verify(
@@ -38,8 +44,8 @@ def verify(
 ) -> Comparison:
     """Run the first `steps` steps on `nproc` ranks and in this process. The recipe's `output` is not touched.
 
-    A deep model magnifies rounding. So unless a `tolerance` is given, a small excess over the default one is judged
-    against how far one process moves when its weights are changed in their last bit.
+    A deep model magnifies rounding. So unless a `tolerance` is given, a gradient that is a little over its limit is
+    judged against how far that tensor moves in that step when the weights are changed in their last bit.
     """
     if Seating.from_torchrun():
         raise MotleyError("verify starts its own ranks: run it with --nproc, not under torchrun")
@@ -54,17 +60,26 @@ def verify(
     show_ranks(job, reporter)
 
     reporter.note(f"Running {counted(steps, 'step')} in {precision} on {counted(nproc, 'rank')}, then in one process")
-    comparison = replay.against_one_process(job, TOLERANCES[precision] if tolerance is None else tolerance)
-    if comparison.ok or tolerance is not None or comparison.largest > NEVER_ROUNDING[precision]:
-        return comparison
-    reporter.note(f"They differ by {comparison.largest:.1e}. Measuring how far rounding alone moves this model")
-    rounding = replay.against_one_process(replay.alone(job), comparison.tolerance, shaken=True).largest
-    allowed = min(max(comparison.tolerance, ROUNDING_MARGIN * rounding), NEVER_ROUNDING[precision])
-    return replace(comparison, rounding=rounding, tolerance=allowed)
+    limits = LIMITS[precision] if tolerance is None else dict.fromkeys(Kind, tolerance)
+    with tempfile.TemporaryDirectory(prefix="motley-verify-") as scratch:
+        recorded = launch.launch(partial(replay.record, job, Path(scratch)), job.topology.world)
+        comparison = replay.compare(job, Path(scratch), recorded).with_limits(limits)
+        over = [difference for difference in comparison.differences if not difference.ok]
+        may_be_rounding = any(own.kind == Kind.GRADIENT and own.size <= NEVER_ROUNDING[precision] for own in over)
+        if tolerance is not None or not may_be_rounding:
+            return comparison
+        reporter.note("Some gradients are over their limit. Measuring how far rounding alone moves each")
+        comparison = replay.compare(job, Path(scratch), recorded, measure_rounding=True).with_limits(limits)
+    return replace(comparison, differences=tuple(_allowing_rounding(own, precision) for own in comparison.differences))
+
+
+def _allowing_rounding(difference: Difference, precision: str) -> Difference:
+    allowed = min(ROUNDING_MARGIN[precision] * (difference.rounding or 0.0), NEVER_ROUNDING[precision])
+    return replace(difference, limit=max(difference.limit, allowed))
 
 
 def _for_comparing(recipe: Recipe, nproc: int, reporter: Reporter) -> Recipe:
-    train = replace(recipe.train, warmup=0, eval_every=0, eps=max(recipe.train.eps, LEAST_EPS))
+    train = replace(recipe.train, warmup=0, eval_every=0)
     if train.precision == "fp32":
         train = replace(train, compile=None)
     if train.device == "auto" and 0 < torch.cuda.device_count() < nproc and not train.share_gpus:

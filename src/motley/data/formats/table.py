@@ -12,6 +12,7 @@ from motley.data import limits
 from motley.data.formats.file import BLANK, DataFile, Row, not_utf8
 from motley.data.problems import BadSample
 from motley.data.shapes import decoded
+from motley.errors import excerpt
 from motley.recipe.columns import column_name
 
 DELIMITERS = ",\t;|"
@@ -72,7 +73,7 @@ def _header(file: DataFile) -> _Header:
             return _Header(number, splits[best], _names(splits[best]), {"delimiter": best, "skipinitialspace": spaced})
         seen += [line] * bool(line.strip(BLANK))
     raise file.error(
-        f"is no JSON, and as a table it has no known column; it begins {''.join(seen[:1])[:80]!r}. "
+        f"is no JSON, and as a table it has no known column; it begins {excerpt(''.join(seen[:1]), 80)}. "
         "If that is its header, say what the columns hold in data.columns"
     )
 

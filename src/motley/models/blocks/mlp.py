@@ -38,6 +38,7 @@ class FeedForward(nn.Module):
         self.down = Linear.sized(shape.inner, width, shape.bias)
         self.activation, self.silu = activation_named(shape.activation), shape.activation == "silu"
         self.anchor: Tensor | None = None  # see `kernels.sums`
+        self.in_recomputed_layer = False
 
     def transform(self, x: Tensor) -> Tensor:
         if not self.gate:
@@ -46,8 +47,9 @@ class FeedForward(nn.Module):
         if self.silu and self.down.is_bare() and x.shape[1] <= gated.WIDEST and gated.fits(x, *weights):
             return self.down.seams.scatter(gated.gated_feed_forward(x, *weights, anchor=self.anchor))
         gate, up = self.gate(x), self.up(x)
-        if torch.compiler.is_compiling() and not self.down.fp8:
-            # The backward pass reads both anyway and makes their product again, so a third less is kept.
+        if torch.compiler.is_compiling() and not self.down.fp8 and not self.in_recomputed_layer:
+            # The backward pass reads both anyway and makes their product again, so a third less is kept. The compiler
+            # always keeps a checkpoint's inputs, so this one would defeat a checkpoint around the whole layer.
             return checkpoint(self._from_both, gate, up, use_reentrant=False)
         return self._from_both(gate, up)
 

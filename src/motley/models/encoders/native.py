@@ -69,9 +69,13 @@ class NativeBlueprint(ImageBlueprint):
         return np.ones_like(features), features + self.class_tokens
 
     def prepare(self, images: Sequence[Image]) -> dict[str, Any]:
-        sizes = [[count * self.config.patch_size for count in self.patches(*image.size)] for image in images]
-        resized = (image.resize((w, h), self.pixels.resample) for image, (h, w) in zip(images, sizes, strict=True))
-        return {"pixels": np.concatenate([np.asarray(image).ravel() for image in resized]), "sizes": sizes}
+        resized = [self._resized(image) for image in images]
+        sizes = [list(pixels.shape[:2]) for pixels in resized]
+        return {"pixels": np.concatenate([pixels.ravel() for pixels in resized]), "sizes": sizes}
+
+    def _resized(self, image: Image) -> np.ndarray:
+        height, width = (count * self.config.patch_size for count in self.patches(*image.size))
+        return np.asarray(image.resize((width, height), self.pixels.resample))
 
     def build(self) -> NativeTower:
         return NativeTower(self.model(), self, packed=True)

@@ -51,8 +51,10 @@ class Pixels:
 
     def __call__(self, images: Sequence[PIL.Image.Image]) -> np.ndarray:
         """[items, 3, size, size] in bytes."""
-        done = self.processor(list(images), do_rescale=False, do_normalize=False)
-        return np.stack(done["pixel_values"])
+        return np.stack([self._square(image) for image in images])
+
+    def _square(self, image: PIL.Image.Image) -> np.ndarray:
+        return self.processor([image], do_rescale=False, do_normalize=False)["pixel_values"][0]
 
     def tiles(self, image: PIL.Image.Image, rows: int, columns: int) -> np.ndarray:
         """[rows × columns, 3, size, size] in bytes."""

@@ -35,6 +35,7 @@ class EncoderBlueprint(Blueprint):
     def prepare(self, items: Sequence[Any], /) -> Mapping[str, Any]:
         """One batch from upright RGB images, or from mono clips as arrays. Runs in the data workers.
 
+        Each item is decoded when it is taken from `items`, so go through them once, and reduce each before the next.
         Arrays reach the network as tensors on its device, and lists as they are.
         """
 

@@ -1,8 +1,9 @@
 """What a family says about its models, and the blueprint that follows from it."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from transformers import PreTrainedConfig
 
@@ -53,6 +54,7 @@ class DecoderBlueprint(LanguageBlueprint):
     def __init__(self, family: Family, source: Source, config: PreTrainedConfig, pretrained: bool) -> None:
         self.family, self.source, self.config, self.from_files = family, source, config, pretrained
         self.width, self.vocabulary, self.depth = config.hidden_size, config.vocab_size, config.num_hidden_layers
+        self._configured_limit = list(getattr(config, "time_step_limit", None) or ())
         self.init_std, self.body = config.initializer_range, family.body
         # Only the attention-only families tell their embedding of a padding token.
         padding = config.pad_token_id % self.vocabulary if family.rotary and config.pad_token_id is not None else None
@@ -61,6 +63,30 @@ class DecoderBlueprint(LanguageBlueprint):
 
     def blocks(self) -> list[BlockShape]:
         return [block for layer in self.architecture.layers for block in layer]
+
+    def mamba_function(self) -> dict[str, Any] | None:
+        """What versions of transformers disagree on in a Mamba block, with the config's values that it follows from."""
+        shape = next((block for block in self.blocks() if isinstance(block, MambaShape)), None)
+        if shape is None:
+            return None
+        given = repr((shape.inner, shape.groups, shape.dt_start[0], self._configured_limit))
+        return {"given": given, "dt_limit": list(map(str, shape.dt_limit)), "norm_width": shape.norm_width}
+
+    def pin_mamba_function(self, pinned: Mapping[str, Any]) -> None:
+        """Computes what a run began with, unless the config has been edited since."""
+        installed = self.mamba_function()
+        if installed is None or installed == pinned or installed["given"] != pinned["given"]:
+            return
+        least, most = map(float, pinned["dt_limit"])
+        changes = {"dt_limit": (least, most), "norm_width": pinned["norm_width"]}
+        layers = tuple(
+            tuple(replace(block, **changes) if isinstance(block, MambaShape) else block for block in layer)
+            for layer in self.architecture.layers
+        )
+        self.architecture = replace(self.architecture, layers=layers)
+        self.differs_from_transformers = True
+        if installed["dt_limit"] != pinned["dt_limit"]:
+            self.config.time_step_limit = [least, most]  # for an export, where the installed version heeds it
 
     def experts(self) -> int:
         return next((block.router.experts for block in self.blocks() if isinstance(block, MoeShape)), 0)

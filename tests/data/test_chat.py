@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from motley.data.chat import Chat
 from motley.data.problems import BadSample
+from motley.data.rows.schema import RowSchema
 from motley.data.sample import Sampler, Sense, span_of
-from motley.data.shapes import Shapes
+from motley.data.text.chat import Chat, ChatSettings
 from tests import tiny
 
 HEADERS = (
@@ -25,12 +25,13 @@ THINKING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% set answer = m.content.split('</think>')[-1].lstrip('\\n') %}"
     "{% if m.role != 'assistant' %}{{ m.content }}{% elif not loop.last %}{{ answer }}{% else %}<think>\n"
     "{{ m.content.split('</think>')[0].split('<think>')[-1].strip('\\n') if '</think>' in m.content }}\n</think>\n\n"
-    "{{ answer }}{% endif %}<|im_end|>\n{% endfor %}"
+    "{{ answer }}{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
 PARTS_ONLY = (
     "{% for m in messages %}{{ m.role | upper }}:{% for p in m.content | selectattr('type', 'equalto', 'image') %}"
     "{{ '<image>\\n' }}{% endfor %}{% for p in m.content | selectattr('type', 'equalto', 'text') %}{{ p['text'] }}"
-    "{% endfor %} {% endfor %}"
+    "{% endfor %} {% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
 )
 ENDS = ("<unk>", "<s>", "</s>")
 STYLES = {  # the tokenizer, and what follows an answer
@@ -44,6 +45,7 @@ STYLES = {  # the tokenizer, and what follows an answer
     "parts only, no end mark": ({"template": PARTS_ONLY, "specials": ENDS}, "</s>"),
     "none, padding is the end": ({"template": None, "specials": ENDS, "pad_token": "</s>"}, "</s>"),
 }
+BEFORE = {"none, padding is the end": " "}  # what the model writes between the generation prompt and its answer
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +53,14 @@ def chats(tmp_path_factory):
     folders = {style: tmp_path_factory.mktemp("style") for style in STYLES}
     for style, folder in folders.items():
         tiny.tokenizer(**STYLES[style][0]).save_pretrained(folder)
-    return {style: Chat(folder, style, hears=True) for style, folder in folders.items()}
+    settings = ChatSettings(media=("image", "audio"))
+    chats = {style: Chat(folder, style, settings) for style, folder in folders.items()}
+    return chats | {"thinking": chats["thinking"].with_thinking(False), "thinking aloud": chats["thinking"]}
 
 
 def read_conversation(row):
-    return Shapes().read(Shapes().fields(row))
+    [conversation] = RowSchema().read(row).conversations
+    return conversation
 
 
 def seen(chat, row):
@@ -86,7 +91,7 @@ TEXTS = st.lists(st.sampled_from(SPELLINGS), max_size=5).map(lambda pieces: f"7{
 def test_answers_and_end_marks_are_supervised_and_spellings_stay_text(style, chats, texts):
     chat = chats[style]
     text, supervised = seen(chat, tiny.chat(*texts))
-    assert supervised == [answer + STYLES[style][1] for answer in texts[1::2]]
+    assert supervised == [BEFORE.get(style, "") + answer + STYLES[style][1] for answer in texts[1::2]]
     assert all(own in text for own in texts)
 
     def specials(texts):
@@ -117,7 +122,9 @@ def test_media_and_masked_turns_are_never_supervised_and_each_item_gets_its_own_
     sampler = Sampler(chats[style], senses, tiny.VOCABULARY)
     sample = sampler.sample(read_conversation({"messages": messages}), Path(shelf.mixed).parent)
     supervised = [chats[style].decode(sample.ids[start:stop]) for start, stop in sample.answers]
-    assert supervised == [answer + STYLES[style][1] for _, answer, masked in turns if not masked]
+    assert supervised == [
+        BEFORE.get(style, "") + answer + STYLES[style][1] for _, answer, masked in turns if not masked
+    ]
     assert sorted(items[0].kind for items in sample.media()) == sorted(kind for kinds, _, _ in turns for kind in kinds)
     for items in sample.media():
         assert [(item.encoder, item.rows) for item in items] == (
@@ -134,7 +141,7 @@ def test_tokens_are_those_of_the_models_own_template(style, chats):
 
 def test_thinking_is_supervised_only_where_the_template_keeps_it(chats):
     thought = "<think>\nhm\n</think>\n\n"
-    _, supervised = seen(chats["thinking"], tiny.chat("one", thought + "cat", "two", thought + "dog"))
+    _, supervised = seen(chats["thinking aloud"], tiny.chat("one", thought + "cat", "two", thought + "dog"))
     assert supervised == ["cat<|im_end|>", thought + "dog<|im_end|>"]
 
 
@@ -200,7 +207,6 @@ def test_images_keep_their_places_and_a_masked_answer_is_not_supervised(chats):
         (tiny.chat("<audio>", "b", audios=["1", "2"]), "1 <audio> placeholder but 2 clips"),
         (tiny.chat("a", "b", video="1.mp4"), "it has a video"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "unknown role: 'narrator'"),
-        ({"messages": [{"role": "user", "text": "a"}]}, "expected `content` or `value`"),
         ({"title": "a"}, r"its columns are \['title'\]"),
         ([1], "expected an object"),
     ],

@@ -20,7 +20,7 @@ from motley.data.files import find_files
 from motley.data.formats import json_rows, read_rows
 from motley.data.formats.file import DataFile
 from motley.data.locations import opened
-from motley.data.shapes import Shapes
+from motley.data.rows.schema import RowSchema
 from motley.recipe.schema import DataSet
 
 
@@ -30,7 +30,7 @@ def read(tmp_path_factory):
 
     def read(content, places=False):
         (folder / "data").write_bytes(content.encode() if isinstance(content, str) else content)
-        rows = read_rows(DataFile(folder / "data", Shapes().names(), folder / "media"))
+        rows = read_rows(DataFile(folder / "data", RowSchema().names(), folder / "media"))
         return [(row.place, str(row.value)) if places else row.value for row in rows]
 
     return read
@@ -128,7 +128,11 @@ def test_rows_know_their_places(read):
     assert [place for place, _ in read('\n[\n{"a":\n1},\n\n{"b": 2}]', places=True)] == ["line 3", "line 6"]
     assert read(b'{"a": 1}\n\n{"b": }\n{"c": "\xe9"}\n', places=True)[1:] == [
         ("line 3", "invalid JSON: column 7: Expecting value"),
-        ("line 4", "not UTF-8: byte 0xe9; save the file as UTF-8"),
+        (
+            "line 4",
+            "wrong encoding: byte 0xe9 does not fit it. Save the file as UTF-8, or name its encoding, "
+            "as in `data.encoding: cp1252`",
+        ),
     ]
     table = read('file_name,text\n\na.png,"two\nlines"\n,\nb.png,a cat, a dog\n', places=True)
     assert [place for place, _ in table] == ["line 3", "line 6"] and table[1][1].startswith("too many cells")

@@ -142,7 +142,7 @@ def test_a_damaged_cache_is_built_again(inspect, tmp_path):
 
 def test_the_summary_counts_what_was_kept_cut_and_left_out(both, tmp_path):
     tiny.noise(tmp_path / "a.png"), tiny.hiss(tmp_path / "a.wav", seconds=0.4)
-    rows = [{"text": "cat" + " cat" * count} for count in (3, 8, 60)]
+    rows = [{"text": "cat" + " cat" * count} for count in (3, 8)] + [tiny.chat("a", "cat" + " cat" * 60)]
     rows += [tiny.chat("a", "b", image="a.png", audio="a.wav"), {"text": "a", "image": "b.png"}, {"prompt": "a"}]
     settings = ["data.max_length=50", "data.on_bad_sample=skip", "train.micro_tokens=80"]
     inspection = motley.inspect(both, [f"data.train={tiny.write_rows(tmp_path / 'data.jsonl', rows)}", *settings])

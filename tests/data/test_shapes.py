@@ -177,13 +177,13 @@ def test_columns_are_mapped_and_media_without_any_text_are_refused(seen, capsys)
         seen(rows, "data.columns={photo: image}")
 
 
-def test_a_column_of_media_that_is_not_read_is_named(seen, tmp_path, capsys):
+def test_a_column_of_media_that_is_not_read_is_named(seen, tmp_path):
     pq.write_table(
         pa.Table.from_pylist([{"jpg": {"bytes": b"\xff"}, "text": "7", "id": "png"}]), tmp_path / "a.parquet"
     )
     for data, column in (([{"img": ["a.PNG"], "text": "7", "id": "png"}], "img"), (tmp_path / "a.parquet", "jpg")):
-        assert seen(data) == ["7⟦⟧<|im_end|>"]
-        assert re.findall(r"the column (\w+) seems to hold media", capsys.readouterr().err) == [column]
+        with pytest.raises(MotleyError, match=rf"(?s)ambiguous.*`data.columns: {{image: {column}}}`"):
+            seen(data)
 
 
 def test_a_hub_name_is_read_through_the_datasets_library(seen, tmp_path, monkeypatch):

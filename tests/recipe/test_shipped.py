@@ -75,12 +75,14 @@ def test_a_recipe_fits_with_samples_of_its_greatest_length(name, tmp_path):
         "audio": tiny.hiss(tmp_path / "a.wav", seconds=20),
     }
     own = {kind: media[kind] for kind in written.encoders}
-    rows = [tiny.chat("what", " cat" * (written.data.max_length >> shift), **own) for shift in (0, 2, 3, 4, 5)]
+    greatest = written.data.max_length or 4096
+    overrides.append(f"data.max_length={greatest}")
+    rows = [tiny.chat("what", " cat" * (greatest >> shift), **own) for shift in (0, 2, 3, 4, 5)]
     loaded = recipes.load(written, [*overrides, f"data.train={tiny.write_rows(tmp_path / 'data.jsonl', rows)}"])
 
     (card := tmp_path / "card.yaml").write_text(f"like: h100\nmemory_gib: {memory}\n")
     planning = Planning.of(loaded, read_hardware(str(card)), Silent())
-    assert planning.predictor.workload.longest == written.data.max_length
+    assert planning.predictor.workload.longest == greatest
     if loaded.open_keys:
         assert Search(planning.predictor, gpus, planning.open_keys).least_excess() == 0
     else:

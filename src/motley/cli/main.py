@@ -118,7 +118,8 @@ def inspect(
     inspection = motley.inspect(loaded, split=split, limit=limit, reporter=reporter(aside=as_json))
     for view in inspection:
         if as_json:
-            print(json.dumps({"text": view.text, "supervised": view.supervised, "media": view.media}))
+            fields = {"text": view.text, "supervised": view.supervised, "media": view.media}
+            print(json.dumps(fields | {"spelled": view.spelled} if view.spelled else fields))
         else:
             results.show_view(view)
     results.show_summary(inspection.summary(), aside=as_json)

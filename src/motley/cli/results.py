@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from motley.tasks.demo import Demo
     from motley.tasks.evaluate import Scores
     from motley.tasks.export import Exported
-    from motley.tasks.inspect import View
+    from motley.tasks.inspect import Segment, View
     from motley.tasks.summary import Spread, Summary
 
 STYLES = {"context": "", "supervised": "bold green", "image": "cyan", "audio": "magenta"}
@@ -30,13 +30,30 @@ def plain_console(aside: bool = False) -> Console:
     return console
 
 
+def _segment_text(segment: "Segment") -> Text:
+    """Special tokens are underlined. Text that only spells one stands in ‹ ›."""
+    if segment.kind in NOUNS:
+        return Text(f"<{segment.kind}: {counted(segment.tokens, 'token')}>", STYLES[segment.kind])
+    text, done = Text(style=STYLES[segment.kind]), 0
+    for start, stop in sorted(segment.special + segment.spelled):
+        text.append(printable(segment.text[done:start]))
+        mark = printable(segment.text[start:stop])
+        text.append(Text(f"‹{mark}›") if (start, stop) in segment.spelled else Text(mark, "underline"))
+        done = stop
+    return text.append(printable(segment.text[done:]))
+
+
 def show_view(view: "View") -> None:
     console, text = plain_console(), Text()
-    for kind, piece, tokens in view.segments:
-        piece = f"<{kind}: {counted(tokens, 'token')}>" if kind in NOUNS else printable(piece)
-        text.append(f"⟦{piece}⟧" if kind == "supervised" and not console.color_system else piece, STYLES[kind])
+    for segment in view.segments:
+        bracketed = segment.kind == "supervised" and not console.color_system
+        text.append("⟦" * bracketed)
+        text.append(_segment_text(segment))
+        text.append("⟧" * bracketed)
     total = sum(segment.tokens for segment in view.segments)
-    console.print(Text(f"\n{printable(view.place)}: {counted(total, 'token')}", "dim"), text, sep="\n", soft_wrap=True)
+    legend = "; ‹ › stands around text that only looks like a special token" if view.spelled else ""
+    heading = Text(f"\n{printable(view.place)}: {counted(total, 'token')}{legend}", "dim")
+    console.print(heading, text, sep="\n", soft_wrap=True)
 
 
 def show_summary(summary: "Summary", aside: bool) -> None:
@@ -52,6 +69,7 @@ def show_summary(summary: "Summary", aside: bool) -> None:
         lines += [("  tokens of one", spread(rows))] * bool(rows.count)
     lines += [("truncated", f"{summary.truncated:,}"), ("skipped", f"{sum(summary.skipped.values()):,}")]
     lines += [(f"  {reason}", f"{count:,}") for reason, count in summary.skipped.items()]
+    lines += [(label, printable(text)) for label, text in summary.omissions.lines()]
     packs = f"{summary.packs_a_step:.1f} a step on one replica, {summary.pack_fill:.0%} full"
     table = Table(box=None, show_header=False, padding=(0, 2, 0, 0))
     for line in [*lines, ("packs", f"{packs} (train.micro_tokens {summary.micro_tokens:,})")]:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from motley.data.problems import BadSample
 from motley.errors import counted
@@ -25,15 +26,34 @@ Part = str | Media
 
 
 @dataclass(frozen=True)
+class Call:
+    """A call of a tool."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str | None = None
+
+
+@dataclass(frozen=True)
 class Turn:
-    role: str
+    role: str  # system, user, assistant, tool or plain
     parts: tuple[Part, ...]
     supervised: bool = False
+    thought: str = ""  # an answer's reasoning, where the row keeps that apart from its text
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None  # of a tool's result, as the next
+    tool_name: str | None = None
+
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
 
 
 @dataclass(frozen=True)
 class Conversation:
     turns: tuple[Turn, ...]
+    tools: tuple[dict[str, Any], ...] = ()  # their schemas, in OpenAI's form
+    paired: bool = field(default=False, compare=False)  # a prompt and its completion, which may be rendered already
+    unfinished: bool = False  # plain text that the next row goes on with
 
     @property
     def plain(self) -> bool:
@@ -48,6 +68,8 @@ class Conversation:
     def spelled_placeholders(self) -> list[str]:
         """Those that stay text because the sample has no such media."""
         text = "\n".join(self.texts())
+        if "<" not in text:
+            return []
         spelled = [kind for kind, mark in PLACEHOLDERS.items() if mark in text]
         return [PLACEHOLDERS[kind] for kind in spelled if all(media.kind != kind for media in self.media())]
 
@@ -62,6 +84,13 @@ def conversation_of(turns: list[Turn], listed: Sequence[Media]) -> Conversation:
         if own != inline:  # some rows name their media in both ways
             turns = _placed(turns, own, kind)
     return Conversation(tuple(turns))
+
+
+def with_own_media(turn: Turn, items: Sequence[Media]) -> Turn:
+    """For media that a turn names beside its text: at its placeholders, or else in front."""
+    as_question = replace(turn, role="user")
+    [placed] = conversation_of([as_question], items).turns
+    return replace(placed, role=turn.role)
 
 
 def _media(turns: Sequence[Turn]) -> list[Media]:

@@ -16,19 +16,23 @@ import pyarrow as pa
 from filelock import Timeout
 
 from motley import durable
+from motley.data import notes
+from motley.data.files import contents_stamp
 from motley.data.formats import read_rows
 from motley.data.formats.file import DataFile, Row
 from motley.data.locations import stamp
-from motley.data.records import SCHEMA, UNTITLED, WATCHED_MEDIA, Findings, Recorder, Source
-from motley.data.sample import Sampler
+from motley.data.records import SCHEMA, WATCHED_MEDIA, Findings, Recorder, Source, ThoughtFound
 from motley.data.workers import in_order
 from motley.errors import MotleyError
 from motley.lifetime import cores
 from motley.locks import locked
 from motley.recipe import Data
+from motley.recipe.files import inline
 
-VERSION = 5  # of the cache; raise it when the same input comes to be read differently
+VERSION = 6  # of the cache; raise it when the same input comes to be read differently
 CHUNK_ROWS, CHUNK_BYTES = 512, 2**21
+THINKS = ".thinks"  # the ending of a file that stands in for the table of data that has a thought
+FEWEST_ENDED = 5  # rows that must end in the end token before that is taken for a habit
 LOCK_POLL = 1.0  # seconds
 MOST_PROCESSES = 32  # one process reads for them all
 PROBES = ((1, 1), (32, 32), (640, 480), (4000, 300), (100_000, 8000))  # sizes whose token counts enter the key
@@ -68,18 +72,23 @@ def _hashed(*parts: object) -> str:
 
 
 class Indexer:
-    def __init__(self, sampler: Sampler, settings: Data, patience: float = 1800.0) -> None:
+    def __init__(self, record: Recorder, patience: float) -> None:
         """`patience` is how many seconds to wait for another process that holds the lock and makes no progress."""
-        self.patience = patience
-        self.record, self.folder = Recorder(sampler, settings), cache_folder(settings)
+        sampler, settings = record.sampler, record.settings
+        self.record, self.patience, self.folder = record, patience, cache_folder(settings)
         self.processes = min(cores(), MOST_PROCESSES) if settings.workers is None else settings.workers
         senses = [(kind, how, [rows(*size) for size in PROBES]) for kind, rows, how in sampler.senses]
         rules = (settings.max_length, settings.too_long, settings.on_bad_sample, settings.allow_downloads)
-        self._key = _hashed(VERSION, sampler.chat.fingerprint(), sampler.vocabulary, senses, rules)
+        more_rules = (settings.special_tokens, record.context, record.text_length, record.assumes_no_thoughts)
+        self._key = _hashed(VERSION, sampler.chat.fingerprint(), sampler.vocabulary, senses, rules, more_rules)
 
     def index(self, sources: Sequence[Source], progress: Progress = lambda share, rows: None) -> list[IndexedFile]:
         """From the cache, but for files that changed. Processes that ask together wait for the first."""
-        tables = [self.folder / f"{_hashed(self._key, source, stamp(source.path))}.arrow" for source in sources]
+        tables = [
+            self.folder / f"{_hashed(self._key, source, contents_stamp(source.path))}.arrow" for source in sources
+        ]
+        if any(table.with_suffix(THINKS).exists() for table in tables):
+            raise ThoughtFound
         watched = max(WATCHED_MEDIA // max(len(tables), 1), 1)
         found = {table: _cached(table, watched) for table in tables}
         try:
@@ -94,7 +103,9 @@ class Indexer:
         except BrokenExecutor:
             raise MotleyError("data.workers: a process died while indexing; if memory ran out, use fewer") from None
         pairs = zip(sources, tables, strict=True)
-        return [IndexedFile(source.path, table, found[table] or Findings()) for source, table in pairs]
+        files = [IndexedFile(source.path, table, found[table] or Findings()) for source, table in pairs]
+        _refuse_unread_keys(files)
+        return files
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -132,7 +143,8 @@ class Indexer:
                             self._heartbeat.touch()
                             kept += len(part.records)
                             findings.add(part.findings)
-                            progress(part.done, rows := rows + len(part.records) + len(part.findings.skipped))
+                            rows += part.findings.count(notes.ROWS)
+                            progress(part.done, rows)
                     _check(stale[table], findings, kept)
                     durable.sync(draft)
                     table.with_suffix(".json").unlink(missing_ok=True)  # the notes, written last, mark it as whole
@@ -144,7 +156,11 @@ class Indexer:
         return built
 
     def _recorded(self, chunk: _Chunk) -> _Recorded:
-        records, findings = self.record(chunk.source, chunk.rows)
+        try:
+            records, findings = self.record(chunk.source, chunk.rows)
+        except ThoughtFound:
+            chunk.table.with_suffix(THINKS).touch()  # so that the next start need not read so far again
+            raise
         if chunk.fault:
             raise chunk.fault
         return _Recorded(chunk.table, records, findings, chunk.done)
@@ -167,7 +183,11 @@ def _chunks(stale: dict[Path, Source]) -> Iterator[_Chunk]:
     sizes = [source.path.stat().st_size for source in stale.values()]
     total, before = max(sum(sizes), 1), 0
     for (table, source), size in zip(stale.items(), sizes, strict=True):
-        file, rows, held = DataFile(source.path, source.shapes.names(), table.with_suffix(".media")), list[Row](), 0
+        file, rows, held = (
+            DataFile(source.path, source.schema.names(), table.with_suffix(".media"), source.encoding),
+            list[Row](),
+            0,
+        )
         yield _Chunk(table, source, [], before / total)
         try:
             for row in read_rows(file):
@@ -182,8 +202,31 @@ def _chunks(stale: dict[Path, Source]) -> Iterator[_Chunk]:
 
 
 def _check(source: Source, findings: Findings, kept: int) -> None:
-    if findings.count(UNTITLED) == kept > 0:
+    """What only a whole file shows."""
+    if findings.count(notes.UNTITLED) >= kept > 0:
         raise MotleyError(
             f"{source.path}: its media have no text, since no row has a column such as `text` or `caption`. "
             "Name the one that holds it, as in data.columns: {text: label}"
+        )
+    rendered, ended = findings.count(notes.RENDERED), findings.count(notes.ENDED)
+    marked = rendered + (ended if ended >= FEWEST_ENDED else 0)
+    if 2 * marked > findings.count(notes.ROWS):
+        how = "are chats that have been through a template" if rendered >= ended else "end in the model's end token"
+        raise MotleyError(
+            f"{source.path}: most rows {how}, so their special tokens may be meant as tokens or as text. "
+            "Set `data.special_tokens: tokens` or `data.special_tokens: text`"
+        )
+
+
+def _refuse_unread_keys(files: Sequence[IndexedFile]) -> None:
+    """All at once, so that one line of the recipe settles them."""
+    places: dict[str, str] = {}
+    for file in files:
+        for key, place in file.findings.unread_keys.items():
+            places.setdefault(key, f"{file.source}, {place}")
+    if places:
+        listed = "".join(f"\n  {key}: first in {place}" for key, place in sorted(places.items()))
+        raise MotleyError(
+            f"turns or parts have keys that Motley does not read:{listed}\nMove what is to be learnt into `content`. "
+            f"To leave the rest out, set `data.ignore: {inline(sorted(places))}`"
         )

@@ -6,6 +6,7 @@ from motley.data.problems import BadSample
 
 ROW_BYTES = 2**26  # of a row of JSON or CSV, or the text of a tar's member
 MEDIA_BYTES = 2**30  # of a file that is downloaded, or held in a data file
+COCO_BYTES = 2**29  # of a file in that format, which is read whole
 TEXT_CHARACTERS = 8_000_000  # in a sample
 NESTING = 64
 PIXELS = 150_000_000

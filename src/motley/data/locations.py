@@ -55,12 +55,28 @@ def locate(reference: str, root: Path, downloads: Path | None = None) -> str:
     return next(filter(os.path.exists, spellings), spellings[0])
 
 
+def kind_by_name(value: object) -> str | None:
+    """`image`, `audio` or `video`, for a file's name or a list of them."""
+    if isinstance(value, list):
+        return kind_by_name(value[0]) if value else None
+    if not isinstance(value, str) or "." not in value[-6:] or "\n" in value:
+        return None
+    return MEDIA_ENDINGS.get(value[-6:].rpartition(".")[2].lower())
+
+
 def looks_like_media(value: object) -> bool:
     if isinstance(value, str):
-        return value[-6:].rpartition(".")[2].lower() in MEDIA_ENDINGS and "." in value[-6:]
+        encoded = (
+            isinstance(value, Slice) or value.startswith(("data:image/", "data:audio/")) or _BARE_BASE64.match(value)
+        )
+        return bool(encoded or kind_by_name(value))
     if isinstance(value, list):
         return any(map(looks_like_media, value[:1]))
-    return isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
+    return isinstance(value, bytes) or (isinstance(value, dict) and _holds_media(value))
+
+
+def _holds_media(value: dict[str, Any]) -> bool:
+    return "bytes" in value or "sampling_rate" in value or any(kind_by_name(value.get(key)) for key in ("path", "url"))
 
 
 def is_path(location: str) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 import os
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from motley.data.audio import clip_size
-from motley.data.chat import Chat, Span, Tokens
 from motley.data.conversation import AUDIO, IMAGE, Conversation, Media
 from motley.data.images import image_header
 from motley.data.locations import MEDIA_ENDINGS, locate, portable, slice_checksum
 from motley.data.problems import BadSample
+from motley.data.text.chat import Chat, Tokens
+from motley.data.text.history import Span
 
 
 class Sense(NamedTuple):
@@ -79,6 +80,38 @@ class Sample:
         items = [item for item in self.items if item.position < length]
         return replace(self, ids=self.ids[:length], answers=answers, items=items)
 
+    def split(self, length: int) -> Iterator["Sample"]:
+        """Consecutive samples of at most `length` tokens, in which every token is learnt once.
+
+        Nothing predicts a sample's first token, so each begins with the last token of the one before, or with a medium.
+        """
+        media = self.media()
+        spans, start = list(map(span_of, media)), 0
+        while True:
+            stop = start + length
+            first, last = (bisect_left(spans, edge, key=itemgetter(0)) for edge in (start, stop))
+            ends_in_medium = stop < len(self.ids) and last > first and spans[last - 1][1] >= stop
+            if ends_in_medium:
+                last -= 1
+                stop = spans[last][0]
+            if stop <= start:
+                raise BadSample("medium too long", f"one takes {length:,} tokens or more; raise data.max_length")
+            yield self._stretch(start, stop, media[first:last])
+            if stop >= len(self.ids):
+                return
+            start = stop if ends_in_medium else stop - 1
+
+    def _stretch(self, start: int, stop: int, media: list[list[Item]]) -> "Sample":
+        first = bisect_right(self.answers, start + 1, key=itemgetter(1))
+        last = bisect_left(self.answers, stop, key=itemgetter(0))
+        answers = [(max(a, start + 1) - start, min(b, stop) - start) for a, b in self.answers[first:last]]
+        items = [
+            item._replace(position=item.position - start, medium=number)
+            for number, own in enumerate(media)
+            for item in own
+        ]
+        return replace(self, ids=self.ids[start:stop], answers=[(a, b) for a, b in answers if a < b], items=items)
+
     def with_media(self, media: Sequence[list[Item]], places: Sequence[Span] | None = None) -> "Sample":
         """These in the places of its own media, or in `places`. They are never supervised."""
         ids, items, answers, at = list[int](), list[Item](), list[Span](), 0
@@ -111,7 +144,7 @@ class Sampler:
 
     def sample(self, conversation: Conversation, media_root: Path, prompt: bool = False) -> Sample:
         self.check(conversation)
-        return self.with_tokens(conversation, self.chat.encode(conversation, prompt), media_root)
+        return self.with_tokens(self.chat.encode(conversation, prompt), media_root)
 
     def check(self, conversation: Conversation) -> None:
         """Before it is tokenized, since a model that does not hear has no token for a clip."""
@@ -120,7 +153,8 @@ class Sampler:
                 what = "an image" if medium.kind == IMAGE else "audio"
                 raise BadSample("no encoder", f"it has {what}, but the recipe has no encoders.{medium.kind}")
 
-    def with_tokens(self, conversation: Conversation, tokens: Tokens, media_root: Path) -> Sample:
+    def with_tokens(self, tokens: Tokens, media_root: Path) -> Sample:
+        conversation = tokens.conversation
         media = [self._items(medium, media_root) for medium in conversation.media()]
         if tokens.kinds != [items[0].kind for items in media]:  # a template may move a turn's images to its front
             queues = {kind: iter([items for items in media if items[0].kind == kind]) for kind in tokens.kinds}

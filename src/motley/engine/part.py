@@ -124,6 +124,13 @@ class Part:
             _sum_gradients([weight for weight in self.trained if weight.partial_over is group], group)
         _sum_gradients([weight for weight in self.trained if weight.name == f"{self.spec.name}.{TIED}"], self.mesh.ends)
 
+    def forget_step(self) -> None:
+        """After passes that are not to be learnt from."""
+        for weight in self.trained:
+            weight.forget_gradient()
+        if self.routers:
+            self.routers.forget_step()
+
     def release(self) -> None:
         if self.sharding and self.trained:
             self.sharding.release()

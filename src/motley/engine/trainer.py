@@ -93,6 +93,8 @@ class Trainer:
     def _steps(self, journal: Journal, saver: Saver) -> None:
         if self._lacks_last_evaluation(journal.run):
             self._evaluate_last(journal, saver)
+        if self.world.device.type == "cuda" and self.progress.step < self.steps:
+            self.try_longest_samples()
         with self.feed() as feed:
             self._feed = feed
             pause: dict[str, float] = {}
@@ -140,6 +142,25 @@ class Trainer:
         if not asked_for and not self._verdict.save:
             return {}
         return {"save_pause_s": saver.save(rolling=not asked_for)}
+
+    def try_longest_samples(self) -> None:
+        """A sample longer than a pack needs more memory than any other, and may not come for hours. So it runs now.
+
+        Every replica takes it, beside the samples of an ordinary step. Nothing is learnt from this pass.
+        """
+        assert self.job.train is not None
+        order, replicas, longest_so_far = self.job.order(), self.job.topology.llm.dp, self.settings.micro_tokens
+        for index, training in ((self.job.train, True), (self.job.eval, False)):
+            if index is None or index.tokens.max() <= longest_so_far:
+                continue
+            longest = int(index.tokens.argmax())
+            longest_so_far = int(index.tokens[longest])
+            self.reporter.note(f"Trying the longest sample first: {longest_so_far:,} tokens, at {index.place(longest)}")
+            ordinary = order.samples(next(order.batches()))[: 2 * replicas if training else 0]
+            self.rank.executor.run(self.rank.collator(index, training)(np.array([*[longest] * replicas, *ordinary])))
+            for part in self.rank.parts.values():
+                part.forget_step()
+            self.world.stopwatch.waited()
 
     def feed(self) -> Feed:
         order, left = self.job.order(), max(self.steps - self.progress.step, 0)

@@ -13,8 +13,8 @@ from motley.data.audio import clip_size, read_clip
 from motley.data.conversation import AUDIO, IMAGE
 from motley.data.images import as_shown, read_image
 from motley.data.locations import locate
-from motley.data.messages import PART_TYPES, PAYLOADS, reference_of
 from motley.data.problems import BadSample
+from motley.data.rows.messages import PART_TYPES, PAYLOADS, reference_of
 from motley.exported.config import MotleyConfig
 from motley.exported.folder import NOT_SAVED, local_folder, towers_in
 from motley.models.assembly import Tower

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,7 @@ class Pinned:
 
     folders: Mapping[str, Path] = field(default_factory=dict)  # by module: copies of its config, tokenizer, processor
     mamba: Mapping[str, Any] | None = None  # see `DecoderBlueprint.mamba_function`
+    day: date = field(default_factory=date.today)  # for a chat template that writes the date
 
     def source(self, module: str, name: str, revision: str | None) -> Source:
         if module in self.folders:
@@ -188,7 +190,7 @@ def assemble(recipe: Recipe, pinned: Pinned | None = None) -> Assembly:
     resolved = replace(recipe, encoders=encoders, llm=replace(recipe.llm, revision=source.revision))
     if recipe.open_keys and "image" in encoders.keys() - recipe.encoders.keys():
         resolved = replace(resolved, open_keys=tuple(dict.fromkeys(recipe.open_keys + encoder_keys("image"))))
-    if llm.longest is not None and recipe.data.max_length > llm.longest:
+    if llm.longest is not None and (recipe.data.max_length or 0) > llm.longest:
         warnings.append(f"data.max_length is lowered to {llm.longest}, the most positions that {source.name} has")
         resolved = replace(resolved, data=replace(recipe.data, max_length=llm.longest))
     return Assembly(resolved, llm, towers, tuple(warnings), pinned)

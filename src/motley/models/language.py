@@ -44,6 +44,15 @@ class LanguageBlueprint(Blueprint):
         """In each of the layers that Motley routes itself."""
         return 0
 
+    def context(self) -> int | None:
+        """The most tokens that the model is made for. A model without positions has no such limit."""
+        text = self.config.get_text_config()
+        positions = getattr(text, "max_position_embeddings", None) or 0
+        rope = getattr(text, "rope_parameters", None) or {}
+        stretched = (rope.get("original_max_position_embeddings") or positions) * (rope.get("factor") or 1)
+        is_stretched = rope.get("rope_type") in ("yarn", "dynamic")  # others' configs give the stretched length
+        return int(max(positions, stretched if is_stretched else 0)) if positions > 0 else None
+
     def tied(self) -> bool:
         """Whether the head is the embedding table."""
         return getattr(self.config.get_text_config(), "tie_word_embeddings", False)

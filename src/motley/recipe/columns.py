@@ -8,22 +8,43 @@ COLUMNS = {
     "texts": ("texts",),
     "system": ("system", "system_prompt"),
     "history": ("history",),
-    "prompt": ("prompt", "query", "question", "instruction"),
+    "prompt": ("prompt", "query", "question", "instruction", "problem"),
     "input": ("input",),
     "completion": ("completion", "response", "answer", "output"),
-    "text": ("text", "caption", "transcription", "transcript", "sentence"),
-    "image": ("images", "image", "image_path"),
-    "audio": ("audios", "audio", "audio_path"),
+    "answers": ("answers",),
+    "chosen": ("chosen", "chosen_response", "preferred_output"),
+    "desirable": ("desirable", "kto_tag"),
+    "reasoning_content": ("reasoning_content", "thinking"),
+    "tools": ("tools", "functions"),
+    "text": ("text", "caption", "captions", "transcription", "transcript", "sentence"),
+    "image": ("images", "image", "image_path", "image_paths", "image_base64", "image_url", "image_urls"),
+    "audio": ("audios", "audio", "audio_path", "audio_paths", "audio_base64", "audio_url"),
     "audio_filepath": ("audio_filepath",),
     "offset": ("offset",),
     "duration": ("duration",),
+    "start": ("start", "start_time", "begin_time"),
+    "end": ("end", "end_time"),
     "file_name": ("file_name", "file_names"),
     "video": ("videos", "video"),
 }
 KNOWN = frozenset(name for names in COLUMNS.values() for name in names)
+NUMBERED_MEDIUM = re.compile(r"(image|audio)_?(\d{1,4})")  # a column such as `image_2`
+JOINABLE = ("system", "prompt", "input", "completion", "reasoning_content", "text")  # may be made of several columns
+JOIN_PIECES = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # a doubled brace, or a column's name in braces
 
 
 @lru_cache(maxsize=2**12)
 def column_name(written: str) -> str:
     """`File Name`, `file-name` and `fileName` are all `file_name`."""
     return "_".join(re.findall(r"[^\s\ufeff_-]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", written))).lower()
+
+
+@lru_cache(maxsize=2**8)
+def joined_columns(written: str) -> tuple[str, ...]:
+    """The columns of a join, such as `{question}\\n{choices}`. There are none in a plain column's name."""
+    return tuple(column_name(piece[1]) for piece in JOIN_PIECES.finditer(written) if piece[1])
+
+
+def named_columns(written: str) -> tuple[str, ...]:
+    """Those that a value of `data.columns` reads."""
+    return joined_columns(written) or (column_name(written),)

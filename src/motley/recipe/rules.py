@@ -1,9 +1,12 @@
 """Checks that involve several keys, but neither a model nor the number of ranks."""
 
+import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from motley.recipe.columns import COLUMNS, KNOWN
+from motley.errors import either
+from motley.recipe.columns import COLUMNS, JOINABLE, KNOWN, joined_columns
 from motley.recipe.parse import BadKey
 from motley.recipe.schema import LLM, RIVALS, Columns, DataSet, Encoder, Lora, Recipe, key_of, modality_of
 
@@ -29,6 +32,8 @@ def check(recipe: Recipe) -> None:
     if recipe.train.eval_every and not recipe.data.eval:
         raise BadKey("train.eval_every", "needs data.eval")
     _check_columns("data.columns", recipe.data.columns)
+    _check_encoding("data.encoding", recipe.data.encoding)
+    _check_template_args(recipe.data.template_args)
     for key, sets in (("data.train", recipe.data.train), ("data.eval", recipe.data.eval)):
         _check_sets(key, sets)
 
@@ -41,6 +46,7 @@ def _check_sets(key: str, sets: tuple[DataSet, ...]) -> None:
             raise BadKey(key, "give every data set a `weight`, and one above 0; or none, to read them as one")
     for entry in sets:
         _check_columns(f"{key}.columns", entry.columns or {})
+        _check_encoding(f"{key}.encoding", entry.encoding)
         for name in ("subset", "split", "revision"):
             if getattr(entry, name) and not entry.on_hub:
                 raise BadKey(f"{key}.{name}", f"is for data sets on the hub, but {entry.path} is a path")
@@ -51,6 +57,25 @@ def _check_columns(key: str, columns: Columns) -> None:
         if ours not in KNOWN:
             hint = f"write {theirs}: {ours}" if theirs in KNOWN else f"Motley's are {', '.join(COLUMNS)}"
             raise BadKey(f"{key}.{ours}", f"Motley's name for a column comes first, then the file's; {hint}")
+        if joined_columns(theirs or "") and not any(ours in COLUMNS[meaning] for meaning in JOINABLE):
+            raise BadKey(f"{key}.{ours}", f"takes one column; only {either(JOINABLE)} can join several")
+
+
+def _check_encoding(key: str, encoding: str | None) -> None:
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise BadKey(key, f"{encoding!r} is no text encoding; common ones are cp1252, gb18030 and shift_jis") from None
+
+
+def _check_template_args(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if not name.isidentifier() or name in ("messages", "tools", "add_generation_prompt"):
+            raise BadKey(f"data.template_args.{name}", "is no switch of a template")
+        try:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError):
+            raise BadKey(f"data.template_args.{name}", f"put {value} in quotes") from None
 
 
 def _check_encoder(name: str, encoder: Encoder) -> None:

@@ -156,9 +156,11 @@ class DataSet:
     weight: Amount | None = about(
         "Its share of the samples in a [mixture](data.md#mixtures). For `train` only, and for all entries or none."
     )
-    columns: Columns | None = about("For this entry.", shown="`data.columns`")
-    prompt: str | None = about("For this entry.", shown="`data.prompt`")
-    media_root: Location | None = about("For this entry.", shown="`data.media_root`")
+    columns: Columns | None = about("What this data set's columns hold.", shown="`data.columns`")
+    ignore: tuple[str, ...] | None = about("Keys of this data set that are not to be read.", shown="`data.ignore`")
+    encoding: str | None = about("The encoding of this data set's text files.", shown="`data.encoding`")
+    prompt: str | None = about("The question for this data set's captions and transcripts.", shown="`data.prompt`")
+    media_root: Location | None = about("What this data set's media paths are relative to.", shown="`data.media_root`")
     subset: str | None = about("Of a hub name.")
     split: str | None = about("Of a hub name.", shown="`train`; for `eval`, `validation` or else `test`")
     revision: str | None = about("Of a hub name.", shown="the latest")
@@ -174,12 +176,34 @@ class Data:
     train: tuple[DataSet, ...] = about("A file, folder, glob or hub name, or a list: see [Data](data.md).", MISSING)
     eval: tuple[DataSet, ...] = about("The same, held out.", ())
     media_root: Location | None = about("What media paths are relative to.", shown="the data file's folder")
-    columns: Columns = about("Motley's name for a column, and the file's: `{image: photo}`.", dict)
+    columns: Columns = about(
+        "Motley's name for a column, and the file's: `{image: photo}`. A text may [join](data.md#columns) several, as "
+        'in `{prompt: "{question}\\n{choices}"}`.',
+        dict,
+    )
+    ignore: tuple[str, ...] = about("Keys that are not to be read, in a row, a turn or a part.", ())
+    encoding: str | None = about(
+        "The encoding of text files without a byte-order mark, such as `cp1252` for a CSV from Excel.", shown="UTF-8"
+    )
     prompt: str | None = about("The question for rows that have only media and their text.")
     allow_downloads: bool = about("Lets indexing fetch media from `http` addresses.", False)
     chat_template: Location | None = about("A Jinja file to use.", shown="the model's")
-    max_length: Annotated[int, Bounds(2)] = about("Tokens in a sample, those of media included.", 4096)
-    too_long: Literal["truncate", "skip", "error"] = about("Or `skip` or `error`.", "truncate")
+    template_args: dict[str, Any] = about(
+        "Switches of the chat template, as `{enable_thinking: false}`. They become the export's defaults.", dict
+    )
+    special_tokens: Literal["tokens", "text"] | None = about(
+        "Whether the spelling of a special token in the data is that token, or stays text.",
+        shown="text, but a file of rendered chats is refused",
+    )
+    max_length: Annotated[int, Bounds(2)] | None = about(
+        "The most tokens in a sample, those of media included. Plain text is split at it, and a chat meets `too_long`.",
+        shown="4096 for plain text; the model's context for a chat",
+    )
+    too_long: Literal["truncate", "skip", "error"] | None = about(
+        "What becomes of a chat over `max_length`: it is cut, left out, or ends the run. The last two also apply to "
+        "plain text.",
+        shown="`truncate` if `max_length` is set; else it is a bad sample",
+    )
     shuffle: bool = about("A new order in each epoch.", True)
     on_bad_sample: Literal["error", "skip"] = about("Or `skip`.", "error")
     max_bad_share: Amount = about("With `skip`, a larger share of bad samples ends the run.", 0.5)
@@ -276,6 +300,7 @@ class Recipe:
 LLM = "llm"
 PRESETS = ("a100", "h100", "h200", "cpu")
 DEFAULT_BATCH_SIZE = 32
+DEFAULT_TEXT_LENGTH = 4096
 RIVALS = (("steps", "epochs"), ("batch_size", "batch_tokens"))  # keys of `train` of which one at most is set
 
 

@@ -28,10 +28,11 @@ class Continuation:
             return Continuation(recipe, _pinned_by_start(recipe))
         earlier, kept = recipes.load(run / output.RECIPE), Record.read(run)
         recipe = _with_revisions(recipe, earlier)
-        defaults = kept.kept_defaults if kept else migration.former_defaults(recipe)
+        defaults = kept.kept_defaults if kept else migration.former_defaults(recipe, earlier)
         # A model's own folder is read, so that an edit is noticed. The run's copy stands in for a lost one.
-        lost = {module: copy for module, copy in record.copies(run).items() if _is_lost(module, recipe, earlier)}
-        return Continuation(with_defaults(recipe, defaults), Pinned(lost, kept.mamba if kept else None), True, defaults)
+        pinned = record.pinned_by(run)
+        lost = {module: copy for module, copy in pinned.folders.items() if _is_lost(module, recipe, earlier)}
+        return Continuation(with_defaults(recipe, defaults), replace(pinned, folders=lost), True, defaults)
 
 
 def _pinned_by_start(recipe: Recipe) -> Pinned:

@@ -1,24 +1,34 @@
 """From a recipe's `data` to indexes, with what was found in them told to the user."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from motley.data.chat import Chat
-from motley.data.conversation import AUDIO, NOUNS, PLACEHOLDERS
+from motley.data import notes
+from motley.data.conversation import NOUNS, PLACEHOLDERS
 from motley.data.files import find_files
 from motley.data.index import Index
 from motley.data.indexing import IndexedFile, Indexer, cache_folder
-from motley.data.records import CAPTIONS, COLUMN, EMPTY, TRUNCATED, UNREAD, WIDE, Source
+from motley.data.records import Recorder, Source, ThoughtFound
+from motley.data.rows.schema import RowSchema
 from motley.data.sample import Sampler, Sense
-from motley.data.shapes import Shapes
-from motley.engine.report import Reporter
+from motley.data.text.chat import Chat, ChatSettings
+from motley.engine.report import Reporter, Silent
 from motley.errors import MotleyError, counted
 from motley.models.assembly import Assembly
 from motley.recipe import Data, Recipe
-from motley.recipe.columns import column_name
-from motley.recipe.schema import DataSet
+from motley.recipe.schema import DEFAULT_TEXT_LENGTH, DataSet
+from motley.tasks.summary import Omissions
 
 LISTED = 5  # skipped samples that are named, of each file; and files that are, of each data set
+WARNINGS = {
+    notes.TRUNCATED: "{samples} truncated to data.max_length",
+    notes.WIDE: "images of floats or 32-bit integers are each scaled to their own range, in {samples}",
+    notes.EMPTY: "the text is empty in {samples}, so only the end mark is learnt",
+    notes.QUESTIONS_TO_LEARN: "a mask asks to learn a turn that is no answer in {samples}, but only answers are learnt",
+    notes.HIDDEN_TOOLS: "{template} renders calls, but leaves out the `tools` of {samples}",
+    notes.SWITCHED_OFF_THOUGHTS: "thinking is switched off in {template}, so the thought is left out of {samples}",
+}
 Files = dict[str, list[tuple[DataSet, list[Source]]]]  # by split
 
 
@@ -34,8 +44,12 @@ def data_files(recipe: Recipe, splits: Sequence[str] = ("train", "eval")) -> Fil
 def _sources(key: str, entry: DataSet, data: Data) -> list[Source]:
     if (root := entry.media_root or data.media_root) and not Path(root).is_dir():
         raise MotleyError(f"{key if entry.media_root else 'data'}.media_root: there is no folder {root}")
-    shapes = Shapes(data.columns if entry.columns is None else entry.columns, entry.prompt or data.prompt)
-    return [Source(file, shapes, Path(root or file.parent)) for file in find_files(key, entry)]
+    columns = data.columns if entry.columns is None else entry.columns
+    schema = RowSchema(columns, entry.prompt or data.prompt, data.ignore if entry.ignore is None else entry.ignore)
+    return [
+        Source(file, schema, Path(root or (file if file.is_dir() else file.parent)), entry.encoding or data.encoding)
+        for file in find_files(key, entry)
+    ]
 
 
 def sampler_of(assembly: Assembly, template_file: str | None) -> Sampler:
@@ -44,61 +58,101 @@ def sampler_of(assembly: Assembly, template_file: str | None) -> Sampler:
         own = assembly.recipe.encoders[name]
         sizing = repr((own.image_size, own.min_tokens, own.max_tokens, own.window, tower.projector.merge))
         senses.append(Sense(tower.encoder.modality, tower.rows, sizing))
-    chat = Chat(source.folder, source.name, template_file, hears=any(sense.kind == AUDIO for sense in senses))
+    settings = ChatSettings(
+        template_file,
+        data.template_args,
+        assembly.pinned.day,
+        media=tuple(dict.fromkeys(sense.kind for sense in senses)),
+        spellings_are_tokens=data.special_tokens == "tokens",
+    )
     downloads = cache_folder(data) / "downloads" if data.allow_downloads else None
-    return Sampler(chat, tuple(senses), assembly.llm.vocabulary, downloads)
+    return Sampler(Chat(source.folder, source.name, settings), tuple(senses), assembly.llm.vocabulary, downloads)
 
 
-def build_indexes(assembly: Assembly, sampler: Sampler, files: Files, reporter: Reporter) -> dict[str, Index]:
-    indexer, indexes = Indexer(sampler, assembly.recipe.data, assembly.recipe.train.timeout), {}
+def index_data(
+    assembly: Assembly, files: Files, reporter: Reporter, summarised: bool = False
+) -> tuple[dict[str, Index], Sampler]:
+    """The indexes by split, and how their samples are made. `summarised` if the caller shows a summary of its own.
+
+    A template's switch for thinking is on if any training sample has a thought. It is tried off first, since most data
+    has none, and data that has thoughts mostly shows one at once.
+    """
+    sampler = sampler_of(assembly, assembly.recipe.data.chat_template)
+    for name in sampler.chat.idle_args:
+        reporter.warn(f"data.template_args.{name} has no effect: {sampler.chat.template_name} has no such switch")
+    indexes: dict[str, Index] = {}
+    if switch := sampler.chat.open_switch:
+        training = {"train": files.get("train") or data_files(assembly.recipe, ["train"])["train"]}
+        without = replace(sampler, chat=sampler.chat.with_thinking(False))
+        try:
+            quiet = reporter if "train" in files else Silent()
+            indexes = build_indexes(assembly, without, training, quiet, summarised, assumes_no_thoughts=True)
+            sampler = without
+            reporter.note(f"No training sample has a thought, so the template's {switch} is off")
+        except ThoughtFound:
+            sampler = replace(sampler, chat=sampler.chat.with_thinking(True))
+    others = {split: sets for split, sets in files.items() if split not in indexes}
+    return indexes | build_indexes(assembly, sampler, others, reporter, summarised), sampler
+
+
+def build_indexes(
+    assembly: Assembly,
+    sampler: Sampler,
+    files: Files,
+    reporter: Reporter,
+    summarised: bool = False,
+    assumes_no_thoughts: bool = False,
+) -> dict[str, Index]:
+    llm, recipe, indexes = assembly.llm, assembly.recipe, {}
+    text_length = min(DEFAULT_TEXT_LENGTH, llm.longest or DEFAULT_TEXT_LENGTH)
+    recorder = Recorder(sampler, recipe.data, llm.context(), text_length, assumes_no_thoughts)
     for split, sets in files.items():
         try:
-            indexed = indexer.index([source for _, sources in sets for source in sources], reporter.indexing)
+            every_source = [source for _, sources in sets for source in sources]
+            indexed = Indexer(recorder, recipe.train.timeout).index(every_source, reporter.indexing)
         finally:
             reporter.finish()
         mixture = [(len(sources), entry.weight) for entry, sources in sets if entry.weight and len(sets) > 1]
         indexes[split] = index = Index(indexed, mixture)
         each = iter(indexed)
         for entry, sources in sets:
-            _report(entry, sources[0].shapes, [next(each) for _ in sources], reporter)
+            _report(entry, sources[0].schema, [next(each) for _ in sources], sampler.chat, reporter)
         empty = [entry for (entry, _), (size, _) in zip(sets, index.mixture, strict=False) if not size]
         if empty or not len(index):
             paths = ", ".join(entry.path for entry in empty or [entry for entry, _ in sets])
             raise MotleyError(f"data.{split}: no usable sample in {paths}")
     for split, index in indexes.items():
-        kinds = dict.fromkeys(sense.kind for sense in sampler.senses)
-        counts = [counted(len(index), "sample"), *(counted(index.count(kind), NOUNS[kind]) for kind in kinds)]
-        tokens = f"{counted(int(index.tokens.sum()), 'token')} ({int(index.supervised.sum()):,} supervised)"
-        reporter.note(f"data.{split}: {', '.join(counts)}, {tokens}")
+        reporter.note(f"data.{split}: {_totals(index, sampler)}")
+        for label, text in () if summarised else Omissions.of(index).lines():
+            reporter.note(f"  {label}: {text}")
     return indexes
 
 
-def _report(entry: DataSet, shapes: Shapes, files: list[IndexedFile], reporter: Reporter) -> None:
+def _totals(index: Index, sampler: Sampler) -> str:
+    kinds = dict.fromkeys(sense.kind for sense in sampler.senses)
+    counts = [counted(len(index), "sample"), *(counted(index.count(kind), NOUNS[kind]) for kind in kinds)]
+    tokens = f"{counted(int(index.tokens.sum()), 'token')} ({int(index.supervised.sum()):,} supervised)"
+    return ", ".join([*counts, tokens])
+
+
+def _report(entry: DataSet, schema: RowSchema, files: list[IndexedFile], chat: Chat, reporter: Reporter) -> None:
     def count(what: str) -> int:
         return sum(file.findings.count(what) for file in files)
 
     name = files[0].source if len(files) == 1 else entry.path
-    if count(TRUNCATED):
-        reporter.warn(f"{name}: {counted(count(TRUNCATED), 'sample')} truncated to data.max_length")
+    for note, warning in WARNINGS.items():
+        if count(note):
+            reporter.warn(
+                f"{name}: {warning.format(samples=counted(count(note), 'sample'), template=chat.template_name)}"
+            )
     for kind, mark in PLACEHOLDERS.items():
         if count(mark):
             reporter.warn(f"{name}: {mark} is kept as text in {counted(count(mark), 'sample')} with no {NOUNS[kind]}")
-    if count(WIDE):
-        samples = counted(count(WIDE), "sample")
-        reporter.warn(f"{name}: images of floats or 32-bit integers are each scaled to their own range, in {samples}")
-    if count(EMPTY):
-        reporter.warn(f"{name}: the text is empty in {counted(count(EMPTY), 'sample')}, so only the end mark is learnt")
-    if shapes.prompt and not count(CAPTIONS):
+    if schema.prompt and not count(notes.CAPTIONS):
         reporter.warn(f"{name}: `prompt` has no effect, since no row has only media and their text")
-    for column in filter(None, shapes.columns.values()):
-        if not count(COLUMN + column_name(column)):
+    for column in sorted(schema.named):
+        if not count(notes.COLUMN + column):
             reporter.warn(f"{name}: `columns` names {column}, which no row has")
-    for note in sorted({note for file in files for note in file.findings.counts if note.startswith(UNREAD)})[:LISTED]:
-        column = note.removeprefix(UNREAD)
-        reporter.warn(
-            f"{name}: the column {column} seems to hold media, but is not read. "
-            f"If it should be, set data.columns to {{image: {column}}} or {{audio: {column}}}"
-        )
     faulty = [file for file in files if file.findings.skipped]
     for file in faulty[:LISTED]:
         reasons = ", ".join(f"{count:,} × {reason}" for reason, count in file.findings.reasons().items())

@@ -6,11 +6,11 @@ from itertools import cycle
 
 import numpy as np
 
-from motley.data.chat import Chat
 from motley.data.conversation import AUDIO, IMAGE
 from motley.data.index import Index
 from motley.data.problems import BadSample
 from motley.data.sample import Item, Sample
+from motley.data.text.chat import Chat
 from motley.engine.evaluation import evaluation_loss
 from motley.engine.items import read_item
 from motley.engine.report import Reporter

@@ -19,11 +19,11 @@ from transformers import (
     AutoProcessor,
 )
 
-from motley.data.chat import Chat, load_tokenizer
 from motley.data.conversation import AUDIO, IMAGE, Conversation, Media, Turn
 from motley.data.locations import data_uri
-from motley.data.messages import reference_of
+from motley.data.rows.messages import reference_of
 from motley.data.sample import Sample
+from motley.data.text.chat import Chat, load_tokenizer
 from motley.errors import MotleyError, first_line
 from motley.models import stock
 from motley.models.assembly import Assembly

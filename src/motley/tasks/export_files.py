@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, LlavaProcessor, PreTrainedTokenizerBase
 
-from motley.data.chat import Chat
 from motley.data.conversation import IMAGE
+from motley.data.text.chat import Chat
 from motley.engine.stored import StoredPart
 from motley.errors import first_line
 from motley.exported.config import MotleyConfig
@@ -181,8 +181,13 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredP
 def _tokenizer(chat: Chat) -> PreTrainedTokenizerBase:
     tokenizer = copy.deepcopy(chat.tokenizer)
     tokenizer.chat_template = chat.template
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(chat.stop_ids()[-1])
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(_padding_id(chat))
     return tokenizer
+
+
+def _padding_id(chat: Chat) -> int:
+    candidates = chat.tokenizer.pad_token_id, chat.tokenizer.eos_token_id, chat.stop_ids()[0]
+    return next(token for token in candidates if token is not None)
 
 
 def _with_placeholders(chat: Chat) -> PreTrainedTokenizerBase:
@@ -210,8 +215,7 @@ def _write_generation_settings(folder: Path, assembly: Assembly, chat: Chat) -> 
     ends = [*chat.stop_ids(), *(own_ends if isinstance(own_ends, list) else [own_ends])]
     settings["eos_token_id"] = list(dict.fromkeys(token for token in ends if token is not None))
     if settings.get("pad_token_id") is None:
-        padding = chat.tokenizer.pad_token_id
-        settings["pad_token_id"] = chat.stop_ids()[-1] if padding is None else padding
+        settings["pad_token_id"] = _padding_id(chat)
     (folder / GENERATION).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 

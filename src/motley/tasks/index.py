@@ -7,11 +7,11 @@ from motley.data.index import Index
 from motley.engine.report import Reporter
 from motley.models.assembly import assemble
 from motley.recipe import RecipeLike
-from motley.tasks.datasets import build_indexes, data_files, sampler_of
+from motley.tasks.datasets import data_files, index_data
 
 
 def index(recipe: RecipeLike, overrides: Iterable[str] = (), *, reporter: Reporter | None = None) -> dict[str, Index]:
     """The index of `train`, and of `eval` if there is one. No weights are fetched."""
     loaded = recipes.load(recipe, overrides)
     files, assembly = data_files(loaded), assemble(loaded)
-    return build_indexes(assembly, sampler_of(assembly, loaded.data.chat_template), files, reporter or Reporter())
+    return index_data(assembly, files, reporter or Reporter())[0]

@@ -33,7 +33,7 @@ data:
   #               {"role": "assistant", "content": "A cat."}], "images": ["cat.jpg"]}
   train: data/train.jsonl
   # eval: data/test.jsonl
-  max_length: 4096
+  # max_length: 4096           # cuts longer chats; without it, none is cut
 
 train:
   epochs: 1                    # or steps

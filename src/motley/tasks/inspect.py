@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 from motley import recipe as recipes
-from motley.data.chat import Chat
 from motley.data.conversation import PLACEHOLDERS
 from motley.data.sample import Sample, span_of
+from motley.data.text.chat import Chat
+from motley.data.text.history import Span
 from motley.engine.report import Reporter
 from motley.errors import MotleyError
 from motley.models.assembly import assemble
 from motley.recipe import RecipeLike
-from motley.tasks.datasets import build_indexes, data_files, sampler_of
+from motley.tasks.datasets import data_files, index_data
 from motley.tasks.summary import Summary, summarise
 
 
@@ -21,6 +22,8 @@ class Segment(NamedTuple):
     kind: str  # context, supervised, image or audio
     text: str
     tokens: int
+    special: tuple[Span, ...] = ()  # in its text: the special tokens
+    spelled: tuple[Span, ...] = ()  # and the text that only looks like one
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,15 @@ class View:
 
     @property
     def media(self) -> list[dict[str, Any]]:
-        return [{"kind": kind, "tokens": tokens} for kind, _, tokens in self.segments if kind in PLACEHOLDERS]
+        return [{"kind": own.kind, "tokens": own.tokens} for own in self.segments if own.kind in PLACEHOLDERS]
+
+    @property
+    def spelled(self) -> list[Span]:
+        """Where `text` looks like a special token, but is ordinary tokens."""
+        starts = accumulate((len(segment.text) for segment in self.segments), initial=0)
+        return [
+            (at + a, at + b) for at, segment in zip(starts, self.segments, strict=False) for a, b in segment.spelled
+        ]
 
 
 class Inspection(Iterator[View]):
@@ -62,8 +73,8 @@ def inspect(
     if split not in ("train", "eval") or not getattr(loaded.data, split):
         raise MotleyError(f"--split: the recipe has no data.{split}")
     files, assembly = data_files(loaded, [split]), assemble(loaded)
-    sampler = sampler_of(assembly, loaded.data.chat_template)
-    index = build_indexes(assembly, sampler, files, reporter or Reporter())[split]
+    indexes, sampler = index_data(assembly, files, reporter or Reporter(), summarised=True)
+    index = indexes[split]
     numbers = range(len(index))[:limit]
     views = (View(index.place(number), tuple(_segments(index.sample(number), sampler.chat))) for number in numbers)
     return Inspection(views, lambda: summarise(index, assembly))
@@ -77,5 +88,16 @@ def _segments(sample: Sample, chat: Chat) -> Iterator[Segment]:
         if kind := kinds.get((start, stop)):
             yield Segment(kind, PLACEHOLDERS[kind], stop - start)
         else:
-            text = chat.decode(sample.ids[start:stop], continued=start > 0)
-            yield Segment("supervised" if (start, stop) in answers else "context", text, stop - start)
+            kind = "supervised" if (start, stop) in answers else "context"
+            yield _text_segment(kind, sample.ids[start:stop], start > 0, chat)
+
+
+def _text_segment(kind: str, ids: list[int], continued: bool, chat: Chat) -> Segment:
+    """Decoded run by run, so that each special token's place is known."""
+    text, special, spelled = "", list[Span](), list[Span]()
+    for is_special, run in groupby(ids, chat.special_ids.__contains__):
+        piece = chat.decode(list(run), continued or bool(text))
+        found = ((len(text) + mark.start(), len(text) + mark.end()) for mark in chat.marks.any.finditer(piece))
+        (special if is_special else spelled).extend(found)
+        text += piece
+    return Segment(kind, text, len(ids), tuple(special), tuple(spelled))

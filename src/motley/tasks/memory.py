@@ -42,4 +42,5 @@ def _helpful(job: Job) -> Iterator[str]:
         yield "llm.train=lora: no optimizer state for the LLM's weights (changes the result)"
     if recipe.train.precision == "fp32":
         yield "train.precision=bf16 (changes the rounding)"
-    yield f"data.max_length below {longest}, the longest sample's (changes the result)"
+    place = f" ({job.train.place(int(job.train.tokens.argmax()))})" if job.train else ""
+    yield f"data.max_length below {longest}, the longest sample's{place} (changes the result)"

@@ -1,11 +1,12 @@
 """Runs of checkpoint format 2: the defaults that they keep, and the mended faults that may have touched them."""
 
 from collections.abc import Iterator
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from motley.data.index import Index
-from motley.data.records import WIDE
+from motley.data.notes import WIDE
 from motley.engine.checkpoint import Checkpoint
 from motley.engine.job import Job
 from motley.engine.metrics import SKIPPED, read_log
@@ -17,15 +18,26 @@ from motley.models.source import Source
 from motley.recipe import Recipe
 from motley.recipe.schema import LLM
 
+READ_DIFFERENTLY = (
+    "data.train: if you have not edited it, Motley now reads it differently: it reads more of each row, prompts as "
+    "generation does, and splits long texts. CHANGELOG.md says which data gives other tokens"
+)
 # Models that scale the embeddings of ids, but not those that they are handed; each with its config's field for that.
 SCALED_FROM_IDS = {"falcon_h1": "embedding_multiplier", "mvp": "scale_embedding"}
 
 
-def former_defaults(recipe: Recipe) -> dict[str, Any]:
+def former_defaults(recipe: Recipe, earlier: Recipe) -> dict[str, Any]:
     """By key, those that would change the result of a run with this recipe."""
     config = Source.find(LLM, recipe.llm.model or "", recipe.llm.revision).config
     through_transformers = config.get_text_config().model_type not in FAMILIES
-    return {"llm.balance_loss": 0.0} if through_transformers else {}
+    lengths = {"data.max_length": min(earlier.data.max_length or 4096, 4096)} if recipe.data.max_length is None else {}
+    return (lengths | {"llm.balance_loss": 0.0}) if through_transformers else lengths
+
+
+def day_of(run: Path) -> date:
+    """The day on which the run last started, whose date its samples then had."""
+    recipe = run / "recipe.yaml"
+    return date.fromtimestamp(recipe.stat().st_mtime) if recipe.exists() else date.today()
 
 
 def misplaced_adapters(checkpoint: Checkpoint) -> list[str]:

@@ -21,7 +21,7 @@ from motley.recipe.auto import plannable_keys
 from motley.recipe.files import with_settings
 from motley.recipe.schema import LLM, PRESETS, key_of
 from motley.schedule.topology import Topology, arrange
-from motley.tasks.datasets import build_indexes, data_files, sampler_of
+from motley.tasks.datasets import data_files, index_data
 from motley.tasks.ranks import layout_words
 
 DOUBLINGS = 12  # of the GPUs, in looking for enough of them
@@ -42,7 +42,7 @@ class Planning:
         files, assembly = data_files(recipe, ["train"]), assemble(recipe)
         check_trains(assembly)
         check_keeps_all_parts(assembly)
-        index = build_indexes(assembly, sampler_of(assembly, recipe.data.chat_template), files, reporter)["train"]
+        index = index_data(assembly, files, reporter)[0]["train"]
         for warning in assembly.warnings:
             reporter.warn(warning)
         return Planning(assembly, index, hardware)

@@ -2,8 +2,8 @@
 
 from textwrap import indent
 
-from motley.data.chat import Chat
 from motley.data.conversation import NOUNS
+from motley.data.text.chat import Chat
 from motley.engine.job import Job
 from motley.engine.report import Reporter
 from motley.engine.world import device_type
@@ -14,7 +14,7 @@ from motley.recipe import Recipe
 from motley.recipe.files import as_lines
 from motley.recipe.rules import idle_settings
 from motley.schedule.topology import arrange
-from motley.tasks.datasets import build_indexes, data_files, sampler_of
+from motley.tasks.datasets import data_files, index_data
 from motley.tasks.planning import Planning
 
 
@@ -31,8 +31,7 @@ def prepare(
     check_trains(assembly)
     needs_hardware = recipe.open_keys or recipe.train.hardware
     hardware = local_hardware(recipe.train, device_type(recipe.train, 1)) if needs_hardware else None
-    sampler = sampler_of(assembly, recipe.data.chat_template)
-    indexes = build_indexes(assembly, sampler, files, reporter)
+    indexes, sampler = index_data(assembly, files, reporter)
     if hardware and recipe.open_keys:
         planning = Planning(assembly, indexes["train"], hardware)
         best = planning.best(ranks, 1)[0]

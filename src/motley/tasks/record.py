@@ -8,6 +8,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from motley.errors import MotleyError, first_line
 from motley.models.assembly import Assembly, Pinned
 from motley.models.families.family import DecoderBlueprint
 from motley.recipe.schema import LLM
+from motley.tasks import migration
 
 RECORD = "run.json"
 MODELS = "models"
@@ -34,13 +36,14 @@ LISTED_KEYS = 5
 class Record:
     motley: str  # the version that last trained
     libraries: dict[str, str]  # likewise
+    day: str  # on which it began
     mamba: dict[str, Any] | None = None  # see `DecoderBlueprint.mamba_function`
     kept_defaults: dict[str, Any] = field(default_factory=dict)  # by key: defaults that have changed since it began
 
     @staticmethod
     def of(assembly: Assembly, kept_defaults: dict[str, Any]) -> "Record":
         mamba = assembly.llm.mamba_function() if isinstance(assembly.llm, DecoderBlueprint) else None
-        return Record(motley.__version__, installed_libraries(), mamba, kept_defaults)
+        return Record(motley.__version__, installed_libraries(), assembly.pinned.day.isoformat(), mamba, kept_defaults)
 
     @staticmethod
     def read(run: Path) -> "Record | None":
@@ -81,7 +84,9 @@ def copies(run: Path) -> dict[str, Path]:
 
 def pinned_by(run: Path) -> Pinned:
     record = Record.read(run)
-    return Pinned(copies(run), record.mamba) if record else Pinned()
+    if record is None:
+        return Pinned(day=migration.day_of(run))
+    return Pinned(copies(run), record.mamba, date.fromisoformat(record.day))
 
 
 def _descriptions(module: str, folder: Path) -> dict[str, bytes]:

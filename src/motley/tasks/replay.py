@@ -120,10 +120,7 @@ class _ReferenceStep:
             self.trainer.rank.executor.run(inputs)
         gradients = _copies(_gradients(self.trainer))
         for part in self.trainer.rank.parts.values():
-            for weight in part.trained:
-                weight.forget_gradient()
-            if part.routers:
-                part.routers.forget_step()
+            part.forget_step()
         return gradients
 
 

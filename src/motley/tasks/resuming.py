@@ -25,6 +25,12 @@ from motley.tasks import migration, output, record
 from motley.tasks.origins import changed_origins, origins
 from motley.tasks.record import Record
 
+# The keys of `data` whose whole effect is in the samples.
+HOW_READ = (
+    "train", "media_root", "chat_template", "columns", "prompt", "allow_downloads",
+    "ignore", "encoding", "template_args", "special_tokens", "max_length", "too_long",
+)  # fmt: skip
+
 
 def last_good(
     run: Path, reporter: Reporter, world: World | None = None, only: str = ""
@@ -73,6 +79,8 @@ def check_resumable(
     kept = Record.read(run)
     changes = list(_changes(job, with_defaults(earlier, kept_defaults), resume))
     if kept is None:
+        if any(change.startswith("data.train: ") for change in changes):
+            changes.append(migration.READ_DIFFERENTLY)
         changes += (f"{fault} (a fault that has since been mended)" for fault in migration.mended_faults(job, resume))
     listed = "".join(f"\n  {change}" for change in changes)
     if changes and not allow_changes:
@@ -107,8 +115,7 @@ def _changes(job: Job, earlier: Recipe, resume: Checkpoint) -> Iterator[str]:
         known_bad = {line.get("sample", -1) for line in read_log(run / SKIPPED)}
         yield from (f"data.train: {change}" for change in fingerprint.differences(job.train, known_bad))
         # With the samples themselves compared, it does not matter where they lie or how they are spelled.
-        how_read = ("train", "media_root", "chat_template", "columns", "prompt", "allow_downloads")
-        earlier = replace(earlier, data=replace(earlier.data, **{name: getattr(data, name) for name in how_read}))
+        earlier = replace(earlier, data=replace(earlier.data, **{name: getattr(data, name) for name in HOW_READ}))
     yield from result_changes(earlier, job.recipe)
     for module, copy in record.copies(run).items():
         if source := job.assembly.sources().get(module):

@@ -41,9 +41,9 @@ data:
   eval:
   - path: ../data/data.jsonl
   columns: {}
+  ignore: []
   allow_downloads: false
-  max_length: 4096
-  too_long: truncate
+  template_args: {}
   shuffle: true
   on_bad_sample: error
   max_bad_share: 0.5

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Protocol
 
-from motley.data.formats import columnar, json_rows, table, tar
+from motley.data.formats import coco, columnar, json_rows, prose, sidecars, table, tar
 from motley.data.formats.file import DataFile, Row
 from motley.errors import MotleyError, first_line
 
@@ -25,7 +25,7 @@ class Format(Protocol):
     def rows(self, file: DataFile) -> Iterator[Row]: ...
 
 
-FORMATS: list[Format] = [columnar, tar, json_rows, table]  # the first that recognises a file reads it
+FORMATS: list[Format] = [columnar, tar, prose, coco, json_rows, table]  # the first that recognises a file reads it
 
 
 def register(kind: Format) -> None:
@@ -35,6 +35,9 @@ def register(kind: Format) -> None:
 
 def read_rows(file: DataFile) -> Iterator[Row]:
     try:
+        if file.path.is_dir():
+            yield from sidecars.rows(file)
+            return
         if problem := next((problem for mark, problem in REFUSED.items() if file.head.startswith(mark)), None):
             raise file.error(problem)
         yield from next(kind for kind in FORMATS if kind.recognises(file)).rows(file)

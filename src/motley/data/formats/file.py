@@ -20,12 +20,14 @@ from motley.errors import MotleyError
 HEAD = 4096
 UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\x00": lzma.open}
 BOMS = {
+    codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
 BLANK = " \t\r\n\ufeff\x1a"  # a byte-order mark turns up inside files that were joined
+ENCODING_CURE = "Save the file as UTF-8, or name its encoding, as in `data.encoding: cp1252`"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -36,9 +38,10 @@ class Row(NamedTuple):
 
 
 class DataFile:
-    def __init__(self, path: Path, columns: Collection[str], media: Path) -> None:
+    def __init__(self, path: Path, columns: Collection[str], media: Path, encoding: str | None = None) -> None:
         """`columns` are the names worth reading. Media that cannot be read in place are copied to `media`."""
         self.path, self.columns, self._media = path, columns, media
+        self.encoding = encoding
         self.share: Callable[[], float] = lambda: 0.0  # that has been read
         self._open = ExitStack()
 
@@ -66,8 +69,8 @@ class DataFile:
         return self._open.enter_context(self._unpacker(raw)) if self._unpacker else raw
 
     def text(self) -> TextIO:
-        """Bytes that are not UTF-8 come through as surrogates, for `not_utf8` to find."""
-        encoding = next((name for bom, name in BOMS.items() if self.head.startswith(bom)), "utf-8-sig")
+        """Bytes that don't fit its encoding come through as surrogates, for `undecoded` to find."""
+        encoding = encoding_of(self.head, self.encoding)
         return self._open.enter_context(io.TextIOWrapper(self.stream(), encoding, errors="surrogateescape"))
 
     @cached_property
@@ -90,7 +93,12 @@ class DataFile:
         self._open.close()
 
 
-def not_utf8(text: str) -> BadSample | None:
+def encoding_of(head: bytes, named: str | None) -> str:
+    """The one that a byte-order mark names, or else the recipe. Nothing is guessed."""
+    return next((name for bom, name in BOMS.items() if head.startswith(bom)), named or "utf-8")
+
+
+def undecoded(text: str) -> BadSample | None:
     if not text.isascii() and (stray := _UNDECODED.search(text)):
-        return BadSample("not UTF-8", f"byte 0x{ord(stray[0]) - 0xDC00:02x}; save the file as UTF-8")
+        return BadSample("wrong encoding", f"byte 0x{ord(stray[0]) - 0xDC00:02x} does not fit it. {ENCODING_CURE}")
     return None

@@ -7,8 +7,9 @@ from itertools import chain, count, islice
 from typing import Any
 
 from motley.data import limits
-from motley.data.formats.file import BLANK, DataFile, Row, not_utf8
+from motley.data.formats.file import BLANK, DataFile, Row, undecoded
 from motley.data.problems import BadSample
+from motley.data.rows.messages import is_message
 
 BLOCK = 2**20  # characters
 PASSED_OVER = 4  # times the limit. A longer row cannot even be skipped
@@ -24,9 +25,22 @@ def recognises(file: DataFile) -> bool:
 def rows(file: DataFile) -> Iterator[Row]:
     opening, _, rest = file.text().read(BLOCK).lstrip(BLANK).partition("\n")
     spread = opening.rstrip(BLANK).endswith(("{", "[", ",")) or rest.lstrip(BLANK)[:1] not in "{"
+    if opening.startswith("[") and not _begins_with_message(f"{opening}\n{rest}"):
+        return _Values(file).rows(in_array=True)
+    if opening.startswith("[") and not _runs_on(opening):  # each line is a list of messages
+        return _lines(file)
     if opening.startswith("[") or (spread and _runs_on(opening)):
-        return _Values(file).rows()
+        return _Values(file).rows(in_array=False)
     return _lines(file)
+
+
+def _begins_with_message(array: str) -> bool:
+    """Then the array is one chat, and no list of rows."""
+    try:
+        first = _DECODER.raw_decode(array[1:].lstrip(BLANK))[0]
+    except (RecursionError, ValueError):
+        return False
+    return is_message(first) and any(str(key).lower() in ("content", "value") for key in first)
 
 
 def _runs_on(line: str) -> bool:
@@ -60,7 +74,7 @@ def parsed(text: str) -> Any:
         return _checked(_DECODER.decode(text.rstrip(BLANK).lstrip("\ufeff")), text)
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " * (error.lineno > 1)
-        return not_utf8(text) or BadSample("invalid JSON", f"{line}column {error.colno}: {error.msg}")
+        return undecoded(text) or BadSample("invalid JSON", f"{line}column {error.colno}: {error.msg}")
     except RecursionError:
         return BadSample("row too deep", limits.DEEP_ROW)
     except ValueError:
@@ -70,7 +84,7 @@ def parsed(text: str) -> Any:
 def _checked(value: Any, text: str) -> Any:
     if limits.too_deep(value, text):
         return BadSample("row too deep", limits.DEEP_ROW)
-    return not_utf8(text) or value
+    return undecoded(text) or value
 
 
 class _Values:
@@ -81,8 +95,9 @@ class _Values:
         self.text, self.at = "", 0
         self.line, self.column = 1, 1  # of `at`
 
-    def rows(self) -> Iterator[Row]:
-        in_array = self._takes("[")
+    def rows(self, in_array: bool) -> Iterator[Row]:
+        if in_array:
+            self._takes("[")
         while not (self._takes("]") if in_array else not self._peek()):
             yield self._row()
             if not self._takes(",") and in_array and self._peek() != "]":

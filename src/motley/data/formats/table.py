@@ -9,9 +9,9 @@ from itertools import islice
 from typing import Any
 
 from motley.data import limits
-from motley.data.formats.file import BLANK, DataFile, Row, not_utf8
+from motley.data.formats.file import BLANK, DataFile, Row, undecoded
 from motley.data.problems import BadSample
-from motley.data.shapes import decoded
+from motley.data.rows.cells import decoded
 from motley.errors import excerpt
 from motley.recipe.columns import column_name
 
@@ -67,6 +67,8 @@ def _header(file: DataFile) -> _Header:
         known = {mark: [name for name in _names(cells) if name in file.columns] for mark, cells in splits.items()}
         best = max(splits, key=lambda mark: (len(known[mark]), len(splits[mark])))
         if known[best]:
+            if bad := undecoded(line):
+                raise file.error(str(bad), f"line {number}")
             if twice := next((name for name in known[best] if known[best].count(name) > 1), None):
                 raise file.error(f"the column {twice} is there twice; rename one", f"line {number}")
             spaced = best != "\t" and f"{best} " in line
@@ -130,4 +132,7 @@ def _value(cells: list[str], names: list[str]) -> Any:
         detail = f"it has {len(cells)} cells, and the header {width}; put quotes around a cell that holds the delimiter"
         return BadSample("too many cells", detail)
     values = (decoded(cell) if _MESSAGES.match(cell) else cell for cell in cells + [""] * (width - len(cells)))
-    return not_utf8("".join(cells)) or dict(zip(names, values, strict=False))
+    row: dict[str, Any] = {}
+    for number, (name, value) in enumerate(zip(names[:width], values, strict=False), 1):
+        row[name if name and name not in row else f"{name or 'column'}_{number}"] = value  # so that none is lost
+    return undecoded("".join(cells)) or row

@@ -1,22 +1,17 @@
-"""WebDataset: the members of a tar that share a name up to its first dot are one sample. Nothing is extracted."""
+"""WebDataset: the members of a tar that share a name are one sample. Nothing is extracted."""
 
-import posixpath
-import re
 import tarfile
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from motley.data import limits
-from motley.data.formats.file import BLANK, DataFile, Row, not_utf8
-from motley.data.formats.json_rows import parsed
-from motley.data.locations import MEDIA_ENDINGS, Slice, opened
-from motley.data.problems import BadSample
+from motley.data.formats.file import DataFile, Row
+from motley.data.formats.members import Member, is_read, rows_of, split_name
+from motley.data.locations import Slice
+from motley.data.problems import BadSample, caught
 from motley.errors import first_line
-from motley.recipe.columns import COLUMNS, column_name
 
-TEXTS = ("txt", "text", "caption")
-Members = dict[str, tuple[Slice, int] | BadSample]  # by what follows the key: where it is, and its size
+Groups = dict[str, dict[str, Member]]  # by `split_name`
 
 
 def recognises(file: DataFile) -> bool:
@@ -25,17 +20,10 @@ def recognises(file: DataFile) -> bool:
 
 def rows(file: DataFile) -> Iterator[Row]:
     try:
-        samples = _samples(file)
+        groups = _groups(file)
     except tarfile.TarError as error:
         raise file.error(f"is damaged or cut short: {first_line(error)}") from None
-    done = 0
-    file.share = lambda: done / max(len(samples), 1)
-    for key, members in samples.items():
-        done += 1
-        try:
-            yield Row(f"sample {key}", *_fields(members))
-        except BadSample as bad:
-            yield Row(f"sample {key}", bad, 0)
+    return rows_of(groups, file)
 
 
 class _Strict(tarfile.TarInfo):
@@ -51,35 +39,23 @@ class _Strict(tarfile.TarInfo):
             raise tarfile.ReadError(error) from None
 
 
-def _samples(file: DataFile) -> dict[str, Members]:
+def _groups(file: DataFile) -> Groups:
     """The whole archive is listed first, since `tar` does not keep a sample's members together."""
-    samples: dict[str, Members] = defaultdict(dict)
+    groups: Groups = defaultdict(dict)
     with tarfile.TarFile(fileobj=file.stream(), tarinfo=_Strict, errors="replace") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
-            key, kind = _split(member.name)
-            ending = kind.rpartition(".")[2]
-            if not member.isdir() and (ending in (*MEDIA_ENDINGS, *TEXTS, "json") or kind in file.columns):
-                try:
-                    samples[key][kind] = _member(member, archive, file, samples, repeated=kind in samples[key])
-                except BadSample as bad:
-                    samples[key][kind] = bad
-    return samples
+            key, kind = split_name(member.name)
+            if kind and not member.isdir():
+                groups[key][kind] = caught(_member, member, archive, file, groups) if is_read(kind, file) else None
+    return groups
 
 
-def _split(name: str) -> tuple[str, str]:
-    """A hidden file, such as macOS adds, has no kind."""
-    folder, base = posixpath.split(posixpath.normpath(name))
-    stem, _, kind = base.partition(".")
-    return posixpath.join(folder, stem), kind.lower() if stem else ""
-
-
-def _member(
-    member: tarfile.TarInfo, archive: tarfile.TarFile, file: DataFile, earlier: dict[str, Members], repeated: bool
-) -> tuple[Slice, int] | BadSample:
-    if repeated:
+def _member(member: tarfile.TarInfo, archive: tarfile.TarFile, file: DataFile, earlier: Groups) -> Member:
+    key, kind = split_name(member.name)
+    if kind in earlier.get(key, ()):
         raise BadSample("repeated member", f"{member.name} is in the archive twice")
-    key, kind = _split(member.linkname)
+    key, kind = split_name(member.linkname)
     if member.islnk() and kind in earlier.get(key, ()):
         return earlier[key][kind]
     if not member.isfile() or member.issparse():
@@ -88,34 +64,3 @@ def _member(
     if file.compressed:
         return file.keep(archive.extractfile(member).read()), member.size  # type: ignore[union-attr]
     return Slice.of(file.path, member.offset_data, member.size), member.size
-
-
-def _fields(members: Members) -> tuple[dict[str, Any], int]:
-    """The members take the place of what the JSON says of them."""
-    fields, own, size = dict[str, Any](), dict[str, Any](), 0
-    for kind in sorted(members, key=lambda kind: re.sub(r"\d+", lambda digits: digits[0].zfill(9), kind)):
-        if isinstance(member := members[kind], BadSample):
-            raise member
-        if medium := MEDIA_ENDINGS.get(ending := kind.rpartition(".")[2]):
-            own.setdefault(medium, []).append(member[0])
-            continue
-        text, size = _text(*member), size + member[1]
-        if ending != "json":
-            name = "text" if kind in TEXTS else kind.partition(".")[0]
-            own[name] = text.replace("\r\n", "\n").strip(BLANK)
-        elif isinstance(value := parsed(text) if text.strip(BLANK) else {}, BadSample):
-            raise value
-        else:
-            fields |= value if isinstance(value, dict) else {"messages" if kind == "json" else kind[:-5]: value}
-    replaced = {name for meaning in own if meaning in MEDIA_ENDINGS.values() for name in COLUMNS[meaning]}
-    return {name: value for name, value in fields.items() if column_name(name) not in replaced} | own, size
-
-
-def _text(location: Slice, size: int) -> str:
-    if size > limits.ROW_BYTES:
-        raise BadSample("row too large", limits.LONG_ROW)
-    with opened(location) as stream:
-        text = stream.read().decode("utf-8-sig", errors="surrogateescape")
-    if bad := not_utf8(text):
-        raise bad
-    return text

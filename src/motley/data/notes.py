@@ -1,0 +1,33 @@
+"""What indexing counts in a file, for its summary and its warnings."""
+
+# Reasons to leave a sample out that are no fault of the data.
+HARMLESS = TOO_LONG, CUT_AWAY, UNSUPERVISED, UNDESIRABLE, NO_MEDIUM = (
+    "too long",
+    "no answer left after truncation",
+    "nothing supervised",
+    "marked undesirable",
+    "a text without a medium",
+)
+
+# Samples.
+TRUNCATED = "truncated"
+CAPTIONS = "captions"
+EMPTY = "empty answers"
+UNTITLED = "no caption column"
+WIDE = "with wide images"
+QUESTIONS_TO_LEARN = "asking to learn a question"
+RENDERED = "rendered chats"
+ENDED = "ending in the end token"
+HIDDEN_TOOLS = "with tools that the template leaves out"
+ROWS = "rows"
+
+# Turns.
+DROPPED_THOUGHTS = "earlier thoughts dropped"
+SWITCHED_OFF_THOUGHTS = "last thoughts dropped"
+DROPPED_REMARKS = "texts dropped beside calls"
+
+LOST_TOKENS = "supervised tokens lost"
+
+# Each stands before a name.
+COLUMN = "column "
+UNREAD_COLUMN = "unread column "

@@ -1,0 +1,1 @@
+"""From a conversation to tokens, through the model's own chat template."""

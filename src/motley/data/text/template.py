@@ -1,0 +1,175 @@
+"""A model's chat template, with a preamble that fixes its switches and its date, and adapts messages to it.
+
+The result is the one text that training, evaluation, generation and the export all render.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError, meta
+from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from motley.data.conversation import AUDIO, IMAGE
+from motley.data.text.marks import Marks
+
+Message = dict[str, Any]
+# A template is a program, and one that is given a message in the wrong form can fail in any of these ways.
+TEMPLATE_ERRORS = (TemplateError, ValueError, TypeError, LookupError, AttributeError)
+
+PLAIN = (
+    "{%- for message in messages -%}"
+    "{{ message['role'] | capitalize }}: {{ message['content'] }}{{ '\\n' }}"
+    "{%- endfor -%}"
+    "{%- if add_generation_prompt %}Assistant:{% endif -%}"
+)
+
+# Hands the model's own template each message's content in the form that it takes: as one text, or as parts.
+ADAPTER = """\
+{%- set motley = namespace(messages=[], parts=[], text='') -%}
+{%- if @ALWAYS@ or messages | map(attribute='content') | reject('string') | list -%}
+{%- for message in messages -%}
+  {%- set motley.parts = [{'type': 'text', 'text': message['content']}]
+        if message['content'] is string else (message['content'] or []) | list -%}
+  {%- if message['role'] == 'assistant' and @END@ and motley.parts and not message['tool_calls'] -%}
+    {%- set motley.parts = motley.parts[:-1] + [{'type': 'text', 'text': motley.parts[-1]['text'] + @END@}] -%}
+  {%- endif -%}
+  {%- set motley.text = '' -%}
+  {%- for part in motley.parts -%}
+    {%- set motley.text = motley.text + (part['text'] if part['type'] == 'text' else @IMAGE@) -%}
+  {%- endfor -%}
+  {%- set untouched = not motley.parts
+        or (not @IMAGE@ and motley.parts | rejectattr('type', 'equalto', 'text') | list) -%}
+  {%- set motley.messages = motley.messages + [message if untouched else dict(message, content=motley.@CONTENT@)] -%}
+{%- endfor -%}
+{%- endif -%}
+{%- set messages = motley.messages or messages -%}
+{{- @START@ -}}
+"""
+# Stands before that for a model that hears, since few templates know what to do with a clip.
+HEARING = """\
+{%- set heard = namespace(messages=[], parts=[]) -%}
+{%- for message in messages -%}
+  {%- set heard.parts = [] -%}
+  {%- for part in ([] if message['content'] is string else message['content'] or []) -%}
+    {%- set heard.parts = heard.parts + [{'type': 'text', 'text': @AUDIO@} if part['type'] == 'audio' else part] -%}
+  {%- endfor -%}
+  {%- set heard.messages = heard.messages + [dict(message, content=heard.parts) if heard.parts else message] -%}
+{%- endfor -%}
+{%- set messages = heard.messages -%}
+"""
+DEFAULT = "{{%- if {name} is not defined -%}}{{%- set {name} = {value} -%}}{{%- endif -%}}\n"
+CLOCK = "{%- macro strftime_now(format) -%}"
+_QUESTION, _ANSWER, _NEXT = "A question?", "An answer.", "Another?"
+_CHAT = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
+
+
+class Template:
+    """Renders as `apply_chat_template` does, without the checks that take that longer than the rendering itself."""
+
+    def __init__(self, text: str, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.text, self._compiled = text, _compile_jinja_template(text)
+        self._names = {**self._compiled.globals, **tokenizer.special_tokens_map, "documents": None}
+
+    def __call__(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:
+        names = {**self._names, "messages": messages, "add_generation_prompt": prompt, "tools": tools}
+        return "".join(self._compiled.root_render_func(self._compiled.new_context(names, shared=True)))
+
+    def attempt(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:
+        """Nothing if the template refuses."""
+        try:
+            return self(messages, prompt, tools)
+        except TEMPLATE_ERRORS:
+            return ""
+
+    def variables(self) -> set[str]:
+        """Those that its caller can set."""
+        return meta.find_undeclared_variables(self._compiled.environment.parse(self.text))
+
+    @property
+    def takes_parts(self) -> bool:
+        """Whether the model's own template lays out a turn's images itself."""
+        return "content=motley.parts" in self.text
+
+
+def stored_template(folder: Path, tokenizer: PreTrainedTokenizerBase) -> str | None:
+    """The processor's if the folder has one, else the tokenizer's. One for tools serves rows with tools."""
+    if (legacy := folder / "chat_template.json").exists():
+        return json.loads(legacy.read_text(encoding="utf-8"))["chat_template"]
+    template = tokenizer.chat_template
+    if not isinstance(template, dict):
+        return template
+    if "default" in template and "tool_use" in template:
+        return f"{{% if tools %}}{template['tool_use']}{{% else %}}{template['default']}{{% endif %}}"
+    return template.get("default")
+
+
+def adapted(
+    template: str | None, tokenizer: PreTrainedTokenizerBase, marks: Marks, placeholders: dict[str, str]
+) -> str:
+    """It takes content as text or as parts, with these placeholders for media, and every answer has an end."""
+    text = template or PLAIN
+    if _first_line(ADAPTER) not in text:
+        text = _with_adapter(template, tokenizer, marks, placeholders.get(IMAGE, ""))
+    if AUDIO in placeholders and _first_line(HEARING) not in text:
+        text = HEARING.replace("@AUDIO@", _literal(placeholders[AUDIO])) + text
+    return text
+
+
+def _with_adapter(template: str | None, tokenizer: PreTrainedTokenizerBase, marks: Marks, image: str) -> str:
+    def with_settings(content: str, start: str = "", end: str = "") -> Template:
+        settings = {"@START@": start, "@END@": end, "@IMAGE@": image, "@ALWAYS@": content == "parts" or bool(end)}
+        adapter = re.sub("|".join(settings), lambda name: _literal(settings[name[0]]), ADAPTER)
+        return Template(adapter.replace("@CONTENT@", content) + (template or PLAIN), tokenizer)
+
+    content = "text" if _ANSWER in with_settings("text").attempt(_CHAT) else "parts"
+    bare = with_settings(content)
+    before, answer, after = bare(_CHAT).partition(_ANSWER)
+    if not answer:
+        raise ValueError("it leaves the assistant's answer out")
+    is_ended = marks.ends.search(after) or opening_of_next_turn(bare, marks)
+    if not is_ended and not marks.eos:
+        raise ValueError("it ends answers with no special token, and the tokenizer has no end token")
+    # A tokenizer's template writes the start token itself. A processor's leaves that to the tokenizer.
+    lacks_start = (template is None or content == "parts") and not before.startswith(marks.start)
+    return with_settings(content, marks.start if lacks_start else "", "" if is_ended else marks.eos).text
+
+
+def opening_of_next_turn(template: Template, marks: Marks) -> str:
+    """Where an answer has no end mark, as GLM's, the special token with which the user's next turn begins ends it."""
+    between = template.attempt([*_CHAT, {"role": "user", "content": _NEXT}]).partition(_ANSWER)[2].partition(_NEXT)[0]
+    mark = marks.ends.search(between)
+    return between[: mark.end()] if mark and not between[: mark.start()].strip() else ""
+
+
+def with_defaults(template: str, defaults: Mapping[str, Any]) -> str:
+    """These variables have these values unless a caller gives others."""
+    for name, value in defaults.items():
+        beginning = DEFAULT.format(name=name, value="\0").partition("\0")[0]
+        others = (line for line in template.splitlines(keepends=True) if not line.startswith(beginning))
+        template = DEFAULT.format(name=name, value=_literal(value)) + "".join(others)
+    return template
+
+
+def with_date(template: str, day: date) -> str:
+    """For a template that writes today's date, it is always this day."""
+    if "strftime_now" not in template or CLOCK in template:
+        return template
+    calls = re.findall(r"""strftime_now\(\s*(?:(["'])(.*?)\1\s*\))?""", template)
+    if not all(quote for quote, _ in calls):
+        raise ValueError("it asks for the time in a format that is no plain text, so its date cannot be fixed")
+    dates = {form: day.strftime(form) for _, form in calls}
+    return f"{CLOCK}{{{{- {_literal(dates)}[format] -}}}}{{%- endmacro -%}}\n{template}"
+
+
+def _literal(value: Any) -> str:
+    """Jinja reads Python's spelling of all that JSON has."""
+    return repr(value)
+
+
+def _first_line(adapter: str) -> str:
+    return adapter.partition("\n")[0]

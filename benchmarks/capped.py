@@ -13,11 +13,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import motley
 from motley import recipe as recipes
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
+from motley.engine.prepare import prepare
+from motley.engine.runtime.world import LaunchInfo, join
 from motley.engine.trainer import Trainer
-from motley.engine.world import Seating, join
 from motley.tasks.bench import timed_steps
-from motley.tasks.prepare import prepare
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "lora-24gb.yaml"
 CAP_GIB = 23
@@ -51,7 +51,7 @@ def main() -> None:
         overrides = [*write_inputs(Path(scratch)), "train.steps=3", *options.overrides]
         [planned] = (plan for plan in motley.plan(RECIPE, overrides, gpus=1, reporter=Silent()) if plan.as_written)
         job, _ = prepare(recipes.load(RECIPE, overrides), 1, Silent())
-        with join(job.recipe.train, Seating()) as world:
+        with join(job.recipe.train, LaunchInfo()) as world:
             torch.cuda.set_per_process_memory_fraction(CAP_GIB * 2**30 / torch.cuda.mem_get_info()[1])
             trainer = Trainer(job, world, Silent())
             with trainer.feed() as feed:

@@ -4,8 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from motley.page import charts
-from motley.page.markup import Markup, element
+from motley.reports import charts
+from motley.reports.markup import Markup, element
 
 STYLE = Markup((Path(charts.__file__).parent / "style.css").read_text())
 NAMES = {"dense": "Dense with images", "dense-fp8": "The same in fp8", "moe": "Experts"}

@@ -22,12 +22,12 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import motley
 from motley import recipe as recipes
 from motley.engine.job import Job
+from motley.engine.logging.reporter import Silent
 from motley.engine.optimizer import lr_factor
-from motley.engine.report import Silent
+from motley.engine.prepare import prepare
+from motley.engine.runtime.world import LaunchInfo, join
 from motley.engine.trainer import Trainer
-from motley.engine.world import Seating, join
 from motley.tasks.demo import write_demo
-from motley.tasks.prepare import prepare
 
 WARM_UP = 3  # steps
 ANSWER = 2  # supervised tokens: the digit and the end of the turn. A line break follows them
@@ -102,7 +102,7 @@ def main() -> None:
         motley.export(untrained, folder / "start")
         # Without workers, Motley's data is not prepared during its peers' turns.
         job, _ = prepare(recipes.load(recipe, ["train.device=cpu", "data.workers=0"]), 1, Silent())
-        with join(job.recipe.train, Seating()) as world, (trainer := Trainer(job, world, Silent())).feed() as feed:
+        with join(job.recipe.train, LaunchInfo()) as world, (trainer := Trainer(job, world, Silent())).feed() as feed:
             trainers = {"motley": lambda: trainer.step(next(feed), feed)["loss"]}
             trainers |= {name: peer(job, folder, name == "trimmed") for name in ("plain", "trimmed")}
             in_turns(trainers, args.steps or trainer.steps)

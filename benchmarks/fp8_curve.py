@@ -12,7 +12,7 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 
 import motley
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
 
 VOCABULARY, LETTERS = 8192, 4000  # of a document
 SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 6, "num_attention_heads": 8}

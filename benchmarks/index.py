@@ -16,9 +16,9 @@ START = """
 import json, sys, time
 started = time.perf_counter()
 from motley import recipe
-from motley.data.fingerprint import Fingerprint
-from motley.engine.report import Silent
-from motley.tasks.prepare import prepare
+from motley.data.index.fingerprint import Fingerprint
+from motley.engine.logging.reporter import Silent
+from motley.engine.prepare import prepare
 imported = time.perf_counter()
 job, _ = prepare(recipe.load(json.loads(sys.argv[1])), 1, Silent())
 Fingerprint.of(job.train), job.train.sizes(job.order().samples(range(32)))

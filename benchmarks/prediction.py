@@ -14,11 +14,11 @@ import transformers
 from files import WORKLOADS, Workload, texts, workloads
 from turns import Turn, in_turns, job_of, shallow
 
+from motley.engine.auto_layout import Planning
 from motley.engine.job import Job
-from motley.engine.seating import Seating
-from motley.planning.hardware import local_hardware
+from motley.engine.runtime.launch_info import LaunchInfo
+from motley.planner.hardware import local_hardware
 from motley.tasks.bench import WARM_UP, measure
-from motley.tasks.planning import Planning
 
 TIMED = 4
 RECOMPUTED = ["llm.recompute=blocks"]
@@ -113,8 +113,8 @@ def one(group: str, name: str, turn: Turn) -> None:
             job_of(workload, Path(folder) / "whole", *how),
             job_of(shallow(workload), Path(folder) / "shallow", *how),
         )
-        with turn.after(lambda: measure(small, Seating())):
-            tokens_per_s, _, peak_gib = measure(job, Seating())
+        with turn.after(lambda: measure(small, LaunchInfo())):
+            tokens_per_s, _, peak_gib = measure(job, LaunchInfo())
         print(json.dumps({"set": group, "recipe": name, **compared(job, tokens_per_s, peak_gib)}), flush=True)
 
 

@@ -14,11 +14,11 @@ from files import STEPS, WORKLOADS, speed
 from torch.profiler import ProfilerActivity, profile
 
 from motley import recipe as recipes
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
+from motley.engine.prepare import prepare
+from motley.engine.runtime.world import LaunchInfo, join
 from motley.engine.trainer import Trainer
-from motley.engine.world import Seating, join
 from motley.tasks.bench import timed_steps
-from motley.tasks.prepare import prepare
 
 COLUMNS = 200  # of the picture
 Spans = list[tuple[float, float]]
@@ -71,7 +71,7 @@ def summarise(trace: Path) -> dict[str, object]:
 
 def measure(recipe: Path, overrides: list[str], trace: Path) -> dict[str, object]:
     job, _ = prepare(recipes.load(recipe, overrides), 1, Silent())
-    with join(job.recipe.train, Seating()) as world:
+    with join(job.recipe.train, LaunchInfo()) as world:
         trainer = Trainer(job, world, Silent())
         torch.cuda.reset_peak_memory_stats()
         with trainer.feed() as feed:

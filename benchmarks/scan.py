@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from motley.kernels.documents import Documents
-from motley.kernels.scan import scan
+from motley.kernels.mamba.scan import scan
 
 PEERS = Path(__file__).parent / "peers"
 

@@ -23,9 +23,9 @@ from triton.runtime import Autotuner
 from turns import Turn, in_turns, job_of, shallow
 
 from motley.engine.job import Job
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
+from motley.engine.runtime.world import LaunchInfo, join
 from motley.engine.trainer import Trainer
-from motley.engine.world import Seating, join
 from motley.tasks.bench import timed_steps
 
 PEER_OF = {
@@ -49,7 +49,7 @@ def slowest_kernels(step: Callable[[], object]) -> dict[str, float]:
 
 def run(job: Job, count: int, profiled: bool = False) -> tuple[list[dict[str, Any]], dict[str, float]]:
     """The metrics of so many steps; and if asked, the kernels of one more."""
-    with join(job.recipe.train, Seating()) as world:
+    with join(job.recipe.train, LaunchInfo()) as world:
         trainer = Trainer(job, world, Silent())
         with trainer.feed() as feed:
             steps = timed_steps(trainer, feed, count)

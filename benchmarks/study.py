@@ -14,18 +14,18 @@ import numpy as np
 import transformers
 
 from motley import recipe as recipes
+from motley.engine.auto_layout import describe
 from motley.models.assembly import Assembly, assemble
-from motley.planning.anatomy import Anatomy
-from motley.planning.hardware import read_hardware
-from motley.planning.prediction import Prediction, Predictor
-from motley.planning.search import Search
-from motley.planning.space import DISJOINT, SHARED, SINGLE
-from motley.planning.workload import SIMULATED, Workload
+from motley.planner.cost.anatomy import Anatomy
+from motley.planner.cost.prediction import Prediction, Predictor
+from motley.planner.cost.workload import SIMULATED, Workload
+from motley.planner.hardware import read_hardware
+from motley.planner.search.search import Search
+from motley.planner.search.space import DISJOINT, SHARED, SINGLE
 from motley.recipe.auto import plannable_keys
 from motley.schedule import actions
 from motley.schedule.routes import route
 from motley.schedule.sizes import Sizes, ragged_range
-from motley.tasks.planning import describe
 
 SAMPLES_A_GPU = 8
 LONGEST = 8192

@@ -14,9 +14,9 @@ from files import Workload
 
 from motley import recipe as recipes
 from motley.engine.job import Job
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
+from motley.engine.prepare import prepare
 from motley.models.source import edited
-from motley.tasks.prepare import prepare
 
 
 class Turn:

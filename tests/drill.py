@@ -18,9 +18,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import motley
-from motley.engine.checkpoint import Checkpoint, newest_first
-from motley.engine.metrics import read_metrics
-from motley.engine.report import Silent
+from motley.engine.checkpoint.format import Checkpoint, newest_first
+from motley.engine.logging.metrics import read_metrics
+from motley.engine.logging.reporter import Silent
 from motley.errors import RankFailed
 from tests import tiny
 

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from motley import recipe as recipes
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
+from motley.engine.prepare import prepare
+from motley.engine.runtime.world import LaunchInfo, join
 from motley.engine.trainer import Trainer
-from motley.engine.world import Seating, join
-from motley.tasks.prepare import prepare
 
 BF16 = 2**-8  # one rounding
 
@@ -24,7 +24,7 @@ BF16 = 2**-8  # one rounding
 @contextmanager
 def trainer_of(recipe, *overrides):
     job, _ = prepare(recipes.load(recipe, overrides), 1, Silent())
-    with join(job.recipe.train, Seating()) as world:
+    with join(job.recipe.train, LaunchInfo()) as world:
         yield Trainer(job, world, Silent())
 
 

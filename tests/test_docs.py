@@ -13,9 +13,9 @@ import motley
 from motley import MotleyError
 from motley.cli.main import main
 from motley.data import formats
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
 from motley.models import encoders, families
-from motley.models.decoder import Decoder
+from motley.models.llm.decoder import Decoder
 from tests import tiny
 from tests.oracle import Stock, error, first_step, trainer_of
 

@@ -3,8 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from motley import exported
 from motley.errors import MotleyError, Stopped
+from motley.exports import hf_classes
+from motley.version import VERSION
 
 if TYPE_CHECKING:
     from motley.tasks.bench import bench
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from motley.tasks.train import train
     from motley.tasks.verify import verify
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "MotleyError",
     "Stopped",
@@ -38,7 +39,7 @@ __all__ = [
     "verify",
 ]
 
-exported.register()
+hf_classes.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from motley.cli.main import main
-from motley.engine import part
+from motley.engine.model import part
 from tests import tiny
 
 

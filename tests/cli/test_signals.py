@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from motley.engine.checkpoint import Checkpoint
-from motley.engine.metrics import read_metrics
+from motley.engine.checkpoint.format import Checkpoint
+from motley.engine.logging.metrics import read_metrics
 from tests import tiny
 from tests.drill import alive, descendants, wait_until
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import motley
 from motley import MotleyError
 from motley.data.order import Order
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
 from tests import tiny
 from tests.drill import results
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from motley import recipe as recipes
-from motley.engine import launch
-from motley.engine.feature_cache import FeatureCache
-from motley.engine.report import Silent
-from motley.tasks.prepare import prepare
+from motley.engine.feature_cache.cache import FeatureCache
+from motley.engine.logging.reporter import Silent
+from motley.engine.prepare import prepare
+from motley.engine.runtime import launch
 from tests import tiny
-from tests.engine.test_feature_cache import IMAGES, OFF, assert_same, cold_warm_and_at_odds, entries, run
+from tests.engine.feature_cache.cached_runs import IMAGES, OFF, assert_same, cold_warm_and_at_odds, entries, run
 from tests.oracle import BF16
 
 pytestmark = pytest.mark.gpu

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from motley.kernels.experts import grouped_linear
+from motley.kernels.moe import grouped_linear
 from tests import tiny
-from tests.gpu.test_one_gpu import GPU, assert_agrees_with_the_cpu, assert_steps_run_freely
+from tests.gpu.checks import GPU, assert_agrees_with_the_cpu, assert_steps_run_freely
 from tests.oracle import BF16, error, first_step, trainer_of
 
 pytestmark = pytest.mark.gpu

@@ -6,26 +6,19 @@ import torch.nn.functional as F
 
 from motley.kernels import fp8
 from motley.kernels.attention import attention
-from motley.kernels.attention_hopper import LONG
+from motley.kernels.attention.hopper import LONG
 from motley.kernels.documents import Documents
-from motley.kernels.embedding import look_up
-from motley.kernels.experts import best, combine, dispatch, sorting
-from motley.kernels.gated import gated_feed_forward
-from motley.kernels.norm import branch
+from motley.kernels.main_grad import LARGE, MainGrad, new_anchor
+from motley.kernels.main_grad.embedding import embedding_lookup
+from motley.kernels.mlp.gated import gated_feed_forward
+from motley.kernels.moe import combine, dispatch, sort_by_expert, top_k_experts
+from motley.kernels.norm import norm_with_residual
 from motley.kernels.rotary import split_rotated
-from motley.kernels.sums import LARGE, Sum, new_anchor
 from motley.kernels.triton_operator import on_hopper
+from tests.gpu.tensors import exactly, noise
 from tests.oracle import BF16, error
 
 pytestmark = pytest.mark.gpu
-
-
-def noise(*shape):
-    return torch.randn(shape, device="cuda").bfloat16().requires_grad_()
-
-
-def exactly(*tensors):
-    return [tensor.detach().double().requires_grad_() for tensor in tensors]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +49,7 @@ def test_attention_equals_float64(lengths, heads, kv_heads, channels):
 def test_the_compiled_branch_equals_float64(rows, width):
     torch.manual_seed(0)
     inputs, outer = (noise(rows, width), noise(width)), (noise(rows, width), noise(rows, width))
-    got, exact = torch.compile(branch, fullgraph=True, dynamic=False)(*inputs, 1e-6), exactly(*inputs)
+    got, exact = torch.compile(norm_with_residual, fullgraph=True, dynamic=False)(*inputs, 1e-6), exactly(*inputs)
     expected = exact[0] * 1, F.rms_norm(exact[0], [width], exact[1], 1e-6)
     assert error(got[1], expected[1]) <= BF16
     mine, theirs = torch.autograd.grad(got, inputs, outer), torch.autograd.grad(expected, exact, exactly(*outer))
@@ -70,9 +63,9 @@ def test_a_sum_of_gradients_equals_float64(kind, packs, monkeypatch):
     torch.manual_seed(0)
     counts = [70, 0, 1, 229] if "grouped" in kind else [300]
     if "other cards" in kind:
-        monkeypatch.setattr("motley.kernels.sums.on_hopper", lambda: False)
+        monkeypatch.setattr("motley.kernels.main_grad.on_hopper", lambda: False)
     weight = torch.nn.Parameter(noise(len(counts) * 1096, LARGE // 1024 + 8))
-    total, expected = Sum(weight), 0
+    total, expected = MainGrad(weight), 0
     total.alone = packs == 1
     for _ in range(packs):
         dy, x = noise(300, 1096).detach(), noise(300, weight.shape[1]).detach()
@@ -96,7 +89,7 @@ def test_fp8_rounds_each_operand_once_and_alike_in_any_pack():
     assert BF16 < error(got, expected) <= 2**-4
     mine, theirs = torch.autograd.grad(got, (x, weight), outer), torch.autograd.grad(expected, exact, outer.double())
     assert max(map(error, mine, theirs)) <= 2**-3.5
-    ready = fp8.narrowed_weights([x, weight])[1]
+    ready = fp8.quantize_weights([x, weight])[1]
     assert error(fp8.fp8_linear(torch.cat([x[:16], 7 * x[16:]]), [weight], None, ready)[:16], got[:16].double()) <= BF16
 
 
@@ -106,13 +99,15 @@ def test_the_best_experts_are_those_of_a_stable_sort(tokens, experts, top_k):
     torch.manual_seed(0)
     scores = torch.randint(-20, 20, (tokens, experts), device="cuda").float()
     scores[scores < 0], scores[scores == 7], scores[3:4] = -torch.inf, torch.nan, torch.nan
-    assert torch.equal(best(scores, top_k).cpu(), scores.cpu().argsort(dim=1, descending=True, stable=True)[:, :top_k])
+    assert torch.equal(
+        top_k_experts(scores, top_k).cpu(), scores.cpu().argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    )
 
 
 def test_rows_go_to_their_experts_and_back_as_in_float64():
     torch.manual_seed(0)
     choices = torch.rand(50, 8, device="cuda").topk(3).indices
-    (order, inverse), gains = sorting(choices.flatten()), noise(8, 200).detach()
+    (order, inverse), gains = sort_by_expert(choices.flatten()), noise(8, 200).detach()
     inputs, places = (noise(50, 200), torch.rand(50, 3, device="cuda", requires_grad=True)), inverse.view(50, 3)
     got = combine(dispatch(inputs[0], order, places) * gains[choices.flatten()[order]], inputs[1], order, places)
     exact, outer = exactly(*inputs), torch.randn_like(got)
@@ -153,7 +148,7 @@ def test_a_gated_layer_equals_float64(counts, width, inner, anchored):
         weights[1], weights[0] = torch.stack(weights[:2])
     weights[0][:8], weights[0][8:10] = 0, 50 * weights[0][8:10]
     weights = [torch.nn.Parameter(weight) for weight in weights]
-    sums, anchor = ([Sum(weight) for weight in weights], new_anchor(x.device)) if anchored else (None, None)
+    sums, anchor = ([MainGrad(weight) for weight in weights], new_anchor(x.device)) if anchored else (None, None)
     ends = torch.tensor(counts, device="cuda").cumsum(0, dtype=torch.int32) if len(counts) > 1 else None
     got, exact = gated_feed_forward(x, *weights, ends, anchor), exactly(x, *weights)
     by_expert = zip(exact[0].split(counts), *(weight.chunk(len(counts)) for weight in exact[1:]), strict=True)
@@ -170,8 +165,8 @@ def test_a_gated_layer_equals_float64(counts, width, inner, anchored):
 def test_a_table_that_is_looked_up_in_several_packs_has_the_gradient_of_float64(dtype):
     torch.manual_seed(0)
     table = torch.nn.Parameter(noise(20, 8).detach().to(dtype))
-    total, (exact,) = Sum(table) if dtype == torch.bfloat16 else None, exactly(table)
+    total, (exact,) = MainGrad(table) if dtype == torch.bfloat16 else None, exactly(table)
     for ids in torch.randint(20, (4, 50), device="cuda"):
-        look_up(ids, table, 3).backward(outer := noise(50, 8).detach().to(dtype))
+        embedding_lookup(ids, table, 3).backward(outer := noise(50, 8).detach().to(dtype))
         F.embedding(ids, exact, 3).backward(outer.double())
     assert error(total.total if total else table.grad, exact.grad) <= (BF16 if total else 1e-6)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from motley.kernels import loss
 from motley.kernels.triton_operator import on_hopper
-from tests.gpu.test_kernels import exactly, noise
+from tests.gpu.tensors import exactly, noise
 from tests.oracle import BF16, error
 
 pytestmark = pytest.mark.gpu

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from motley.kernels.convolution import causal_convolution
 from motley.kernels.documents import Documents
-from motley.kernels.gated_norm import gated_norm
-from motley.kernels.scan import scan
-from tests.kernels.test_mamba_kernels import (
+from motley.kernels.mamba.convolution import causal_convolution
+from motley.kernels.mamba.gated_norm import gated_norm
+from motley.kernels.mamba.scan import scan
+from tests.kernels.mamba_oracles import (
     RAGGED,
     SCANS,
     ScanCase,

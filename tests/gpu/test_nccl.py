@@ -5,17 +5,25 @@ from functools import partial
 import pytest
 
 import motley
-from motley.engine import launch
-from motley.engine.checkpoint import Checkpoint
-from motley.engine.metrics import read_metrics
-from motley.engine.report import Silent
+from motley.engine.checkpoint.format import Checkpoint
+from motley.engine.logging.metrics import read_metrics
+from motley.engine.logging.reporter import Silent
+from motley.engine.runtime import launch
 from motley.errors import RankFailed
 from motley.recipe import Train
-from tests.engine.test_ranks import hanging
-from tests.engine.test_rescue import STEPS, After, fail, kill_the_worker, run_out_of_memory, train_task, with_a_fault
+from tests.faults import (
+    STEPS,
+    After,
+    StopAfter,
+    fail,
+    hanging,
+    kill_the_worker,
+    run_out_of_memory,
+    train_task,
+    with_a_fault,
+)
 from tests.parallel.layouts import FROZEN, case, recipe_of
-from tests.tasks.test_resuming import StopAfter
-from tests.tasks.test_train import assert_same_weights
+from tests.runs import assert_same_weights
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {"fp32": 1e-5, "bf16": 5e-2}

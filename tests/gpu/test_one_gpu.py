@@ -4,32 +4,18 @@ import pytest
 import torch
 
 import motley
-from motley.engine.checkpoint import Checkpoint, folder_of
-from motley.engine.metrics import read_metrics
-from motley.engine.report import Silent
-from motley.kernels.adamw import Rule, Slot, adamw
+from motley.engine.checkpoint.format import Checkpoint, folder_of
+from motley.engine.logging.metrics import read_metrics
+from motley.engine.logging.reporter import Silent
+from motley.kernels.adamw import AdamwSettings, AdamwTensors, adamw
 from motley.models.blueprint import whole
 from tests import tiny
-from tests.engine.test_rescue import After, kill_the_worker
-from tests.models.test_fallback import MIXTRAL
+from tests.faults import After, kill_the_worker
+from tests.gpu.checks import GPU, assert_agrees_with_the_cpu, assert_steps_run_freely
+from tests.models.llm.fallback_models import MIXTRAL
 from tests.oracle import BF16, error, first_step, trainer_of
 
 pytestmark = pytest.mark.gpu
-GPU = "train.device=cuda"
-
-
-def assert_agrees_with_the_cpu(recipe, overrides, loss_within, gradients_within):
-    with trainer_of(recipe, *(o for o in overrides if "precision" not in o)) as trainer:
-        expected_metrics, expected = first_step(trainer)
-    with trainer_of(recipe, GPU, *overrides) as trainer:
-        metrics, gradients = first_step(trainer)
-    assert metrics["loss"] == pytest.approx(expected_metrics["loss"], rel=loss_within)
-    largest = max(gradient.norm() for gradient in expected.values())
-    errors = {
-        name: error(gradients[name], wanted) for name, wanted in expected.items() if wanted.norm() > 1e-6 * largest
-    }
-    print(f"worst of {len(errors)}:", max((size, name) for name, size in errors.items()))
-    assert max(errors.values()) <= gradients_within
 
 
 @pytest.mark.parametrize(
@@ -69,20 +55,6 @@ def test_fp32_equals_the_cpu(shelf, tmp_path):
     assert_agrees_with_the_cpu(recipe, ["train.precision=fp32"], 1e-6, 1e-5)
 
 
-def assert_steps_run_freely(trainer):
-    """After the first step, none compiles or waits for the device, though their sizes differ widely."""
-    with trainer.feed() as feed:
-        tokens = [trainer.step(next(feed), feed)["tokens"]]
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            with torch.compiler.set_stance("fail_on_recompile"):
-                tokens += [trainer.step(inputs, feed)["tokens"] for inputs in feed]
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert len(set(tokens)) > 5
-    assert max(tokens) > 10 * min(tokens)
-
-
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_later_steps_neither_recompile_nor_wait_for_the_device(prefetch, shelf, tmp_path):
     data = tiny.ragged(tmp_path, [1, 0, 3, 2, 0, 0, 1] * 60 + [0] * 60)
@@ -116,10 +88,12 @@ def test_the_triton_adamw_equals_torchs_in_float64(dtype):
     exact = [value.double().requires_grad_() for value in values]
     starts = [value.detach().clone() for value in exact]
     optimizer = torch.optim.AdamW(exact, 0.1, (0.9, 0.999), 1e-3, 0.2)
-    slots = [Slot(v, v, torch.zeros_like(v), torch.zeros_like(v), v.new_zeros(()), v.bfloat16()) for v in values]
+    slots = [
+        AdamwTensors(v, v, torch.zeros_like(v), torch.zeros_like(v), v.new_zeros(()), v.bfloat16()) for v in values
+    ]
     for stop in (1.0, 0.0, 0.0, 1.0, 0.0):
         slots = [slot._replace(gradient=torch.randn_like(slot.value).to(dtype)) for slot in slots]
-        adamw(slots, Rule(0.1, 0.2, (0.9, 0.999), 1e-3), *torch.tensor([3.0, stop], device="cuda"))
+        adamw(slots, AdamwSettings(0.1, 0.2, (0.9, 0.999), 1e-3), *torch.tensor([3.0, stop], device="cuda"))
         for weight, slot in zip(exact, slots, strict=True):
             weight.grad = None if stop else slot.gradient.double() / 3
         optimizer.step()

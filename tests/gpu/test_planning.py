@@ -5,7 +5,7 @@ import json
 import pytest
 
 import motley
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
 
 pytestmark = pytest.mark.gpu
 GPU = ["train.device=cuda", "train.share_gpus=true", "train.compile=false"]

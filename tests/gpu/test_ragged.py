@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import motley
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
 from motley.kernels.attention import attention_both_ways
 from motley.kernels.documents import Documents
-from tests.gpu.test_one_gpu import GPU, assert_agrees_with_the_cpu
+from tests.gpu.checks import GPU, assert_agrees_with_the_cpu
 from tests.oracle import BF16, error, trainer_of
 
 pytestmark = pytest.mark.gpu

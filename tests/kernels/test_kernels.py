@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from motley.kernels import loss
-from motley.kernels.activations import squared_relu
+from motley.kernels.mlp.activations import squared_relu
 from tests.oracle import error
 
 

@@ -2,8 +2,11 @@
 
 import random
 
+import motley
+from motley.engine.logging.reporter import Silent
 from motley.recipe.ranks import format_ranks
 from tests import tiny
+from tests.planner.traffic import counted_traffic
 
 FROZEN = "encoders.image.train=frozen"
 
@@ -122,3 +125,14 @@ def drawn(seed):
 def recipe_of(chosen, shelf, folder, **train):
     (llm, llm_changes), (encoder, changes) = MODELS[chosen["model"]], ENCODERS[chosen["encoder"]]
     return tiny.recipe(shelf.llm(llm, **llm_changes), shelf.encoder(encoder, **changes), shelf.data, folder, **train)
+
+
+def assert_equals_one_process(recipe, overrides, ranks):
+    overrides = [*overrides, "train.weight_decay=0.1"]
+    with counted_traffic() as traffic:
+        comparison = motley.verify(recipe, overrides, nproc=ranks, tolerance=1e-5, reporter=Silent())
+    assert len(comparison.losses) == 3
+    assert comparison.gradients
+    assert comparison.largest <= 1e-5, comparison
+    traffic.assert_predicted()
+    return comparison

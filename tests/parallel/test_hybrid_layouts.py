@@ -8,12 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import motley
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
 from tests import tiny
 from tests.drill import results
 from tests.oracle import trainer_of
-from tests.parallel.layouts import FROZEN, LORA, RECOMPUTE, case, recipe_of
-from tests.parallel.test_layouts import assert_equals_one_process
+from tests.parallel.layouts import FROZEN, LORA, RECOMPUTE, assert_equals_one_process, case, recipe_of
 
 BALANCED = "llm.balance_loss=0.05"  # large enough for a fault in it to show in the routers' gradients
 

@@ -6,24 +6,10 @@ The same runs count their collectives, which the planner must predict to the cal
 
 import pytest
 
-import motley
-from motley.engine.report import Silent
-from tests.parallel.layouts import PICKED, drawn, recipe_of
-from tests.planning.traffic import counted_traffic
+from tests.parallel.layouts import PICKED, assert_equals_one_process, drawn, recipe_of
 
 CASES = PICKED | {f"drawn {seed}": drawn(seed) for seed in range(14)}
 RARE = list(CASES)[-10:]
-
-
-def assert_equals_one_process(recipe, overrides, ranks):
-    overrides = [*overrides, "train.weight_decay=0.1"]
-    with counted_traffic() as traffic:
-        comparison = motley.verify(recipe, overrides, nproc=ranks, tolerance=1e-5, reporter=Silent())
-    assert len(comparison.losses) == 3
-    assert comparison.gradients
-    assert comparison.largest <= 1e-5, comparison
-    traffic.assert_predicted()
-    return comparison
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARE)) for name in CASES])

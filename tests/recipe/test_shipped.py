@@ -6,13 +6,13 @@ import pytest
 import transformers
 
 from motley import recipe as recipes
+from motley.engine.auto_layout import Planning
 from motley.engine.job import Job
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
 from motley.parallel.sharding import check_layouts
-from motley.planning.hardware import read_hardware
-from motley.planning.search import Search
+from motley.planner.hardware import read_hardware
+from motley.planner.search.search import Search
 from motley.schedule.topology import arrange
-from motley.tasks.planning import Planning
 from tests import tiny
 
 FOLDER = Path(__file__).parents[2] / "recipes"

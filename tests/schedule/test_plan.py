@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from motley.schedule import actions
 from motley.schedule.packs import Packing, pack
-from motley.schedule.plan import Planner
+from motley.schedule.plan import StepScheduler
 from motley.schedule.routes import route
 from motley.schedule.simulate import Deadlock, simulate
 from motley.schedule.sizes import Sizes
@@ -49,7 +49,7 @@ def scenario(seed, world):
 
     learners, prefetchers = (frozenset(name for name in [*encoders, "llm"] if rng.random() < 0.7) for _ in range(2))
     packing, wave = Packing(int(rng.choice([30, 100, 1000]))), int(rng.integers(1, 5))
-    planner = Planner(Topology(world, llm, encoders), packing, wave, learners, prefetchers)
+    planner = StepScheduler(Topology(world, llm, encoders), packing, wave, learners, prefetchers)
     sizes = draw_sizes(rng, int(rng.choice([1, 5, min(12 * dp, 400)])), len(encoders))
     return planner, sizes, planner.plan(sizes)
 
@@ -105,8 +105,8 @@ def test_every_feature_row_arrives_once_at_its_position(seed, world):
         for placement in waves.values():
             routes, mail = [route(placement, topology, name, rank) for rank in members], defaultdict(list)
             for rank, own in zip(members, routes, strict=True):
-                seat = topology.encoders[name].seat(rank)
-                items = placement.item[placement.source == seat.replica] if seat else []
+                coord = topology.encoders[name].coord(rank)
+                items = placement.item[placement.source == coord.replica] if coord else []
                 features = [(item, row) for item in items for row in range(sizes.item_rows[item])]
                 assert len(own.sent) == sum(own.send_counts)
                 for target, index in zip(np.repeat(members, own.send_counts), own.sent, strict=True):
@@ -115,10 +115,12 @@ def test_every_feature_row_arrives_once_at_its_position(seed, world):
             assert (np.array([own.receive_counts for own in routes]) == counts.T).all()
             for rank, own in zip(members, routes, strict=True):
                 for row, microbatch, position in zip(mail[rank], own.microbatch, own.position, strict=True):
-                    seat = llm.seat(rank)
-                    length = plan.packs[microbatch][seat.replica].tokens // llm.slices
-                    assert seat.stage == 0 and 0 <= position < length
-                    arrived.append((*row, microbatch, seat.replica, (seat.cp * llm.tp + seat.tp) * length + position))
+                    coord = llm.coord(rank)
+                    length = plan.packs[microbatch][coord.replica].tokens // llm.slices
+                    assert coord.stage == 0 and 0 <= position < length
+                    arrived.append(
+                        (*row, microbatch, coord.replica, (coord.cp * llm.tp + coord.tp) * length + position)
+                    )
 
     expected = []
     for microbatch, replicas in enumerate(plan.packs):
@@ -190,7 +192,7 @@ def pipeline_time(encoder_ranks, microbatches, wave, costs):
     llm, encoder = Grid((0, 1, 2, 3), pp=4), Grid(encoder_ranks, len(encoder_ranks))
     topology, ones = Topology(max(encoder_ranks) + 1, llm, {"a": encoder}), np.ones(microbatches, dtype=int)
     sizes = Sizes(10 * ones, ones, np.arange(microbatches), 0 * ones, ones, 4 * ones)
-    planner = Planner(topology, Packing(10), wave, frozenset({"a", "llm"}))
+    planner = StepScheduler(topology, Packing(10), wave, frozenset({"a", "llm"}))
     costs = {actions.Forward: 1.0, actions.Backward: 1.0, **costs}
     spans = simulate(lists_of(planner, planner.plan(sizes)), topology, lambda action: costs.get(type(action), 0.0))
     return max(span.end for span in spans)

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import motley
-from motley.engine.checkpoint import FORMAT
+from motley.engine.checkpoint.format import FORMAT
 from tests import tiny
 
 HERE = Path(__file__).parent

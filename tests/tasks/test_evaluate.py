@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import motley
 from motley import MotleyError
 from motley import recipe as recipes
-from motley.engine.report import Silent
+from motley.engine.logging.reporter import Silent
 from motley.tasks.demo import HELD_OUT, QUESTION, write_demo
 from motley.tasks.words import word_error_rate
 from tests import tiny

@@ -6,30 +6,13 @@ import torch
 from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import motley
 from motley import MotleyError
 from motley import recipe as recipes
-from motley.engine.checkpoint import Checkpoint
-from motley.engine.metrics import read_log
-from motley.engine.report import Silent
-from motley.tasks.trained import Run
+from motley.engine.checkpoint.format import Checkpoint
+from motley.engine.logging.metrics import read_log
 from tests import tiny
-from tests.oracle import Stock, error, trainer_of
-
-
-def weights_of(run):
-    with Run(run, ["train.device=cpu"]).loaded() as model:
-        return {name: torch.cat([w.value().flatten() for w in part.weights]) for name, part in model.rank.parts.items()}
-
-
-def assert_same_weights(run, other, within=1e-5):
-    expected = weights_of(other)
-    for name, weights in weights_of(run).items():
-        assert error(weights, expected[name]) <= within, name
-
-
-def train(recipe, *overrides, **options):
-    return motley.train(recipe, overrides, reporter=Silent(), **options)
+from tests.oracle import Stock, trainer_of
+from tests.runs import assert_same_weights, train
 
 
 def test_a_run_leaves_its_recipe_metrics_board_and_checkpoints(recipe, shelf):
@@ -46,8 +29,8 @@ def test_a_run_leaves_its_recipe_metrics_board_and_checkpoints(recipe, shelf):
         (3, 2, True),
     ]
     assert {"loss", "grad_norm", "lr", "tokens", "supervised_tokens", "tokens_per_s"} <= run.metrics[0].keys()
-    board = EventAccumulator(str(run.output / "tensorboard")).Reload()
-    assert [event.value for event in board.Scalars("loss")] == pytest.approx([line["loss"] for line in run.metrics])
+    events = EventAccumulator(str(run.output / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx([line["loss"] for line in run.metrics])
 
 
 @pytest.mark.parametrize("layout", [[], ["llm.layout={pp: 2, cp: 2}", "encoders.image.layout.tp=2"]])

@@ -20,7 +20,7 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
-from motley.engine.report import Reporter, describe, say
+from motley.engine.logging.reporter import Reporter, describe, say
 from motley.errors import counted, printable
 from motley.lifetime import stop_if_closed
 

@@ -21,7 +21,7 @@ from motley.lifetime import end_with_torchrun
 from motley.recipe.reference import schema_text
 
 if TYPE_CHECKING:
-    from motley.engine.report import Reporter
+    from motley.engine.logging.reporter import Reporter
 
 app = typer.Typer(
     help="Train multimodal models. A layout changes the speed, never the result.",

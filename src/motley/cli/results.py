@@ -13,12 +13,12 @@ from motley.data.conversation import NOUNS
 from motley.errors import counted, printable
 
 if TYPE_CHECKING:
-    from motley.tasks.comparison import Comparison, Difference
+    from motley.engine.input.summary import Distribution, Summary
     from motley.tasks.demo import Demo
     from motley.tasks.evaluate import Scores
     from motley.tasks.export import Exported
     from motley.tasks.inspect import Segment, View
-    from motley.tasks.summary import Spread, Summary
+    from motley.verification.comparison import Comparison, Difference
 
 STYLES = {"context": "", "supervised": "bold green", "image": "cyan", "audio": "magenta"}
 
@@ -57,8 +57,8 @@ def show_view(view: "View") -> None:
 
 
 def show_summary(summary: "Summary", aside: bool) -> None:
-    def spread(own: "Spread") -> str:
-        return f"least {own.least:,}, median {own.median:,}, 95% up to {own.most_but_few:,}, most {own.most:,}"
+    def spread(own: "Distribution") -> str:
+        return f"least {own.least:,}, median {own.median:,}, 95% up to {own.p95:,}, most {own.most:,}"
 
     lines = [("samples", f"{summary.samples:,}")]
     lines += [("  drawn", f"{share:.1%} from {printable(path)}") for path, share in summary.mixture]
@@ -111,7 +111,7 @@ def show_demo(demo: "Demo") -> None:
 
 
 def show_comparison(comparison: "Comparison") -> None:
-    from motley.tasks.comparison import Kind
+    from motley.verification.comparison import Kind
 
     def judged(difference: "Difference") -> Text:
         return Text(f"{difference.size:.1e} {'✓' if difference.ok else '✗'}", "green" if difference.ok else "bold red")

@@ -12,16 +12,16 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from motley.data.audio import clip_size
 from motley.data.conversation import AUDIO, IMAGE, Conversation, Media
-from motley.data.images import image_header
-from motley.data.locations import MEDIA_ENDINGS, locate, portable, slice_checksum
+from motley.data.media.audio import clip_size
+from motley.data.media.images import image_header
+from motley.data.media.locations import MEDIA_ENDINGS, locate, portable, slice_checksum
 from motley.data.problems import BadSample
 from motley.data.text.chat import Chat, Tokens
 from motley.data.text.history import Span
 
 
-class Sense(NamedTuple):
+class EncoderInfo(NamedTuple):
     """All that data knows of an encoder."""
 
     kind: str
@@ -134,11 +134,11 @@ def span_of(items: list[Item]) -> Span:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class SampleBuilder:
     """Turns conversations into samples."""
 
     chat: Chat
-    senses: tuple[Sense, ...]  # by encoder
+    encoders: tuple[EncoderInfo, ...]  # by encoder
     vocabulary: int
     downloads: Path | None = None  # where media from the web are kept, if they may be fetched
 
@@ -149,7 +149,7 @@ class Sampler:
     def check(self, conversation: Conversation) -> None:
         """Before it is tokenized, since a model that does not hear has no token for a clip."""
         for medium in conversation.media():
-            if all(sense.kind != medium.kind for sense in self.senses):
+            if all(encoder.kind != medium.kind for encoder in self.encoders):
                 what = "an image" if medium.kind == IMAGE else "audio"
                 raise BadSample("no encoder", f"it has {what}, but the recipe has no encoders.{medium.kind}")
 
@@ -170,7 +170,7 @@ class Sampler:
 
     def kind_of(self, reference: str, media_root: Path) -> str:
         """Of a file that may be either. Its name is taken at its word if the model has only that kind of encoder."""
-        kinds = {sense.kind for sense in self.senses}
+        kinds = {encoder.kind for encoder in self.encoders}
         named = AUDIO if MEDIA_ENDINGS.get(reference.rpartition(".")[2].lower()) == AUDIO else IMAGE
         if kinds <= {named}:
             return named
@@ -181,7 +181,7 @@ class Sampler:
         return named
 
     def _items(self, medium: Media, media_root: Path) -> list[Item]:
-        senses = [(number, sense) for number, sense in enumerate(self.senses) if sense.kind == medium.kind]
+        encoders = [(number, encoder) for number, encoder in enumerate(self.encoders) if encoder.kind == medium.kind]
         location = locate(medium.reference or "", media_root, self.downloads)
         if medium.kind == IMAGE:
             start, file_frames = 0, 0
@@ -190,4 +190,4 @@ class Sampler:
             wide = False
             start, width, height, file_frames = clip_size(location, medium.offset, medium.duration)
         described = (width, height, location, medium.kind, 0, start, file_frames, slice_checksum(location), wide)
-        return [Item(number, 0, sense.rows(width, height), *described) for number, sense in senses]
+        return [Item(number, 0, encoder.rows(width, height), *described) for number, encoder in encoders]

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from motley.data.index import Index
-from motley.engine.bad_samples import without_failures
-from motley.engine.feed import Feed
+from motley.data.index.reader import Index
+from motley.engine.input.bad_samples import without_failures
+from motley.engine.input.feed import Feed
+from motley.engine.logging.reporter import Reporter
 from motley.engine.rank import Rank
-from motley.engine.report import Reporter
 
 PACKS_A_BATCH = 4  # on each replica
 

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from motley.data.index import Index
+from motley.data.index.reader import Index
 from motley.data.order import Order
 from motley.models.assembly import Assembly
-from motley.planning.anatomy import Body
-from motley.planning.flops import layer_costs
-from motley.planning.setup import Setup
+from motley.planner.cost.anatomy import Body
+from motley.planner.flops import layer_costs
+from motley.planner.setup import Setup
 from motley.recipe import Recipe
 from motley.recipe.schema import LLM
-from motley.schedule.plan import Planner
+from motley.schedule.plan import StepScheduler
 from motley.schedule.stages import split_layers
 from motley.schedule.topology import Topology
 
@@ -49,5 +49,5 @@ class Job:
     def setup(self) -> Setup:
         return Setup.of(self.recipe, self.topology, self.stages)
 
-    def planner(self, training: bool) -> Planner:
+    def planner(self, training: bool) -> StepScheduler:
         return self.setup().planner(self.assembly, training)

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motley.engine.gauges import Gauges, read_gauges
-from motley.engine.part import Part
-from motley.engine.weights import Weight
-from motley.engine.world import World
-from motley.kernels.adamw import Rule, Slot, adamw
-from motley.kernels.documents import put
+from motley import private_apis
+from motley.engine.logging.gauges import Gauges, read_gauges
+from motley.engine.model.part import Part
+from motley.engine.model.weights import Weight
+from motley.engine.runtime.world import World
+from motley.kernels.adamw import AdamwSettings, AdamwTensors, adamw
+from motley.kernels.documents import to_device
 from motley.models.assembly import Assembly
 from motley.recipe import Train
 from motley.schedule.timeline import REPLICAS, UPDATE
@@ -103,7 +104,9 @@ class Optimizer:
         for part in active:
             for decays in (True, False):
                 slots = [self._slot(w) for w in part.trained if (len(w.shape) > 1) == decays and w.value().numel()]
-                rule = Rule(part.spec.lr * factor, settings.weight_decay * decays, settings.betas, settings.eps)
+                rule = AdamwSettings(
+                    part.spec.lr * factor, settings.weight_decay * decays, settings.betas, settings.eps
+                )
                 adamw(slots, rule, divisor, stop.float())
             for weight in part.trained:
                 weight.forget_gradient()
@@ -134,8 +137,8 @@ class Optimizer:
         """
         squares = dict.fromkeys(self.names, torch.zeros_like(loss))
         for part in active:
-            counted = [weight.gradient_as_held() for weight in part.trained if weight.speaks_for_copies]
-            copies = [weight.gradient_as_held() for weight in part.trained if not weight.speaks_for_copies]
+            counted = [weight.gradient_as_held() for weight in part.trained if weight.is_primary_replica]
+            copies = [weight.gradient_as_held() for weight in part.trained if not weight.is_primary_replica]
             # A copy adds nothing, unless it is not finite.
             own = _squared_norm(counted, loss) + 0 * _squared_norm(copies, loss)
             squares[part.spec.name] = squares[part.spec.name] + own
@@ -143,16 +146,16 @@ class Optimizer:
         raised = (torch.full_like(loss, flag) for flag in flags)
         agreed = torch.stack([loss, *raised, balance, *squares.values()])
         tokens = {layer: own for routers in self.routers for layer, own in routers.tokens().items()}
-        gauges = put(np.append(read_gauges(self.world, data_wait), counts), loss.device)
+        gauges = to_device(np.append(read_gauges(self.world, data_wait), counts), loss.device)
         none = loss.new_zeros(self.experts)
         logged = torch.cat([gauges, *(tokens.get(layer, none) for layer in self.routed)])
         self.world.everyone.sum_([agreed, logged])
         return agreed, logged
 
-    def _slot(self, weight: Weight) -> Slot:
+    def _slot(self, weight: Weight) -> AdamwTensors:
         moments = self.moments[weight]
         gradient = weight.gradient_as_held()
-        return Slot(weight.value(), gradient, moments.mean, moments.square, moments.count, weight.rounded())
+        return AdamwTensors(weight.value(), gradient, moments.mean, moments.square, moments.count, weight.rounded())
 
 
 def _squared_norm(tensors: list[Tensor], like: Tensor) -> Tensor:
@@ -160,7 +163,7 @@ def _squared_norm(tensors: list[Tensor], like: Tensor) -> Tensor:
         return torch.zeros_like(like)
     if like.is_cuda:
         alike = ([tensor for tensor in tensors if tensor.dtype == dtype] for dtype in (torch.float32, torch.bfloat16))
-        norms = [norm for group in alike if group for norm in torch._foreach_norm(group, 2, torch.float32)]
+        norms = [norm for group in alike if group for norm in private_apis.foreach_norm(group, 2, torch.float32)]
         return torch.stack(norms).double().square().sum()
     # Row by row: the CPU's fp32 norm of a large tensor is off by enough to depend on how it is sharded.
     rows = [torch.linalg.vector_norm(tensor.float(), dim=-1).flatten() for tensor in tensors]

@@ -10,28 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from motley.engine import checkpoint
-from motley.engine.bad_samples import BadMedia, check_bad_share, without_failures
-from motley.engine.checkpoint import Checkpoint, Origin, Progress
-from motley.engine.collate import StepInputs
+from motley.engine.checkpoint import format as checkpoint
+from motley.engine.checkpoint.format import Checkpoint, Origin, Progress
+from motley.engine.checkpoint.rescue import Rescue
+from motley.engine.checkpoint.retention import prune
+from motley.engine.checkpoint.saver import NO_SPACE, CannotWrite, Saver, cannot_write
 from motley.engine.evaluation import evaluation_loss
-from motley.engine.feed import Feed
-from motley.engine.gauges import expert_metrics, gauge_metrics
+from motley.engine.input.bad_samples import BadMedia, check_bad_share, without_failures
+from motley.engine.input.collate import StepInputs
+from motley.engine.input.feed import Feed
 from motley.engine.job import Job
-from motley.engine.journal import Journal
-from motley.engine.metrics import SKIPPED, held_out_losses
+from motley.engine.logging.gauges import expert_metrics, gauge_metrics
+from motley.engine.logging.journal import Journal
+from motley.engine.logging.metrics import SKIPPED, held_out_losses
+from motley.engine.logging.reporter import Deferring, Reporter
+from motley.engine.model.part import Saved
+from motley.engine.model.probe import check_equals_stock
 from motley.engine.optimizer import Flags, Optimizer, Verdict, lr_factor
-from motley.engine.part import Saved
-from motley.engine.probe import check_equals_stock
 from motley.engine.rank import Rank
-from motley.engine.report import Deferring, Reporter
-from motley.engine.rescue import Rescue
-from motley.engine.retention import prune
-from motley.engine.saver import NO_SPACE, CannotWrite, Saver, cannot_write
-from motley.engine.world import World
+from motley.engine.runtime.world import World
 from motley.errors import MotleyError, counted
 from motley.lifetime import StopRequest, say_at_once, stop_requests
-from motley.models.fallback import FallbackBlueprint
+from motley.models.llm.fallback import FallbackBlueprint
 from motley.recipe.schema import LLM
 
 STOPPING = "\nStopping: finishing this step, then saving. A second Ctrl-C exits at once"
@@ -165,7 +165,7 @@ class Trainer:
     def feed(self) -> Feed:
         order, left = self.job.order(), max(self.steps - self.progress.step, 0)
         batches = map(order.samples, islice(order.batches(self.progress.samples), left))
-        self.world.watch.step = self.progress.step + 1
+        self.world.watchdog.step = self.progress.step + 1
         return Feed(self.collate, batches, self.world, self.job.recipe.data.workers)
 
     def step(
@@ -173,7 +173,7 @@ class Trainer:
     ) -> dict[str, Any]:
         """Run the plan, agree, update. `observe` is called while the weights hold their raw gradients."""
         drawn, factor = len(inputs.samples), lr_factor(self.settings, self.progress.updates, self.steps)
-        self.world.watch.step = number = self.progress.step + 1
+        self.world.watchdog.step = number = self.progress.step + 1
         waited, log = 0.0, self._journal.log if self._journal else None
         while True:
             loss = self.rank.executor.run(inputs, feed)

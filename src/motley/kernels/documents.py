@@ -12,7 +12,7 @@ from motley.schedule.sizes import ragged_range
 TILE = 64  # rows that attention takes together
 
 
-def put(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
+def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """A host array on the device. The copy to a GPU goes through pinned memory, so the host does not wait."""
     tensor = torch.as_tensor(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
@@ -32,8 +32,10 @@ class Documents:
         tiles = np.stack([edges[:-1].repeat(counts), sizes.repeat(counts), TILE * ragged_range(counts)], axis=1)
         tiles = np.pad(tiles[np.argsort(-tiles[:, 2], kind="stable")], ((0, 1), (0, 0)))  # so there is never just 1
         longest = max([2, *lengths])  # the compiler would treat 1 as a special case
-        starts = put(edges, device)
-        return Documents(tuple(lengths), starts, starts.new_empty((longest, 0)), put(tiles.astype(np.int32), device))
+        starts = to_device(edges, device)
+        return Documents(
+            tuple(lengths), starts, starts.new_empty((longest, 0)), to_device(tiles.astype(np.int32), device)
+        )
 
     @property
     def longest(self) -> int:

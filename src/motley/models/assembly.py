@@ -8,17 +8,17 @@ from typing import Any
 
 from motley.errors import MotleyError
 from motley.kernels.fp8 import MULTIPLE
-from motley.models import stock
 from motley.models.blueprint import Blueprint, Fill, Network, Shape, seed_for
+from motley.models.connectors.projector import ProjectorBlueprint, new_projector, stored_projector
 from motley.models.encoders import encoder_blueprint
 from motley.models.encoders.protocol import EncoderBlueprint
-from motley.models.fallback import FallbackBlueprint, media_parts
 from motley.models.families import language_blueprint
 from motley.models.families.family import DecoderBlueprint
-from motley.models.language import LanguageBlueprint
 from motley.models.linear import ADAPTERS, add_adapters, fresh_adapter
-from motley.models.projector import ProjectorBlueprint, new_projector, stored_projector
+from motley.models.llm.fallback import FallbackBlueprint, media_parts
+from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.source import Source, edited
+from motley.models.vlms import stock
 from motley.recipe import Encoder, Lora, Recipe
 from motley.recipe.auto import encoder_keys
 from motley.recipe.schema import LLM, Training, key_of, modality_of

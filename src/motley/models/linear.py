@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from motley.kernels.fp8 import Narrowed, fp8_linear
+from motley.kernels.fp8 import Fp8Tensor, fp8_linear
 from motley.models.blueprint import Fill, Network, Shape, constant, normal
-from motley.models.seams import Seams
+from motley.models.parallel_hooks import ParallelHooks
 from motley.recipe import Lora
 
 ADAPTERS = ("lora_a", "lora_b")
@@ -26,9 +26,9 @@ class Linear(nn.Module):
             self.register_parameter(name, None)
         self.lora_scale = 0.0
         self.adds_bias = True  # where partial results are summed, one rank alone adds it
-        self.seams = Seams()
+        self.hooks = ParallelHooks()
         self.fp8 = False
-        self.narrowed: Narrowed | None = None  # for this step; side by side, the first holds those of all
+        self.quantized: Fp8Tensor | None = None  # for this step; side by side, the first holds those of all
 
     @staticmethod
     def sized(inputs: int, outputs: int, bias: bool) -> "Linear":
@@ -42,12 +42,12 @@ class Linear(nn.Module):
         # A factor of zero keeps the bias in the graph, which must be the same on all ranks.
         bias = self.bias if self.bias is None or self.adds_bias else self.bias * 0
         if self.fp8:
-            y = fp8_linear(x, [self.weight], bias, self.narrowed)
+            y = fp8_linear(x, [self.weight], bias, self.quantized)
         else:
             y = F.linear(x, self.weight.T if self.transposed else self.weight, bias)
         if self.lora_a is not None and self.lora_b is not None:
             y = y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
-        return self.seams.scatter(y)
+        return self.hooks.scatter(y)
 
 
 def blank(*shape: int) -> nn.Parameter:
@@ -69,7 +69,7 @@ def jointly(x: Tensor, *linears: Linear) -> Tensor:
     first, weights = linears[0], [linear.weight for linear in linears]
     biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
     bias = torch.cat(biases) if biases else None
-    return fp8_linear(x, weights, bias, first.narrowed) if first.fp8 else F.linear(x, torch.cat([*weights]), bias)
+    return fp8_linear(x, weights, bias, first.quantized) if first.fp8 else F.linear(x, torch.cat([*weights]), bias)
 
 
 def adopt_linears(block: nn.Module) -> dict[str, Linear]:

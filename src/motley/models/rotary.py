@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from motley.kernels.documents import put
+from motley.kernels.documents import to_device
 
 Angles = tuple[Tensor, Tensor]  # cosines, and the sines of a head's two halves: [tokens, 1, 1 or 2, head_dim / 2]
 BY_LENGTH = ("dynamic", "longrope")
@@ -29,9 +29,9 @@ class Rotary:
         if self.kind in BY_LENGTH:
             lengths, which = np.unique(document_lengths, return_inverse=True)
             table = torch.stack([self._frequencies(length)[0] for length in lengths.tolist()])
-            frequencies = put(table, positions.device)[put(which, positions.device)]
+            frequencies = to_device(table, positions.device)[to_device(which, positions.device)]
         else:
-            frequencies = put(self.base, positions.device)
+            frequencies = to_device(self.base, positions.device)
         turns = (positions[:, None].float() * frequencies)[:, None, None]
         sines = turns.sin() * self.gain
         return turns.cos() * self.gain, torch.cat([-sines, sines], dim=2)

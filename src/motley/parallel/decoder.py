@@ -8,27 +8,27 @@ from motley.models.blocks.attention import Attention
 from motley.models.blocks.mamba import Mamba
 from motley.models.blocks.mlp import Mlp
 from motley.models.blocks.moe import Moe
-from motley.models.decoder import Decoder
-from motley.parallel.experts import ExpertSeams
-from motley.parallel.heads import HeadSeams, OwnRowsSeams, SequenceSeams
+from motley.models.llm.decoder import Decoder
+from motley.parallel.experts import ExpertParallelHooks
+from motley.parallel.heads import HeadParallelHooks, ReplicatedBlockHooks, SequenceParallelHooks
 from motley.parallel.mesh import Mesh
-from motley.parallel.splits import Cuts, by_inputs, by_outputs, cut
+from motley.parallel.shards import Shards, by_inputs, by_outputs, cut
 from motley.schedule.topology import share
 
 
-class VocabularySeams(SequenceSeams):
+class VocabParallelHooks(SequenceParallelHooks):
     def __init__(self, mesh: Mesh, vocabulary: int) -> None:
         super().__init__(mesh)
         self.own = share(vocabulary, mesh.tp.size, mesh.tp.index)
         self.widest = len(share(vocabulary, mesh.tp.size, 0))
 
-    def look_up(self, ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
-        local = self.own_targets(ids)
+    def embedding_lookup(self, ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
+        local = self.local_targets(ids)
         inside = local.clamp(0, len(self.own) - 1)
         own_padding = padding - self.own.start if padding is not None and padding in self.own else None
         return self.scatter(F.embedding(inside, table, own_padding) * (inside == local)[:, None])
 
-    def own_targets(self, targets: Tensor) -> Tensor:
+    def local_targets(self, targets: Tensor) -> Tensor:
         return targets - self.own.start
 
     def widest_vocabulary(self, own: int) -> int:
@@ -39,40 +39,40 @@ class VocabularySeams(SequenceSeams):
         return torch.stack([log_sums.logsumexp(dim=0), picked.sum(dim=0)])
 
 
-def shard_decoder(decoder: Decoder, mesh: Mesh) -> Cuts:
-    cuts: Cuts = {}
-    decoder.slice = mesh.seat.cp * mesh.grid.tp + mesh.seat.tp
+def shard_decoder(decoder: Decoder, mesh: Mesh) -> Shards:
+    shards: Shards = {}
+    decoder.slice = mesh.coord.cp * mesh.grid.tp + mesh.coord.tp
     if mesh.tp.size > 1:
-        decoder.seams = VocabularySeams(mesh, decoder.architecture.vocabulary)
-        cuts |= cut(decoder, "embed", 0, mesh.tp) | cut(decoder, "head", 0, mesh.tp)
+        decoder.hooks = VocabParallelHooks(mesh, decoder.architecture.vocabulary)
+        shards |= cut(decoder, "embed", 0, mesh.tp) | cut(decoder, "head", 0, mesh.tp)
     for block in decoder.modules():
         if isinstance(block, Attention | Mamba):
-            cuts |= _shard_mixer(block, mesh)
+            shards |= _shard_mixer(block, mesh)
         elif isinstance(block, Moe):
-            block.seams = block.router.seams = ExpertSeams(mesh)
+            block.hooks = block.router.hooks = ExpertParallelHooks(mesh)
             for name in ("gate", "up", "down"):
-                cuts |= cut(block.experts, name, 0, mesh.ep)
+                shards |= cut(block.experts, name, 0, mesh.ep)
         elif isinstance(block, Mlp) and mesh.tp.size > 1:
-            block.seams = SequenceSeams(mesh)
+            block.hooks = SequenceParallelHooks(mesh)
             for linear in filter(None, (block.gate, block.up)):
-                cuts |= by_outputs(linear, mesh.tp)
-            cuts |= by_inputs(block.down, mesh.tp, block.seams)
-    return cuts
+                shards |= by_outputs(linear, mesh.tp)
+            shards |= by_inputs(block.down, mesh.tp, block.hooks)
+    return shards
 
 
-def _shard_mixer(block: Attention | Mamba, mesh: Mesh) -> Cuts:
+def _shard_mixer(block: Attention | Mamba, mesh: Mesh) -> Shards:
     split = mesh.tp if mesh.grid.splits_heads else mesh.alone
     if isinstance(block, Attention):
         groups, by_head, by_group = block.shape.kv_heads, ["q"], ["k", "v"]
     else:
         groups, by_head, by_group = block.shape.groups, ["z", "x", "dt", "conv_x"], ["b", "c", "conv_b", "conv_c"]
-    block.seams = seams = HeadSeams(mesh, split, block.shape.heads, groups)
+    block.hooks = hooks = HeadParallelHooks(mesh, split, block.shape.heads, groups)
     if split.size == 1:
-        block.out.seams = OwnRowsSeams(mesh.tp)
+        block.out.hooks = ReplicatedBlockHooks(mesh.tp)
         return {}
-    cuts = by_inputs(block.out, split, seams)
-    for name in by_head + by_group * seams.splits_groups:
-        cuts |= by_outputs(block.get_submodule(name), split)
+    shards = by_inputs(block.out, split, hooks)
+    for name in by_head + by_group * hooks.splits_groups:
+        shards |= by_outputs(block.get_submodule(name), split)
     for name in ("A_log", "D", "dt_bias", "gain"):
-        cuts |= cut(block, name, 0, split)
-    return cuts
+        shards |= cut(block, name, 0, split)
+    return shards

@@ -44,7 +44,7 @@ class Group:
             for tensor, piece in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(piece.view_as(tensor))
 
-    def trade(self, outgoing: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> InFlight:
+    def all_to_all(self, outgoing: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> InFlight:
         """Start to send each member its run of rows, and to receive a run from each."""
         if self.size == 1:
             return InFlight(outgoing)
@@ -54,14 +54,16 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Connector:
+class GroupFactory:
     """Makes groups. Every rank must ask for every group, in the same order, also for those that it is not in."""
 
     rank: int
     device: torch.device
     timeout: timedelta
 
-    def group(self, partition: Iterable[Iterable[int]], trades: bool = False, even_alone: bool = False) -> Group:
+    def group(
+        self, partition: Iterable[Iterable[int]], for_all_to_all: bool = False, even_alone: bool = False
+    ) -> Group:
         """A group for each of these disjoint sets of ascending ranks. Returns this rank's, or it alone."""
         mine = Group((self.rank,), 0)
         for ranks in (tuple(map(int, members)) for members in partition):
@@ -71,6 +73,6 @@ class Connector:
         # NCCL connects at first use and blocks while it does, which is safe only here, where all go in one order.
         probe, ones = torch.zeros(mine.size, device=self.device), [1] * mine.size
         mine.sum_([probe])
-        if trades:
-            mine.trade(probe, ones, ones).wait()
+        if for_all_to_all:
+            mine.all_to_all(probe, ones, ones).wait()
         return mine

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from motley.models.seams import Seams
+from motley.models.parallel_hooks import ParallelHooks
 from motley.parallel import collectives
 from motley.parallel.groups import Group
 from motley.parallel.mesh import Mesh
@@ -26,7 +26,7 @@ def group_repeats(heads: int, groups: int, ranks: int) -> int:
     return heads // groups // math.gcd(heads // groups, heads // ranks)
 
 
-class SequenceSeams(Seams):
+class SequenceParallelHooks(ParallelHooks):
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.tp = mesh, named(mesh.tp)
 
@@ -37,7 +37,7 @@ class SequenceSeams(Seams):
         return collectives.reduce_scatter(partial, self.tp) if self.tp else partial
 
 
-class OwnRowsSeams(Seams):
+class ReplicatedBlockHooks(ParallelHooks):
     """After a block that every tensor rank has computed whole."""
 
     def __init__(self, tp: Group) -> None:
@@ -47,7 +47,7 @@ class OwnRowsSeams(Seams):
         return partial.unflatten(0, (self.size, -1))[self.index]
 
 
-class HeadSeams(SequenceSeams):
+class HeadParallelHooks(SequenceParallelHooks):
     """Groups (key/value heads, or Mamba's B and C) are repeated until they divide among the ranks. Where they don't
     divide among the tensor ranks to begin with, each projects them all and keeps those that its heads need.
     """
@@ -81,11 +81,11 @@ class HeadSeams(SequenceSeams):
             return attended
         return collectives.all_to_all(attended.unflatten(0, (self.cp_size, -1)), self.cp).transpose(0, 1).flatten(1, 2)
 
-    def own_heads(self, weight: Tensor) -> Tensor:
+    def local_heads(self, weight: Tensor) -> Tensor:
         return weight.unflatten(0, (self.cp_size, -1))[self.cp_index]
 
-    def own_groups(self, weight: Tensor) -> Tensor:
-        return self.own_heads(self._needed(weight, 0))
+    def local_groups(self, weight: Tensor) -> Tensor:
+        return self.local_heads(self._needed(weight, 0))
 
     def gated_norm(self, y: Tensor, gate: Tensor, gain: Tensor, width: int, eps: float) -> Tensor:
         """Where the channels that are normalised together lie on several ranks, these sum their squares."""

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from motley.parallel.groups import Connector, Group
-from motley.schedule.topology import Grid, Seat
+from motley.parallel.groups import Group, GroupFactory
+from motley.schedule.topology import Grid, MeshCoord
 
 
 @dataclass(frozen=True)
-class Spread:
+class FsdpGroups:
     """The ranks that hold the same weights: `shard` share out one copy, and `copies` hold the same piece."""
 
     ranks: np.ndarray  # [copies, shards]
@@ -39,13 +39,13 @@ class Spread:
 @dataclass(frozen=True)
 class Mesh:
     grid: Grid
-    seat: Seat
+    coord: MeshCoord
     tp: Group
     cp: Group
     ep: Group
     slices: Group  # the cp × tp ranks that share a pack
-    weights: Spread
-    experts: Spread  # over all ranks of the stage that have the same experts
+    weights: FsdpGroups
+    experts: FsdpGroups  # over all ranks of the stage that have the same experts
     stage: Group
     links: tuple[Group, ...]  # from each place in the pipeline to the next; with interleaving, in a ring
     ends: Group  # the first and last stages, which share tied embeddings
@@ -62,32 +62,32 @@ class Needs:
     experts: bool = False
 
 
-def connect(grid: Grid, connector: Connector, needs: Needs) -> Mesh | None:
+def connect(grid: Grid, factory: GroupFactory, needs: Needs) -> Mesh | None:
     """Every rank calls this for every module. None outside the module."""
     ranks = grid.array()  # [pp, dp, cp, tp]
     pipelines, sharded = ranks.reshape(grid.pp, -1).T, grid.uses_fsdp(needs.trains, needs.experts)
 
-    tp = connector.group(ranks.reshape(-1, grid.tp))
-    cp = connector.group(ranks.swapaxes(2, 3).reshape(-1, grid.cp), trades=True)
-    ep = connector.group(ranks.reshape(-1, grid.ep), trades=True)
-    slices = connector.group(ranks.reshape(-1, grid.slices) if needs.experts else [])
-    weights = _spread(ranks.transpose(0, 3, 1, 2).reshape(-1, grid.replicate, grid.shards), connector, sharded)
+    tp = factory.group(ranks.reshape(-1, grid.tp))
+    cp = factory.group(ranks.swapaxes(2, 3).reshape(-1, grid.cp), for_all_to_all=True)
+    ep = factory.group(ranks.reshape(-1, grid.ep), for_all_to_all=True)
+    slices = factory.group(ranks.reshape(-1, grid.slices) if needs.experts else [])
+    weights = _spread(ranks.transpose(0, 3, 1, 2).reshape(-1, grid.replicate, grid.shards), factory, sharded)
     by_expert = ranks.reshape(grid.pp, -1, grid.ep).swapaxes(1, 2).reshape(-1, grid.expert_copies, grid.expert_shards)
-    experts = _spread(by_expert, connector, grid.spreads_experts(needs.experts))
-    stage = connector.group(pipelines.T if needs.projector or needs.experts else [])
+    experts = _spread(by_expert, factory, grid.spreads_experts(needs.experts))
+    stage = factory.group(pipelines.T if needs.projector or needs.experts else [])
     pairs = (sorted([first, (first + 1) % grid.pp]) for first in range(min(grid.pp, grid.stages - 1)))
-    links = tuple(connector.group(pipelines[:, pair], trades=True) for pair in pairs)
-    ends = connector.group(pipelines[:, [0, -1]] if needs.tied and grid.pp > 1 else [])
+    links = tuple(factory.group(pipelines[:, pair], for_all_to_all=True) for pair in pairs)
+    ends = factory.group(pipelines[:, [0, -1]] if needs.tied and grid.pp > 1 else [])
 
-    if (seat := grid.seat(connector.rank)) is None or weights is None or experts is None:
+    if (coord := grid.coord(factory.rank)) is None or weights is None or experts is None:
         return None
-    return Mesh(grid, seat, tp, cp, ep, slices, weights, experts, stage, links, ends, connector.group([]))
+    return Mesh(grid, coord, tp, cp, ep, slices, weights, experts, stage, links, ends, factory.group([]))
 
 
-def _spread(ranks: np.ndarray, connector: Connector, used: bool) -> Spread | None:
+def _spread(ranks: np.ndarray, factory: GroupFactory, used: bool) -> FsdpGroups | None:
     """`ranks` is [sets of weights, copies, shards]."""
-    shard = connector.group(ranks.reshape(-1, ranks.shape[2]) if used else [], even_alone=True)
-    copies = connector.group(ranks.swapaxes(1, 2).reshape(-1, ranks.shape[1]) if used else [])
-    for own, copy, _ in np.argwhere(ranks == connector.rank):
-        return Spread(ranks[own], shard, copies, first_copy=not copy)
+    shard = factory.group(ranks.reshape(-1, ranks.shape[2]) if used else [], even_alone=True)
+    copies = factory.group(ranks.swapaxes(1, 2).reshape(-1, ranks.shape[1]) if used else [])
+    for own, copy, _ in np.argwhere(ranks == factory.rank):
+        return FsdpGroups(ranks[own], shard, copies, first_copy=not copy)
     return None

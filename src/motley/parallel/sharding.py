@@ -6,14 +6,14 @@ from motley.errors import MotleyError, divisors, either
 from motley.models.assembly import Assembly
 from motley.models.blocks import AttentionShape, MambaShape
 from motley.models.blueprint import Blueprint, Network
-from motley.models.decoder import Decoder
 from motley.models.encoders.layered import Layered, LayeredBlueprint
 from motley.models.families.family import DecoderBlueprint
-from motley.models.language import LanguageBlueprint
+from motley.models.llm.decoder import Decoder
+from motley.models.llm.protocol import LanguageBlueprint
 from motley.parallel.decoder import shard_decoder
 from motley.parallel.encoders import shard_tower
 from motley.parallel.mesh import Mesh
-from motley.parallel.splits import Cuts
+from motley.parallel.shards import Shards
 from motley.recipe.schema import key_of
 from motley.schedule.stages import split_layers
 from motley.schedule.topology import Grid, Topology
@@ -60,7 +60,7 @@ def _no_divisor(size: int, heads: int, kind: str = "attention", where: str = "")
     return f"{size} does not divide the model's {heads} {kind} heads{where}; use {either(divisors(heads))}"
 
 
-def split(network: Network, blueprint: Blueprint, mesh: Mesh) -> Cuts:
+def split(network: Network, blueprint: Blueprint, mesh: Mesh) -> Shards:
     """Apply tensor, context and expert parallelism to a network on the meta device."""
     if isinstance(network, Decoder) and (mesh.grid.slices > 1 or mesh.experts.connected):
         return shard_decoder(network, mesh)

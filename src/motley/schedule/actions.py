@@ -33,16 +33,16 @@ class EncoderBackward(WaveAction):
     """Take the returned gradients through the projector, and through the encoder if it trains."""
 
 
-class Crossing(WaveAction):
+class ExchangeAction(WaveAction):
     def roles(self) -> set[Role]:
         return {(self.encoder, 0), (LLM, 0)}
 
 
-class Exchange(Crossing):
+class Exchange(ExchangeAction):
     """Features go to the LLM's first stage."""
 
 
-class Return(Crossing):
+class Return(ExchangeAction):
     """Their gradients go back."""
 
 
@@ -96,6 +96,6 @@ def ranks_of(action: Action, topology: Topology) -> set[int]:
 
 def project(events: tuple[Action, ...], topology: Topology, rank: int) -> tuple[Action, ...]:
     """A rank's list: the global order, less the events that it has no part in."""
-    seats = ((module, grid, grid.seat(rank)) for module, grid in topology.grids().items())
-    roles = {(module, stage) for module, grid, seat in seats if seat for stage in grid.stages_of(seat)}
+    seats = ((module, grid, grid.coord(rank)) for module, grid in topology.grids().items())
+    roles = {(module, stage) for module, grid, coord in seats if coord for stage in grid.stages_of(coord)}
     return tuple(event for event in events if event.roles() & roles)

@@ -22,7 +22,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Planner:
+class StepScheduler:
     """What stays the same from step to step."""
 
     topology: Topology

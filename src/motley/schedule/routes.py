@@ -31,7 +31,7 @@ class _Rows(NamedTuple):
 
 def route(placement: Placement, topology: Topology, encoder: str, rank: int) -> Route:
     members = np.array(topology.exchange_ranks(encoder))
-    sender, receiver = topology.encoders[encoder].seat(rank), topology.llm.seat(rank)
+    sender, receiver = topology.encoders[encoder].coord(rank), topology.llm.coord(rank)
 
     outgoing = _rows(placement, placement.source == (sender.replica if sender else -1), topology, encoder)
     mine = np.flatnonzero(outgoing.source == rank)

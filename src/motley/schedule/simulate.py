@@ -13,7 +13,7 @@ class Deadlock(Exception):
 
 
 @dataclass(frozen=True)
-class Span:
+class ActionTime:
     action: Action
     start: float
     end: float
@@ -21,7 +21,7 @@ class Span:
 
 def simulate(
     lists: Sequence[Sequence[Action]], topology: Topology, duration: Callable[[Action], float] = lambda _: 1.0
-) -> list[Span]:
+) -> list[ActionTime]:
     """When each event runs, in an order that the ranks could really take."""
     queues = [deque(actions) for actions in lists]
     clocks = [0.0] * len(queues)
@@ -39,7 +39,7 @@ def simulate(
         if arrived[action] == needed[action]:
             ranks = arrived.pop(action)
             start = max(clocks[member] for member in ranks)
-            spans.append(Span(action, start, start + duration(action)))
+            spans.append(ActionTime(action, start, start + duration(action)))
             for member in ranks:
                 clocks[member] = spans[-1].end
             free += ranks

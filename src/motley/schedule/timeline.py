@@ -39,8 +39,8 @@ def _events(spans: Sequence[Sequence[Span]], topology: Topology, title: str) -> 
 
 
 def _holds(topology: Topology, rank: int) -> str:
-    seats = ((name, grid, grid.seat(rank)) for name, grid in topology.grids().items())
-    return ", ".join(f"{name} stage {seat.stage}" if grid.pp > 1 else name for name, grid, seat in seats if seat)
+    seats = ((name, grid, grid.coord(rank)) for name, grid in topology.grids().items())
+    return ", ".join(f"{name} stage {coord.stage}" if grid.pp > 1 else name for name, grid, coord in seats if coord)
 
 
 def _described(what: actions.Action | str) -> dict[str, Any]:
@@ -50,6 +50,6 @@ def _described(what: actions.Action | str) -> dict[str, Any]:
     if isinstance(what, actions.StageAction):
         return {"name": f"{kind} {what.microbatch}", "cat": kind.lower(), "args": details}
     if isinstance(what, actions.WaveAction):
-        category = TALK if isinstance(what, actions.Crossing) else ENCODERS
+        category = TALK if isinstance(what, actions.ExchangeAction) else ENCODERS
         return {"name": f"{kind} {what.encoder} {what.wave}", "cat": category, "args": details}
     return {"name": f"{kind} {details.get('module', LLM)}", "cat": TALK, "args": details}

@@ -13,7 +13,7 @@ from motley.recipe.ranks import format_ranks
 from motley.recipe.schema import LLM, key_of
 
 
-class Seat(NamedTuple):
+class MeshCoord(NamedTuple):
     """A rank's coordinates in a grid."""
 
     stage: int  # the first of them, if it has several
@@ -78,17 +78,17 @@ class Grid:
         size, place = self.stage_size, stage % self.pp
         return self.ranks[place * size : (place + 1) * size]
 
-    def stages_of(self, seat: Seat) -> range:
-        return range(seat.stage, self.stages, self.pp)
+    def stages_of(self, coord: MeshCoord) -> range:
+        return range(coord.stage, self.stages, self.pp)
 
     def transfers_ahead(self, stage: int) -> int:
         """How many transfers after this stage may be under way. From the last ranks back to the first, they idle."""
         return self.pp if (stage + 1) % self.pp == 0 else 1
 
-    def seat(self, rank: int) -> Seat | None:
+    def coord(self, rank: int) -> MeshCoord | None:
         if rank not in self.ranks:
             return None
-        return Seat(*map(int, np.unravel_index(self.ranks.index(rank), (self.pp, self.dp, self.cp, self.tp))))
+        return MeshCoord(*map(int, np.unravel_index(self.ranks.index(rank), (self.pp, self.dp, self.cp, self.tp))))
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,18 @@ from typing import Any
 import torch
 
 from motley import recipe as recipes
-from motley.engine.feed import Feed
+from motley.engine.auto_layout import Planning
+from motley.engine.input.feed import Feed
 from motley.engine.job import Job
-from motley.engine.report import Reporter, Silent
+from motley.engine.logging.reporter import Reporter, Silent
+from motley.engine.runtime.out_of_memory import memory_advice
+from motley.engine.runtime.start import Start
+from motley.engine.runtime.world import LaunchInfo, device_type, join
 from motley.engine.trainer import Trainer
-from motley.engine.world import Seating, device_type, join
 from motley.errors import MotleyError, OutOfMemory, counted
-from motley.planning.prediction import Prediction
+from motley.planner.cost.prediction import Prediction
 from motley.recipe import RecipeLike
-from motley.tasks.memory import memory_advice
 from motley.tasks.plan import Planned, hardware_for, planned
-from motley.tasks.planning import Planning
-from motley.tasks.starting import Start
 
 WARM_UP = 3  # steps
 
@@ -76,14 +76,14 @@ def _benched(planning: Planning, prediction: Prediction, expected: Planned, star
     try:
         return Benched(expected, *start.run(partial(measure, planning.job(prediction.setup))))
     except OutOfMemory:
-        if start.seating:  # the other ranks cannot be brought back
+        if start.launch_info:  # the other ranks cannot be brought back
             raise
         return Benched(expected)
 
 
-def measure(job: Job, seating: Seating) -> tuple[float, float, float]:
+def measure(job: Job, launch_info: LaunchInfo) -> tuple[float, float, float]:
     """Tokens a second, the seconds of a step, and the fullest rank's GiB."""
-    with join(job.recipe.train, seating) as world, memory_advice(job):
+    with join(job.recipe.train, launch_info) as world, memory_advice(job):
         gc.collect()  # an earlier layout's model
         if world.device.type == "cuda":
             torch.cuda.empty_cache()

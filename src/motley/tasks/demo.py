@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 
-from motley.engine.report import Reporter
+from motley.engine.logging.reporter import Reporter
 from motley.errors import MotleyError
 from motley.paths import local_path
 from motley.tasks.evaluate import Scores, evaluate

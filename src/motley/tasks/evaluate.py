@@ -7,17 +7,17 @@ from itertools import cycle
 import numpy as np
 
 from motley.data.conversation import AUDIO, IMAGE
-from motley.data.index import Index
+from motley.data.index.reader import Index
 from motley.data.problems import BadSample
 from motley.data.sample import Item, Sample
 from motley.data.text.chat import Chat
 from motley.engine.evaluation import evaluation_loss
-from motley.engine.items import read_item
-from motley.engine.report import Reporter
+from motley.engine.inference import Model, Run, RunLike
+from motley.engine.input.datasets import build_indexes, data_files
+from motley.engine.input.items import read_item
+from motley.engine.logging.reporter import Reporter
 from motley.errors import MotleyError
 from motley.models.assembly import Assembly
-from motley.tasks.datasets import build_indexes, data_files
-from motley.tasks.trained import Model, Run, RunLike
 from motley.tasks.words import word_error_rate
 
 SLACK = 4  # tokens: the same text may be generated in more tokens than the tokenizer gives it
@@ -38,14 +38,14 @@ def evaluate(
 ) -> Scores:
     """On `data.eval`, or its first `limit` samples."""
     opened, reporter = Run(run, overrides, reporter), reporter or Reporter()
-    recipe, chat = opened.assembly.recipe, opened.sampler.chat
+    recipe, chat = opened.assembly.recipe, opened.builder.chat
     if not recipe.data.eval:
         raise MotleyError(
             f"data.eval: {opened.folder} was trained without held-out data; add data.eval=FILE to the command"
         )
     if limit is not None and limit < 1:
         raise MotleyError(f"--limit: must be at least 1, not {limit}")
-    index = build_indexes(opened.assembly, opened.sampler, data_files(recipe, ["eval"]), reporter)["eval"]
+    index = build_indexes(opened.assembly, opened.builder, data_files(recipe, ["eval"]), reporter)["eval"]
     count, room = min(limit or len(index), len(index)), recipe.train.micro_tokens
 
     with opened.loaded() as model:

@@ -13,17 +13,17 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from motley import durable
-from motley.engine.stored import StoredPart
+from motley.engine.checkpoint.model_record import Record
+from motley.engine.checkpoint.stored import StoredPart
+from motley.engine.inference import Run, RunLike
 from motley.errors import MotleyError, in_bytes
+from motley.exports import files as export_files
+from motley.exports.check import ExportDiffers, check_export
+from motley.exports.stock_class import why_no_stock_class
 from motley.models.assembly import assemble
 from motley.paths import local_path
 from motley.recipe.schema import LLM
-from motley.tasks import export_files
-from motley.tasks.export_check import ExportDiffers, check_export
-from motley.tasks.record import Record
-from motley.tasks.shrink import all_kinds_within, first_layers
-from motley.tasks.stock_class import why_no_stock_class
-from motley.tasks.trained import Run, RunLike
+from motley.verification.shrink import all_kinds_within, first_layers
 
 TOLERANCE = 1e-4  # of the largest logit; both sides are in fp32
 DRAFT = ".export.draft"
@@ -111,7 +111,7 @@ def _write_and_check(
     """The classes that it loads as, and how far their outputs are from those of `checked`."""
     _write(run, stored, folder, parts or bool(needs_motley))
     if needs_motley:
-        export_files.write_own_class(folder, run.assembly, run.sampler.chat)
+        export_files.write_own_class(folder, run.assembly, run.builder.chat)
     classes, difference = check_export(checked, folder, parts, run.assembly.llm.depth)
     if not difference <= TOLERANCE:
         raise ExportDiffers(
@@ -130,7 +130,7 @@ def _cure(run: Run, parts: bool) -> str:
 
 
 def _write(run: Run, parts: dict[str, StoredPart], folder: Path, in_parts: bool) -> None:
-    assembly, chat = run.assembly, run.sampler.chat
+    assembly, chat = run.assembly, run.builder.chat
     if in_parts:
         export_files.write_language_model(folder / LLM, assembly, parts, chat)
         for name, tower in assembly.towers.items():

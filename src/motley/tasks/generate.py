@@ -6,9 +6,9 @@ from pathlib import Path
 
 from motley.data.conversation import AUDIO, IMAGE, Media, Turn, conversation_of
 from motley.data.problems import BadSample
+from motley.engine.inference import Run, RunLike
 from motley.errors import MotleyError
 from motley.recipe import Data
-from motley.tasks.trained import Run, RunLike
 
 File = str | os.PathLike[str]
 
@@ -36,9 +36,9 @@ def generate(
     opened = Run(run, overrides)
     prompt = _trained_prompt(opened.assembly.recipe.data) if prompt is None else prompt
     turns = [*([Turn("system", (system,))] if system else []), Turn("user", (prompt,))]
-    chat = opened.sampler.chat
+    chat = opened.builder.chat
     try:
-        sample = opened.sampler.sample(conversation_of(turns, media), Path.cwd(), prompt=True)
+        sample = opened.builder.sample(conversation_of(turns, media), Path.cwd(), prompt=True)
         if (longest := opened.assembly.llm.longest) and len(sample.ids) >= longest:
             raise MotleyError(f"--prompt: has {len(sample.ids)} tokens, but the model takes fewer than {longest}")
         with opened.loaded() as model:

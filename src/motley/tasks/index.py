@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from motley import recipe as recipes
-from motley.data.index import Index
-from motley.engine.report import Reporter
+from motley.data.index.reader import Index
+from motley.engine.input.datasets import data_files, index_data
+from motley.engine.logging.reporter import Reporter
 from motley.models.assembly import assemble
 from motley.recipe import RecipeLike
-from motley.tasks.datasets import data_files, index_data
 
 
 def index(recipe: RecipeLike, overrides: Iterable[str] = (), *, reporter: Reporter | None = None) -> dict[str, Index]:

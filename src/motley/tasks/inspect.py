@@ -10,12 +10,12 @@ from motley.data.conversation import PLACEHOLDERS
 from motley.data.sample import Sample, span_of
 from motley.data.text.chat import Chat
 from motley.data.text.history import Span
-from motley.engine.report import Reporter
+from motley.engine.input.datasets import data_files, index_data
+from motley.engine.input.summary import Summary, summarise
+from motley.engine.logging.reporter import Reporter
 from motley.errors import MotleyError
 from motley.models.assembly import assemble
 from motley.recipe import RecipeLike
-from motley.tasks.datasets import data_files, index_data
-from motley.tasks.summary import Summary, summarise
 
 
 class Segment(NamedTuple):
@@ -73,10 +73,10 @@ def inspect(
     if split not in ("train", "eval") or not getattr(loaded.data, split):
         raise MotleyError(f"--split: the recipe has no data.{split}")
     files, assembly = data_files(loaded, [split]), assemble(loaded)
-    indexes, sampler = index_data(assembly, files, reporter or Reporter(), summarised=True)
+    indexes, builder = index_data(assembly, files, reporter or Reporter(), summarised=True)
     index = indexes[split]
     numbers = range(len(index))[:limit]
-    views = (View(index.place(number), tuple(_segments(index.sample(number), sampler.chat))) for number in numbers)
+    views = (View(index.place(number), tuple(_segments(index.sample(number), builder.chat))) for number in numbers)
     return Inspection(views, lambda: summarise(index, assembly))
 
 

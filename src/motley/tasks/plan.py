@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from motley import recipe as recipes
-from motley.engine.report import Reporter
+from motley.engine.auto_layout import Planning, describe, placement_of
+from motley.engine.logging.reporter import Reporter
 from motley.errors import MotleyError, counted
+from motley.output_files import check_replaceable, write_file
 from motley.paths import local_path
-from motley.planning.calibration import calibrated
-from motley.planning.hardware import Hardware, local_hardware, read_hardware
-from motley.planning.prediction import Prediction
+from motley.planner.cost.calibration import calibrated
+from motley.planner.cost.prediction import Prediction
+from motley.planner.hardware import Hardware, local_hardware, read_hardware
 from motley.recipe import Recipe, RecipeLike
 from motley.recipe.files import as_lines, inline
 from motley.recipe.ranks import MAX_RANK
 from motley.schedule.timeline import trace_text
-from motley.tasks.files import check_replaceable, write_file
-from motley.tasks.planning import Planning, describe, placement_of
 
 MOST_GPUS = MAX_RANK // 8
 CALIBRATED = "hardware.yaml"

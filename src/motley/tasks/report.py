@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from motley.engine.metrics import EXPERTS, METRICS, OVERVIEW, TRACES, read_metrics
+from motley.engine.logging.metrics import EXPERTS, METRICS, OVERVIEW, TRACES, read_metrics
 from motley.errors import MotleyError, counted, first_line
-from motley.page import maps, sections
-from motley.page.markup import Markup, element
+from motley.output_files import write_file
 from motley.paths import local_path
-from motley.tasks.files import write_file
+from motley.reports import maps, sections
+from motley.reports.markup import Markup, element
 
 REPORT = "report.html"
 SIGNATURE = " · Motley</title>"

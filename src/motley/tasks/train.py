@@ -8,28 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from motley import recipe as recipes
-from motley.engine.bad_samples import check_bad_share
-from motley.engine.checkpoint import Progress
+from motley.engine import run_folder as output
+from motley.engine.checkpoint.continuation import Continuation
+from motley.engine.checkpoint.format import Progress
+from motley.engine.checkpoint.origins import frozen_origins
+from motley.engine.checkpoint.resuming import check_resumable, last_good
+from motley.engine.checkpoint.retention import check_room, checkpoint_bytes, further_checkpoints
+from motley.engine.checkpoint.start_from import inherited
+from motley.engine.input.bad_samples import check_bad_share
 from motley.engine.job import Job
-from motley.engine.metrics import check_wandb, read_metrics
-from motley.engine.report import Reporter, Silent
-from motley.engine.retention import check_room, checkpoint_bytes, further_checkpoints
+from motley.engine.logging.metrics import check_wandb, read_metrics
+from motley.engine.logging.rank_table import HEADER, rank_rows
+from motley.engine.logging.reporter import Reporter, Silent
+from motley.engine.prepare import prepare
+from motley.engine.runtime.consistency import check_ranks_alike
+from motley.engine.runtime.out_of_memory import memory_advice
+from motley.engine.runtime.start import Start
+from motley.engine.runtime.world import LaunchInfo, device_type, join
 from motley.engine.trainer import Trainer
-from motley.engine.world import Seating, device_type, join
 from motley.errors import Stopped, counted
+from motley.exports.check import check_exportable
+from motley.exports.stock_class import why_no_stock_class
 from motley.recipe import RecipeLike
-from motley.tasks import output
-from motley.tasks.alike import check_ranks_alike
-from motley.tasks.continuation import Continuation
-from motley.tasks.export_check import check_exportable
-from motley.tasks.memory import memory_advice
-from motley.tasks.origins import frozen_origins
-from motley.tasks.prepare import prepare
-from motley.tasks.ranks import HEADER, rank_rows
-from motley.tasks.resuming import check_resumable, last_good
-from motley.tasks.stages import inherited
-from motley.tasks.starting import Start
-from motley.tasks.stock_class import why_no_stock_class
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,10 @@ def _train(
     rows: list[tuple[str, ...]],
     allow_changes: bool,
     reporter: Reporter,
-    seating: Seating,
+    launch_info: LaunchInfo,
 ) -> None:
-    run, reporter = Path(job.recipe.output), reporter if seating.rank == 0 else Silent()
-    with join(job.recipe.train, seating) as world, output.claimed(run, world), memory_advice(job):
+    run, reporter = Path(job.recipe.output), reporter if launch_info.rank == 0 else Silent()
+    with join(job.recipe.train, launch_info) as world, output.claimed(run, world), memory_advice(job):
         check_ranks_alike(job, world)
         resume, damaged = last_good(run, reporter, world)
         if resume:

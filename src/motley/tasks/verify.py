@@ -10,16 +10,16 @@ from typing import Literal
 import torch
 
 from motley import recipe as recipes
-from motley.engine import launch
-from motley.engine.report import Reporter
-from motley.engine.world import Seating, device_type
+from motley.engine.logging.rank_table import show_ranks
+from motley.engine.logging.reporter import Reporter
+from motley.engine.prepare import prepare
+from motley.engine.runtime import launch
+from motley.engine.runtime.world import LaunchInfo, device_type
 from motley.errors import MotleyError, counted
 from motley.recipe import Recipe, RecipeLike
-from motley.tasks import replay
-from motley.tasks.comparison import Comparison, Difference, Kind
-from motley.tasks.prepare import prepare
-from motley.tasks.ranks import show_ranks
-from motley.tasks.shrink import shrunk
+from motley.verification import replay
+from motley.verification.comparison import Comparison, Difference, Kind
+from motley.verification.shrink import shrunk
 
 EXACT = 1e-5
 LIMITS = {
@@ -47,7 +47,7 @@ def verify(
     A deep model magnifies rounding. So unless a `tolerance` is given, a gradient that is a little over its limit is
     judged against how far that tensor moves in that step when the weights are changed in their last bit.
     """
-    if Seating.from_torchrun():
+    if LaunchInfo.from_torchrun():
         raise MotleyError("verify starts its own ranks: run it with --nproc, not under torchrun")
     if min(nproc, steps) < 1:
         raise MotleyError(f"--nproc and --steps must be at least 1, not {nproc} and {steps}")

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
-from motley.data.locations import Slice
+from motley.data.media.locations import Slice
 from motley.data.problems import BadSample
 from motley.errors import MotleyError
 

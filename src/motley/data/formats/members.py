@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from motley.data import limits
-from motley.data.files import CAPTION_ENDINGS
 from motley.data.formats.file import BLANK, DataFile, Row, encoding_of, undecoded
 from motley.data.formats.json_rows import parsed
-from motley.data.locations import MEDIA_ENDINGS, opened
+from motley.data.media.locations import MEDIA_ENDINGS, opened
 from motley.data.problems import BadSample
+from motley.data.sources.files import CAPTION_ENDINGS
 from motley.recipe.columns import COLUMNS, column_name
 
 UNOPENED = "(a file)"  # the value of a member that is of no known kind

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from motley.data.files import is_prose_name
 from motley.data.formats.file import BLANK, DataFile, Row, undecoded
 from motley.data.rows.schema import Passage
+from motley.data.sources.files import is_prose_name
 from motley.recipe.columns import column_name
 
 PASSAGE = 2**20  # characters that are tokenized at once

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from motley.data import notes
-from motley.data.files import files_within
 from motley.data.formats.file import DataFile, Row
 from motley.data.formats.members import Member, is_read, rows_of, split_name
+from motley.data.index import notes
 from motley.data.problems import BadSample
+from motley.data.sources.files import files_within
 
 
 def rows(file: DataFile) -> Iterator[Row]:

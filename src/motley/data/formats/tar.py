@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from motley.data import limits
 from motley.data.formats.file import DataFile, Row
 from motley.data.formats.members import Member, is_read, rows_of, split_name
-from motley.data.locations import Slice
+from motley.data.media.locations import Slice
 from motley.data.problems import BadSample, caught
 from motley.errors import first_line
 

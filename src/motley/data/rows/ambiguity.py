@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from motley.data.conversation import AUDIO, IMAGE, PLAIN, Conversation
-from motley.data.locations import kind_by_name, looks_like_media
+from motley.data.media.locations import kind_by_name, looks_like_media
 from motley.data.problems import BadSample
 from motley.data.rows.keys import REJECTED, is_harmless
 from motley.recipe.columns import COLUMNS

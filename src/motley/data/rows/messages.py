@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from motley.data.conversation import AUDIO, IMAGE, PLAIN, Call, Media, Part, Turn, with_own_media
-from motley.data.locations import data_uri, looks_like_media
+from motley.data.media.locations import data_uri, looks_like_media
 from motley.data.problems import BadSample
 from motley.data.rows import cells
 from motley.data.rows.keys import Keys, is_empty, is_harmless

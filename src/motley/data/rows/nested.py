@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlparse
 
-from motley.data.locations import looks_like_media
+from motley.data.media.locations import looks_like_media
 from motley.data.problems import BadSample
 from motley.errors import excerpt, first_line
 
@@ -19,7 +19,7 @@ def flattened(row: Row, exists: Callable[[str], bool]) -> Row:
     if isinstance(row.get("input"), dict) and "messages" in row["input"]:
         return {name: value for name, value in row.items() if name != "input"} | row["input"]
     try:
-        if "supervisions" in row or str(row.get("type")).endswith("Cut"):
+        if "supervisions" in row or str(row.get("type")).endswith("Shard"):
             return _lhotse_cut(dict(row))
         if isinstance(row.get("data"), dict) and "annotations" in row:
             return _label_studio_task(dict(row), exists)
@@ -31,7 +31,7 @@ def flattened(row: Row, exists: Callable[[str], bool]) -> Row:
 
 def _lhotse_cut(cut: Row) -> Row:
     """As a row of a NeMo manifest. Its supervisions' texts follow each other."""
-    if (kind := cut.pop("type", "MonoCut")) not in ("MonoCut", "MultiCut", "Cut"):
+    if (kind := cut.pop("type", "MonoCut")) not in ("MonoCut", "MultiCut", "Shard"):
         raise BadSample("unsupported cut", f"it is a {excerpt(kind)}; save such cuts as audio with Lhotse first")
     recording, duration = cut.pop("recording"), cut.pop("duration")
     if recording.get("transforms"):

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from motley.data import limits, notes
+from motley.data import limits
 from motley.data.conversation import AUDIO, IMAGE, PLACEHOLDERS, PLAIN, Conversation, Media, Turn, conversation_of
-from motley.data.locations import looks_like_media
+from motley.data.index import notes
+from motley.data.media.locations import looks_like_media
 from motley.data.problems import BadSample
 from motley.data.rows import cells
 from motley.data.rows.ambiguity import AMBIGUOUS, Doubts

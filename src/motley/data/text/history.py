@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from motley.data import notes
 from motley.data.conversation import Turn
+from motley.data.index import notes
 from motley.data.text.answers import AnswerWriter
 from motley.data.text.dialect import CLOSING_TAG, shared_start
 from motley.data.text.marks import LONGEST_MARK

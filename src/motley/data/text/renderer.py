@@ -10,8 +10,8 @@ from functools import partial
 from itertools import count, groupby
 from typing import Any
 
-from motley.data import notes
 from motley.data.conversation import IMAGE, Conversation, Media, Part, Turn
+from motley.data.index import notes
 from motley.data.text.answers import AnswerWriter
 from motley.data.text.dialect import ASKING, QUESTION, Dialect, call_id
 from motley.data.text.history import Span, find_answers

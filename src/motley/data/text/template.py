@@ -12,8 +12,8 @@ from typing import Any
 
 from jinja2 import TemplateError, meta
 from transformers import PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from motley import private_apis
 from motley.data.conversation import AUDIO, IMAGE
 from motley.data.text.marks import Marks
 
@@ -72,7 +72,7 @@ class Template:
     """Renders as `apply_chat_template` does, without the checks that take that longer than the rendering itself."""
 
     def __init__(self, text: str, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.text, self._compiled = text, _compile_jinja_template(text)
+        self.text, self._compiled = text, private_apis.compile_chat_template(text)
         self._names = {**self._compiled.globals, **tokenizer.special_tokens_map, "documents": None}
 
     def __call__(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:

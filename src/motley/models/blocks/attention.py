@@ -11,8 +11,8 @@ from motley.kernels.rotary import split_rotated
 from motley.kernels.triton_operator import bf16_on_cuda
 from motley.models.blocks.common import Context, RmsNorm
 from motley.models.linear import Linear, jointly, run_as_one, side_by_side
+from motley.models.parallel_hooks import ParallelHooks
 from motley.models.rotary import Angles, rotate
-from motley.models.seams import Seams
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class AttentionShape:
 class Attention(nn.Module):
     def __init__(self, shape: AttentionShape, width: int, eps: float) -> None:
         super().__init__()
-        self.shape, self.seams = shape, Seams()
+        self.shape, self.hooks = shape, ParallelHooks()
         self.norm = RmsNorm(width, eps)
         self.q = Linear.sized(width, shape.heads * shape.head_dim, shape.qkv_bias)
         self.k = Linear.sized(width, shape.kv_heads * shape.head_dim, shape.qkv_bias)
@@ -43,14 +43,14 @@ class Attention(nn.Module):
         self.head_dim, self.window = shape.head_dim, shape.window
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        hidden, normed = self.norm.branch(hidden)
-        q, k, v = self._projected(self.seams.gather(normed), context.angles)
+        hidden, normed = self.norm.with_residual(hidden)
+        q, k, v = self._projected(self.hooks.gather(normed), context.angles)
         if context.cache is None:
-            q, k, v = (x.contiguous() for x in self.seams.to_heads((q,), (k, v)))
+            q, k, v = (x.contiguous() for x in self.hooks.to_heads((q,), (k, v)))
             attended = attention(q, k, v, context.documents, self.window)
         else:
             attended = context.cache.attend(self, (q, k, v), context.positions, context.documents, self.window)
-        return hidden + self.out(self.seams.to_sequence(attended).flatten(1))
+        return hidden + self.out(self.hooks.to_sequence(attended).flatten(1))
 
     def _projected(self, x: Tensor, angles: Angles | None) -> Sequence[Tensor]:
         linears = self.q, self.k, self.v

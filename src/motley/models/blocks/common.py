@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from motley.kernels.documents import Documents
-from motley.kernels.norm import branch, rms_norm
+from motley.kernels.norm import norm_with_residual, rms_norm
 from motley.models.cache import Cache
 from motley.models.linear import blank
 from motley.models.rotary import Angles
@@ -39,6 +39,6 @@ class RmsNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
 
-    def branch(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def with_residual(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """What the residual takes, and what the block does."""
-        return branch(hidden, self.weight, self.eps)
+        return norm_with_residual(hidden, self.weight, self.eps)

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from motley.kernels.convolution import causal_convolution
-from motley.kernels.scan import scan
+from motley.kernels.mamba.convolution import causal_convolution
+from motley.kernels.mamba.scan import scan
 from motley.models.blocks.common import Context, RmsNorm
 from motley.models.blueprint import Fill
 from motley.models.cache import Cache
 from motley.models.linear import Linear, blank, side_by_side
-from motley.models.seams import Seams
+from motley.models.parallel_hooks import ParallelHooks
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Convolution(nn.Module):
 class Mamba(nn.Module):
     def __init__(self, shape: MambaShape, width: int, eps: float) -> None:
         super().__init__()
-        self.shape, self.seams, self.eps = shape, Seams(), eps
+        self.shape, self.hooks, self.eps = shape, ParallelHooks(), eps
         self.norm = RmsNorm(width, eps)
         inner, shared = shape.inner, shape.groups * shape.state
         sizes = (inner, inner, shared, shared, shape.heads)
@@ -74,29 +74,29 @@ class Mamba(nn.Module):
         self.out = Linear.sized(inner, width, shape.bias)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        shape, seams, cache = self.shape, self.seams, context.cache
-        hidden, normed = self.norm.branch(hidden)
-        normed = seams.gather(normed)
+        shape, hooks, cache = self.shape, self.hooks, context.cache
+        hidden, normed = self.norm.with_residual(hidden)
+        normed = hooks.gather(normed)
         b, c, dt = side_by_side(normed, self.b, self.c, self.dt)
         by_head = self.x(normed).unflatten(1, (-1, shape.head_dim)), dt[:, :, None]
-        x, dt, b, c = seams.to_heads(by_head, tuple(shared.unflatten(1, (-1, shape.state)) for shared in (b, c)))
+        x, dt, b, c = hooks.to_heads(by_head, tuple(shared.unflatten(1, (-1, shape.state)) for shared in (b, c)))
         if cache and self in cache.held:
             y = self._step((x, b, c), dt[:, :, 0], cache)
         else:
             y = self._scan((x, b, c), dt[:, :, 0], context)
-        gated = seams.gated_norm(seams.to_sequence(y), self.z(normed), self.gain, shape.norm_width, self.eps)
+        gated = hooks.gated_norm(hooks.to_sequence(y), self.z(normed), self.gain, shape.norm_width, self.eps)
         return hidden + self.out(gated)
 
     def _scan(self, raw: tuple[Tensor, ...], dt: Tensor, context: Context) -> Tensor:
         """`raw` is x, B and C before their convolutions, each [tokens, heads or groups, channels]."""
-        seams, mixed = self.seams, []
-        owners = seams.own_heads, seams.own_groups, seams.own_groups
+        hooks, mixed = self.hooks, []
+        owners = hooks.local_heads, hooks.local_groups, hooks.local_groups
         for value, conv, own in zip(raw, (self.conv_x, self.conv_b, self.conv_c), owners, strict=True):
             weight = own(conv.weight.unflatten(0, (-1, value.shape[2]))).flatten(0, 2)
             bias = None if conv.bias is None else own(conv.bias.unflatten(0, (-1, value.shape[2]))).flatten()
             mixed.append(causal_convolution(value.flatten(1), weight, bias, context.documents).view(value.shape))
         x, b, c = mixed
-        log_rate, skip, dt_bias = (seams.own_heads(weight).float() for weight in (self.A_log, self.D, self.dt_bias))
+        log_rate, skip, dt_bias = (hooks.local_heads(weight).float() for weight in (self.A_log, self.D, self.dt_bias))
         if context.cache:
             context.cache.held[self] = self._after_prompts(raw, x, b, dt, context.documents.lengths)
         return scan(x, dt, -log_rate.exp(), b, c, skip, dt_bias, context.documents, self.shape.dt_limit)

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
-from motley.kernels import gated
-from motley.kernels.activations import squared_relu
+from motley.kernels.mlp import gated
+from motley.kernels.mlp.activations import squared_relu
 from motley.models.blocks.common import Context, RmsNorm
 from motley.models.linear import Linear
-from motley.models.seams import Seams
+from motley.models.parallel_hooks import ParallelHooks
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class FeedForward(nn.Module):
             return self.down(self.activation(self.up(x)))
         weights = self.gate.weight, self.up.weight, self.down.weight
         if self.silu and self.down.is_bare() and x.shape[1] <= gated.WIDEST and gated.fits(x, *weights):
-            return self.down.seams.scatter(gated.gated_feed_forward(x, *weights, anchor=self.anchor))
+            return self.down.hooks.scatter(gated.gated_feed_forward(x, *weights, anchor=self.anchor))
         gate, up = self.gate(x), self.up(x)
         if torch.compiler.is_compiling() and not self.down.fp8 and not self.in_recomputed_layer:
             # The backward pass reads both anyway and makes their product again, so a third less is kept. The compiler
@@ -60,8 +60,10 @@ class FeedForward(nn.Module):
 class Mlp(FeedForward):
     def __init__(self, shape: MlpShape, width: int, eps: float) -> None:
         super().__init__(shape, width)
-        self.norm, self.seams = RmsNorm(width, eps), Seams()
+        self.norm, self.hooks = RmsNorm(width, eps), ParallelHooks()
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        hidden, normed = self.norm.branch(hidden if context.wanted is None else hidden.index_select(0, context.wanted))
-        return hidden + self.transform(self.seams.gather(normed))
+        hidden, normed = self.norm.with_residual(
+            hidden if context.wanted is None else hidden.index_select(0, context.wanted)
+        )
+        return hidden + self.transform(self.hooks.gather(normed))

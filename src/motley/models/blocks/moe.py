@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from motley.kernels import gated
-from motley.kernels.experts import combine, dispatch, grouped_linear, sorting
+from motley.kernels.mlp import gated
+from motley.kernels.moe import combine, dispatch, grouped_linear, sort_by_expert
 from motley.models.blocks.common import Context, RmsNorm
 from motley.models.blocks.mlp import FeedForward, MlpShape, activation_named
 from motley.models.blocks.router import Router, RouterShape
 from motley.models.linear import Linear, blank
-from motley.models.seams import Seams
+from motley.models.parallel_hooks import ParallelHooks
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Experts(nn.Module):
 class Moe(nn.Module):
     def __init__(self, shape: MoeShape, width: int, eps: float) -> None:
         super().__init__()
-        self.shape, self.seams = shape, Seams()
+        self.shape, self.hooks = shape, ParallelHooks()
         self.norm, self.router = RmsNorm(width, eps), Router(shape.router, width)
         self.experts = Experts(shape.expert, shape.router.experts, shape.latent or width)
         self.shared = FeedForward(shape.shared, width) if shape.shared else None
@@ -65,13 +65,13 @@ class Moe(nn.Module):
         self.widen = Linear.sized(shape.latent, width, shape.latent_bias) if shape.latent else nn.Identity()
 
     def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
-        hidden, x = self.norm.branch(hidden)
+        hidden, x = self.norm.with_residual(hidden)
         choices, weights, load = self.router(x, context)
         keys = choices.flatten()
-        order, inverse = sorting(keys, self.shape.router.experts)
+        order, inverse = sort_by_expert(keys, self.shape.router.experts)
         counts = torch.searchsorted(keys[order], torch.arange(self.shape.router.experts + 1, device=x.device)).diff()
 
         places = order, inverse.view(choices.shape)
-        answers = self.seams.at_experts(self.experts, dispatch(self.narrow(x), *places), counts)
+        answers = self.hooks.at_experts(self.experts, dispatch(self.narrow(x), *places), counts)
         mixed = self.widen(combine(answers, weights, *places))
         return hidden + (mixed + self.shared.transform(x) if self.shared else mixed), load

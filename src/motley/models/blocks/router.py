@@ -6,10 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from motley.kernels.experts import best, wide_linear
+from motley.kernels.moe import fp32_linear, top_k_experts
 from motley.models.blocks.common import Context
 from motley.models.linear import blank
-from motley.models.seams import Seams
+from motley.models.parallel_hooks import ParallelHooks
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class Router(nn.Module):
 
     def __init__(self, shape: RouterShape, width: int) -> None:
         super().__init__()
-        self.shape, self.seams = shape, Seams()
+        self.shape, self.hooks = shape, ParallelHooks()
         self.weight = blank(shape.experts, width)
         self.register_buffer("selection_bias", torch.zeros(shape.experts) if shape.selection_bias else None)
         self.balance = 0.0  # the factor of the balance loss
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor | None]:
         """Choices and their weights, both [tokens, top_k]; and the load: tokens by expert, then the balance loss."""
-        shape, logits = self.shape, wide_linear(x, self.weight)
+        shape, logits = self.shape, fp32_linear(x, self.weight)
         scores = logits.softmax(dim=1) if shape.scores == "softmax" else logits.sigmoid()
         choices = self._choose(scores.detach())
         weights = scores.gather(1, choices)
@@ -50,7 +50,7 @@ class Router(nn.Module):
         loss = logits.new_zeros(())
         if self.balance:
             counts = logits.new_zeros((context.documents.starts.shape[0], shape.experts))
-            counts = self.seams.sum_over_slices(counts.index_add(0, shares.document, chosen))
+            counts = self.hooks.sum_over_slices(counts.index_add(0, shares.document, chosen))
             probabilities = scores / (scores.sum(dim=1, keepdim=True) + 1e-20)
             by_token = (counts[shares.document] * probabilities).sum(dim=1)
             loss = (by_token * shares.weight).sum() * (self.balance * shape.experts / shape.top_k)
@@ -66,7 +66,7 @@ class Router(nn.Module):
             merits = grouped.topk(2, dim=2).values.sum(dim=2)
             kept = torch.zeros_like(merits).scatter(1, merits.topk(shape.top_groups, dim=1).indices, 1.0)
             scores = grouped.masked_fill(kept[:, :, None] == 0, -torch.inf).flatten(1)
-        return best(scores, shape.top_k)
+        return top_k_experts(scores, shape.top_k)
 
 
 @torch.compiler.allow_in_graph

@@ -9,7 +9,7 @@ import numpy as np
 from transformers import PreTrainedConfig
 
 from motley.errors import first_line
-from motley.models.encoders.layered import Family, LayeredBlueprint
+from motley.models.encoders.layered import EncoderFamily, LayeredBlueprint
 from motley.models.encoders.pixels import PROCESSOR_FILES
 from motley.models.source import Source
 from motley.recipe import Encoder
@@ -21,7 +21,7 @@ class AudioBlueprint(LayeredBlueprint):
     final_norm: str | None = None  # it counts as part of the last layer, as in transformers' `hidden_states`
 
     def __init__(
-        self, family: Family, source: Source, config: PreTrainedConfig, settings: Encoder, default: Any
+        self, family: EncoderFamily, source: Source, config: PreTrainedConfig, settings: Encoder, default: Any
     ) -> None:
         """`default` is the feature extractor for a folder that has none."""
         super().__init__(family, source, config, settings)

@@ -22,7 +22,7 @@ from motley.recipe import Encoder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
+class EncoderFamily:
     """Weight names here are those of transformers' files, which stay the same from version to version."""
 
     anchor: str  # a weight that only this encoder has
@@ -66,7 +66,7 @@ class Layered(Network):
 
 
 class LayeredBlueprint(EncoderBlueprint):
-    def __init__(self, family: Family, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:
+    def __init__(self, family: EncoderFamily, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:
         self.family, self.source, self.config = family, source, config
         self.from_files, self.heads = settings.init == "pretrained", config.num_attention_heads
         self.tap([-1 if settings.feature_layer is None else settings.feature_layer])

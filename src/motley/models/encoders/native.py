@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from motley.errors import MotleyError
-from motley.kernels.documents import Documents, put
+from motley.kernels.documents import Documents, to_device
 from motley.models.encoders.protocol import Patches
 from motley.models.encoders.resolution import grid
 from motley.models.encoders.vision import ImageBlueprint, VisionBlueprint, VisionFamily, VisionTower
@@ -43,7 +43,7 @@ class NativeTower(VisionTower):
         hidden = torch.cat([batch.flatten(0, 1) for batch in batches])
         features = self.tapped(hidden, Documents.of(lengths, hidden.device))
         kept = np.flatnonzero(ragged_range(np.array(lengths)) >= self.dropped)
-        return features.index_select(0, put(kept, hidden.device)) if self.dropped else features
+        return features.index_select(0, to_device(kept, hidden.device)) if self.dropped else features
 
 
 class NativeBlueprint(ImageBlueprint):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from motley.errors import MotleyError, divisors, either
-from motley.kernels.documents import put
+from motley.kernels.documents import to_device
 from motley.models.blueprint import Blueprint
 from motley.models.source import Source
 
@@ -59,4 +59,6 @@ class EncoderBlueprint(Blueprint):
 
 
 def on_device(prepared: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    return {name: put(own, device) if isinstance(own, np.ndarray | Tensor) else own for name, own in prepared.items()}
+    return {
+        name: to_device(own, device) if isinstance(own, np.ndarray | Tensor) else own for name, own in prepared.items()
+    }

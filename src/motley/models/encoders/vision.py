@@ -16,17 +16,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from motley.errors import MotleyError
 from motley.models.blueprint import Fill, Shape, whole
-from motley.models.encoders.layered import Family, Layered, LayeredBlueprint
+from motley.models.encoders.layered import EncoderFamily, Layered, LayeredBlueprint
 from motley.models.encoders.pixels import Pixels
 from motley.models.encoders.protocol import Patches
 from motley.models.encoders.resolution import grid
 from motley.models.source import Source, StoredTensor
-from motley.models.stock import STOCK_TYPES
+from motley.models.vlms.stock import STOCK_TYPES
 from motley.recipe import Encoder
 
 
 @dataclass(frozen=True, kw_only=True)
-class VisionFamily(Family):
+class VisionFamily(EncoderFamily):
     processor: str  # the image processor for a folder that has none
     class_tokens: int | str  # or the config's field for it
     positions: str | None  # the position table, unless the model fits it to each input itself

@@ -10,13 +10,13 @@ from transformers import PreTrainedConfig, PreTrainedModel, Wav2Vec2FeatureExtra
 
 from motley.kernels.documents import Documents
 from motley.models.encoders.audio import AudioBlueprint
-from motley.models.encoders.layered import Family, Layered
+from motley.models.encoders.layered import EncoderFamily, Layered
 from motley.models.encoders.packed import NormAfterLayer, NormBeforeLayer
 from motley.models.source import Source
 from motley.recipe import Encoder
 
 WINDOW = 30.0  # seconds
-FAMILY = Family(
+FAMILY = EncoderFamily(
     anchor="feature_projection.projection.weight",
     unused="masked_spec_embed",
     by_outputs=r"\.([qkv]_proj|intermediate_dense)$",

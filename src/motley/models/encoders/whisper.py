@@ -11,13 +11,15 @@ from transformers import PreTrainedConfig, PreTrainedModel, WhisperFeatureExtrac
 from motley.errors import MotleyError
 from motley.models.blueprint import Fill, Shape
 from motley.models.encoders.audio import AudioBlueprint
-from motley.models.encoders.layered import Family, Layered
+from motley.models.encoders.layered import EncoderFamily, Layered
 from motley.models.source import Source
 from motley.recipe import Encoder
 from motley.schedule.sizes import ragged_range
 
 POSITIONS = "embed_positions.weight"
-FAMILY = Family(anchor="conv1.weight", unused="$", by_outputs=r"\.([qkv]_proj|fc1)$", by_inputs=r"\.(out_proj|fc2)$")
+FAMILY = EncoderFamily(
+    anchor="conv1.weight", unused="$", by_outputs=r"\.([qkv]_proj|fc1)$", by_inputs=r"\.(out_proj|fc2)$"
+)
 
 
 class WhisperTower(Layered):

@@ -2,10 +2,10 @@
 
 from transformers import PreTrainedConfig
 
-from motley.models.fallback import FallbackBlueprint
 from motley.models.families import llama, mamba2, mistral, nemotron_h, qwen2, qwen3, qwen3_moe
 from motley.models.families.family import DecoderBlueprint, Family
-from motley.models.language import LanguageBlueprint
+from motley.models.llm.fallback import FallbackBlueprint
+from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.source import Source
 
 FAMILIES: dict[str, Family] = {

@@ -9,8 +9,8 @@ from transformers import PreTrainedConfig
 
 from motley.models.blocks import PACES, AttentionShape, BlockShape, MambaShape, MoeShape
 from motley.models.blueprint import Fill, Shape, Stored, from_file, renamed
-from motley.models.decoder import Architecture, Decoder
-from motley.models.language import LanguageBlueprint
+from motley.models.llm.decoder import Architecture, Decoder
+from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.rotary import Rotary
 from motley.models.source import Source, StoredTensor
 from motley.schedule.packs import ATTENTION_PACE, Packing

@@ -1,0 +1,79 @@
+"""What a run remembers of its data, to notice an edit before it resumes."""
+
+import hashlib
+import io
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import safetensors.numpy
+
+from motley.data.index.reader import Index
+from motley.data.media.locations import opened
+from motley.errors import counted
+
+WATCHED = 4096  # samples whose media files are looked at; for all of a large data set that would take hours
+WATCHED_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    samples: np.ndarray  # each one's digest
+    watched: np.ndarray  # numbers of samples, evenly spread
+    media: np.ndarray  # a digest of each watched sample's files
+    mixture: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))  # each data set's samples and share
+
+    @staticmethod
+    def of(index: Index) -> "Fingerprint":
+        numbers = index.with_items()
+        watched = numbers[:: max(-(-len(numbers) // WATCHED), 1)].astype(np.int64)
+        media = np.array([_media_digest(index, number) for number in watched], dtype=np.int64)
+        return Fingerprint(np.array(index.digests()), watched, media, _shares(index))
+
+    def to_bytes(self) -> bytes:
+        return safetensors.numpy.save(vars(self))
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "Fingerprint":
+        return Fingerprint(**safetensors.numpy.load(content))
+
+    def differences(self, index: Index, known_bad: Collection[int]) -> Iterator[str]:
+        """From this data to the index's. The files of samples that are known to be bad may have been mended."""
+        shares = _shares(index)
+        if self.mixture.shape != shares.shape or not np.allclose(self.mixture, shares, rtol=1e-12, atol=0):
+            yield f"the mixture: {_described(self.mixture)} → {_described(shares)}"
+        before, now = self.samples, index.digests()
+        if np.array_equal(before, now):
+            pairs = zip(self.watched.tolist(), self.media.tolist(), strict=True)
+            if changed := [at for at, old in pairs if at not in known_bad and _media_digest(index, at) != old]:
+                yield f"the media of {counted(len(changed), 'sample')} changed, first at {index.place(changed[0])}"
+            return
+        shared = min(len(before), len(now))
+        first = int(np.append(before[:shared] != now[:shared], True).argmax())
+        added, removed = int(np.isin(now, before, invert=True).sum()), int(np.isin(before, now, invert=True).sum())
+        where = f"at {index.place(first)}" if first < len(now) else f"after {index.place(len(now) - 1)}"
+        yield (
+            f"{len(before):,} → {counted(len(now), 'sample')}, with {added:,} new or edited and {removed:,} gone or "
+            f"edited; as tokens, they first differ {where}"
+        )
+
+
+def _shares(index: Index) -> np.ndarray:
+    total = sum(weight for _, weight in index.mixture)
+    return np.array([(size, weight / total) for size, weight in index.mixture], dtype=np.float64).reshape(-1, 2)
+
+
+def _described(shares: np.ndarray) -> str:
+    return ", ".join(f"{share:.4g} from {counted(int(size), 'sample')}" for size, share in shares) or "none"
+
+
+def _media_digest(index: Index, number: int) -> int:
+    """Of each file's size and beginning."""
+    digest = hashlib.blake2b(digest_size=8)
+    for location in dict.fromkeys(item.location for item in index.items_of(number)):
+        if not location.startswith("data:"):
+            with suppress(OSError), opened(location) as file:
+                beginning = file.read(WATCHED_BYTES)
+                digest.update(b"%d " % file.seek(0, io.SEEK_END) + beginning)
+    return int.from_bytes(digest.digest(), signed=True)

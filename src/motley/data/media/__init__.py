@@ -1,0 +1,1 @@
+"""Images and audio: where they lie, their sizes, and their decoding."""

@@ -1,0 +1,157 @@
+"""Where a piece of media lies. A location is an absolute path, a data URI, or a slice of a file."""
+
+import base64
+import io
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import unquote, urlparse
+
+from motley.data.media.downloads import download
+from motley.data.problems import BadSample
+from motley.errors import redacted
+from motley.paths import is_url, url_refusal
+
+MEDIA_ENDINGS = {
+    **dict.fromkeys(("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "jp2", "avif"), "image"),
+    **dict.fromkeys(("wav", "flac", "ogg", "opus", "oga", "mp3", "aiff", "m4a"), "audio"),
+    **dict.fromkeys(("mp4", "webm", "mkv", "mov", "avi"), "video"),
+}
+CHECKED_BYTES = 4096
+_SLICE = re.compile(r"slice:(\d+)\+(\d+):(.*)", re.DOTALL)
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|ZkxhQ|T2dnU)[A-Za-z0-9+/\r\n]{60}")  # as these files begin
+
+
+class Slice(str):
+    """Some bytes of a file, such as a tar's member. Only readers make one, so it is never taken for a user's path."""
+
+    @staticmethod
+    def of(file: Path, start: int, size: int) -> "Slice":
+        return Slice(f"slice:{start}+{size}:{file}")
+
+
+def data_uri(content: bytes) -> str:
+    return f"data:;base64,{base64.b64encode(content).decode()}"
+
+
+def locate(reference: str, root: Path, downloads: Path | None = None) -> str:
+    """Addresses on the web are fetched into `downloads`, and refused without it."""
+    if isinstance(reference, Slice) or reference.startswith("data:"):
+        return str(reference)
+    if _BARE_BASE64.match(reference):
+        return f"data:;base64,{reference}"
+    if re.match(r"\s*https?://", reference, re.IGNORECASE):
+        if downloads is None:
+            cure = "save it and give its path, or set data.allow_downloads to true"
+            raise BadSample("media on the web", f"{redacted(reference.strip())[:200]} is not downloaded; {cure}")
+        file = download(reference.strip(), downloads)
+        return str(Slice.of(file, 0, file.stat().st_size))
+    if is_url(reference) and not reference.startswith("file://"):
+        raise BadSample("media at a URL", url_refusal(reference)[:400])
+    path = unquote(urlparse(reference).path) if reference.startswith("file://") else reference
+    spellings = [os.path.join(root, os.path.expanduser(name)) for name in (path, path.strip().replace("\\", "/"))]
+    return next(filter(os.path.exists, spellings), spellings[0])
+
+
+def kind_by_name(value: object) -> str | None:
+    """`image`, `audio` or `video`, for a file's name or a list of them."""
+    if isinstance(value, list):
+        return kind_by_name(value[0]) if value else None
+    if not isinstance(value, str) or "." not in value[-6:] or "\n" in value:
+        return None
+    return MEDIA_ENDINGS.get(value[-6:].rpartition(".")[2].lower())
+
+
+def looks_like_media(value: object) -> bool:
+    if isinstance(value, str):
+        encoded = (
+            isinstance(value, Slice) or value.startswith(("data:image/", "data:audio/")) or _BARE_BASE64.match(value)
+        )
+        return bool(encoded or kind_by_name(value))
+    if isinstance(value, list):
+        return any(map(looks_like_media, value[:1]))
+    return isinstance(value, bytes) or (isinstance(value, dict) and _holds_media(value))
+
+
+def _holds_media(value: dict[str, Any]) -> bool:
+    return "bytes" in value or "sampling_rate" in value or any(kind_by_name(value.get(key)) for key in ("path", "url"))
+
+
+def is_path(location: str) -> bool:
+    return not location.startswith(("data:", "slice:"))
+
+
+def file_of(location: str) -> str:
+    """The file that holds a path's or a slice's bytes."""
+    part = _SLICE.fullmatch(location)
+    return part[3] if part else location
+
+
+def slice_checksum(location: str) -> int:
+    """Of a slice's first bytes, to notice an archive that was rewritten after indexing. 0 for any other location."""
+    if not _SLICE.fullmatch(location):
+        return 0
+    with opened(location) as stream:
+        return zlib.crc32(stream.read(CHECKED_BYTES))
+
+
+def stamp(path: str | Path) -> str:
+    """It changes when a file does, appears or goes."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def opened(location: str) -> BinaryIO:
+    if location.startswith("data:"):
+        return io.BytesIO(base64.b64decode(location.partition(",")[2] + "=="))  # the padding is often left off
+    if part := _SLICE.fullmatch(location):
+        return io.BufferedReader(_Window(io.FileIO(part[3]), int(part[1]), int(part[2])))
+    if os.path.exists(location) and not os.path.isfile(location):
+        raise OSError("it is not a file")  # a pipe would block for ever
+    return open(location, "rb")
+
+
+class _Window(io.RawIOBase):
+    """A slice as a file of its own, so that reading its header does not read the rest."""
+
+    def __init__(self, file: io.FileIO, start: int, size: int) -> None:
+        self.file, self.start, self.size, self.at = file, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.at = max({io.SEEK_SET: 0, io.SEEK_CUR: self.at, io.SEEK_END: self.size}[whence] + offset, 0)
+        return self.at
+
+    def readinto(self, buffer: Any) -> int:
+        if self.at >= self.size:
+            return 0
+        self.file.seek(self.start + self.at)
+        count = self.file.readinto(memoryview(buffer)[: self.size - self.at]) or 0
+        self.at += count
+        return count
+
+    def close(self) -> None:
+        self.file.close()
+        super().close()
+
+
+def name_of(location: str) -> str:
+    """For messages."""
+    if is_path(location):
+        return location[:1000]
+    return "its data URI" if location.startswith("data:") else "its embedded file"
+
+
+def portable(location: str, root: str) -> str:
+    """What stays the same when the data or the cache is moved."""
+    return f"{part[2]} bytes" if (part := _SLICE.fullmatch(location)) else location.removeprefix(root)

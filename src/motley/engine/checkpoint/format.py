@@ -1,0 +1,158 @@
+"""Checkpoints: safetensors and one JSON manifest, under names that no layout changes. See `docs/checkpoints.md`."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from motley.durable import Seal, sha256_of
+from motley.engine.checkpoint.pieces import Piece, Pieces
+from motley.engine.model.part import Part
+from motley.engine.optimizer import Optimizer
+from motley.engine.runtime.world import World
+from motley.errors import MotleyError, first_line
+from motley.models.blueprint import whole
+
+FORMAT = 3
+MANIFEST = "manifest.json"
+FOLDER = "checkpoints"
+WEIGHTS, OPTIMIZER = "weights", "optimizer"  # what the names of its files begin with
+THREADS = 4
+
+
+class Damaged(MotleyError):
+    """A checkpoint that cannot be trusted. The message names the file."""
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    samples: int = 0  # drawn from the stream
+    updates: int = 0  # the schedule's clock: steps less the skipped ones
+    skips_in_a_row: int = 0
+    module_updates: dict[str, int] = field(default_factory=dict)  # an encoder sits out steps without its items
+    bad_samples: int = 0  # drawn, but skipped
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The files that a part's frozen weights are read from."""
+
+    source: str
+    revision: str | None
+    sha256: str
+
+
+def folder_of(run: Path, step: int) -> Path:
+    return run / FOLDER / f"step-{step:08}"
+
+
+def run_of(path: Path) -> Path:
+    """A run's folder, given that or one of its checkpoints."""
+    return path.parent.parent if path.parent.name == FOLDER and not (path / FOLDER).is_dir() else path
+
+
+def newest_first(run: Path) -> list[Path]:
+    folders = [folder for folder in (run / FOLDER).glob("step-*") if folder.name[5:].isdigit()]
+    return sorted(folders, key=lambda folder: -int(folder.name[5:]))
+
+
+def manifest_text(progress: Progress, frozen: Mapping[str, Origin], files: Mapping[str, Seal], rolling: bool) -> str:
+    origins = {part: asdict(origin) for part, origin in frozen.items()}
+    values = {
+        "format": FORMAT,
+        "progress": asdict(progress),
+        "rolling": rolling,
+        "frozen": origins,
+        "files": dict(sorted(files.items())),
+    }
+    return json.dumps({**values, "sha256": _digest(values)}, indent=2) + "\n"
+
+
+def _digest(values: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+class Checkpoint:
+    """Opening one reads its manifest alone."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            if manifest["format"] > FORMAT:
+                raise MotleyError(f"{folder}: has format {manifest['format']}; upgrade Motley to read it")
+            if (manifest["format"] != 1 or "sha256" in manifest) and manifest.pop("sha256") != _digest(manifest):
+                raise ValueError("its checksum is wrong")
+            self.progress = Progress(**manifest["progress"])
+            self.format: int = manifest["format"]
+            self.rolling: bool = manifest.get("rolling", False)  # the next checkpoint takes its place
+            self.frozen = {part: Origin(**origin) for part, origin in manifest.get("frozen", {}).items()}
+            seals = manifest["files"].items()
+            self.files = {folder / name: (seal["bytes"], seal.get("sha256")) for name, seal in seals}
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else first_line(error)
+            raise Damaged(f"{folder / MANIFEST}: is missing or damaged: {cause}") from None
+
+    @staticmethod
+    def latest(run: Path) -> "Checkpoint | None":
+        return next(map(Checkpoint, newest_first(run)), None)
+
+    @cached_property
+    def weights(self) -> Pieces:
+        return Pieces(file for file in self.files if file.name.startswith(WEIGHTS))
+
+    @cached_property
+    def tensors(self) -> Pieces:
+        """The weights, and the optimizer's state."""
+        return Pieces(self.files)
+
+    def verify(self, world: World | None = None, only: str = "") -> None:
+        """Check the files whose names begin with `only`. All ranks of `world` call this, and share them out."""
+        files = [file for file in self.files if file.name.startswith(only)]
+        with ThreadPoolExecutor(THREADS) as pool:
+            faults = list(pool.map(self._fault, files[world.rank :: world.everyone.size] if world else files))
+        found = [fault for own in (world.gather(faults) if world else [faults]) for fault in own if fault]
+        if found:
+            raise Damaged(min(found))
+
+    def _fault(self, file: Path) -> str | None:
+        size, sha256 = self.files[file]
+        try:
+            if not file.exists() or file.stat().st_size != size:
+                return f"{file}: is missing or incomplete"
+            return f"{file}: is damaged: its checksum is wrong" if sha256 and sha256_of(file) != sha256 else None
+        except OSError as error:
+            return f"{file}: cannot be read: {error.strerror}"
+
+    def restore(self, optimizer: Optimizer) -> None:
+        """A weight that did not train before starts with fresh moments."""
+        for part in optimizer.parts:
+            for weight in part.trained:
+                moments = optimizer.moments[weight]
+                if self.tensors.fill(f"adam_mean.{weight.name}") and weight.value().numel():
+                    moments.mean.copy_(self.tensors.read(f"adam_mean.{weight.name}", weight.box))
+                    moments.square.copy_(self.tensors.read(f"adam_square.{weight.name}", weight.box))
+                    own = self.tensors.fill(f"adam_updates.{weight.name}")  # format 1 counts by module only
+                    by_module = self.progress.module_updates.get(part.spec.module, 0)
+                    moments.count.fill_(own(whole([1])).item() if own else by_module)
+
+
+def weight_pieces(parts: Iterable[Part]) -> Iterator[Piece]:
+    """What this rank stores of the model."""
+    for weight in (weight for part in parts for weight in part.weights):
+        if weight.is_primary_replica and (weight.trains or not weight.in_model_files):
+            yield weight.name, weight.box, weight.value() if weight.unrounded is None else weight.unrounded
+
+
+def optimizer_pieces(optimizer: Optimizer) -> Iterator[Piece]:
+    for weight, moments in optimizer.moments.items():
+        if weight.is_primary_replica and weight.value().numel():
+            yield f"adam_mean.{weight.name}", weight.box, moments.mean
+            yield f"adam_square.{weight.name}", weight.box, moments.square
+            if not any(axis.start for axis in weight.box):
+                yield f"adam_updates.{weight.name}", whole([1]), moments.count[None]

@@ -1,0 +1,105 @@
+"""Which checkpoints a run keeps, when the rolling one is due, and how much of the disk they take."""
+
+import shutil
+import time
+from pathlib import Path
+
+from motley import durable
+from motley.engine.checkpoint import format as checkpoint
+from motley.engine.checkpoint.format import Checkpoint, Damaged
+from motley.engine.logging.metrics import held_out_losses
+from motley.errors import MotleyError, counted, in_bytes
+from motley.models.assembly import Assembly
+from motley.recipe import Train
+
+TIME_MARGIN = 0.9  # of `train.save_minutes`, since the length of the first save is not known beforehand
+TRAINED_BYTES = 12  # for each value that trains: itself and Adam's two moments, in fp32
+
+
+class RollingTimer:
+    """Says when a checkpoint must begin, if the last one is never to be older than `train.save_minutes`."""
+
+    def __init__(self, minutes: float) -> None:
+        self.limit = 60 * minutes
+        self._save_began = self._last_asked = time.monotonic()
+        self._save_seconds = 0.0
+        self._saving = False
+
+    def save_begins(self) -> None:
+        self._save_began, self._saving = time.monotonic(), True
+
+    def save_ends(self) -> None:
+        self._save_seconds, self._saving = time.monotonic() - self._save_began, False
+
+    def due(self) -> bool:
+        """Asked once a step. A disk too slow for the limit still leaves half of the time to training."""
+        now = time.monotonic()
+        step_seconds, self._last_asked = now - self._last_asked, now
+        age = now - self._save_began
+        if not self.limit or self._saving or age < 2 * self._save_seconds:
+            return False
+        # The device may still be at work on this step, so the next chance is up to two steps away.
+        return age + 2 * step_seconds + self._save_seconds >= TIME_MARGIN * self.limit
+
+
+def prune(run: Path, keep: int | None) -> None:
+    """Removes outdated rolling checkpoints, and all but the last `keep` others. The best on held-out data stays."""
+    folders = checkpoint.newest_first(run)
+    lasting = [folder for folder in folders if not _is_rolling(folder)]
+    wanted = {*folders[:1], *lasting[:keep], _best(run, folders)}
+    for folder in folders:
+        if folder not in wanted:
+            shutil.rmtree(folder.rename(durable.draft_of(folder)), ignore_errors=True)  # never half there by its name
+
+
+def _is_rolling(folder: Path) -> bool:
+    try:
+        return Checkpoint(folder).rolling
+    except Damaged:
+        return False
+
+
+def _best(run: Path, folders: list[Path]) -> Path | None:
+    losses = {checkpoint.folder_of(run, step): loss for step, loss in held_out_losses(run).items()}
+    return min((folder for folder in folders if folder in losses), key=losses.__getitem__, default=None)
+
+
+def checkpoint_bytes(assembly: Assembly) -> int:
+    """At most, apart from the files' headers. Frozen pretrained weights are not stored."""
+    total = 0
+    for part in assembly.parts().values():
+        stores_frozen = part.train == "full" or not part.pretrained
+        for parameter in part.skeleton().parameters():
+            if parameter.requires_grad:
+                total += TRAINED_BYTES * parameter.numel()
+            elif stores_frozen:
+                total += 4 * parameter.numel()
+    return total
+
+
+def further_checkpoints(run: Path, settings: Train, done: int, steps: int, evaluates: bool) -> int:
+    """How many more checkpoints than now will be on the disk at the fullest moment, while the last is written."""
+    present = checkpoint.newest_first(run)
+    if present and done >= steps:
+        return 0
+    lasting = sum(not _is_rolling(folder) for folder in present)
+    if settings.save_every:
+        lasting += max(steps - 1, 0) // settings.save_every - done // settings.save_every
+    if settings.keep_checkpoints:
+        lasting = min(lasting, settings.keep_checkpoints)
+    rolling = settings.save_minutes > 0 and settings.save_every != 1 and steps - done > 1
+    best = evaluates and bool(settings.keep_checkpoints or rolling) and 0 < settings.eval_every < steps
+    return max(lasting + rolling + best + 1 - len(present), 1)
+
+
+def check_room(run: Path, each: int, count: int) -> str:
+    """Refuses a disk without room for `count` more checkpoints of `each` bytes. Returns the figures in words."""
+    free = shutil.disk_usage(run).free
+    figures = f"A checkpoint takes {in_bytes(each)}, and the run needs room for {counted(count, 'more checkpoint')}"
+    if count * each <= free:
+        return f"{figures}; {in_bytes(free)} are free"
+    fewer = ", or keep fewer with train.keep_checkpoints, train.save_every and train.save_minutes" if count > 1 else ""
+    raise MotleyError(
+        f"output: the disk that holds {run} is too small. {figures}, {in_bytes(count * each)} in all, but only "
+        f"{in_bytes(free)} are free. Free some space or choose another output{fewer}"
+    )

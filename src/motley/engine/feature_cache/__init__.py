@@ -1,0 +1,1 @@
+"""A frozen encoder's features on disk, so that each item is encoded once."""

@@ -1,0 +1,103 @@
+"""A run's last checkpoint, whole in one process, ready to answer."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from motley import recipe as recipes
+from motley.data.sample import Sample
+from motley.engine import run_folder as output
+from motley.engine.checkpoint import model_record as record
+from motley.engine.checkpoint.origins import changed_origins, origins
+from motley.engine.checkpoint.resuming import open_run
+from motley.engine.checkpoint.stored import check_fit
+from motley.engine.input.datasets import sample_builder
+from motley.engine.input.items import read_lazily
+from motley.engine.job import Job
+from motley.engine.logging.reporter import Reporter
+from motley.engine.rank import Rank
+from motley.engine.runtime.world import LaunchInfo, join
+from motley.errors import MotleyError
+from motley.kernels.documents import Documents, to_device
+from motley.models.assembly import assemble
+from motley.models.connectors.projector import Projector
+from motley.models.encoders.protocol import on_device
+from motley.models.llm.inputs import Features, PackInputs
+from motley.models.llm.protocol import LanguageModel
+from motley.paths import local_path
+from motley.recipe.changes import for_one_process
+from motley.recipe.schema import LLM
+from motley.schedule.sizes import ragged_range
+from motley.schedule.topology import arrange
+
+RunLike = str | os.PathLike[str]
+
+
+class Run:
+    """Opening it loads no weights."""
+
+    def __init__(self, run: RunLike, overrides: Iterable[str] = (), reporter: Reporter | None = None) -> None:
+        reporter = reporter or Reporter()
+        self.folder, self.checkpoint = open_run(local_path("RUN", run).absolute(), reporter)
+        # Compiling would take longer than it saves here, and the machine may not be the one that trained.
+        overrides = ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]
+        recipe = for_one_process(recipes.load(self.folder / output.RECIPE, overrides))
+        if recipe.train.precision == "fp8":  # it is for training alone
+            recipe = replace(recipe, train=replace(recipe.train, precision="auto"))
+        self.assembly = assemble(recipe, record.pinned_by(self.folder))
+        for module, source in self.assembly.sources().items():
+            if source.is_copy and Path(source.name).is_absolute() and Path(source.name).is_dir():
+                for edit in record.edits(module, source.folder, Path(source.name)):
+                    reporter.warn(f"{edit}; the run's copy from its training is used")
+        self.builder = sample_builder(self.assembly, str(self.folder / output.TEMPLATE))
+        check_fit(self.checkpoint, self.assembly, str(self.folder))
+        frozen = self.checkpoint.frozen
+        for part, (before, now) in changed_origins(frozen, origins(self.assembly, frozen)).items():
+            problem = f"{self.folder}: the weights in {now.source} are not the frozen ones that {part} trained with"
+            if (before.source, before.revision) == (now.source, now.revision):
+                raise MotleyError(f"{problem}; put those back, or name a copy of them as its model")
+            reporter.warn(problem)
+
+    @contextmanager
+    def loaded(self) -> Iterator["Model"]:
+        recipe = self.assembly.recipe
+        with join(recipe.train, LaunchInfo()) as world, torch.no_grad():
+            yield Model(Rank(Job(self.assembly, arrange(recipe, 1)), world, self.checkpoint.weights.fill))
+
+
+class Model:
+    def __init__(self, rank: Rank) -> None:
+        self.rank, self.device = rank, rank.world.device
+        self.llm = cast(LanguageModel, rank.parts[LLM].network)
+
+    def logits(self, sample: Sample) -> Tensor:
+        return self.llm.logits(*self._pack([sample]))
+
+    def generate(self, prompts: Sequence[Sample], limit: int, stop: Sequence[int]) -> list[list[int]]:
+        return self.llm.generate(*self._pack(prompts), limit, stop)
+
+    def _pack(self, samples: Sequence[Sample]) -> tuple[Tensor, PackInputs]:
+        lengths = np.array([len(sample.ids) for sample in samples])
+        starts, features = lengths.cumsum() - lengths, []
+        placed = [(at, item) for at, sample in zip(starts, samples, strict=True) for item in sample.items]
+        for number, (name, tower) in enumerate(self.rank.job.assembly.towers.items()):
+            if items := [(at, item) for at, item in placed if item.encoder == number]:
+                prepared = tower.encoder.prepare(read_lazily([item for _, item in items], tower.encoder))
+                encoded = self.rank.parts[f"{name}.encoder"].network(**on_device(prepared, self.device))
+                projector = cast(Projector, self.rank.parts[f"{name}.projector"].network)
+                grids = [tower.encoder.patches(item.width, item.height) for _, item in items]
+                rows = projector(projector.merge(encoded, grids))
+                places = np.concatenate([at + item.position + np.arange(item.rows) for at, item in items])
+                features.append(Features(to_device(places, self.device), rows))
+        ids, documents = np.concatenate([sample.ids for sample in samples]), Documents.of(lengths.tolist(), self.device)
+        positions = to_device(ragged_range(lengths), self.device)
+        return to_device(ids, self.device), PackInputs(
+            documents, positions, np.repeat(lengths, lengths), tuple(features)
+        )

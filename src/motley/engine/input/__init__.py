@@ -1,0 +1,1 @@
+"""From an index to each rank's inputs for a step."""

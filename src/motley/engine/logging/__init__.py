@@ -1,0 +1,1 @@
+"""What a run tells its user, and what it writes down about its steps."""

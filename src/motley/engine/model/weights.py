@@ -1,0 +1,86 @@
+"""This rank's piece of a weight: its values, its gradient, and where it lies in the whole."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from motley.kernels.main_grad import MainGrad
+from motley.models.blueprint import Box, Shape
+from motley.parallel.groups import Group
+
+
+@dataclass(eq=False)
+class Weight:
+    name: str  # no layout changes it
+    shape: Shape  # of the whole
+    box: Box
+    parameter: Tensor
+    in_model_files: bool  # so a checkpoint needs it only if it trains
+    is_primary_replica: bool  # of the ranks that hold this piece, this one counts and saves it
+    partial_over: Group  # the ranks whose gradients for it are still to be summed after the backward pass
+    unrounded: Tensor | None = None  # on the host, for checkpoints: the values of a weight that never trains
+
+    @property
+    def trains(self) -> bool:
+        return self.parameter.requires_grad
+
+    def value(self) -> Tensor:
+        """In fp32, if it trains."""
+        return _local(self.parameter.detach())
+
+    def gradient(self) -> Tensor:
+        """In fp32. A missing one is zero."""
+        if self.parameter.grad is None:
+            self.parameter.grad = torch.zeros_like(self.parameter)
+        return _local(self.parameter.grad)
+
+    def gradient_as_held(self) -> Tensor:
+        """The same values, in bf16 if one backward pass gave them all."""
+        return self.gradient()
+
+    def forget_gradient(self) -> None:
+        self.parameter.grad = None
+
+    def rounded(self) -> Tensor | None:
+        """The copy that the model computes with, if there is one."""
+        return None
+
+    def publish(self) -> None:
+        """Let the model see a changed value."""
+
+
+class MasterWeight(Weight):
+    """The model computes with a bf16 copy, made once a step, of an fp32 master. Under FSDP, gathering does the same."""
+
+    def shadow(self) -> "MasterWeight":
+        self._master = torch.empty_like(self.parameter, dtype=torch.float32)
+        self.sum = MainGrad(self.parameter)
+        return self
+
+    def value(self) -> Tensor:
+        return self._master
+
+    def gradient(self) -> Tensor:
+        self.sum.total = self.gradient_as_held().float()
+        return self.sum.total
+
+    def gradient_as_held(self) -> Tensor:
+        if self.sum.total is None:
+            self.sum.total = torch.zeros_like(self._master)
+        return self.sum.total
+
+    def forget_gradient(self) -> None:
+        self.sum.total = None
+
+    def rounded(self) -> Tensor:
+        return self.parameter.detach()
+
+    def publish(self) -> None:
+        self.parameter.detach().copy_(self._master)
+
+
+@torch.no_grad()
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,53 @@
+"""From a recipe to a job. Every mistake that can be found without loading weights is found here."""
+
+from textwrap import indent
+
+from motley.data.conversation import NOUNS
+from motley.data.text.chat import Chat
+from motley.engine.auto_layout import Planning
+from motley.engine.input.datasets import data_files, index_data
+from motley.engine.job import Job
+from motley.engine.logging.reporter import Reporter
+from motley.engine.runtime.world import device_type
+from motley.models.assembly import Pinned, assemble, check_keeps_all_parts, check_trains
+from motley.parallel.sharding import check_layouts
+from motley.planner.hardware import local_hardware
+from motley.recipe import Recipe
+from motley.recipe.files import as_lines
+from motley.recipe.rules import idle_settings
+from motley.schedule.topology import arrange
+
+
+def prepare(
+    recipe: Recipe, ranks: int, reporter: Reporter, pinned: Pinned | None = None, under_way: bool = False
+) -> tuple[Job, Chat]:
+    """A run that is `under_way` has been accepted before."""
+    files = data_files(recipe)
+    assembly = assemble(recipe, pinned)
+    if not under_way:
+        check_keeps_all_parts(assembly)
+    if not recipe.open_keys:
+        check_layouts(assembly, arrange(assembly.recipe, ranks))
+    check_trains(assembly)
+    needs_hardware = recipe.open_keys or recipe.train.hardware
+    hardware = local_hardware(recipe.train, device_type(recipe.train, 1)) if needs_hardware else None
+    indexes, builder = index_data(assembly, files, reporter)
+    if hardware and recipe.open_keys:
+        planning = Planning(assembly, indexes["train"], hardware)
+        best = planning.best(ranks, 1)[0]
+        figures = f"{best.step_s:.3g} s a step and {best.peak_gib:.3g} GiB"
+        reporter.note(f"layout: auto chose this for {ranks} × {hardware.name}, predicting {figures}:")
+        reporter.note(indent(as_lines(best.setup.settings()), "  "))
+        assembly = planning.job(best.setup).assembly
+    assembly.check_weights()
+    for warning in (*assembly.warnings, *idle_settings(recipe)):
+        reporter.warn(warning)
+    for name, tower in assembly.towers.items():
+        if not indexes["train"].count(kind := tower.encoder.modality):
+            reporter.warn(f"encoders.{name} has no effect: data.train holds no {NOUNS[kind]}")
+    if not builder.chat.has_template:
+        reporter.warn(
+            f"{recipe.llm.model} has no chat template, so a plain one is used; data.chat_template sets another"
+        )
+    job = Job(assembly, arrange(assembly.recipe, ranks), indexes["train"], indexes.get("eval"), caching=True)
+    return job, builder.chat

@@ -1,0 +1,116 @@
+"""A run's folder: who may train into it, and what is written there before the first step."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from motley import durable
+from motley import recipe as recipes
+from motley.data.index.fingerprint import Fingerprint
+from motley.engine.checkpoint import format as checkpoint
+from motley.engine.checkpoint import model_record as record
+from motley.engine.checkpoint.saver import cannot_write
+from motley.engine.job import Job
+from motley.engine.logging.metrics import EXPERTS, METRICS, OVERVIEW, SKIPPED, TRACES, WANDB_ID
+from motley.engine.logging.overview import overview
+from motley.engine.runtime.world import World
+from motley.errors import MotleyError
+from motley.locks import locked
+
+RECIPE = "recipe.yaml"
+TEMPLATE = "chat_template.jinja"
+FINGERPRINT = "data.fingerprint"
+LOCK = ".lock"
+LOCK_WAIT = 2  # seconds, for a job that has just been killed to let go
+VISIBLE_WITHIN = 90  # seconds. NFS remembers for up to a minute that a file was missing
+# All that training writes into a run, replaces there, or removes from it.
+ENTRIES = (
+    RECIPE, TEMPLATE, FINGERPRINT, METRICS, SKIPPED, OVERVIEW, EXPERTS, WANDB_ID, record.RECORD,
+    f"{TRACES}/step-*.json", f"{checkpoint.FOLDER}/step-*",
+)  # fmt: skip
+
+
+def check(run: Path, modules: Iterable[str]) -> None:
+    """Refuses a folder in which training would replace a file that Motley did not write."""
+    has_record = record.is_record(run / record.RECORD)
+    is_run = has_record or (run / FINGERPRINT).exists() or any(run.glob(f"{checkpoint.FOLDER}/step-*/weights-*"))
+    new_entries = () if has_record else (record.RECORD, *(f"{record.MODELS}/{module}" for module in modules))
+    for pattern in new_entries if is_run else (*ENTRIES, *new_entries):
+        if taken := next(run.glob(pattern), None):
+            raise MotleyError(
+                f"output: {run} holds a {taken.relative_to(run)} that is no run's and would be overwritten; "
+                "move that away, or choose another output"
+            )
+
+
+@contextmanager
+def claimed(run: Path, world: World) -> Iterator[None]:
+    """All ranks enter. The first holds the folder against other jobs, and clears away half-written checkpoints."""
+
+    def lock() -> None:
+        try:
+            run.mkdir(parents=True, exist_ok=True)
+            held.enter_context(locked(run / LOCK, LOCK_WAIT))
+            for draft in (run / checkpoint.FOLDER).glob(".step-*.draft"):
+                shutil.rmtree(draft)
+        except Timeout:
+            raise MotleyError(
+                f"output: another job is training into {run}; wait for it, or choose another output"
+            ) from None
+        except OSError as error:
+            raise cannot_write(run, error) from None
+
+    with ExitStack() as held:
+        world.on_first(lock)
+        yield
+
+
+def begin(
+    run: Path,
+    job: Job,
+    template: str,
+    kept_defaults: dict[str, Any],
+    rows: Sequence[Sequence[str]],
+    damaged: Sequence[Path],
+    world: World,
+) -> None:
+    """All ranks call this. Sets damaged checkpoints aside, and writes what the run goes on with."""
+
+    def write() -> None:
+        assert job.train is not None
+        try:
+            record.Record.of(job.assembly, kept_defaults).write(run)  # first, since it marks the folder as a run's
+            record.copy_descriptions(run, job.assembly)
+            for folder in damaged:  # kept, since the fault may be the file system's and pass
+                names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in count())
+                folder.rename(next(name for name in names if not name.exists()))
+            durable.replace(run / TEMPLATE, template)
+            recipes.save(job.recipe, run / RECIPE)
+            durable.replace(run / OVERVIEW, json.dumps(overview(job, rows, world)))
+            durable.replace(run / FINGERPRINT, Fingerprint.of(job.train).to_bytes())
+        except OSError as error:
+            raise cannot_write(run, error) from None
+
+    world.on_first(write)
+    if not _appears(run / RECIPE, min(VISIBLE_WITHIN, job.recipe.train.timeout)):
+        raise MotleyError(f"output: rank {world.rank} does not see {run}; all machines must share that folder")
+
+
+def _appears(file: Path, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not file.exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.25)
+        for folder in (file.parent.parent, file.parent):
+            with suppress(OSError):
+                os.listdir(folder)  # opening a folder makes NFS ask its server again
+    return True

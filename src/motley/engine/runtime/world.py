@@ -1,0 +1,165 @@
+"""This process among the job's ranks: its device, its precision and its connection to the others."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from motley.engine.runtime.launch_info import LaunchInfo, open_store
+from motley.engine.runtime.rank_status import RankStatus
+from motley.engine.runtime.stopwatch import Stopwatch
+from motley.engine.runtime.watchdog import Watchdog
+from motley.errors import MotleyError, counted
+from motley.kernels.fp8 import FIRST_CAPABILITY
+from motley.kernels.triton_operator import nvidia_capability
+from motley.lifetime import cores
+from motley.parallel.groups import Group, GroupFactory
+from motley.recipe import Train
+from motley.schedule.actions import Action
+from motley.schedule.timeline import DATA, REPLICAS
+
+__all__ = ["LaunchInfo", "World", "device_type", "join"]
+
+TIMEOUT = timedelta(minutes=30)  # of start-up, and for the libraries on top of `train.timeout`
+DOING = {DATA: "waiting for data", REPLICAS: "agreeing on the update"}
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class World:
+    everyone: Group
+    device: torch.device
+    dtype: torch.dtype
+    compiled: bool
+    cores: int  # this rank's share of the machine's
+    store: dist.Store
+    watchdog: Watchdog
+    stopwatch: Stopwatch
+
+    @property
+    def rank(self) -> int:
+        return self.everyone.index
+
+    def note(self, what: Action | str) -> None:
+        """This rank begins an action, or something else that a timeline shows."""
+        self.watchdog.note(DOING.get(what, what) if isinstance(what, str) else what)
+        self.stopwatch.begin(what)
+
+    def group_factory(self) -> GroupFactory:
+        return GroupFactory(self.rank, self.device, TIMEOUT + timedelta(seconds=self.watchdog.timeout))
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value. It waits for all ranks and for the device, so it has no place in an ordinary step."""
+        return _gather(self.everyone, value)
+
+    def gather_on_first(self, value: Value) -> list[Value]:
+        """The same, but the other ranks get none."""
+        values = [value] * self.everyone.size if self.rank == 0 else []
+        if self.everyone.size > 1:
+            dist.gather_object(value, values or None)
+        return values
+
+    def on_first(self, work: Callable[[], Value]) -> Value:
+        """The first rank does the work. All get its result, or its `MotleyError`."""
+        result, problem = None, None
+        if self.rank == 0:
+            try:
+                result = work()
+            except MotleyError as error:
+                problem = error
+        result, problem = self.gather((result, problem))[0]
+        if problem:
+            raise problem
+        return cast(Value, result)
+
+
+def _gather(everyone: Group, value: Value) -> list[Value]:
+    values = [value] * everyone.size
+    if everyone.size > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def device_type(settings: Train, local_size: int) -> str:
+    """`cpu` or `cuda`, if this machine can do what the settings ask."""
+    gpus = torch.cuda.device_count() if settings.device != "cpu" else 0
+    if settings.device == "cuda" and not gpus:
+        raise MotleyError("train.device: cuda is asked for, but torch sees no GPU; set it to auto or cpu")
+    if 0 < gpus < local_size and not settings.share_gpus:
+        raise MotleyError(
+            f"train.device: {local_size} ranks on this machine, but it has {counted(gpus, 'GPU')}. Start fewer ranks, "
+            "or try the layout with train.device=cpu or train.share_gpus=true"
+        )
+    if gpus and not _has_c_compiler():
+        raise MotleyError(
+            "train.device: a GPU run needs a C compiler, with which Triton builds its kernels' launchers, but there is "
+            "none. Install gcc and Python's headers (build-essential and python3-dev on Debian), or set CC"
+        )
+    return "cuda" if gpus else "cpu"
+
+
+def _has_c_compiler() -> bool:
+    """Where Triton looks for one."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    return any(map(shutil.which, names))
+
+
+@contextmanager
+def join(settings: Train, launch_info: LaunchInfo) -> Iterator[World]:
+    device = torch.device("cpu")
+    if device_type(settings, launch_info.local_size) == "cuda":
+        device = _take_gpu(launch_info)
+    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if settings.precision == "bf16" and device.type == "cuda" and not fast:
+        raise MotleyError(f"train.precision: {torch.cuda.get_device_name()} has no bf16; set it to auto or fp32")
+    if settings.precision == "fp8" and not (fast and nvidia_capability() >= FIRST_CAPABILITY):
+        name = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
+        raise MotleyError(f"train.precision: {name} has no fp8 matmuls; set it to auto")
+    bf16 = settings.precision in ("bf16", "fp8") or (settings.precision == "auto" and fast)
+    if settings.compile and not (fast and bf16):
+        raise MotleyError("train.compile: works only in bf16 on a GPU; leave it out")
+    compiled = fast and bf16 and settings.compile is not False
+
+    timeout, dtype = TIMEOUT + timedelta(seconds=settings.timeout), torch.bfloat16 if bf16 else torch.float32
+    store = open_store(launch_info, timeout)
+    if launch_info.size > 1:
+        backend, own = "nccl" if device.type == "cuda" else "gloo", dist.PrefixStore("groups", store)
+        dist.init_process_group(backend, timeout=timeout, world_size=launch_info.size, rank=launch_info.rank, store=own)
+    everyone = Group(
+        tuple(range(launch_info.size)), launch_info.rank, dist.group.WORLD if launch_info.size > 1 else None
+    )
+    everyone.sum_([torch.zeros(1, device=device)])
+    watchdog = Watchdog(launch_info, store, RankStatus(launch_info, partial(_gather, everyone)), settings.timeout)
+    try:
+        yield World(
+            everyone, device, dtype, compiled, cores() // launch_info.local_size, store, watchdog, Stopwatch(device)
+        )
+    except Exception as error:
+        if (blamed := watchdog.blame(error)) is error:
+            raise
+        raise blamed from error
+    finally:
+        watchdog.stop()
+    if launch_info.size > 1:  # not after an error, when the others may never arrive
+        _gather(everyone, None)  # a rank that left earlier would be taken for dead
+        dist.destroy_process_group()
+
+
+def _take_gpu(launch_info: LaunchInfo) -> torch.device:
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # no two packs have one size
+    if launch_info.local_size > torch.cuda.device_count():
+        # NCCL lets ranks share a card if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{launch_info.rank}", NCCL_IB_DISABLE="1")
+    device = torch.device("cuda", launch_info.local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for every new shape
+    torch.backends.cudnn.allow_tf32 = False  # fp32 is to mean fp32
+    return device

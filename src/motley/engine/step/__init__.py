@@ -1,0 +1,1 @@
+"""One training step on one rank, from its actions to its update."""

@@ -1,0 +1,1 @@
+"""Language models: Motley's own decoder, and the fallback to transformers."""

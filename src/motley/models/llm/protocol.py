@@ -1,0 +1,71 @@
+"""What the engine asks of a language model, be it Motley's decoder or one of transformers'."""
+
+from abc import abstractmethod
+from collections.abc import Collection
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from motley.models.blueprint import Blueprint, Network
+from motley.models.llm.inputs import PackInputs
+from motley.models.source import Source
+from motley.schedule.packs import Packing
+
+
+class LanguageModel(Network):
+    @abstractmethod
+    def forward(self, inputs: Tensor, pack: PackInputs) -> Tensor:
+        """Token ids in (or, past the first stage, hidden states); the pack's loss out (or hidden states)."""
+
+    @abstractmethod
+    def logits(self, ids: Tensor, pack: PackInputs) -> Tensor:
+        """[tokens, vocabulary]."""
+
+    @abstractmethod
+    def generate(self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]) -> list[list[int]]:
+        """Each document's greedy continuation of at most `limit` tokens, without the token that stopped it."""
+
+
+class LanguageBlueprint(Blueprint):
+    source: Source
+    config: PreTrainedConfig
+    width: int
+    vocabulary: int
+    depth: int
+    longest: int | None = None  # the most positions that the model has weights for
+    body: str = "model."  # what the stored keys of all but the head begin with
+    differs_from_transformers = False  # a run has pinned a function that the installed version does not compute
+
+    @abstractmethod
+    def build(self, layers: range | None = None) -> LanguageModel:
+        """The whole model, or the pipeline stage with these layers."""
+
+    def experts(self) -> int:
+        """In each of the layers that Motley routes itself."""
+        return 0
+
+    def context(self) -> int | None:
+        """The most tokens that the model is made for. A model without positions has no such limit."""
+        text = self.config.get_text_config()
+        positions = getattr(text, "max_position_embeddings", None) or 0
+        rope = getattr(text, "rope_parameters", None) or {}
+        stretched = (rope.get("original_max_position_embeddings") or positions) * (rope.get("factor") or 1)
+        is_stretched = rope.get("rope_type") in ("yarn", "dynamic")  # others' configs give the stretched length
+        return int(max(positions, stretched if is_stretched else 0)) if positions > 0 else None
+
+    def tied(self) -> bool:
+        """Whether the head is the embedding table."""
+        return getattr(self.config.get_text_config(), "tie_word_embeddings", False)
+
+    def has_experts(self) -> bool:
+        return self.experts() > 0
+
+    def routed_layers(self) -> list[int]:
+        return []
+
+    @abstractmethod
+    def packing(self, micro_tokens: int) -> Packing: ...
+
+    @abstractmethod
+    def vocabulary_keys(self) -> set[str]:
+        """The stored keys of the weights that have a row for each token."""

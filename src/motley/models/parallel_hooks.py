@@ -1,0 +1,61 @@
+"""The places where a sharded model talks to other ranks. On one rank all are the identity."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from motley.kernels.main_grad.embedding import embedding_lookup
+from motley.kernels.mamba.gated_norm import gated_norm
+
+
+class ParallelHooks:
+    def gather(self, hidden: Tensor) -> Tensor:
+        """Before a block's first projections: the rows that sequence parallelism has spread."""
+        return hidden
+
+    def scatter(self, partial: Tensor) -> Tensor:
+        """After a block's last projection: the sum of the ranks' partial results."""
+        return partial
+
+    def to_heads(self, by_head: tuple[Tensor, ...], by_group: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Before attention or a scan: the whole pack for some heads, in place of some of the pack for more heads.
+
+        All are [tokens, heads or groups, channels].
+        """
+        return *by_head, *by_group
+
+    def to_sequence(self, attended: Tensor) -> Tensor:
+        return attended
+
+    def local_heads(self, weight: Tensor) -> Tensor:
+        """Of a weight whose first axis is by head, the part for the heads that `to_heads` gives."""
+        return weight
+
+    def local_groups(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def gated_norm(self, y: Tensor, gate: Tensor, gain: Tensor, width: int, eps: float) -> Tensor:
+        """`y` is [tokens, heads, head_dim]; the gate and the result are [tokens, channels]."""
+        return gated_norm(y.flatten(1), gate, gain, width, eps)
+
+    def at_experts(self, experts: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+        """What the experts make of these rows, which are sorted by expert."""
+        return experts(rows, counts)
+
+    def sum_over_slices(self, counts: Tensor) -> Tensor:
+        """Over the ranks that share a pack. It has no gradient."""
+        return counts
+
+    def embedding_lookup(self, ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
+        return embedding_lookup(ids, table, padding)
+
+    def local_targets(self, targets: Tensor) -> Tensor:
+        """Token ids counted from the start of this rank's part of the vocabulary."""
+        return targets
+
+    def widest_vocabulary(self, own: int) -> int:
+        return own
+
+    def combine_logits(self, measures: Tensor) -> Tensor:
+        """See `kernels.loss.Combine`."""
+        return measures

@@ -1,0 +1,72 @@
+"""Everything about a job that changes its speed and not its result."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from motley.models.assembly import Assembly
+from motley.recipe import Recipe
+from motley.recipe.ranks import format_ranks
+from motley.recipe.schema import LLM, key_of
+from motley.schedule.plan import StepScheduler
+from motley.schedule.topology import Grid, Topology
+
+FROZEN_WAVE = 4
+
+
+def usual_wave(recipe: Recipe, topology: Topology) -> int:
+    """A frozen encoder keeps little, and on few items the host cannot launch its layers as fast as they run."""
+    encoders = recipe.encoders.items()
+    plain = all(own.train == "frozen" and not topology.has_own_ranks(name) for name, own in encoders)
+    return max(topology.llm.pp, FROZEN_WAVE if plain else 1)
+
+
+@dataclass(frozen=True)
+class Setup:
+    topology: Topology
+    stages: tuple[range, ...]  # the layers of each
+    recomputed: frozenset[str]  # modules
+    prefetch: dict[str, int]  # by encoder
+    micro_tokens: int
+    wave: int
+
+    @staticmethod
+    def of(recipe: Recipe, topology: Topology, stages: tuple[range, ...]) -> "Setup":
+        recomputed = frozenset(name for name, module in recipe.modules().items() if module.recompute != "none")
+        prefetch = {name: encoder.prefetch for name, encoder in recipe.encoders.items()}
+        wave = recipe.train.wave or usual_wave(recipe, topology)
+        return Setup(topology, stages, recomputed, prefetch, recipe.train.micro_tokens, wave)
+
+    def planner(self, assembly: Assembly, training: bool = True) -> StepScheduler:
+        learners = frozenset(part.module for part in assembly.parts().values() if part.trains and training)
+        prefetchers = frozenset(name for name, depth in self.prefetch.items() if depth and training)
+        parities = {name: tower.encoder.attention_parity for name, tower in assembly.towers.items()}
+        return StepScheduler(
+            self.topology, assembly.packing(self.micro_tokens), self.wave, learners, prefetchers, parities
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """As keys of a recipe."""
+        settings: dict[str, Any] = {}
+        for name, grid in self.topology.grids().items():
+            settings[f"{key_of(name)}.layout"] = self._layout(grid)
+            settings[f"{key_of(name)}.recompute"] = "blocks" if name in self.recomputed else "none"
+            if name != LLM:
+                settings[f"{key_of(name)}.prefetch"] = self.prefetch[name]
+        waves = {"train.wave": self.wave} if self.topology.encoders else {}
+        return settings | {"train.micro_tokens": self.micro_tokens, **waves}
+
+    def _layout(self, grid: Grid) -> dict[str, Any]:
+        layout: dict[str, Any] = {}
+        if len(grid.ranks) < self.topology.world:
+            layout["ranks"] = format_ranks(grid.ranks) if len(grid.ranks) > 1 else list(grid.ranks)
+        layout["dp"] = grid.dp
+        if grid.dp > 1:
+            layout["replicate"] = grid.replicate
+        layout |= {name: size for name in ("tp", "cp", "pp", "interleave", "ep") if (size := getattr(grid, name)) > 1}
+        if not grid.splits_heads:
+            layout["tp_plan"] = "mlp"
+        if grid.pp > 1:
+            layout["stages"] = [len(layers) for layers in self.stages]
+        if grid.reshard != (grid.pp == 1):
+            layout["reshard"] = grid.reshard
+        return layout

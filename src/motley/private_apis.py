@@ -1,0 +1,35 @@
+"""Every private function of torch and transformers that Motley uses. `tests/test_private_apis.py` tests each.
+
+Nothing here falls back: if a new version drops one of these names, Motley fails loudly, and this is the file to mend.
+"""
+
+import torch
+import torch._dynamo
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+compile_chat_template = _compile_jinja_template  # in the sandbox and with the filters of `apply_chat_template`
+foreach_add_ = torch._foreach_add_
+foreach_norm = torch._foreach_norm
+scaled_mm = torch._scaled_mm
+maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
+
+# Unlike `scaled_dot_product_attention`, these return and take the log-sum-exp, so they fit into an operator of ours.
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
+cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
+
+
+def allow_recompilations(count: int) -> None:
+    """Let the compiler keep at least so many programs for one function."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
+def initialise_as(model: PreTrainedModel, module: nn.Module) -> None:
+    """Give `module` the random values that `model` gives modules of its kind."""
+    module.apply(model._init_weights)
+
+
+def forget_processor_class(tokenizer: PreTrainedTokenizerBase) -> None:
+    """A tokenizer that came with a processor names that processor's class when it is saved. This ends that."""
+    tokenizer._processor_class = None

@@ -1,0 +1,1 @@
+"""Replaying a layout's steps in one process, and comparing the two."""

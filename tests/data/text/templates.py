@@ -1,0 +1,8 @@
+"""Chat templates that several tests use."""
+
+PARTS_ONLY = (
+    "{% for m in messages %}{{ m.role | upper }}:{% for p in m.content | selectattr('type', 'equalto', 'image') %}"
+    "{{ '<image>\\n' }}{% endfor %}{% for p in m.content | selectattr('type', 'equalto', 'text') %}{{ p['text'] }}"
+    "{% endfor %} {% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+)
+ENDS = ("<unk>", "<s>", "</s>")

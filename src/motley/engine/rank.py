@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from motley.data.index.reader import Index
-from motley.engine.feature_cache.caches import FeatureCaches
+from motley.engine.feature_cache.cache import FeatureCaches
 from motley.engine.input.collate import Collator
 from motley.engine.job import Job
 from motley.engine.model.part import Part, Saved

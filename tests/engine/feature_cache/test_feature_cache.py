@@ -20,7 +20,6 @@ from motley import MotleyError
 from motley import recipe as recipes
 from motley.data.media.locations import data_uri
 from motley.engine.feature_cache import store as feature_store
-from motley.engine.feature_cache import writer as feature_writer
 from motley.engine.feature_cache.store import FeatureStore
 from motley.engine.input import items
 from motley.engine.logging.reporter import Silent
@@ -218,7 +217,7 @@ def test_a_disk_that_takes_nothing_costs_one_warning(trouble, recipe, cache, mon
     elif trouble == "full":
         monkeypatch.setattr(feature_store, "_publish", no_space)
     else:
-        monkeypatch.setattr(feature_writer, "shutil", SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=2**20)))
+        monkeypatch.setattr(feature_store, "shutil", SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=2**20)))
     trained = motley.train(recipe, reporter=(heard := Warnings()))
     assert len(heard.texts) == 1 and heard.texts[0].startswith(f"encoders.image.cache: cannot write to {cache}: ")
     assert not entries(cache)
@@ -228,7 +227,7 @@ def test_a_disk_that_takes_nothing_costs_one_warning(trouble, recipe, cache, mon
 def test_steps_go_on_while_the_disk_stalls_and_the_backlog_is_bounded(recipe, cache, monkeypatch):
     free, write = threading.Event(), FeatureStore.write
     monkeypatch.setattr(FeatureStore, "write", lambda *arguments: free.wait(60) and write(*arguments))
-    monkeypatch.setattr(feature_writer, "BACKLOG_BYTES", 1)
+    monkeypatch.setattr(feature_store, "BACKLOG_BYTES", 1)
     with trainer_of(recipe, "train.wave=64") as trainer, trainer.feed() as feed:
         misses = [trainer.step(inputs, feed)["cache_misses"] for inputs in feed]
         free.set()

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from motley.data.index.reader import Index
-from motley.engine.feature_cache.lookup import look_up
-from motley.engine.feature_cache.store import FeatureStore
+from motley.engine.feature_cache.store import FeatureStore, look_up
 from motley.engine.input.items import HostItems, Placed, decode_items
 from motley.models.assembly import Tower
 from motley.schedule import actions

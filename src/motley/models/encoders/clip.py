@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from motley.models.encoders import siglip
+from motley.models.encoders.layered import mark_built_in
 
 FAMILY = replace(
     siglip.FAMILY, processor="CLIPImageProcessorPil", class_tokens=1, before_layers="pre_layrnorm", fixed=()
 )
+mark_built_in("clip", FAMILY)

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from motley.models.encoders.layered import mark_built_in
 from motley.models.encoders.packed import ScaledLayer
 from motley.models.encoders.vision import VisionFamily
 from motley.models.encoders.vit import ATTENTION_NAMES
@@ -41,3 +42,4 @@ FAMILY = VisionFamily(
     adjust=split_swiglu,
     packed=ScaledLayer,
 )
+mark_built_in("dinov2", FAMILY)

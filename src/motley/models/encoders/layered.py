@@ -36,6 +36,14 @@ class EncoderFamily:
     adjust: Callable[[PreTrainedModel], None] | None = None
 
 
+_BUILT_IN_FAMILIES: dict[str, EncoderFamily] = {}
+
+
+def mark_built_in(name: str, family: EncoderFamily) -> None:
+    """Marks one of Motley's own families. The name is no field of it, so that a user's edited copy has none."""
+    _BUILT_IN_FAMILIES[name] = family
+
+
 class Layered(Network):
     def __init__(
         self, model: PreTrainedModel, taps: tuple[int, ...], packed: Callable[[Any, int], nn.Module] | None = None
@@ -70,6 +78,15 @@ class LayeredBlueprint(EncoderBlueprint):
         self.family, self.source, self.config = family, source, config
         self.from_files, self.heads = settings.init == "pretrained", config.num_attention_heads
         self.tap([-1 if settings.feature_layer is None else settings.feature_layer])
+
+    def code_version(self) -> str | None:
+        is_built_in_class = type(self).__module__.startswith(f"{__package__}.")
+        if self.version is None or not is_built_in_class:
+            return None
+        for name, family in _BUILT_IN_FAMILIES.items():
+            if family == self.family:
+                return f"{name}/{self.version}"
+        return None
 
     def tap(self, layers: list[int]) -> None:
         """Choose the hidden states that make the features, counted from the embeddings."""

@@ -47,12 +47,18 @@ class NativeTower(VisionTower):
 
 
 class NativeBlueprint(ImageBlueprint):
+    version = 1
+
     def __init__(self, family: VisionFamily, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:
         super().__init__(family, source, config, settings)
         if settings.image_size:
             raise MotleyError(f"{source.key}.image_size: each image gets its own size here; set max_tokens alone")
         self.dropped = self.class_tokens
         self.merge, self.bounds = 1, (1, 1)
+
+    def code_version(self) -> str | None:
+        version = super().code_version()
+        return None if version is None else f"native-{version}"  # some families serve `VisionBlueprint` too
 
     def fit(self, merge: int) -> None:
         """Without bounds of the recipe's, an image gets about as many patches as the image processor would give it."""

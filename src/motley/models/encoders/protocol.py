@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -26,6 +26,22 @@ class EncoderBlueprint(Blueprint):
     modality = "image"
     rate = 16_000  # of the clips that an audio encoder is given
     attention_parity: int | None = None  # if attention spans an item: the LLM's tokens at which that doubles its cost
+
+    # A built-in blueprint's author raises this whenever a change to its code, or to code that it shares with others,
+    # changes its features. Features that were cached before are then made again.
+    version: ClassVar[int | None] = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "version" not in vars(cls):
+            cls.version = None  # a version speaks for one class's code, so it is not inherited
+
+    def code_version(self) -> str | None:
+        """Names the code that makes a built-in encoder's features, such as "siglip/1".
+
+        It is None for a user's own encoder, whose source the feature cache hashes instead.
+        """
+        return None
 
     @abstractmethod
     def patches(self, width: int, height: int, /) -> Patches:

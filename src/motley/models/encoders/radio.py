@@ -1,5 +1,6 @@
 """RADIO, which normalises its pixels and fits its position table itself."""
 
+from motley.models.encoders.layered import mark_built_in
 from motley.models.encoders.packed import ScaledLayer
 from motley.models.encoders.vision import VisionFamily
 from motley.models.encoders.vit import ATTENTION_NAMES
@@ -27,3 +28,4 @@ FAMILY = VisionFamily(
         (r"^", "radio_model."),
     ),
 )
+mark_built_in("radio", FAMILY)

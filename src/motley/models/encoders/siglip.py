@@ -1,5 +1,6 @@
 """SigLIP's vision tower, without its pooling head."""
 
+from motley.models.encoders.layered import mark_built_in
 from motley.models.encoders.vision import VisionFamily
 
 FAMILY = VisionFamily(
@@ -12,3 +13,4 @@ FAMILY = VisionFamily(
     positions="embeddings.position_embedding.weight",
     fixed=(("vision_use_head", False),),
 )
+mark_built_in("siglip", FAMILY)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from motley.models.encoders import siglip
+from motley.models.encoders.layered import mark_built_in
 from motley.models.encoders.packed import SiglipLayer
 
 
@@ -21,3 +22,4 @@ def embed(embeddings: Any, pixels: Tensor) -> Tensor:
 
 
 FAMILY = replace(siglip.FAMILY, processor="Siglip2ImageProcessorPil", positions=None, packed=SiglipLayer, embed=embed)
+mark_built_in("siglip2", FAMILY)

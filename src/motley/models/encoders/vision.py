@@ -90,6 +90,8 @@ class ImageBlueprint(LayeredBlueprint):
 
 
 class VisionBlueprint(ImageBlueprint):
+    version = 1
+
     def __init__(self, family: VisionFamily, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:
         super().__init__(family, source, config, settings)
         self.pixels.to_square(settings.image_size, config.image_size)

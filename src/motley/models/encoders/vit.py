@@ -1,5 +1,6 @@
 """The original vision transformer."""
 
+from motley.models.encoders.layered import mark_built_in
 from motley.models.encoders.vision import VisionFamily
 
 ATTENTION_NAMES = (
@@ -24,3 +25,4 @@ FAMILY = VisionFamily(
         (r"mlp\.fc2", "output.dense"),
     ),
 )
+mark_built_in("vit", FAMILY)

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, Wav2Vec2FeatureExtra
 
 from motley.kernels.documents import Documents
 from motley.models.encoders.audio import AudioBlueprint
-from motley.models.encoders.layered import EncoderFamily, Layered
+from motley.models.encoders.layered import EncoderFamily, Layered, mark_built_in
 from motley.models.encoders.packed import NormAfterLayer, NormBeforeLayer
 from motley.models.source import Source
 from motley.recipe import Encoder
@@ -23,6 +23,7 @@ FAMILY = EncoderFamily(
     by_inputs=r"\.(out_proj|output_dense)$",
     names=((r"parametrizations\.weight\.original0", "weight_g"), (r"parametrizations\.weight\.original1", "weight_v")),
 )
+mark_built_in("wav2vec2", FAMILY)
 
 
 class WaveTower(Layered):
@@ -48,6 +49,8 @@ class WaveTower(Layered):
 
 
 class WaveBlueprint(AudioBlueprint):
+    version = 1
+
     def __init__(self, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:
         super().__init__(FAMILY, source, config, settings, Wav2Vec2FeatureExtractor())
         if config.add_adapter or config.adapter_attn_dim:

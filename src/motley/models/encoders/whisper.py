@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, WhisperFeatureExtrac
 from motley.errors import MotleyError
 from motley.models.blueprint import Fill, Shape
 from motley.models.encoders.audio import AudioBlueprint
-from motley.models.encoders.layered import EncoderFamily, Layered
+from motley.models.encoders.layered import EncoderFamily, Layered, mark_built_in
 from motley.models.source import Source
 from motley.recipe import Encoder
 from motley.schedule.sizes import ragged_range
@@ -20,6 +20,7 @@ POSITIONS = "embed_positions.weight"
 FAMILY = EncoderFamily(
     anchor="conv1.weight", unused="$", by_outputs=r"\.([qkv]_proj|fc1)$", by_inputs=r"\.(out_proj|fc2)$"
 )
+mark_built_in("whisper", FAMILY)
 
 
 class WhisperTower(Layered):
@@ -37,6 +38,7 @@ class WhisperTower(Layered):
 
 
 class WhisperBlueprint(AudioBlueprint):
+    version = 1
     final_norm = "layer_norm"
 
     def __init__(self, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:

@@ -85,7 +85,6 @@ def peer(command: str, turn: Turn) -> None:
             changes.enter_context(patch.dict(workloads.HYBRID, hybrid_override_pattern="M*-", vocab_size=1024))
             whole()
 
-    sys.path.insert(0, str(PEERS))  # its `dense`, not the one beside this file
     with turn.after(warm_up):
         for tuner in (own for own in gc.get_objects() if type(own) is Autotuner):
             tuner.cache.clear()  # it has timed its choices on a busy card

@@ -34,7 +34,7 @@ def measure(recipe: Path, output: Path, overrides: list[str]) -> dict[str, objec
         # Earlier steps were prepared while the first one compiled.
         "data_wait_share": round(sum(step["data_wait_s"] for step in steps[half:]) / sum(seconds[half:]), 4),
         "save_pause_s": [round(step["save_pause_s"], 3) for step in steps if "save_pause_s" in step],
-        **{name: sum(step.get(name, 0) for step in steps) for name in ("cache_hits", "cache_misses")},
+        **{name: sum(step[name] for step in steps) for name in ("cache_hits", "cache_misses")},
         "whole_command_s": round(took),
     }
 

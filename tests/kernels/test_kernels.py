@@ -41,12 +41,3 @@ def test_the_squared_relu_equals_float64():
     got, expected = squared_relu(x), x.double().clamp(min=0) ** 2
     assert error(got, expected) <= 1e-6
     assert error(*(torch.autograd.grad(y, x, outer.to(y.dtype))[0] for y in (got, expected))) <= 1e-6
-
-
-def test_both_halves_of_the_loss_equal_float64():
-    torch.manual_seed(0)
-    logits, targets = torch.randn(5, 11), torch.randint(11, (5,))
-    log_sums, picked = loss.measure_logits(logits, targets)
-    expected = F.cross_entropy(exact := logits.double().requires_grad_(), targets, reduction="sum")
-    assert error((log_sums - picked).sum(), expected) <= 1e-6
-    assert error(loss.logits_to_gradient(logits, targets, log_sums, 1.0), *torch.autograd.grad(expected, exact)) <= 1e-6

@@ -6,10 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from motley.kernels.loss import logits_to_gradient, measure_logits
-
-__all__ = ["exponentiate", "logits_to_gradient", "measure_logits"]
-
 BLOCK = 2048
 LEEWAY = tl.constexpr(30.0)  # how far a logit may pass its row's shift, before what is written has to be scaled anew
 

@@ -121,11 +121,3 @@ def join(
     sizes = tokens, heads, parts[1].shape[1], channels // 2, each
     _join_normed[(len(sums),)](gradients[0], *parts, joined, sums, gains, eps, cos, sin, *sizes, num_warps=1)
     gradients[1].copy_(sums.sum(dim=0))
-
-
-def move(joined: Tensor, parts: list[Tensor], cos: Tensor, sin: Tensor, back: bool) -> None:
-    """Either way, without a norm."""
-    if back:
-        join([joined], parts, cos, sin, [], 0.0)
-    else:
-        split(joined, parts, cos, sin, None, 0.0)

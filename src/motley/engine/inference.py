@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motley import recipe as recipes
+from motley import plugins
 from motley.data.sample import Sample
 from motley.engine import run_folder as output
 from motley.engine.checkpoint import model_record as record
@@ -48,7 +48,7 @@ class Run:
         self.folder, self.checkpoint = open_run(local_path("RUN", run).absolute(), reporter)
         # Compiling would take longer than it saves here, and the machine may not be the one that trained.
         overrides = ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]
-        recipe = for_one_process(recipes.load(self.folder / output.RECIPE, overrides))
+        recipe = for_one_process(plugins.load_run_recipe(self.folder / output.RECIPE, overrides))
         if recipe.train.precision == "fp8":  # it is for training alone
             recipe = replace(recipe, train=replace(recipe.train, precision="auto"))
         self.assembly = assemble(recipe, record.pinned_by(self.folder))

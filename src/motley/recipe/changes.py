@@ -10,7 +10,7 @@ from motley.recipe.schema import Layout, Recipe
 HOW = {"layout", "recompute", "prefetch", "micro_tokens", "wave", "device", "share_gpus", "compile", "workers", "cache"}
 BESIDE = {"output", "eval", "eval_every", "save_every", "tensorboard", "max_skips", "steps", "epochs", "on_bad_sample"}
 BESIDE |= {"keep_checkpoints", "save_in_background", "timeout", "max_bad_share", "wandb", "trace_steps", "hardware"}
-BESIDE |= {"save_minutes"}
+BESIDE |= {"save_minutes", "plugins"}
 
 
 def result_changes(before: Recipe, after: Recipe) -> list[str]:

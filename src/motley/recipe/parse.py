@@ -90,6 +90,8 @@ class Parser:
             raise BadKey(key, url_refusal(value))
         if rule is Spelling.HARDWARE and value.lower() in PRESETS:
             return value.lower()
+        if rule is Spelling.PLUGIN and not value.endswith(".py"):
+            return value
         folder, written = self.folder_of(key), os.path.expanduser(value)
         path = os.path.abspath(folder / written)
         if rule is Spelling.PATTERN and glob.has_magic(written) and not os.path.exists(path):

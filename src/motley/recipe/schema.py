@@ -19,6 +19,7 @@ class Spelling(Enum):
     PATTERN = "pattern"  # a path that may be a glob, or a hub name
     MODEL = "model"  # a folder if there is one, else a hub name
     HARDWARE = "hardware"  # a preset's name, else a path
+    PLUGIN = "plugin"  # a path if it ends in .py, else a module's name
     RANKS = "ranks"
 
 
@@ -284,6 +285,9 @@ class Train:
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     version: Literal[1] = about("The recipe's format.", 1)
+    plugins: tuple[Annotated[str, Spelling.PLUGIN], ...] | None = about(
+        "Python modules, or files that end in `.py`, which every command and rank imports first."
+    )
     encoders: dict[str, Encoder] = field(default_factory=dict)
     llm: Llm
     data: Data

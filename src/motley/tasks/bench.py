@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from motley import plugins
 from motley import recipe as recipes
 from motley.engine.auto_layout import Planning
 from motley.engine.input.feed import Feed
@@ -58,6 +59,7 @@ def bench(
     start = Start.of(nproc, reporter, default=max(gpus, 1))
     reporter, device = start.reporter, device_type(loaded.train, start.local_size)
     loaded = recipes.load(loaded, [f"train.device={device}"])
+    plugins.load(loaded.plugins)
     machine = hardware_for(loaded, hardware, False, reporter)
     planning = Planning.of(loaded, machine, reporter)
     planning.assembly.check_weights()
@@ -74,7 +76,9 @@ def bench(
 
 def _benched(planning: Planning, prediction: Prediction, expected: Planned, start: Start) -> Benched:
     try:
-        return Benched(expected, *start.run(partial(measure, planning.job(prediction.setup))))
+        return Benched(
+            expected, *start.run(partial(measure, planning.job(prediction.setup)), planning.assembly.recipe.plugins)
+        )
     except OutOfMemory:
         if start.launch_info:  # the other ranks cannot be brought back
             raise

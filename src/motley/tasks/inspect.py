@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
+from motley import plugins
 from motley import recipe as recipes
 from motley.data.conversation import PLACEHOLDERS
 from motley.data.sample import Sample, span_of
@@ -70,6 +71,7 @@ def inspect(
 ) -> Inspection:
     """In the files' order, decoded from the very tokens that training reads."""
     loaded = recipes.load(recipe, overrides)
+    plugins.load(loaded.plugins)
     if split not in ("train", "eval") or not getattr(loaded.data, split):
         raise MotleyError(f"--split: the recipe has no data.{split}")
     files, assembly = data_files(loaded, [split]), assemble(loaded)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from motley import plugins
 from motley import recipe as recipes
 from motley.engine.auto_layout import Planning, describe, placement_of
 from motley.engine.logging.reporter import Reporter
@@ -78,6 +79,7 @@ def plan(
     if trace is not None:
         check_replaceable("--trace", local_path("--trace", trace), TRACE_TITLE)
     loaded, reporter = recipes.load(recipe, overrides), reporter or Reporter()
+    plugins.load(loaded.plugins)
     machine = hardware_for(loaded, hardware, calibrate, reporter)
     planning = Planning.of(loaded, machine, reporter)
     reporter.note(f"Planning for {counted(gpus, 'rank')}: {machine.name}, {machine.memory_gib:g} GiB each")

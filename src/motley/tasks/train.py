@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from motley import plugins
 from motley import recipe as recipes
 from motley.engine import run_folder as output
 from motley.engine.checkpoint.continuation import Continuation
-from motley.engine.checkpoint.format import Progress
+from motley.engine.checkpoint.format import Progress, run_of
 from motley.engine.checkpoint.origins import frozen_origins
 from motley.engine.checkpoint.resuming import check_resumable, last_good
 from motley.engine.checkpoint.retention import check_room, checkpoint_bytes, further_checkpoints
@@ -26,10 +27,10 @@ from motley.engine.runtime.out_of_memory import memory_advice
 from motley.engine.runtime.start import Start
 from motley.engine.runtime.world import LaunchInfo, device_type, join
 from motley.engine.trainer import Trainer
-from motley.errors import Stopped, counted
+from motley.errors import MotleyError, Stopped, counted
 from motley.exports.check import check_exportable
 from motley.exports.stock_class import why_no_stock_class
-from motley.recipe import RecipeLike
+from motley.recipe import Recipe, RecipeLike
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,13 @@ def train(
     loaded = recipes.load(recipe, overrides)
     start = Start.of(nproc, reporter)
     run, ranks, reporter = Path(loaded.output), start.ranks, start.reporter
+    plugins.load(loaded.plugins)
     device_type(loaded.train, start.local_size)
     check_wandb(loaded.train)
     output.check(run, {*loaded.modules(), "image"})  # a LLaVA brings an encoder of that name
     going_on = Continuation.of(loaded)
+    if not going_on.under_way:
+        _check_plugins_of_start(loaded)
     job, chat = prepare(going_on.recipe, ranks, reporter, going_on.pinned, going_on.under_way)
     if not going_on.under_way:
         check_exportable(job.assembly, chat)
@@ -78,10 +82,25 @@ def train(
     reporter.table(HEADER, rows := rank_rows(job))
 
     try:
-        start.run(partial(_train, job, chat.template, going_on.kept_defaults, rows, allow_changes, reporter))
+        start.run(
+            partial(_train, job, chat.template, going_on.kept_defaults, rows, allow_changes, reporter), loaded.plugins
+        )
     finally:
         reporter.finish()
     return Trained(run)
+
+
+def _check_plugins_of_start(recipe: Recipe) -> None:
+    """Refuses a recipe that names no plugins, if the run that it starts from has some."""
+    if recipe.start_from is None:
+        return
+    stored_recipe = run_of(Path(recipe.start_from)) / output.RECIPE
+    if not stored_recipe.is_file():  # a folder that is no run is refused when its weights are read
+        return
+    try:
+        plugins.check_named(stored_recipe, recipe)
+    except MotleyError as error:
+        raise MotleyError(f"start_from: {error}") from None
 
 
 def _train(

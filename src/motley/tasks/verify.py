@@ -9,6 +9,7 @@ from typing import Literal
 
 import torch
 
+from motley import plugins
 from motley import recipe as recipes
 from motley.engine.logging.rank_table import show_ranks
 from motley.engine.logging.reporter import Reporter
@@ -55,6 +56,7 @@ def verify(
     if nproc > 1:
         launch.warm_up()
     loaded = recipes.load(recipe, [*overrides, f"train.steps={steps}", f"train.precision={precision}"])
+    plugins.load(loaded.plugins)
     loaded = _for_comparing(loaded, nproc, reporter)
     job, _ = prepare(shrunk(loaded, reporter) if shrink else loaded, nproc, reporter)
     show_ranks(job, reporter)
@@ -62,7 +64,7 @@ def verify(
     reporter.note(f"Running {counted(steps, 'step')} in {precision} on {counted(nproc, 'rank')}, then in one process")
     limits = LIMITS[precision] if tolerance is None else dict.fromkeys(Kind, tolerance)
     with tempfile.TemporaryDirectory(prefix="motley-verify-") as scratch:
-        recorded = launch.launch(partial(replay.record, job, Path(scratch)), job.topology.world)
+        recorded = launch.launch(partial(replay.record, job, Path(scratch)), job.topology.world, loaded.plugins)
         comparison = replay.compare(job, Path(scratch), recorded).with_limits(limits)
         over = [difference for difference in comparison.differences if not difference.ok]
         may_be_rounding = any(own.kind == Kind.GRADIENT and own.size <= NEVER_ROUNDING[precision] for own in over)

@@ -1,6 +1,6 @@
 """Where a task's ranks come from: torchrun, new processes, or this one alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,26 +15,36 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Start:
+    """How many ranks a task has, and who starts them."""
+
     ranks: int
-    launch_info: LaunchInfo | None  # under torchrun
-    reporter: Reporter  # silent on all of its ranks but the first
+    launch_info: LaunchInfo | None  # of this process, if torchrun has started it
+    reporter: Reporter  # silent on all of torchrun's ranks but the first
 
     @staticmethod
     def of(nproc: int | None, reporter: Reporter | None, default: int = 1) -> "Start":
-        """New processes begin their imports at once."""
+        """Without torchrun there are `nproc` ranks, or else `default`. New processes begin their imports at once."""
         end_with_torchrun()
+        reporter = reporter or Reporter()
         launch_info = LaunchInfo.from_torchrun()
-        if launch_info and nproc is not None:
-            raise MotleyError("--nproc: torchrun has started the ranks already; leave it out")
+        if launch_info:
+            if nproc is not None:
+                raise MotleyError("--nproc: torchrun has started the ranks already; leave it out")
+            return Start(launch_info.size, launch_info, reporter if launch_info.rank == 0 else Silent())
         if nproc is not None and nproc < 1:
             raise MotleyError(f"--nproc: must be at least 1, not {nproc}")
-        if (ranks := launch_info.size if launch_info else nproc or default) > 1 and not launch_info:
+        ranks = nproc or default
+        if ranks > 1:
             launch.warm_up()
-        return Start(ranks, launch_info, Silent() if launch_info and launch_info.rank else reporter or Reporter())
+        return Start(ranks, None, reporter)
 
     @property
     def local_size(self) -> int:
+        """The number of ranks on this machine."""
         return self.launch_info.local_size if self.launch_info else self.ranks
 
-    def run(self, work: Callable[[LaunchInfo], Result]) -> Result:
-        return work(self.launch_info) if self.launch_info else launch.launch(work, self.ranks)
+    def run(self, work: Callable[[LaunchInfo], Result], plugin_names: Sequence[str] | None = None) -> Result:
+        """Runs `work` on every rank. New processes first import the plugins, which this one has imported already."""
+        if self.launch_info:
+            return work(self.launch_info)
+        return launch.launch(work, self.ranks, plugin_names)

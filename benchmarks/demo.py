@@ -23,10 +23,10 @@ import motley
 from motley import recipe as recipes
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Silent
-from motley.engine.optimizer import lr_factor
 from motley.engine.prepare import prepare
 from motley.engine.runtime.world import LaunchInfo, join
 from motley.engine.trainer import Trainer
+from motley.optim.lr_schedule import lr_factor
 from motley.tasks.demo import write_demo
 
 WARM_UP = 3  # steps

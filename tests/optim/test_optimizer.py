@@ -14,11 +14,11 @@ from motley.engine.checkpoint.format import Checkpoint
 from motley.engine.logging.metrics import read_metrics
 from motley.engine.logging.reporter import Silent
 from motley.engine.model.part import Part
-from motley.engine.optimizer import lr_factor
 from motley.engine.prepare import prepare
 from motley.engine.runtime import launch
 from motley.engine.runtime.world import join
 from motley.engine.trainer import Trainer
+from motley.optim.lr_schedule import lr_factor
 from motley.recipe import Train
 from tests.oracle import Stock, error, trainer_of
 
@@ -49,8 +49,10 @@ def test_three_updates_equal_torchs_adamw_on_transformers(recipe, tmp_path):
                 expected = (loss.item(), norm, 2e-3 * (1 - step / 3))
                 assert (metrics["loss"], metrics["grad_norm"], metrics["lr"]) == pytest.approx(expected, rel=1e-5)
         end = stock.by_motley_name(lambda p: p, tmp_path)
-        assert trainer.progress.module_updates == {"llm": 3, "image": 2}
-        for weight in (weight for part in trainer.optimizer.parts for weight in part.trained):
+        for weight in trainer.optimizer.weights():
+            assert trainer.optimizer.rule.state(weight).scalars["adam_updates"] == (
+                3 if weight.name.startswith("llm") else 2
+            )
             assert error(weight.value(), end[weight.name]) <= 1e-5, weight.name
             assert error(start[weight.name], end[weight.name]) > 1e-4 or "k_proj.bias" in weight.name
 
@@ -100,7 +102,13 @@ def poisoned(job, rank, steps, launch_info):
                 before = [weight.value().clone() for weight in weights]
                 lr = trainer.step(inputs, feed, poison)["lr"]
                 history.append((lr, any(not torch.equal(w.value(), b) for w, b in zip(weights, before, strict=True))))
-        return world.gather((history, trainer.progress, {trainer.optimizer.moments[w].count.item() for w in weights}))
+        return world.gather(
+            (
+                history,
+                trainer.progress,
+                {trainer.optimizer.rule.state(w).scalars["adam_updates"].item() for w in weights},
+            )
+        )
 
 
 @pytest.mark.parametrize("rank", [1, 3])

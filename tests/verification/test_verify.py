@@ -8,12 +8,12 @@ from typer.testing import CliRunner
 
 import motley
 from motley.cli.main import app
-from motley.engine import optimizer
 from motley.engine.input import collate
 from motley.engine.logging.reporter import Silent
 from motley.engine.model.part import Part
 from motley.engine.model.weights import MasterWeight
 from motley.engine.step.executor import Executor
+from motley.optim import adamw
 from motley.parallel.fsdp import FullSharding
 from motley.verification import replay
 from motley.verification.replay import record
@@ -116,7 +116,7 @@ def test_a_small_difference_passes_only_if_rounding_explains_it(recipe, layout, 
 
 
 def no_update():
-    optimizer.adamw = lambda *_: None
+    adamw.adamw = lambda *_: None
 
 
 def one_update_too_long():
@@ -124,7 +124,7 @@ def one_update_too_long():
         update(slots[:1], rule._replace(lr=1.01 * rule.lr), *others)
         update(slots[1:], rule, *others)
 
-    update, optimizer.adamw = optimizer.adamw, longer
+    update, adamw.adamw = adamw.adamw, longer
 
 
 def stale_rounded_weights():

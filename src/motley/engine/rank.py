@@ -20,7 +20,8 @@ from motley.schedule.timeline import EXCHANGE
 
 
 class Rank:
-    def __init__(self, job: Job, world: World, saved: Saved = lambda name: None) -> None:
+    def __init__(self, job: Job, world: World, saved: Saved | None = None) -> None:
+        saved = saved or (lambda name: None)
         self.job, self.world = job, world
         llm, topology, group_factory = job.assembly.llm, job.topology, world.group_factory()
         meshes = self._connect()

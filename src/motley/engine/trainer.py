@@ -9,9 +9,18 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from motley.engine.checkpoint import format as checkpoint
-from motley.engine.checkpoint.format import Checkpoint, Origin, Progress
+from motley.data.index.reader import Index
+from motley.engine.checkpoint.format import (
+    OPTIMIZER,
+    WEIGHTS,
+    Checkpoint,
+    Origin,
+    Progress,
+    optimizer_pieces,
+    weight_pieces,
+)
 from motley.engine.checkpoint.rescue import Rescue
 from motley.engine.checkpoint.retention import prune
 from motley.engine.checkpoint.saver import NO_SPACE, CannotWrite, Saver, cannot_write
@@ -20,18 +29,22 @@ from motley.engine.input.bad_samples import BadMedia, check_bad_share, without_f
 from motley.engine.input.collate import StepInputs
 from motley.engine.input.feed import Feed
 from motley.engine.job import Job
-from motley.engine.logging.gauges import expert_metrics, gauge_metrics
+from motley.engine.logging.gauges import read_gauges
 from motley.engine.logging.journal import Journal
 from motley.engine.logging.metrics import SKIPPED, held_out_losses
 from motley.engine.logging.reporter import Deferring, Reporter
 from motley.engine.model.part import Saved
 from motley.engine.model.probe import check_equals_stock
-from motley.engine.optimizer import Flags, Optimizer, Verdict, lr_factor
 from motley.engine.rank import Rank
 from motley.engine.runtime.world import World
+from motley.engine.step.consensus import Flags, Verdict
+from motley.engine.step.optimizer import Optimizer
+from motley.engine.step.result import CACHE_COUNTS, GAUGES, StepResult, step_metrics
+from motley.engine.step.update import Updater
 from motley.errors import MotleyError, counted
 from motley.lifetime import StopRequest, say_at_once, stop_requests
 from motley.models.llm.fallback import FallbackBlueprint
+from motley.optim.lr_schedule import lr_factor
 from motley.recipe.schema import LLM
 
 STOPPING = "\nStopping: finishing this step, then saving. A second Ctrl-C exits at once"
@@ -47,84 +60,189 @@ class Trainer:
     ) -> None:
         """`start` gives a new run weights that take the place of the models' own."""
         assert job.train is not None
-        self.job, self.world, self.reporter, self.settings = job, world, Deferring(reporter), job.recipe.train
-        self.rank = Rank(job, world, resume.tensors.fill if resume else start or (lambda name: None))
-        if isinstance(llm := job.assembly.llm, FallbackBlueprint) and LLM in self.rank.parts:
-            check_equals_stock(self.rank.parts[LLM], llm, world)
+        self.job = job
+        self.world = world
+        self.reporter = Deferring(reporter)
+        self.settings = job.recipe.train
+
+        saved_weights = resume.tensors.fill if resume else start
+        self.rank = Rank(job, world, saved_weights)
+        if isinstance(job.assembly.llm, FallbackBlueprint) and LLM in self.rank.parts:
+            check_equals_stock(self.rank.parts[LLM], job.assembly.llm, world)
         self.collate = self.rank.collator(job.train, training=True)
-        self.rates = {name: part.lr for name, part in job.assembly.parts().items() if part.trains}
-        self.optimizer = Optimizer(list(self.rank.parts.values()), job.assembly, world)
-        self.progress = resume.progress if resume else Progress()
+        self.optimizer = Optimizer(self.rank.parts.values(), self.settings, world.device)
+        self._updater = Updater(self.rank, self.optimizer)
+
         self._resumed = resume is not None
+        self.progress = resume.progress if resume else Progress()
         if resume:
             resume.restore(self.optimizer)
         self.steps = job.steps(self.progress.step, self.progress.samples)
-        self.request, self.leaving = StopRequest(), False  # this rank's, and what all have agreed on
-        self._journal: Journal | None = None
+
+        self.request = StopRequest()  # a signal that this rank has received
+        self.leaving = False  # all ranks have agreed to stop before the last step
+        self._journal: Journal | None = None  # these three exist while `train` runs
         self._saver: Saver | None = None
         self._feed: Feed | None = None
-        self._intact = True  # the weights are those of the last step that the saver was told of
-        self._samples: np.ndarray  # of the last step
-        self._verdict: Verdict  # likewise
+        self._weights_intact = True  # they are those of the last step that the saver was told of
 
     def train(self, run: Path, frozen: Mapping[str, Origin] | None = None) -> None:
         """To the last step, or until it is asked to stop or fails. In each case the last finished step is saved."""
         with self._recording(run, frozen or {}) as (journal, saver), Rescue(saver, self.world) as rescue:
             try:
-                self._steps(journal, saver)
-            except (BadMedia, Diverged):
+                self._loop(journal, saver)
+            except (BadMedia, Diverged):  # these are raised on all ranks at once, so an ordinary save works
                 if self.progress.updates:
                     saver.save_and_wait()
                 self.rank.caches.finish(self.reporter)
                 raise
             except Exception as error:
-                if self._intact and not isinstance(error, CannotWrite):
+                if self._weights_intact and not isinstance(error, CannotWrite):
                     rescue.request()
                 raise
             saver.save_and_wait()
             self.rank.caches.finish(self.reporter)
-        if failure := self._failure():
+        if failure := self._deferred_failure():
             raise failure
 
-    def _failure(self) -> Exception | None:
-        """One that has left this rank able to go on. It asks all ranks to stop, and is raised once they have saved."""
-        return self.reporter.failure or (self._feed.failure if self._feed else None)
-
-    def _steps(self, journal: Journal, saver: Saver) -> None:
+    def _loop(self, journal: Journal, saver: Saver) -> None:
         if self._lacks_last_evaluation(journal.run):
             self._evaluate_last(journal, saver)
         if self.world.device.type == "cuda" and self.progress.step < self.steps:
             self.try_longest_samples()
         with self.feed() as feed:
             self._feed = feed
-            pause: dict[str, float] = {}
+            save_metrics: dict[str, float] = {}  # of the save before this step
             while self.progress.step < self.steps and not self.leaving:
                 with journal.timing(self.progress.step + 1):
                     started = perf_counter()
-                    metrics = {**self.step(next(feed), feed), **pause}
-                    metrics |= journal.rates(self._samples, metrics["tokens"], perf_counter() - started)
-                    journal.record(metrics, self._verdict.expert_tokens)
+                    result = self.run_step(next(feed), feed)
+                    rates = journal.rates(result.samples, result.metrics["tokens"], perf_counter() - started)
+                    metrics = result.metrics | save_metrics | rates
+                    journal.record(metrics, result.expert_tokens)
                     saver.step_finished(self.progress)
-                    self._intact = True
-                self._evaluate_and_report(journal, saver, metrics)
+                    self._weights_intact = True
+                self.leaving = result.verdict.flags.stop and self.progress.step < self.steps
+                self._evaluate_if_due(journal, saver, metrics)
+                self._report(metrics, result.verdict)
                 self._stop_if_hopeless(journal.run)
                 saver.check()
-                pause = self._save_if_due(saver)
+                save_metrics = self._save_if_due(saver, result.verdict)
         self._refuse_if_never_updated()
+
+    def feed(self) -> Feed:
+        """The inputs of the steps that are left."""
+        order = self.job.order()
+        steps_left = max(self.steps - self.progress.step, 0)
+        batches = islice(order.batches(self.progress.samples), steps_left)
+        self.world.watchdog.step = self.progress.step + 1
+        return Feed(self.collate, map(order.samples, batches), self.world, self.job.recipe.data.workers)
+
+    def step(
+        self, inputs: StepInputs, feed: Feed | None = None, observe: Callable[[], None] | None = None
+    ) -> dict[str, Any]:
+        """`run_step`, for callers that want only the metrics."""
+        return self.run_step(inputs, feed, observe).metrics
+
+    def run_step(
+        self, inputs: StepInputs, feed: Feed | None = None, observe: Callable[[], None] | None = None
+    ) -> StepResult:
+        """Run the plan, agree, update. `observe` is called while the weights hold their raw gradients."""
+        drawn = len(inputs.samples)
+        factor = lr_factor(self.settings, self.progress.updates, self.steps)
+        self.world.watchdog.step = self.progress.step + 1
+        data_wait = 0.0
+        while True:
+            loss = self.rank.executor.run(inputs, feed)
+            if observe:
+                observe()
+            if feed:
+                data_wait += feed.waited()
+            verdict = self._agree_and_update(loss, inputs, factor, data_wait)
+            if not verdict.flags.bad_media:
+                break
+            self._weights_intact = True  # the update was skipped
+            inputs = self._without_bad_media(inputs)
+            feed = None  # the steps after this one have been prefetched already
+
+        self._advance(drawn, inputs, verdict)
+        bad_samples = drawn - len(inputs.samples)
+        metrics = step_metrics(self.job, self.progress.step, inputs, verdict, factor, bad_samples)
+        cache_counts = tuple(map(int, verdict.statistics[CACHE_COUNTS]))
+        metrics |= self.rank.caches.report(cache_counts, self.reporter)
+        return StepResult(metrics, verdict, inputs.samples)
+
+    def _agree_and_update(self, loss: Tensor, inputs: StepInputs, factor: float, data_wait: float) -> Verdict:
+        flags = Flags(
+            bad_media=bool(inputs.failures),
+            stop=bool(self.request.signal or self._deferred_failure()),
+            save=self._saver is not None and self._saver.timer.due(),
+        )
+        statistics = {
+            GAUGES: read_gauges(self.world, data_wait),
+            CACHE_COUNTS: np.array(self.rank.caches.counts(inputs)),
+        }
+        self._weights_intact = False
+        return self._updater.agree_and_update(loss, inputs.learners, factor, flags, statistics)
+
+    def _without_bad_media(self, inputs: StepInputs) -> StepInputs:
+        """The step, planned again without the samples whose media did not decode."""
+        skip = self.job.recipe.data.on_bad_sample == "skip"
+        log = self._journal.log if self._journal else None
+        list_bad = partial(log.list_bad, self.progress.step + 1) if log else None
+        return without_failures(inputs, self.collate, skip, self.world, self.reporter, list_bad)
+
+    def _advance(self, drawn: int, inputs: StepInputs, verdict: Verdict) -> None:
+        progress = self.progress
+        progress.step += 1
+        progress.samples += drawn
+        progress.bad_samples += drawn - len(inputs.samples)
+        if not verdict.updated:
+            progress.skips_in_a_row += 1
+        elif inputs.supervised:
+            progress.updates += 1
+            progress.skips_in_a_row = 0
+
+    def try_longest_samples(self) -> None:
+        """A sample longer than a pack needs more memory than any other, and may not come for hours. So it runs now."""
+        assert self.job.train is not None
+        longest_tried = self.settings.micro_tokens
+        for index, training in ((self.job.train, True), (self.job.eval, False)):
+            if index is not None and index.tokens.max() > longest_tried:
+                longest_tried = int(index.tokens.max())
+                self._try_longest_sample(index, training)
+
+    def _try_longest_sample(self, index: Index, training: bool) -> None:
+        """Every replica takes it. Nothing is learnt from this pass."""
+        longest = int(index.tokens.argmax())
+        tokens = int(index.tokens[longest])
+        self.reporter.note(f"Trying the longest sample first: {tokens:,} tokens, at {index.place(longest)}")
+        replicas = self.job.topology.llm.dp
+        samples = [longest] * replicas
+        if training:  # with further packs, as in a real step, the gradients are summed in fp32
+            order = self.job.order()
+            first_batch = order.samples(next(order.batches()))
+            samples += first_batch[: 2 * replicas].tolist()
+        collate = self.rank.collator(index, training)
+        self.rank.executor.run(collate(np.array(samples)))
+        for part in self.rank.parts.values():
+            part.forget_step()
+        self.world.stopwatch.waited()  # so that these waits are not put down to the first step
 
     @contextmanager
     def _recording(self, run: Path, frozen: Mapping[str, Origin]) -> Iterator[tuple[Journal, Saver]]:
-        first, resumed = self.world.rank == 0, self.progress if self._resumed else None
+        """Opens the run's logs and its saver, and listens for signals."""
+        resumed_at = self.progress if self._resumed else None
         state = {
-            checkpoint.WEIGHTS: list(checkpoint.weight_pieces(self.rank.parts.values())),
-            checkpoint.OPTIMIZER: list(checkpoint.optimizer_pieces(self.optimizer)),
+            WEIGHTS: list(weight_pieces(self.rank.parts.values())),
+            OPTIMIZER: list(optimizer_pieces(self.optimizer)),
         }
         try:
             self._journal = Journal(self.job, self.world, run, self.progress.step, self.steps)
             with (
-                stop_requests(lambda: say_at_once(STOPPING) if first else None) as self.request,
+                stop_requests(self._announce_stop) as self.request,
                 closing(self._journal),
-                Saver(self._journal, state, frozen, resumed, self.reporter) as self._saver,
+                Saver(self._journal, state, frozen, resumed_at, self.reporter) as self._saver,
             ):
                 yield self._journal, self._saver
         except OSError as error:
@@ -134,99 +252,25 @@ class Trainer:
         finally:
             self.reporter.finish()
 
-    def _save_if_due(self, saver: Saver) -> dict[str, float]:
+    def _announce_stop(self) -> None:
+        if self.world.rank == 0:
+            say_at_once(STOPPING)
+
+    def _deferred_failure(self) -> Exception | None:
+        """A failure that has left this rank able to go on. It asks all to stop, and is raised once they have saved."""
+        return self.reporter.failure or (self._feed.failure if self._feed else None)
+
+    def _save_if_due(self, saver: Saver, verdict: Verdict) -> dict[str, float]:
         """Returns what the next step's metrics say of it. The last step is saved on the way out."""
         if self.progress.step == self.steps or self.leaving:
             return {}
         asked_for = self._due(self.settings.save_every)
-        if not asked_for and not self._verdict.save:
+        if not asked_for and not verdict.flags.save:
             return {}
         return {"save_pause_s": saver.save(rolling=not asked_for)}
 
-    def try_longest_samples(self) -> None:
-        """A sample longer than a pack needs more memory than any other, and may not come for hours. So it runs now.
-
-        Every replica takes it, beside the samples of an ordinary step. Nothing is learnt from this pass.
-        """
-        assert self.job.train is not None
-        order, replicas, longest_so_far = self.job.order(), self.job.topology.llm.dp, self.settings.micro_tokens
-        for index, training in ((self.job.train, True), (self.job.eval, False)):
-            if index is None or index.tokens.max() <= longest_so_far:
-                continue
-            longest = int(index.tokens.argmax())
-            longest_so_far = int(index.tokens[longest])
-            self.reporter.note(f"Trying the longest sample first: {longest_so_far:,} tokens, at {index.place(longest)}")
-            ordinary = order.samples(next(order.batches()))[: 2 * replicas if training else 0]
-            self.rank.executor.run(self.rank.collator(index, training)(np.array([*[longest] * replicas, *ordinary])))
-            for part in self.rank.parts.values():
-                part.forget_step()
-            self.world.stopwatch.waited()
-
-    def feed(self) -> Feed:
-        order, left = self.job.order(), max(self.steps - self.progress.step, 0)
-        batches = map(order.samples, islice(order.batches(self.progress.samples), left))
-        self.world.watchdog.step = self.progress.step + 1
-        return Feed(self.collate, batches, self.world, self.job.recipe.data.workers)
-
-    def step(
-        self, inputs: StepInputs, feed: Feed | None = None, observe: Callable[[], None] | None = None
-    ) -> dict[str, Any]:
-        """Run the plan, agree, update. `observe` is called while the weights hold their raw gradients."""
-        drawn, factor = len(inputs.samples), lr_factor(self.settings, self.progress.updates, self.steps)
-        self.world.watchdog.step = number = self.progress.step + 1
-        waited, log = 0.0, self._journal.log if self._journal else None
-        while True:
-            loss = self.rank.executor.run(inputs, feed)
-            if observe:
-                observe()
-            waited += feed.waited() if feed else 0
-            save = self._saver is not None and self._saver.timer.due()
-            leave = bool(self.request.signal or self._failure())
-            flags = Flags(bad_media=bool(inputs.failures), leave=leave, save=save)
-            self._intact = False
-            verdict = self.optimizer.step(loss, inputs.learners, flags, factor, waited, self.rank.caches.counts(inputs))
-            if not verdict.bad_media:
-                break
-            self._intact = True
-            skip = self.job.recipe.data.on_bad_sample == "skip"
-            listed = partial(log.list_bad, number) if log else None
-            inputs, feed = without_failures(inputs, self.collate, skip, self.world, self.reporter, listed), None
-        self._advance(drawn, inputs, verdict)
-        return self._metrics(drawn, inputs, verdict, factor) | self.rank.caches.report(verdict.counts, self.reporter)
-
-    def _advance(self, drawn: int, inputs: StepInputs, verdict: Verdict) -> None:
-        progress, self._samples, self._verdict = self.progress, inputs.samples, verdict
-        progress.step += 1
-        progress.samples += drawn
-        progress.bad_samples += drawn - len(inputs.samples)
-        self.leaving = verdict.leave and progress.step < self.steps
-        if not verdict.updated:
-            progress.skips_in_a_row += 1
-        elif inputs.supervised:
-            progress.updates += 1
-            progress.skips_in_a_row = 0
-            for module in sorted(inputs.learners):
-                progress.module_updates[module] = progress.module_updates.get(module, 0) + 1
-
-    def _metrics(self, drawn: int, inputs: StepInputs, verdict: Verdict, factor: float) -> dict[str, Any]:
-        metrics = {
-            "step": self.progress.step,
-            "loss": verdict.loss,
-            "grad_norm": verdict.norm,
-            "lr": self.rates.get(LLM, next(iter(self.rates.values()), 0.0)) * factor,
-            "tokens": inputs.tokens,
-            "supervised_tokens": inputs.supervised,
-            "samples": len(inputs.samples),
-            "bad_samples": drawn - len(inputs.samples),
-            "updated": verdict.updated and bool(inputs.supervised),
-            **{f"grad_norm/{name}": norm for name, norm in verdict.norms.items()},
-            **{f"lr/{name}": rate * factor for name, rate in self.rates.items()},
-        }
-        if self.job.assembly.llm.has_experts():
-            metrics["balance_loss"] = verdict.balance_loss
-        return metrics | expert_metrics(verdict.expert_tokens) | gauge_metrics(verdict.gauges, self.job.topology)
-
-    def _evaluate_and_report(self, journal: Journal, saver: Saver, metrics: dict[str, Any]) -> None:
+    def _evaluate_if_due(self, journal: Journal, saver: Saver, metrics: dict[str, Any]) -> None:
+        """Adds the held-out loss to the step's metrics, and then has the journal write them."""
         try:
             if self.job.eval and self.progress.step == self.steps:
                 metrics["eval_loss"] = self._evaluate_last(journal, saver)
@@ -234,7 +278,9 @@ class Trainer:
                 metrics["eval_loss"] = evaluation_loss(self.rank, self.job.eval, self.reporter)
         finally:  # the step is done, even if a held-out file is bad
             journal.flush()
-        if not self._verdict.updated:
+
+    def _report(self, metrics: dict[str, Any], verdict: Verdict) -> None:
+        if not verdict.updated:
             self.reporter.warn(f"step {self.progress.step} made no update: its loss or gradient is not finite")
         self.reporter.step(metrics, self.steps)
 
@@ -260,12 +306,17 @@ class Trainer:
         return every > 0 and self.progress.step % every == 0
 
     def _stop_if_hopeless(self, run: Path) -> None:
-        counts = self.progress.bad_samples, self.progress.samples
-        check_bad_share(self.collate.index, self.job.recipe.data.max_bad_share, f"in {run / SKIPPED}", *counts)
-        if (skips := self.progress.skips_in_a_row) >= self.settings.max_skips:
+        """Ends a run that meets too many bad samples, or skips too many updates in a row."""
+        progress = self.progress
+        max_bad_share = self.job.recipe.data.max_bad_share
+        check_bad_share(
+            self.collate.index, max_bad_share, f"in {run / SKIPPED}", progress.bad_samples, progress.samples
+        )
+        if progress.skips_in_a_row >= self.settings.max_skips:
+            skips = counted(progress.skips_in_a_row, "step")
             raise Diverged(
-                f"train.max_skips: the loss or gradient was not finite in {counted(skips, 'step')} in a row, up to "
-                f"step {self.progress.step}. Lower the learning rate, or look at the weights and data for the cause"
+                f"train.max_skips: the loss or gradient was not finite in {skips} in a row, up to "
+                f"step {progress.step}. Lower the learning rate, or look at the weights and data for the cause"
             )
 
     def _refuse_if_never_updated(self) -> None:

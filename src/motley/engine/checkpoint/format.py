@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ from typing import Any
 from motley.durable import Seal, sha256_of
 from motley.engine.checkpoint.pieces import Piece, Pieces
 from motley.engine.model.part import Part
-from motley.engine.optimizer import Optimizer
 from motley.engine.runtime.world import World
+from motley.engine.step.optimizer import Optimizer
 from motley.errors import MotleyError, first_line
 from motley.models.blueprint import whole
 
 FORMAT = 3
+FIRST_FORMAT = 2
 MANIFEST = "manifest.json"
 FOLDER = "checkpoints"
 WEIGHTS, OPTIMIZER = "weights", "optimizer"  # what the names of its files begin with
@@ -34,7 +35,6 @@ class Progress:
     samples: int = 0  # drawn from the stream
     updates: int = 0  # the schedule's clock: steps less the skipped ones
     skips_in_a_row: int = 0
-    module_updates: dict[str, int] = field(default_factory=dict)  # an encoder sits out steps without its items
     bad_samples: int = 0  # drawn, but skipped
 
 
@@ -86,14 +86,17 @@ class Checkpoint:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             if manifest["format"] > FORMAT:
                 raise MotleyError(f"{folder}: has format {manifest['format']}; upgrade Motley to read it")
-            if (manifest["format"] != 1 or "sha256" in manifest) and manifest.pop("sha256") != _digest(manifest):
+            if manifest["format"] < FIRST_FORMAT:
+                raise MotleyError(f"{folder}: has format {manifest['format']}, which no release of Motley wrote")
+            if manifest.pop("sha256") != _digest(manifest):
                 raise ValueError("its checksum is wrong")
+            manifest["progress"].pop("module_updates", None)  # format 2 has this beside each weight's own count
             self.progress = Progress(**manifest["progress"])
             self.format: int = manifest["format"]
             self.rolling: bool = manifest.get("rolling", False)  # the next checkpoint takes its place
-            self.frozen = {part: Origin(**origin) for part, origin in manifest.get("frozen", {}).items()}
+            self.frozen = {part: Origin(**origin) for part, origin in manifest["frozen"].items()}
             seals = manifest["files"].items()
-            self.files = {folder / name: (seal["bytes"], seal.get("sha256")) for name, seal in seals}
+            self.files = {folder / name: (seal["bytes"], seal["sha256"]) for name, seal in seals}
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             cause = error.strerror if isinstance(error, OSError) else first_line(error)
             raise Damaged(f"{folder / MANIFEST}: is missing or damaged: {cause}") from None
@@ -125,21 +128,15 @@ class Checkpoint:
         try:
             if not file.exists() or file.stat().st_size != size:
                 return f"{file}: is missing or incomplete"
-            return f"{file}: is damaged: its checksum is wrong" if sha256 and sha256_of(file) != sha256 else None
+            return f"{file}: is damaged: its checksum is wrong" if sha256_of(file) != sha256 else None
         except OSError as error:
             return f"{file}: cannot be read: {error.strerror}"
 
     def restore(self, optimizer: Optimizer) -> None:
-        """A weight that did not train before starts with fresh moments."""
-        for part in optimizer.parts:
-            for weight in part.trained:
-                moments = optimizer.moments[weight]
-                if self.tensors.fill(f"adam_mean.{weight.name}") and weight.value().numel():
-                    moments.mean.copy_(self.tensors.read(f"adam_mean.{weight.name}", weight.box))
-                    moments.square.copy_(self.tensors.read(f"adam_square.{weight.name}", weight.box))
-                    own = self.tensors.fill(f"adam_updates.{weight.name}")  # format 1 counts by module only
-                    by_module = self.progress.module_updates.get(part.spec.module, 0)
-                    moments.count.fill_(own(whole([1])).item() if own else by_module)
+        """Reads the update rule's state. A weight that did not train before keeps the state that it starts with."""
+        for _, (name, box, tensor) in _rule_state(optimizer):
+            if self.tensors.fill(name):
+                tensor.copy_(self.tensors.read(name, box))
 
 
 def weight_pieces(parts: Iterable[Part]) -> Iterator[Piece]:
@@ -150,9 +147,18 @@ def weight_pieces(parts: Iterable[Part]) -> Iterator[Piece]:
 
 
 def optimizer_pieces(optimizer: Optimizer) -> Iterator[Piece]:
-    for weight, moments in optimizer.moments.items():
-        if weight.is_primary_replica and weight.value().numel():
-            yield f"adam_mean.{weight.name}", weight.box, moments.mean
-            yield f"adam_square.{weight.name}", weight.box, moments.square
-            if not any(axis.start for axis in weight.box):
-                yield f"adam_updates.{weight.name}", whole([1]), moments.count[None]
+    """What this rank stores of the update rule's state."""
+    return (piece for stores_it, piece in _rule_state(optimizer) if stores_it)
+
+
+def _rule_state(optimizer: Optimizer) -> Iterator[tuple[bool, Piece]]:
+    """Each tensor of the update rule's state on this rank, and whether this is the rank that stores it."""
+    for weight in optimizer.weights():
+        if not weight.value().numel():
+            continue
+        state = optimizer.rule.state(weight)
+        for kind, tensor in state.sharded.items():
+            yield weight.is_primary_replica, (f"{kind}.{weight.name}", weight.box, tensor)
+        is_first_shard = not any(axis.start for axis in weight.box)
+        for kind, scalar in state.scalars.items():
+            yield weight.is_primary_replica and is_first_shard, (f"{kind}.{weight.name}", whole([1]), scalar[None])

@@ -1,0 +1,53 @@
+"""What a training step returns, and its line of metrics."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from motley.engine.input.collate import StepInputs
+from motley.engine.job import Job
+from motley.engine.logging.gauges import expert_metrics, gauge_metrics
+from motley.engine.step.consensus import Verdict
+from motley.engine.step.update import EXPERT_TOKENS
+from motley.recipe.schema import LLM
+
+GAUGES = "gauges"  # among the verdict's statistics: [ranks, gauges]
+CACHE_COUNTS = "cache counts"  # and the feature caches' hits and misses
+
+
+@dataclass(frozen=True)
+class StepResult:
+    metrics: dict[str, Any]
+    verdict: Verdict
+    samples: np.ndarray  # those that were trained on, by their numbers in the index
+
+    @property
+    def expert_tokens(self) -> np.ndarray:
+        """[layers with experts, experts]."""
+        return self.verdict.statistics[EXPERT_TOKENS]
+
+
+def step_metrics(
+    job: Job, step: int, inputs: StepInputs, verdict: Verdict, lr_factor: float, bad_samples: int
+) -> dict[str, Any]:
+    rates = {name: part.lr * lr_factor for name, part in job.assembly.parts().items() if part.trains}
+    first_rate = next(iter(rates.values()), 0.0)
+    metrics = {
+        "step": step,
+        "loss": verdict.loss,
+        "grad_norm": verdict.norm,
+        "lr": rates.get(LLM, first_rate),
+        "tokens": inputs.tokens,
+        "supervised_tokens": inputs.supervised,
+        "samples": len(inputs.samples),
+        "bad_samples": bad_samples,
+        "updated": verdict.updated and bool(inputs.supervised),
+        **{f"grad_norm/{part}": norm for part, norm in verdict.norms.items()},
+        **{f"lr/{part}": rate for part, rate in rates.items()},
+    }
+    if job.assembly.llm.has_experts():
+        metrics["balance_loss"] = verdict.balance_loss
+    metrics |= expert_metrics(verdict.statistics[EXPERT_TOKENS])
+    metrics |= gauge_metrics(verdict.statistics[GAUGES], job.topology)
+    return metrics

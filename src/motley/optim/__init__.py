@@ -1,0 +1,1 @@
+"""Update rules, the learning rate's schedule, and gradient clipping."""

@@ -10,8 +10,8 @@ from motley.kernels.triton_operator import bf16_on_cuda, triton_operator
 _in_triton = triton_operator(
     "causal_convolution",
     "Tensor x, Tensor weight, Tensor? bias, Tensor positions",
-    forward_in="convolution_triton",
-    backward_in="convolution_triton",
+    forward_in="mamba.convolution_triton",
+    backward_in="mamba.convolution_triton",
 )
 
 

@@ -10,8 +10,8 @@ from motley.kernels.triton_operator import bf16_on_cuda, triton_operator
 _in_triton = triton_operator(
     "gated_norm",
     "Tensor x, Tensor gate, Tensor weight, int group_width, float eps",
-    forward_in="gated_norm_triton",
-    backward_in="gated_norm_triton",
+    forward_in="mamba.gated_norm_triton",
+    backward_in="mamba.gated_norm_triton",
 )
 
 

@@ -16,8 +16,8 @@ _in_triton = triton_operator(
     "scan",
     "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor D, Tensor dt_bias,"
     " Tensor positions, float low, float high",
-    forward_in="scan_triton",
-    backward_in="scan_triton_backward",
+    forward_in="mamba.scan_triton",
+    backward_in="mamba.scan_triton_backward",
 )
 
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from motley.data.media.modalities import MODALITIES
+from motley.data.media.modality import AUDIO as AUDIO
+from motley.data.media.modality import IMAGE as IMAGE
 from motley.data.problems import BadSample
 from motley.errors import counted
 
-IMAGE, AUDIO = "image", "audio"
-PLACEHOLDERS = {IMAGE: "<image>", AUDIO: "<audio>"}
-NOUNS = {IMAGE: "image", AUDIO: "clip"}
+PLACEHOLDERS = {kind: modality.placeholder for kind, modality in MODALITIES.items()}
+NOUNS = {kind: modality.noun for kind, modality in MODALITIES.items()}
 PLAIN = "plain"  # the role of a text that is no chat, and is supervised whole
 
 
@@ -18,8 +20,8 @@ PLAIN = "plain"  # the role of a text that is no chat, and is supervised whole
 class Media:
     reference: str | None = None  # a path, address or data URI; None until matched with the row's list
     kind: str = IMAGE
-    offset: float = 0.0  # seconds, as the next
-    duration: float | None = None
+    offset: float = 0.0  # in seconds
+    duration: float | None = None  # in seconds; None reaches to the file's end
 
 
 Part = str | Media
@@ -41,8 +43,8 @@ class Turn:
     supervised: bool = False
     thought: str = ""  # an answer's reasoning, where the row keeps that apart from its text
     calls: tuple[Call, ...] = ()
-    call_id: str | None = None  # of a tool's result, as the next
-    tool_name: str | None = None
+    call_id: str | None = None  # the call that a tool's result answers
+    tool_name: str | None = None  # the tool that gave a result
 
     def text(self) -> str:
         return "".join(part for part in self.parts if isinstance(part, str))
@@ -66,30 +68,30 @@ class Conversation:
         return [part for turn in self.turns for part in turn.parts if isinstance(part, str)]
 
     def spelled_placeholders(self) -> list[str]:
-        """Those that stay text because the sample has no such media."""
+        """The placeholders that stay text, because the sample has no such media."""
         text = "\n".join(self.texts())
         if "<" not in text:
             return []
-        spelled = [kind for kind, mark in PLACEHOLDERS.items() if mark in text]
-        return [PLACEHOLDERS[kind] for kind in spelled if all(media.kind != kind for media in self.media())]
+        kinds = {medium.kind for medium in self.media()}
+        return [placeholder for kind, placeholder in PLACEHOLDERS.items() if placeholder in text and kind not in kinds]
 
 
 def conversation_of(turns: list[Turn], listed: Sequence[Media]) -> Conversation:
-    """Give each listed item its place. `<image>` is a placeholder only where there are images to place."""
-    present = _media(turns)
-    if not present and not listed:
+    """Gives each listed medium its place. `<image>` is a placeholder only where there are images to place."""
+    in_turns = _media(turns)
+    if not in_turns and not listed:
         return Conversation(tuple(turns))
-    for kind in (AUDIO, IMAGE):  # those without placeholders go in front, so images end up first
-        own, inline = ([media for media in items if media.kind == kind] for items in (listed, present))
-        if own != inline:  # some rows name their media in both ways
-            turns = _placed(turns, own, kind)
+    for kind in reversed(MODALITIES):  # each kind that has no placeholders goes in front of those placed before
+        listed_of_kind = [medium for medium in listed if medium.kind == kind]
+        if listed_of_kind != [medium for medium in in_turns if medium.kind == kind]:  # some rows name them both ways
+            turns = _placed(turns, listed_of_kind, kind)
     return Conversation(tuple(turns))
 
 
-def with_own_media(turn: Turn, items: Sequence[Media]) -> Turn:
-    """For media that a turn names beside its text: at its placeholders, or else in front."""
+def with_turn_media(turn: Turn, media: Sequence[Media]) -> Turn:
+    """Places the media that a turn names beside its text: at its placeholders, or else in front."""
     as_question = replace(turn, role="user")
-    [placed] = conversation_of([as_question], items).turns
+    [placed] = conversation_of([as_question], media).turns
     return replace(placed, role=turn.role)
 
 
@@ -97,27 +99,69 @@ def _media(turns: Sequence[Turn]) -> list[Media]:
     return [part for turn in turns for part in turn.parts if isinstance(part, Media)]
 
 
-def _placed(turns: list[Turn], items: list[Media], kind: str) -> list[Turn]:
-    place = Media(kind=kind)
-    asks = any(turn.role == "user" for turn in turns)
-    if items and place not in _media(turns):
-        turns = [turn if asks and turn.role == "assistant" else _with_places(turn, place) for turn in turns]
-    if items and place not in _media(turns):
-        first = next((at for at, turn in enumerate(turns) if turn.role in ("user", PLAIN)), None)
-        if first is None:
-            first = sum(turn.role == "system" for turn in turns[:1])
-            turns = [*turns[:first], Turn("user", ()), *turns[first:]]
-        turns[first] = replace(turns[first], parts=(*[place] * len(items), *turns[first].parts))
-    if (places := _media(turns).count(place)) != len(items):
-        detail = f"{counted(places, f'{PLACEHOLDERS[kind]} placeholder')} but {counted(len(items), NOUNS[kind])}"
+def _placed(turns: list[Turn], media: list[Media], kind: str) -> list[Turn]:
+    """Fills the turns' slots for this kind with the media, in order. A slot is a `Media` without a reference."""
+    slot = Media(kind=kind)
+    if media and slot not in _media(turns):
+        turns = _split_at(turns, PLACEHOLDERS[kind], {PLACEHOLDERS[kind]: slot})
+    if media and slot not in _media(turns):
+        if numbered := _numbered_placeholders(turns, media):
+            return _split_at(turns, "|".join(map(re.escape, numbered)), numbered)
+        turns = _with_leading_parts(turns, [slot] * len(media))
+    slots = _media(turns).count(slot)
+    if slots != len(media):
+        detail = f"{counted(slots, f'{PLACEHOLDERS[kind]} placeholder')} but {counted(len(media), NOUNS[kind])}"
         raise BadSample("wrong placeholder count", detail)
-    waiting = iter(items)
-    return [replace(turn, parts=tuple(next(waiting) if p == place else p for p in turn.parts)) for turn in turns]
+
+    waiting = iter(media)
+    filled = []
+    for turn in turns:
+        parts = tuple(next(waiting) if part == slot else part for part in turn.parts)
+        filled.append(replace(turn, parts=parts))
+    return filled
 
 
-def _with_places(turn: Turn, place: Media) -> Turn:
-    parts, mark = list[Part](), PLACEHOLDERS[place.kind]
-    for part in turn.parts:
-        pieces = re.split(f"({mark})", part) if isinstance(part, str) else [part]
-        parts += [place if piece == mark else piece for piece in pieces if piece]
-    return replace(turn, parts=tuple(parts))
+def _may_hold_placeholders(turn: Turn, turns: list[Turn]) -> bool:
+    """A placeholder in an answer is text, unless the row has no user turn."""
+    return turn.role != "assistant" or all(other.role != "user" for other in turns)
+
+
+def _split_at(turns: list[Turn], pattern: str, media_by_placeholder: dict[str, Media]) -> list[Turn]:
+    """Replaces the placeholders that match the pattern with their media."""
+    split = []
+    for turn in turns:
+        if not _may_hold_placeholders(turn, turns):
+            split.append(turn)
+            continue
+        parts: list[Part] = []
+        for part in turn.parts:
+            if isinstance(part, str):
+                parts += [media_by_placeholder.get(piece, piece) for piece in re.split(f"({pattern})", part) if piece]
+            else:
+                parts.append(part)
+        split.append(replace(turn, parts=tuple(parts)))
+    return split
+
+
+def _numbered_placeholders(turns: list[Turn], media: list[Media]) -> dict[str, Media]:
+    """Such as MMMU's `<image 1>` and Phi's `<|image_1|>`, if they name just these media, counting from 1."""
+    text = "\n".join(turn.text() for turn in turns if _may_hold_placeholders(turn, turns))
+    matches = re.finditer(rf"<\|?{media[0].kind}[ _]?([0-9]{{1,4}})\|?>", text)
+    numbers = {match[0]: int(match[1]) for match in matches}
+    if set(numbers.values()) != set(range(1, len(media) + 1)):
+        return {}
+    return {placeholder: media[number - 1] for placeholder, number in numbers.items()}
+
+
+def _with_leading_parts(turns: list[Turn], parts: Sequence[Part]) -> list[Turn]:
+    """Puts parts before the first user turn's text. A chat that has no such turn gets one."""
+    for number, turn in enumerate(turns):
+        if turn.role in ("user", PLAIN):
+            return [*turns[:number], replace(turn, parts=(*parts, *turn.parts)), *turns[number + 1 :]]
+    return with_user_turn(turns, parts)
+
+
+def with_user_turn(turns: Sequence[Turn], parts: Sequence[Part] = ()) -> list[Turn]:
+    """Adds a user turn at the beginning, or behind the system message."""
+    number = 1 if turns and turns[0].role == "system" else 0
+    return [*turns[:number], Turn("user", tuple(parts)), *turns[number:]]

@@ -8,9 +8,9 @@ ROW_BYTES = 2**26  # of a row of JSON or CSV, or the text of a tar's member
 MEDIA_BYTES = 2**30  # of a file that is downloaded, or held in a data file
 COCO_BYTES = 2**29  # of a file in that format, which is read whole
 TEXT_CHARACTERS = 8_000_000  # in a sample
-NESTING = 64
-PIXELS = 150_000_000
-SECONDS = 3600
+NESTING = 64  # levels of lists and objects in a row
+PIXELS = 150_000_000  # of an image
+SECONDS = 3600  # of a clip
 
 LONG_ROW = f"it is over the limit of {ROW_BYTES >> 20} MiB"
 DEEP_ROW = f"it is nested too deeply; the limit is {NESTING} levels"
@@ -22,9 +22,11 @@ def check_media_bytes(size: int, name: str) -> None:
 
 
 def too_deep(value: Any, text: str) -> bool:
-    """Of a value that was parsed from this text."""
-    level = [value] if isinstance(value, dict | list) and text.count("[") + text.count("{") > NESTING else []
-    for _ in range(NESTING if level else 0):
-        inner = (outer.values() if isinstance(outer, dict) else outer for outer in level)
-        level = [entry for entries in inner for entry in entries if isinstance(entry, dict | list)]
-    return bool(level)
+    """Whether a value is nested beyond the limit. `text` is what it was parsed from, and mostly settles that."""
+    if not isinstance(value, dict | list) or text.count("[") + text.count("{") <= NESTING:
+        return False
+    containers = [value]
+    for _ in range(NESTING):
+        contents = (outer.values() if isinstance(outer, dict) else outer for outer in containers)
+        containers = [entry for entries in contents for entry in entries if isinstance(entry, dict | list)]
+    return bool(containers)

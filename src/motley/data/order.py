@@ -4,15 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import count
 
 import numpy as np
 
 from motley.recipe import Recipe
 from motley.recipe.schema import DEFAULT_BATCH_SIZE
 
-ROUNDS = 6
-FINEST_SHARE = 2**30
+FEISTEL_ROUNDS = 6
+FINEST_SHARE = 2**30  # the largest denominator of a data set's share
 Mixture = tuple[tuple[int, float], ...]  # each data set's count of samples, and its weight
 
 
@@ -28,15 +27,18 @@ def permuted(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
 
     A Feistel network permutes the next larger power of four; what lands outside goes through it again.
     """
-    half = np.uint64(max(((size - 1).bit_length() + 1) // 2, 1))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    values, outside = places.astype(np.uint64), np.ones(len(places), dtype=bool)
+    half_bits = np.uint64(max(((size - 1).bit_length() + 1) // 2, 1))
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    values = places.astype(np.uint64)
+    outside = np.ones(len(places), dtype=bool)
     while outside.any():
-        left, right, key = values[outside] >> half, values[outside] & mask, keys[outside]
-        for _ in range(ROUNDS):
+        left = values[outside] >> half_bits
+        right = values[outside] & mask
+        key = keys[outside]
+        for _ in range(FEISTEL_ROUNDS):
             key = _mix(key + np.uint64(0x9E3779B97F4A7C15))
             left, right = right, left ^ (_mix(right ^ key) & mask)
-        values[outside] = left << half | right
+        values[outside] = left << half_bits | right
         outside = values >= size
     return values.astype(np.int64)
 
@@ -61,30 +63,44 @@ class Order:
     @staticmethod
     def of(recipe: Recipe, tokens: np.ndarray, mixture: Mixture = ()) -> "Order":
         train = recipe.train
-        size = None if train.batch_tokens else train.batch_size or DEFAULT_BATCH_SIZE
+        batch_size = None if train.batch_tokens else (train.batch_size or DEFAULT_BATCH_SIZE)
         epochs = 1 if train.epochs is None else train.epochs
-        limit = None if train.steps is not None else math.ceil(round(epochs * len(tokens), 6))
-        return Order(tokens, train.seed if recipe.data.shuffle else None, size, train.batch_tokens, limit, mixture)
+        return Order(
+            tokens,
+            seed=train.seed if recipe.data.shuffle else None,
+            batch_size=batch_size,
+            batch_tokens=train.batch_tokens,
+            limit=None if train.steps is not None else math.ceil(round(epochs * len(tokens), 6)),
+            mixture=mixture,
+        )
 
     def samples(self, stretch: range) -> np.ndarray:
-        """The numbers of the samples in this stretch of the stream."""
-        places, samples = np.arange(stretch.start, stretch.stop), np.empty(len(stretch), dtype=np.int64)
-        sets, free, first = self.mixture or ((len(self.tokens), 1.0),), np.arange(len(stretch)), 0
-        for number, (size, weight) in enumerate(sets):
-            # Each set takes its share of the places that those before it have left, evenly spread.
-            share = Fraction(weight / sum(other for _, other in sets[number:])).limit_denominator(FINEST_SHARE)
-            drawn = _rounded(places, share)
-            own = _rounded(places + 1, share) > drawn
-            samples[free[own]] = first + self._within(drawn[own], size, number)
-            places, free, first = (places - drawn)[~own], free[~own], first + size
+        """The numbers of the samples in this stretch of the stream.
+
+        Each data set takes its share of the places that the sets before it have left, evenly spread.
+        """
+        sets = self.mixture or ((len(self.tokens), 1.0),)
+        samples = np.empty(len(stretch), dtype=np.int64)
+        unfilled = np.arange(len(stretch))  # entries of `samples`
+        places = np.arange(stretch.start, stretch.stop)  # of those, in the stream less the earlier sets' samples
+        first_sample = 0
+        for set_number, (size, weight) in enumerate(sets):
+            remaining_weight = sum(other for _, other in sets[set_number:])
+            share = Fraction(weight / remaining_weight).limit_denominator(FINEST_SHARE)
+            drawn_before = _rounded(places, share)
+            taken = _rounded(places + 1, share) > drawn_before
+            samples[unfilled[taken]] = first_sample + self._within_set(drawn_before[taken], size, set_number)
+            places = (places - drawn_before)[~taken]
+            unfilled = unfilled[~taken]
+            first_sample += size
         return samples
 
-    def _within(self, draws: np.ndarray, size: int, number: int) -> np.ndarray:
-        """A data set goes through epochs of its own."""
+    def _within_set(self, draws: np.ndarray, size: int, set_number: int) -> np.ndarray:
+        """The samples that a data set gives at these of its draws. Each set goes through epochs of its own."""
         epochs, places = np.divmod(draws, size)
         if self.seed is None:
             return places
-        seed = _mix(np.array([(self.seed + (number << 40)) % 2**64], dtype=np.uint64))
+        seed = _mix(np.array([(self.seed + (set_number << 40)) % 2**64], dtype=np.uint64))
         return permuted(places, size, _mix(seed + epochs.astype(np.uint64)))
 
     def batches(self, start: int = 0) -> Iterator[range]:
@@ -95,9 +111,11 @@ class Order:
             start = stop
 
     def _fitting(self, start: int) -> int:
-        """As many samples as fit in `batch_tokens`, and at least one."""
-        for doubling in count(6):
-            totals = self.tokens[self.samples(range(start, start + 2**doubling))].cumsum(dtype=np.int64)
-            if (fitting := int(np.searchsorted(totals, self.batch_tokens or 0, side="right"))) < len(totals):
-                break
-        return max(fitting, 1)
+        """How many samples fit in `batch_tokens`, but at least one."""
+        lookahead = 64
+        while True:
+            totals = self.tokens[self.samples(range(start, start + lookahead))].cumsum(dtype=np.int64)
+            fitting = int(np.searchsorted(totals, self.batch_tokens or 0, side="right"))
+            if fitting < lookahead:
+                return max(fitting, 1)
+            lookahead *= 2

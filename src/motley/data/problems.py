@@ -7,17 +7,20 @@ Result = TypeVar("Result")
 
 
 class BadSample(Exception):
-    """`reason` is the same for all samples with this kind of fault; `detail` is about this one.
+    """A sample that cannot be used.
 
+    `reason` is the same for all samples with this kind of fault, and `detail` is about this one.
     `location` is the media at fault, if mending that would mend the sample.
     """
 
     def __init__(self, reason: str, detail: str = "", location: str | None = None) -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
-        self.reason, self.location = reason, location
+        self.reason = reason
+        self.location = location
 
 
 def caught(work: Callable[..., Result], *arguments: Any) -> Result | BadSample:
+    """The result of `work`, or the `BadSample` that it raised."""
     try:
         return work(*arguments)
     except BadSample as bad:
@@ -25,5 +28,5 @@ def caught(work: Callable[..., Result], *arguments: Any) -> Result | BadSample:
 
 
 def changed(noun: str, detail: str) -> BadSample:
-    """For a medium that is no longer what the index says of it."""
+    """The fault of a medium that is no longer what the index says of it."""
     return BadSample(f"changed {noun}", f"{detail} when it was indexed; touch the data file to index it again")

@@ -112,7 +112,7 @@ class Recorder:
                 tokens = conversation if isinstance(conversation, BadSample) else next(encoded)
                 if isinstance(tokens, BadSample):
                     raise tokens
-                whole = self.builder.with_tokens(tokens, source.media_root)
+                whole = self.builder.from_tokens(tokens, source.media_root)
                 samples = self._fitted(whole, f"{source.path}, {place}", counts)
             except BadSample as bad:
                 if findings.unread_keys:  # they are refused together, and may be the cause of this
@@ -136,7 +136,7 @@ class Recorder:
                 findings.unread_keys = dict.fromkeys(sorted(unread_keys), row.place) | findings.unread_keys
                 return []
             for conversation in conversations:
-                self.builder.check(conversation)
+                self.builder.check_encoders(conversation)
                 row_notes += self._notes_on(conversation)
         except BadSample as bad:
             return [bad]

@@ -9,12 +9,14 @@ import numpy as np
 
 from motley.data import limits
 from motley.data.media.locations import file_of, name_of, opened, stamp
+from motley.data.media.modality import AUDIO, EncoderNeeds, Header, Modality, Size
 from motley.data.problems import BadSample, changed
 from motley.errors import first_line
 
 BLOCK = 2**18  # frames that are in memory with all their channels
-RUN_UP = 2  # seconds
-LONGEST_PAGE = 2**20  # frames
+MP3_RUN_UP = 2  # seconds that are decoded before a stretch
+LONGEST_OGG_PAGE = 2**20  # frames
+UNRECOGNISED_FORMAT = 1  # libsndfile's code for that error
 UNKNOWN_LENGTH = 2**63 - 1  # what libsndfile gives for a file that was written as a stream
 SHORTFALL = 0.1  # seconds. An MP3's header counts its encoder's padding too
 
@@ -28,22 +30,49 @@ class Stretch(NamedTuple):
     file_frames: int = 0  # of the whole file
 
     def length_at(self, rate: int) -> int:
+        """Its count of samples after resampling, rounded up."""
         return -(-self.frames * rate // self.rate)
 
 
+class AudioModality(Modality):
+    kind = AUDIO
+    noun = "clip"
+    description = "audio"
+    is_timed = True
+    part_types = ("audio", "audio_url", "input_audio")
+    turn_keys = ("audios", "audio", "audio_url", "audio_path", "audio_filepath")
+    tag = "audio"
+    hints = frozenset(("audio", "audios", "wav"))
+
+    def header(self, location: str, offset: float = 0.0, duration: float | None = None) -> Header:
+        stretch = clip_size(location, offset, duration)
+        return Header(stretch.frames, stretch.rate, start=stretch.start, file_frames=stretch.file_frames)
+
+    def decode(self, location: str, indexed: Header, encoder: EncoderNeeds) -> np.ndarray:
+        stretch = Stretch(indexed.start, frames=indexed.width, rate=indexed.height, file_frames=indexed.file_frames)
+        return read_clip(location, stretch, encoder.rate)
+
+    def blank(self, size: Size, encoder: EncoderNeeds) -> np.ndarray:
+        frames, rate = size
+        return np.zeros(Stretch(0, frames, rate).length_at(encoder.rate), dtype=np.float32)
+
+
 def clip_size(location: str, offset: float = 0.0, duration: float | None = None) -> Stretch:
-    """From the header, if that has the length. A duration that reaches past the file's end stops there."""
+    """The frames that these seconds name. A duration that reaches past the file's end stops there."""
     with _opened(location) as file:
-        rate, total = file.samplerate, _length(file, location)
-    start = round(min(offset * rate, total))
-    frames = total - start if duration is None else round(min(duration * rate, total - start))
+        rate = file.samplerate
+        file_frames = _length(file, location)
+    start = round(min(offset * rate, file_frames))
+    frames = file_frames - start
+    if duration is not None:
+        frames = round(min(duration * rate, frames))
     if frames <= 0:
         asked = f", and the clip begins at {offset:g} s" if offset else ""
-        raise BadSample("empty audio", f"{name_of(location)} is {total / rate:g} s long{asked}", location)
+        raise BadSample("empty audio", f"{name_of(location)} is {file_frames / rate:g} s long{asked}", location)
     if frames > limits.SECONDS * rate:
         detail = f"{name_of(location)}: {frames / rate:,.0f} s is over the limit of {limits.SECONDS:,} s"
         raise BadSample("audio too long", f"{detail}; cut it with `offset` and `duration`", location)
-    return Stretch(start, frames, rate, total)
+    return Stretch(start, frames, rate, file_frames)
 
 
 def read_clip(location: str, stretch: Stretch, rate: int) -> np.ndarray:
@@ -51,16 +80,19 @@ def read_clip(location: str, stretch: Stretch, rate: int) -> np.ndarray:
     import soxr
 
     with _opened(location) as file:
-        frames = _length(file, location)
-        if (frames, file.samplerate) != (stretch.file_frames, stretch.rate):
-            now, before = _described(frames, file.samplerate), _described(stretch.file_frames, stretch.rate)
-            raise changed("audio", f"{name_of(location)} is {now}, but was {before}")
+        file_frames = _length(file, location)
+        if (file_frames, file.samplerate) != (stretch.file_frames, stretch.rate):
+            now = _described(file_frames, file.samplerate)
+            before = _described(stretch.file_frames, stretch.rate)
+            raise changed(AUDIO, f"{name_of(location)} is {now}, but was {before}")
         samples = np.concatenate([block.mean(axis=1) for block in _blocks(file, stretch)])
-        if (missing := (stretch.frames - len(samples)) / stretch.rate) > SHORTFALL:
-            raise ValueError(f"it ends {missing:.1f} s before its header says")
+        missing_seconds = (stretch.frames - len(samples)) / stretch.rate
+        if missing_seconds > SHORTFALL:
+            raise ValueError(f"it ends {missing_seconds:.1f} s before its header says")
         if not np.isfinite(samples).all():
             raise ValueError("it holds values that are not finite")
-    samples = samples if rate == stretch.rate else soxr.resample(samples, stretch.rate, rate)
+    if rate != stretch.rate:
+        samples = soxr.resample(samples, stretch.rate, rate)
     length = stretch.length_at(rate)
     return np.pad(samples[:length], (0, max(length - len(samples), 0)))
 
@@ -70,7 +102,10 @@ def _described(frames: int, rate: int) -> str:
 
 
 def _length(file: Any, location: str) -> int:
-    return _counted_frames(location, stamp(file_of(location))) if file.frames == UNKNOWN_LENGTH else file.frames
+    """An open file's frames: from its header if that has them, and else by decoding it."""
+    if file.frames != UNKNOWN_LENGTH:
+        return file.frames
+    return _counted_frames(location, stamp(file_of(location)))
 
 
 @lru_cache(maxsize=16)  # many rows may name stretches of one recording
@@ -80,17 +115,20 @@ def _counted_frames(location: str, _stamp: str) -> int:
 
 
 def _blocks(file: Any, stretch: Stretch) -> Iterator[np.ndarray]:
-    """The library's seeks are not exact in two formats, and it seeks between reads too."""
-    begin, size = stretch.start, BLOCK
-    if file.format == "MP3":  # its decoder needs a run-up
-        begin, size = max(begin - RUN_UP * stretch.rate, 0), stretch.frames
+    """A stretch as blocks of `[frames, channels]`. libsndfile's seeks are not exact in MP3 and OGG."""
+    seek_to = stretch.start
+    block_frames = BLOCK
+    if file.format == "MP3":
+        seek_to = max(seek_to - MP3_RUN_UP * stretch.rate, 0)
+        block_frames = stretch.frames  # in one read, since soundfile also seeks between reads
     elif file.format == "OGG":  # a seek into the last page lands elsewhere
-        begin = max(min(begin, file.frames - LONGEST_PAGE), 0)
-    if begin:
-        file.seek(begin)
-    for at in range(0, stretch.frames, size):
-        early = 0 if at else stretch.start - begin
-        yield file.read(early + min(stretch.frames - at, size), "float32", always_2d=True)[early:]
+        seek_to = max(min(seek_to, file.frames - LONGEST_OGG_PAGE), 0)
+    if seek_to:
+        file.seek(seek_to)
+    for done in range(0, stretch.frames, block_frames):
+        surplus = 0 if done else stretch.start - seek_to
+        wanted = min(stretch.frames - done, block_frames)
+        yield file.read(surplus + wanted, "float32", always_2d=True)[surplus:]
 
 
 @contextmanager
@@ -106,12 +144,15 @@ def _opened(location: str) -> Iterator[Any]:
         raise BadSample("missing audio", f"there is no file {error.filename}", location) from None
     except (OSError, ValueError, soundfile.SoundFileError) as error:
         cause = getattr(error, "error_string", "").rstrip(".") or first_line(error)
-        formats = "; WAV, FLAC, OGG and MP3 are read" * (getattr(error, "code", None) == 1)
-        raise BadSample("unreadable audio", f"{name_of(location)}: {cause}{formats}", location) from None
+        if getattr(error, "code", None) == UNRECOGNISED_FORMAT:
+            cause += "; WAV, FLAC, OGG and MP3 are read"
+        raise BadSample("unreadable audio", f"{name_of(location)}: {cause}", location) from None
 
 
 class _Nameless:
     """A stream without its file's name, from which soundfile would guess the format."""
 
     def __init__(self, stream: Any) -> None:
-        self.readinto, self.seek, self.tell = stream.readinto, stream.seek, stream.tell
+        self.readinto = stream.readinto
+        self.seek = stream.seek
+        self.tell = stream.tell

@@ -27,6 +27,7 @@ RETRIES = Retry(
 
 
 def download(address: str, folder: Path) -> Path:
+    """The address's file in `folder`, which is fetched unless it is there already."""
     file = folder / hashlib.sha256(address.encode(errors="replace")).hexdigest()
     if file.exists():
         return file
@@ -67,7 +68,7 @@ def _body(response: requests.Response, name: str) -> bytes:
 
 
 def _cause(error: Exception) -> str:
-    """In Motley's own words, since the libraries' messages quote the whole address."""
+    """Why a download failed, in Motley's own words, since the libraries' messages quote the whole address."""
     if isinstance(error, requests.HTTPError) and error.response is not None:
         status = error.response.status_code
         phrases = {known.value: known.phrase for known in HTTPStatus}

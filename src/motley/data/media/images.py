@@ -5,14 +5,14 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from motley.data import limits
 from motley.data.media.locations import name_of, opened
-from motley.data.problems import BadSample
+from motley.data.media.modality import IMAGE, EncoderNeeds, Header, Modality, Size
+from motley.data.problems import BadSample, changed
 from motley.errors import first_line
 
 # Pillow would hand some other formats, such as EPS, to an outside program.
@@ -30,29 +30,50 @@ UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-SIDEWAYS = (5, 6, 7, 8)
-TRAILER_BYTES = 2**17
+SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap width and height
+TRAILER_BYTES = 2**17  # of a PNG's end, that are searched for tags
 CUSTOMARY_WHITES = (1, 255, 65535)
 DARKEST = 8  # an image whose brightest value is under this fraction of a customary white is not on that scale
 
 
-class Header(NamedTuple):
-    width: int  # upright, as the height
-    height: int
-    wide: bool  # see `_is_wide`
+class ImageModality(Modality):
+    kind = IMAGE
+    noun = "image"
+    description = "an image"
+    part_types = ("image", "image_url", "input_image")
+    turn_keys = ("images", "image", "image_url", "image_path")
+    tag = "img"
+    hints = frozenset(("image", "images", "img", "photo", "picture"))
+
+    def header(self, location: str, offset: float = 0.0, duration: float | None = None) -> Header:
+        return image_header(location)
+
+    def decode(self, location: str, indexed: Header, encoder: EncoderNeeds) -> Image.Image:
+        """An image may have changed since it was indexed, as long as it takes the same features."""
+        image = read_image(location)
+        if encoder.patches(*image.size) != encoder.patches(indexed.width, indexed.height):
+            sizes = f"{image.width} × {image.height}, but was {indexed.width} × {indexed.height}"
+            raise changed(IMAGE, f"{name_of(location)} is {sizes}")
+        return image
+
+    def blank(self, size: Size, encoder: EncoderNeeds) -> Image.Image:
+        return Image.new("RGB", size)
 
 
 def image_header(location: str) -> Header:
-    """Without decoding the image, where its header tells."""
+    """An image's upright size. It is decoded only if its header does not tell."""
     with _opened(location) as image:
         if image.format == "PNG" and _has_trailing_tags(location):
             image.load()
         # Newer versions of Pillow turn a TIFF's size themselves, so it is taken from the tags.
         tags = getattr(image, "tag_v2", None)
-        width, height = (tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]) if tags else image.size
+        width, height = image.size
+        if tags:
+            width = tags[ExifTags.Base.ImageWidth]
+            height = tags[ExifTags.Base.ImageLength]
         if _orientation(image) in SIDEWAYS:
             width, height = height, width
-        return Header(width, height, _is_wide(image))
+        return Header(width, height, wide=_is_wide(image))
 
 
 def read_image(location: str) -> Image.Image:
@@ -63,7 +84,8 @@ def read_image(location: str) -> Image.Image:
 def as_shown(stored: Image.Image) -> Image.Image:
     """Upright RGB: the first frame, transparency on white, and deeper values scaled to 8 bits."""
     stored.load()  # which turns a TIFF upright already, and finds tags behind a PNG's pixels
-    image, turn = stored, UPRIGHT.get(_orientation(stored))
+    image = stored
+    rotation = UPRIGHT.get(_orientation(stored))
     if _is_wide(stored):
         image = Image.fromarray(_wide_to_bytes(np.asarray(stored, dtype=np.float32)))
     elif stored.mode.startswith("I"):
@@ -71,11 +93,11 @@ def as_shown(stored: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
+    return image if rotation is None else image.transpose(rotation)
 
 
 def _orientation(image: Image.Image) -> int:
-    """From EXIF or XMP. Like a viewer, it takes an image whose tags are damaged as upright."""
+    """The orientation in an image's EXIF or XMP. As in a viewer, an image with damaged tags is upright."""
     try:
         # A PNG's own `getexif` would decode it.
         return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
@@ -93,14 +115,15 @@ def _has_trailing_tags(location: str) -> bool:
 
 
 def _is_wide(image: Image.Image) -> bool:
-    """Floats and signed or 32-bit integers, for which no format says what is white."""
+    """Whether it holds floats, or signed or 32-bit integers, for which no format says what is white."""
     return image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM"))
 
 
 def _wide_to_bytes(values: np.ndarray) -> np.ndarray:
     """White is the first customary maximum that the values stay under and come near. Else they are stretched."""
     finite = values[np.isfinite(values)]
-    black, brightest = float(finite.min(initial=0)), float(finite.max(initial=0))
+    black = float(finite.min(initial=0))
+    brightest = float(finite.max(initial=0))
     fitting = (white for white in CUSTOMARY_WHITES if black == 0 and white / DARKEST <= brightest <= white)
     white = next(fitting, brightest)
     shares = np.nan_to_num((values.clip(black, white) - black) / ((white - black) or 1))
@@ -114,7 +137,7 @@ def _opened(location: str) -> Iterator[Image.Image]:
         with (
             warnings.catch_warnings(action="ignore"),
             opened(location) as file,
-            Image.open(file, formats=[f for f in FORMATS if f in Image.OPEN]) as image,
+            Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN]) as image,
         ):
             if image.width * image.height > limits.PIXELS:
                 raise Image.DecompressionBombError

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlparse
 
-from motley.data.media.downloads import download
 from motley.data.problems import BadSample
 from motley.errors import redacted
 from motley.paths import is_url, url_refusal
@@ -19,8 +18,9 @@ MEDIA_ENDINGS = {
     **dict.fromkeys(("wav", "flac", "ogg", "opus", "oga", "mp3", "aiff", "m4a"), "audio"),
     **dict.fromkeys(("mp4", "webm", "mkv", "mov", "avi"), "video"),
 }
-CHECKED_BYTES = 4096
-_SLICE = re.compile(r"slice:(\d+)\+(\d+):(.*)", re.DOTALL)
+CHECKED_BYTES = 4096  # of a slice, for its checksum
+LONGEST_ENDING = 6  # characters, with the dot
+_SLICE = re.compile(r"slice:(?P<start>\d+)\+(?P<size>\d+):(?P<file>.*)", re.DOTALL)
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|ZkxhQ|T2dnU)[A-Za-z0-9+/\r\n]{60}")  # as these files begin
 
 
@@ -37,42 +37,51 @@ def data_uri(content: bytes) -> str:
 
 
 def locate(reference: str, root: Path, downloads: Path | None = None) -> str:
-    """Addresses on the web are fetched into `downloads`, and refused without it."""
+    """The location that a row's reference names. Web addresses are fetched into `downloads`, or refused without it."""
     if isinstance(reference, Slice) or reference.startswith("data:"):
         return str(reference)
     if _BARE_BASE64.match(reference):
         return f"data:;base64,{reference}"
     if re.match(r"\s*https?://", reference, re.IGNORECASE):
-        if downloads is None:
-            cure = "save it and give its path, or set data.allow_downloads to true"
-            raise BadSample("media on the web", f"{redacted(reference.strip())[:200]} is not downloaded; {cure}")
-        file = download(reference.strip(), downloads)
-        return str(Slice.of(file, 0, file.stat().st_size))
+        return _downloaded(reference.strip(), downloads)
     if is_url(reference) and not reference.startswith("file://"):
         raise BadSample("media at a URL", url_refusal(reference)[:400])
     path = unquote(urlparse(reference).path) if reference.startswith("file://") else reference
-    spellings = [os.path.join(root, os.path.expanduser(name)) for name in (path, path.strip().replace("\\", "/"))]
+    tidied = path.strip().replace("\\", "/")
+    spellings = [os.path.join(root, os.path.expanduser(name)) for name in (path, tidied)]
     return next(filter(os.path.exists, spellings), spellings[0])
+
+
+def _downloaded(address: str, downloads: Path | None) -> str:
+    if downloads is None:
+        cure = "save it and give its path, or set data.allow_downloads to true"
+        raise BadSample("media on the web", f"{redacted(address)[:200]} is not downloaded; {cure}")
+    from motley.data.media.downloads import download  # its libraries are slow to import
+
+    file = download(address, downloads)
+    return str(Slice.of(file, 0, file.stat().st_size))
 
 
 def kind_by_name(value: object) -> str | None:
     """`image`, `audio` or `video`, for a file's name or a list of them."""
     if isinstance(value, list):
         return kind_by_name(value[0]) if value else None
-    if not isinstance(value, str) or "." not in value[-6:] or "\n" in value:
+    if not isinstance(value, str) or "\n" in value:
         return None
-    return MEDIA_ENDINGS.get(value[-6:].rpartition(".")[2].lower())
+    _, dot, ending = value[-LONGEST_ENDING:].rpartition(".")
+    return MEDIA_ENDINGS.get(ending.lower()) if dot else None
 
 
 def looks_like_media(value: object) -> bool:
+    """Whether a cell seems to name or hold a medium, or a list of them."""
     if isinstance(value, str):
-        encoded = (
-            isinstance(value, Slice) or value.startswith(("data:image/", "data:audio/")) or _BARE_BASE64.match(value)
-        )
-        return bool(encoded or kind_by_name(value))
+        is_embedded = isinstance(value, Slice) or value.startswith(("data:image/", "data:audio/"))
+        return bool(is_embedded or _BARE_BASE64.match(value) or kind_by_name(value))
     if isinstance(value, list):
-        return any(map(looks_like_media, value[:1]))
-    return isinstance(value, bytes) or (isinstance(value, dict) and _holds_media(value))
+        return bool(value) and looks_like_media(value[0])
+    if isinstance(value, dict):
+        return _holds_media(value)
+    return isinstance(value, bytes)
 
 
 def _holds_media(value: dict[str, Any]) -> bool:
@@ -86,11 +95,11 @@ def is_path(location: str) -> bool:
 def file_of(location: str) -> str:
     """The file that holds a path's or a slice's bytes."""
     part = _SLICE.fullmatch(location)
-    return part[3] if part else location
+    return part["file"] if part else location
 
 
 def slice_checksum(location: str) -> int:
-    """Of a slice's first bytes, to notice an archive that was rewritten after indexing. 0 for any other location."""
+    """The CRC of a slice's first bytes, which shows an archive that was rewritten. 0 for any other location."""
     if not _SLICE.fullmatch(location):
         return 0
     with opened(location) as stream:
@@ -98,7 +107,7 @@ def slice_checksum(location: str) -> int:
 
 
 def stamp(path: str | Path) -> str:
-    """It changes when a file does, appears or goes."""
+    """A text that changes when the file changes, appears or goes."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -110,7 +119,7 @@ def opened(location: str) -> BinaryIO:
     if location.startswith("data:"):
         return io.BytesIO(base64.b64decode(location.partition(",")[2] + "=="))  # the padding is often left off
     if part := _SLICE.fullmatch(location):
-        return io.BufferedReader(_Window(io.FileIO(part[3]), int(part[1]), int(part[2])))
+        return io.BufferedReader(_Window(io.FileIO(part["file"]), int(part["start"]), int(part["size"])))
     if os.path.exists(location) and not os.path.isfile(location):
         raise OSError("it is not a file")  # a pipe would block for ever
     return open(location, "rb")
@@ -120,7 +129,10 @@ class _Window(io.RawIOBase):
     """A slice as a file of its own, so that reading its header does not read the rest."""
 
     def __init__(self, file: io.FileIO, start: int, size: int) -> None:
-        self.file, self.start, self.size, self.at = file, start, size, 0
+        self.file = file
+        self.start = start
+        self.size = size
+        self.position = 0
 
     def readable(self) -> bool:
         return True
@@ -129,15 +141,16 @@ class _Window(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.at = max({io.SEEK_SET: 0, io.SEEK_CUR: self.at, io.SEEK_END: self.size}[whence] + offset, 0)
-        return self.at
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.size}[whence]
+        self.position = max(origin + offset, 0)
+        return self.position
 
     def readinto(self, buffer: Any) -> int:
-        if self.at >= self.size:
+        if self.position >= self.size:
             return 0
-        self.file.seek(self.start + self.at)
-        count = self.file.readinto(memoryview(buffer)[: self.size - self.at]) or 0
-        self.at += count
+        self.file.seek(self.start + self.position)
+        count = self.file.readinto(memoryview(buffer)[: self.size - self.position]) or 0
+        self.position += count
         return count
 
     def close(self) -> None:
@@ -146,12 +159,13 @@ class _Window(io.RawIOBase):
 
 
 def name_of(location: str) -> str:
-    """For messages."""
+    """What a message calls the location."""
     if is_path(location):
         return location[:1000]
     return "its data URI" if location.startswith("data:") else "its embedded file"
 
 
 def portable(location: str, root: str) -> str:
-    """What stays the same when the data or the cache is moved."""
-    return f"{part[2]} bytes" if (part := _SLICE.fullmatch(location)) else location.removeprefix(root)
+    """The part of a location that stays the same when the data or the cache is moved."""
+    part = _SLICE.fullmatch(location)
+    return f"{part['size']} bytes" if part else location.removeprefix(root)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from motley.data.conversation import AUDIO, IMAGE, PLAIN, Call, Media, Part, Turn, with_own_media
+from motley.data.conversation import AUDIO, IMAGE, PLAIN, Call, Media, Part, Turn, with_turn_media
 from motley.data.media.locations import data_uri, looks_like_media
 from motley.data.problems import BadSample
 from motley.data.rows import cells
@@ -131,7 +131,7 @@ class MessageReader:
             thought = thought or cells.text_of(keys.take(*THOUGHT_KEYS) or "")
             turn = replace(turn, thought=thought, calls=self._calls(keys.take("tool_calls", "function_call")))
         if own_media := self._named_media(keys):
-            turn = with_own_media(turn, own_media)
+            turn = with_turn_media(turn, own_media)
         if role == "assistant" and any(isinstance(part, Media) for part in turn.parts):
             raise BadSample("unsupported message", "an answer holds an image or a clip")
         return turn

@@ -49,9 +49,9 @@ def scenario(seed, world):
 
     learners, prefetchers = (frozenset(name for name in [*encoders, "llm"] if rng.random() < 0.7) for _ in range(2))
     packing, wave = Packing(int(rng.choice([30, 100, 1000]))), int(rng.integers(1, 5))
-    planner = StepScheduler(Topology(world, llm, encoders), packing, wave, learners, prefetchers)
+    scheduler = StepScheduler(Topology(world, llm, encoders), packing, wave, learners, prefetchers)
     sizes = draw_sizes(rng, int(rng.choice([1, 5, min(12 * dp, 400)])), len(encoders))
-    return planner, sizes, planner.plan(sizes)
+    return scheduler, sizes, scheduler.plan(sizes)
 
 
 def scenarios(test):
@@ -60,17 +60,17 @@ def scenarios(test):
     return settings(max_examples=40)(given(seed=st.integers(0, 2**32), world=worlds)(test))
 
 
-def lists_of(planner, plan):
-    return [actions.project(plan.events, planner.topology, rank) for rank in range(planner.topology.world)]
+def lists_of(scheduler, plan):
+    return [actions.project(plan.events, scheduler.topology, rank) for rank in range(scheduler.topology.world)]
 
 
 @scenarios
 def test_no_rank_waits_for_ever_though_every_event_blocks(seed, world):
-    planner, _, plan = scenario(seed, world)
-    spans = simulate(lists_of(planner, plan), planner.topology)
+    scheduler, _, plan = scenario(seed, world)
+    spans = simulate(lists_of(scheduler, plan), scheduler.topology)
     assert Counter(span.action for span in spans) == dict.fromkeys(plan.events, 1)
 
-    place, stages = {span.action: at for at, span in enumerate(spans)}, planner.topology.llm.stages
+    place, stages = {span.action: at for at, span in enumerate(spans)}, scheduler.topology.llm.stages
     onward = {(a.stage, a.forward): a for a in place if isinstance(a, actions.Transfer)}
     back = {(a.stage, a.backward): a for a in place if isinstance(a, actions.Transfer)}
     for microbatch in range(len(plan.packs)):
@@ -79,7 +79,7 @@ def test_no_rank_waits_for_ever_though_every_event_blocks(seed, world):
             chain += [onward[stage - 1, microbatch], actions.Forward(stage, microbatch)]
         for stage in reversed(range(stages)) if plan.learners else ():
             chain += [*([back[stage, microbatch]] if stage < stages - 1 else []), actions.Backward(stage, microbatch)]
-        wave = microbatch // planner.wave_size
+        wave = microbatch // scheduler.wave_size
         paths = [chain]
         for name in (name for name, waves in plan.placements.items() if wave in waves):
             before = [kind(name, wave) for kind in (actions.Encode, actions.Project, actions.Exchange)]
@@ -98,8 +98,8 @@ def test_the_simulator_finds_a_deadlock():
 
 @scenarios
 def test_every_feature_row_arrives_once_at_its_position(seed, world):
-    planner, sizes, plan = scenario(seed, world)
-    topology, llm, arrived = planner.topology, planner.topology.llm, []
+    scheduler, sizes, plan = scenario(seed, world)
+    topology, llm, arrived = scheduler.topology, scheduler.topology.llm, []
     for name, waves in plan.placements.items():
         members = topology.exchange_ranks(name)
         for placement in waves.values():
@@ -136,10 +136,10 @@ def test_every_feature_row_arrives_once_at_its_position(seed, world):
 
 @scenarios
 def test_memory_in_flight_does_not_grow_with_the_step(seed, world):
-    planner, _, plan = scenario(seed, world)
-    grid, held = planner.topology.llm, Counter()
+    scheduler, _, plan = scenario(seed, world)
+    grid, held = scheduler.topology.llm, Counter()
     microbatches_behind = min(grid.interleave, 2) * grid.pp - 1
-    behind = -(-microbatches_behind // planner.wave_size)  # waves whose gradients the pipeline still holds
+    behind = -(-microbatches_behind // scheduler.wave_size)  # waves whose gradients the pipeline still holds
     for action in plan.events:
         match action:
             case actions.Forward(stage, _) if plan.learners:
@@ -159,21 +159,21 @@ def test_memory_in_flight_does_not_grow_with_the_step(seed, world):
 
 @scenarios
 def test_packs_hold_every_sample_once_and_fit(seed, world):
-    planner, sizes, plan = scenario(seed, world)
-    grid, packs = planner.topology.llm, [own for replicas in plan.packs for own in replicas]
+    scheduler, sizes, plan = scenario(seed, world)
+    grid, packs = scheduler.topology.llm, [own for replicas in plan.packs for own in replicas]
     assert {len(replicas) for replicas in plan.packs} == {grid.dp}
     assert sorted(sample for own in packs for sample in own.samples) == list(range(len(sizes.tokens)))
     for own in packs:
         assert own.tokens == sizes.tokens[list(own.samples)].sum() + own.filler
         assert own.tokens % grid.slices == 0
-        assert own.tokens <= max(planner.packing.micro_tokens, 2 * grid.slices) or len(own.samples) == 1
+        assert own.tokens <= max(scheduler.packing.micro_tokens, 2 * grid.slices) or len(own.samples) == 1
 
 
 @scenarios
 def test_encoder_replicas_are_within_one_item_of_each_other(seed, world):
-    planner, sizes, plan = scenario(seed, world)
+    scheduler, sizes, plan = scenario(seed, world)
     for name, waves in plan.placements.items():
-        loads = np.zeros(planner.topology.encoders[name].dp)
+        loads = np.zeros(scheduler.topology.encoders[name].dp)
         for placement in waves.values():
             np.add.at(loads, placement.source, placement.rows)
             assert np.ptp(loads) <= sizes.item_rows.max()
@@ -192,9 +192,9 @@ def pipeline_time(encoder_ranks, microbatches, wave, costs):
     llm, encoder = Grid((0, 1, 2, 3), pp=4), Grid(encoder_ranks, len(encoder_ranks))
     topology, ones = Topology(max(encoder_ranks) + 1, llm, {"a": encoder}), np.ones(microbatches, dtype=int)
     sizes = Sizes(10 * ones, ones, np.arange(microbatches), 0 * ones, ones, 4 * ones)
-    planner = StepScheduler(topology, Packing(10), wave, frozenset({"a", "llm"}))
+    scheduler = StepScheduler(topology, Packing(10), wave, frozenset({"a", "llm"}))
     costs = {actions.Forward: 1.0, actions.Backward: 1.0, **costs}
-    spans = simulate(lists_of(planner, planner.plan(sizes)), topology, lambda action: costs.get(type(action), 0.0))
+    spans = simulate(lists_of(scheduler, scheduler.plan(sizes)), topology, lambda action: costs.get(type(action), 0.0))
     return max(span.end for span in spans)
 
 

@@ -1,15 +1,21 @@
-"""What can happen in a step, and who takes part. An action is one event for every rank in its roles."""
+"""The actions of a step, and the ranks that take part in each.
+
+An action is one event for all the ranks in its roles. A wave is a run of microbatches whose media are encoded and
+exchanged together. With interleaving, `stage` is a virtual stage, and each pipeline rank holds several.
+"""
 
 from dataclasses import dataclass
 
 from motley.recipe.schema import LLM
 from motley.schedule.topology import Topology
 
-Role = tuple[str, int]  # a module and one of its stages
+Role = tuple[str, int]  # a module and one of its stages; an encoder has only stage 0
 
 
 @dataclass(frozen=True)
 class WaveAction:
+    """An encoder's work on one wave."""
+
     encoder: str
     wave: int
 
@@ -26,28 +32,32 @@ class Project(WaveAction):
 
 
 class Prefetch(WaveAction):
-    """Encode what follows this wave, in later steps too, until the queue is full."""
+    """Encode the waves that follow this one, in later steps too, until the prefetch queue is full."""
 
 
 class EncoderBackward(WaveAction):
-    """Take the returned gradients through the projector, and through the encoder if it trains."""
+    """Run the projector's backward pass on the returned gradients, and the encoder's if it trains."""
 
 
 class ExchangeAction(WaveAction):
+    """An all-to-all between an encoder's ranks and those of the LLM's first stage."""
+
     def roles(self) -> set[Role]:
         return {(self.encoder, 0), (LLM, 0)}
 
 
 class Exchange(ExchangeAction):
-    """Features go to the LLM's first stage."""
+    """Send a wave's features to the LLM's first stage."""
 
 
 class Return(ExchangeAction):
-    """Their gradients go back."""
+    """Send the gradients of a wave's features back to the encoder."""
 
 
 @dataclass(frozen=True)
 class StageAction:
+    """A pass of one microbatch through one stage of the LLM."""
+
     stage: int
     microbatch: int
 
@@ -56,20 +66,20 @@ class StageAction:
 
 
 class Forward(StageAction):
-    pass
+    """A forward pass. On the last stage it includes the loss."""
 
 
 class Backward(StageAction):
-    pass
+    """A backward pass."""
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """Between `stage` and the next: one microbatch's activations go on, and another's gradients come back."""
+    """A send and receive between `stage` and the next one, in one direction or in both at once."""
 
     stage: int
-    forward: int | None
-    backward: int | None
+    forward: int | None  # the microbatch whose activations go to the next stage
+    backward: int | None  # the microbatch whose gradients come back from it
 
     def roles(self) -> set[Role]:
         return {(LLM, self.stage), (LLM, self.stage + 1)}
@@ -77,10 +87,10 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Finish:
-    """Sum a module's gradients wherever the backward pass has left them partial."""
+    """All-reduce those gradients of a module that the backward passes have left partial."""
 
     module: str
-    stages: int
+    stages: int  # its pipeline ranks; the first `pp` stages cover them all
 
     def roles(self) -> set[Role]:
         return {(self.module, stage) for stage in range(self.stages)}
@@ -90,12 +100,16 @@ Action = WaveAction | StageAction | Transfer | Finish
 
 
 def ranks_of(action: Action, topology: Topology) -> set[int]:
+    """The ranks that take part in an action."""
     grids = topology.grids()
     return {rank for module, stage in action.roles() for rank in grids[module].stage(stage)}
 
 
 def project(events: tuple[Action, ...], topology: Topology, rank: int) -> tuple[Action, ...]:
-    """A rank's list: the global order, less the events that it has no part in."""
-    seats = ((module, grid, grid.coord(rank)) for module, grid in topology.grids().items())
-    roles = {(module, stage) for module, grid, coord in seats if coord for stage in grid.stages_of(coord)}
+    """One rank's actions: the global order, less the events that the rank has no part in."""
+    roles: set[Role] = set()
+    for module, grid in topology.grids().items():
+        coord = grid.coord(rank)
+        if coord is not None:
+            roles.update((module, stage) for stage in grid.stages_of(coord))
     return tuple(event for event in events if event.roles() & roles)

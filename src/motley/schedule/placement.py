@@ -1,11 +1,11 @@
-"""Which encoder replica takes which item."""
+"""Load balancing for encoders: which replica encodes which item."""
 
 import heapq
 from dataclasses import dataclass
 
 import numpy as np
 
-from motley.schedule.packs import Pack
+from motley.schedule.packs import Packs
 from motley.schedule.sizes import Sizes
 
 
@@ -13,50 +13,69 @@ from motley.schedule.sizes import Sizes
 class Placement:
     """One encoder's items in one wave, ordered by encoder replica. Every field is [items]."""
 
-    item: np.ndarray  # its place in the batch's `Sizes`
-    rows: np.ndarray
-    source: np.ndarray  # the encoder replica
-    target: np.ndarray  # the LLM replica
+    item: np.ndarray  # its index in the batch's `Sizes`
+    rows: np.ndarray  # of features, each of which takes one of the LLM's tokens
+    source: np.ndarray  # the encoder replica that encodes it
+    target: np.ndarray  # the LLM replica that has its sample
     microbatch: np.ndarray
     position: np.ndarray  # of its first row in its pack
-    pack_tokens: np.ndarray
+    pack_tokens: np.ndarray  # the length of that pack
 
 
 def place(
-    sizes: Sizes, packs: tuple[tuple[Pack, ...], ...], wave_size: int, encoder: int, replicas: int, parity: int | None
+    sizes: Sizes, packs: Packs, *, wave_size: int, encoder: int, replicas: int, attention_parity: int | None
 ) -> dict[int, Placement]:
-    """By wave, for the waves in which this encoder has items. The costliest item goes to the least busy replica."""
-    seats = _locate(sizes.tokens, packs)
-    items = np.flatnonzero(sizes.item_encoder == encoder)
-    waves = seats[sizes.item_sample[items], 0] // wave_size
-    busy = [(0, replica) for replica in range(replicas)]  # carried from wave to wave, so that leftovers take turns
+    """By wave, for the waves in which this encoder has items. The costliest item goes to the least busy replica.
+
+    `attention_parity` is as in `Packing`, in an item's rows. Without it, an item's cost is linear in its rows.
+    """
+    locations = _locate_samples(sizes.tokens, packs)
+    all_items = np.flatnonzero(sizes.item_encoder == encoder)
+    item_waves = locations[sizes.item_sample[all_items], 0] // wave_size
+    # A heap of (load, replica). It is carried from wave to wave, so that replicas take turns at the leftovers.
+    loads = [(0, replica) for replica in range(replicas)]
+
     placements = {}
-    for wave in np.unique(waves).tolist():
-        mine = items[waves == wave]
-        mine = mine[np.argsort(-sizes.item_rows[mine], kind="stable")]
-        sources = []
-        rows = sizes.item_rows[mine]
-        for cost in (rows * (parity + rows) if parity else rows).tolist():
-            load, replica = busy[0]
-            heapq.heapreplace(busy, (load + cost, replica))
-            sources.append(replica)
-        order = np.argsort(sources, kind="stable")
-        mine = mine[order]
-        microbatch, target, start, pack_tokens = seats[sizes.item_sample[mine]].T
-        position = start + sizes.item_position[mine]
-        source = np.array(sources)[order]
-        placements[wave] = Placement(mine, sizes.item_rows[mine], source, target, microbatch, position, pack_tokens)
+    for wave in np.unique(item_waves).tolist():
+        items = all_items[item_waves == wave]
+        items = items[np.argsort(-sizes.item_rows[items], kind="stable")]
+        rows = sizes.item_rows[items]
+        costs = rows * (attention_parity + rows) if attention_parity else rows
+        sources = _assign_to_least_loaded(costs, loads)
+
+        by_replica = np.argsort(sources, kind="stable")
+        items = items[by_replica]
+        microbatch, target, sample_start, pack_tokens = locations[sizes.item_sample[items]].T
+        placements[wave] = Placement(
+            item=items,
+            rows=sizes.item_rows[items],
+            source=sources[by_replica],
+            target=target,
+            microbatch=microbatch,
+            position=sample_start + sizes.item_position[items],
+            pack_tokens=pack_tokens,
+        )
     return placements
 
 
-def _locate(tokens: np.ndarray, packs: tuple[tuple[Pack, ...], ...]) -> np.ndarray:
-    """[samples, 4]: microbatch, LLM replica, first position, and the pack's length."""
+def _assign_to_least_loaded(costs: np.ndarray, loads: list[tuple[int, int]]) -> np.ndarray:
+    """The replica of each item. The items' costs are added to the heap `loads`."""
+    replicas = []
+    for cost in costs.tolist():
+        load, replica = loads[0]
+        heapq.heapreplace(loads, (load + cost, replica))
+        replicas.append(replica)
+    return np.array(replicas)
+
+
+def _locate_samples(tokens: np.ndarray, packs: Packs) -> np.ndarray:
+    """[samples, 4]: each sample's microbatch, LLM replica, first position in its pack, and that pack's length."""
     lengths = tokens.tolist()
-    seats = [(0, 0, 0, 0)] * len(lengths)
-    for microbatch, replicas in enumerate(packs):
-        for replica, pack in enumerate(replicas):
+    locations = [(0, 0, 0, 0)] * len(lengths)
+    for microbatch, by_replica in enumerate(packs):
+        for replica, pack in enumerate(by_replica):
             start = 0
             for sample in pack.samples:
-                seats[sample] = (microbatch, replica, start, pack.tokens)
+                locations[sample] = (microbatch, replica, start, pack.tokens)
                 start += lengths[sample]
-    return np.array(seats, dtype=np.int64).reshape(-1, 4)
+    return np.array(locations, dtype=np.int64).reshape(-1, 4)

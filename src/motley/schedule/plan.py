@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from motley.schedule.actions import Action
-from motley.schedule.order import Lane, order
-from motley.schedule.packs import Pack, Packing, pack
+from motley.schedule.order import EncoderWork, global_order
+from motley.schedule.packs import Packing, Packs, pack
 from motley.schedule.placement import Placement, place
 from motley.schedule.sizes import Sizes
 from motley.schedule.topology import Topology
@@ -13,37 +13,62 @@ from motley.schedule.topology import Topology
 
 @dataclass(frozen=True)
 class Plan:
-    packs: tuple[tuple[Pack, ...], ...]  # [microbatch][LLM replica]
-    placements: dict[str, dict[int, Placement]]  # [encoder][wave], where there are items
-    events: tuple[Action, ...]
+    """One step, for all ranks."""
+
+    packs: Packs  # [microbatch][LLM replica]
+    placements: dict[str, dict[int, Placement]]  # [encoder][wave], for the waves that have items
+    events: tuple[Action, ...]  # in their global order
     learners: frozenset[str]  # the modules that get gradients in this step
     tokens: int
-    supervised: int
+    supervised: int  # the tokens that have a loss
 
 
 @dataclass(frozen=True)
 class StepScheduler:
-    """What stays the same from step to step."""
+    """Plans each step of a job. Its fields stay the same from step to step."""
 
     topology: Topology
     packing: Packing
-    wave_size: int  # microbatches
-    learners: frozenset[str] = frozenset()  # modules with trained weights; an encoder counts its projector's
-    prefetchers: frozenset[str] = frozenset()
-    item_parities: Mapping[str, int | None] = field(default_factory=dict)  # as in `Packing`, in an item's rows
+    wave_size: int  # in microbatches
+    learners: frozenset[str] = frozenset()  # the modules with trained weights; an encoder counts its projector's
+    prefetchers: frozenset[str] = frozenset()  # the encoders that prefetch
+    item_parities: Mapping[str, int | None] = field(default_factory=dict)  # each encoder's `attention_parity`
 
-    def plan(self, sizes: Sizes, packs: tuple[tuple[Pack, ...], ...] | None = None) -> Plan:
-        topology = self.topology
-        packs = packs or pack(sizes.tokens, self.packing, topology.llm, sizes.supervised)
-        placements = {
-            name: place(sizes, packs, self.wave_size, number, grid.dp, self.item_parities.get(name))
-            for number, (name, grid) in enumerate(topology.encoders.items())
-        }
-        idle = {name for name, waves in placements.items() if not waves}
-        learners = self.learners - idle if sizes.supervised.any() else frozenset()
-        lanes = [
-            Lane(name, frozenset(waves), name in learners, topology.has_own_ranks(name), name in self.prefetchers)
+    def plan(self, sizes: Sizes, packs: Packs | None = None) -> Plan:
+        """The plan for one batch. A caller that has packed the batch already may pass its `packs`."""
+        packs = packs or pack(sizes.tokens, self.packing, self.topology.llm, sizes.supervised)
+        placements = self._placements(sizes, packs)
+
+        without_items = {name for name, waves in placements.items() if not waves}
+        learners = self.learners - without_items if sizes.supervised.any() else frozenset()
+        encoders = [
+            EncoderWork(
+                name=name,
+                waves=frozenset(waves),
+                needs_gradients=name in learners,
+                runs_ahead=self.topology.has_own_ranks(name),
+                prefetches=name in self.prefetchers,
+            )
             for name, waves in placements.items()
         ]
-        events = order(len(packs), topology.llm, self.wave_size, lanes, backward=bool(learners))
-        return Plan(packs, placements, events, learners, int(sizes.tokens.sum()), int(sizes.supervised.sum()))
+        return Plan(
+            packs=packs,
+            placements=placements,
+            events=global_order(len(packs), self.topology.llm, self.wave_size, encoders, backward=bool(learners)),
+            learners=learners,
+            tokens=int(sizes.tokens.sum()),
+            supervised=int(sizes.supervised.sum()),
+        )
+
+    def _placements(self, sizes: Sizes, packs: Packs) -> dict[str, dict[int, Placement]]:
+        placements = {}
+        for index, (name, grid) in enumerate(self.topology.encoders.items()):
+            placements[name] = place(
+                sizes,
+                packs,
+                wave_size=self.wave_size,
+                encoder=index,
+                replicas=grid.dp,
+                attention_parity=self.item_parities.get(name),
+            )
+        return placements

@@ -1,4 +1,7 @@
-"""Replays the ranks' lists as if every event blocked until all its ranks had arrived. Never part of a step."""
+"""A check for deadlocks: replays the ranks' actions as if each blocked until all its ranks had arrived.
+
+It serves the tests of the schedule. Training never calls it.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -9,7 +12,7 @@ from motley.schedule.topology import Topology
 
 
 class Deadlock(Exception):
-    pass
+    """Some ranks wait at an action that the others never reach."""
 
 
 @dataclass(frozen=True)
@@ -20,29 +23,34 @@ class ActionTime:
 
 
 def simulate(
-    lists: Sequence[Sequence[Action]], topology: Topology, duration: Callable[[Action], float] = lambda _: 1.0
+    actions_by_rank: Sequence[Sequence[Action]],
+    topology: Topology,
+    duration: Callable[[Action], float] = lambda _: 1.0,
 ) -> list[ActionTime]:
-    """When each event runs, in an order that the ranks could really take."""
-    queues = [deque(actions) for actions in lists]
+    """When each action runs, in an order that the ranks could really take."""
+    queues = [deque(actions) for actions in actions_by_rank]
     clocks = [0.0] * len(queues)
-    needed: dict[Action, set[int]] = {}
-    arrived: dict[Action, set[int]] = defaultdict(set)
-    free, spans = deque(range(len(queues))), []
-    while free:
-        rank = free.popleft()
+    participants: dict[Action, set[int]] = {}
+    waiting: dict[Action, set[int]] = defaultdict(set)
+    unblocked = deque(range(len(queues)))
+    times = []
+    while unblocked:
+        rank = unblocked.popleft()
         if not queues[rank]:
             continue
         action = queues[rank].popleft()
-        if action not in needed:
-            needed[action] = ranks_of(action, topology)
-        arrived[action].add(rank)
-        if arrived[action] == needed[action]:
-            ranks = arrived.pop(action)
+        if action not in participants:
+            participants[action] = ranks_of(action, topology)
+        waiting[action].add(rank)
+        if waiting[action] == participants[action]:
+            ranks = waiting.pop(action)
             start = max(clocks[member] for member in ranks)
-            spans.append(ActionTime(action, start, start + duration(action)))
+            end = start + duration(action)
+            times.append(ActionTime(action, start, end))
             for member in ranks:
-                clocks[member] = spans[-1].end
-            free += ranks
-    if arrived:
-        raise Deadlock("; ".join(f"{action} lacks {sorted(needed[action] - arrived[action])}" for action in arrived))
-    return spans
+                clocks[member] = end
+            unblocked += ranks
+    if waiting:
+        stuck = [f"{action} lacks {sorted(participants[action] - ranks)}" for action, ranks in waiting.items()]
+        raise Deadlock("; ".join(stuck))
+    return times

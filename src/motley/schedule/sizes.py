@@ -1,4 +1,4 @@
-"""All that a plan knows about a batch."""
+"""The sizes of a batch's samples and media. A step is planned from these alone."""
 
 from dataclasses import dataclass
 
@@ -7,16 +7,17 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Sizes:
-    """Counts for each sample, and for each item. An item is one piece of media as one encoder sees it."""
+    """Counts for each sample and each item of a batch. An item is one image or clip, as one encoder sees it."""
 
-    tokens: np.ndarray  # [samples], feature rows included
-    supervised: np.ndarray  # [samples]
-    item_sample: np.ndarray  # [items], ascending
-    item_encoder: np.ndarray  # [items], the encoder's place in the recipe
+    tokens: np.ndarray  # [samples], those that features take included
+    supervised: np.ndarray  # [samples], the tokens that have a loss
+    item_sample: np.ndarray  # [items], the index of its sample; ascending
+    item_encoder: np.ndarray  # [items], the index of its encoder in the recipe
     item_position: np.ndarray  # [items], of its first row in its sample
-    item_rows: np.ndarray  # [items]
+    item_rows: np.ndarray  # [items], of features, each of which takes one token
 
 
 def ragged_range(counts: np.ndarray) -> np.ndarray:
-    """`[2, 3]` gives `[0, 1, 0, 1, 2]`."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    """`arange` of each count, concatenated: `[2, 3]` gives `[0, 1, 0, 1, 2]`."""
+    starts = np.cumsum(counts) - counts
+    return np.arange(counts.sum()) - np.repeat(starts, counts)

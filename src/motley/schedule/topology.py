@@ -1,4 +1,8 @@
-"""Which ranks hold which module, and where each stands in its module's grid."""
+"""Which ranks hold which module, and each rank's coordinates in its module's grid.
+
+A *stage* is a run of layers. With interleaving there are `pp × interleave` virtual stages, and stage `s` is on pipeline
+rank `s % pp`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from motley.errors import MotleyError, counted, divisors, either
-from motley.recipe import Module, Recipe
+from motley.recipe import Layout, Module, Recipe
 from motley.recipe.ranks import format_ranks
 from motley.recipe.schema import LLM, key_of
 
@@ -16,43 +20,45 @@ from motley.recipe.schema import LLM, key_of
 class MeshCoord(NamedTuple):
     """A rank's coordinates in a grid."""
 
-    stage: int  # the first of them, if it has several
-    replica: int
+    stage: int  # its pipeline rank, which is also the first of its virtual stages
+    replica: int  # its data-parallel rank
     cp: int
     tp: int
 
 
 @dataclass(frozen=True)
 class Grid:
-    """One module's ranks, arranged as [pp, dp, cp, tp]: neighbours share a tensor."""
+    """One module's ranks, arranged as [pp, dp, cp, tp], so that a tensor-parallel group is a run of neighbours."""
 
     ranks: tuple[int, ...]
     dp: int = 1
-    replicate: int = 1
+    replicate: int = 1  # the factor of dp that holds copies of the weights, as in HSDP; the rest shards them
     tp: int = 1
     cp: int = 1
     pp: int = 1
-    reshard: bool = True
+    reshard: bool = True  # FSDP frees a layer's gathered weights after each pass
     ep: int = 1  # carved from dp × cp × tp, innermost
     splits_heads: bool = True  # if not, tp splits only the MLPs and the vocabulary
-    interleave: int = 1  # stages on each rank, dealt out in turn
+    interleave: int = 1  # virtual stages on each pipeline rank
 
     @property
     def stages(self) -> int:
+        """The number of virtual stages."""
         return self.pp * self.interleave
 
     @property
     def slices(self) -> int:
-        """Into how many slices a replica cuts its rows."""
+        """Into how many slices context and sequence parallelism cut a replica's pack."""
         return self.cp * self.tp
 
     @property
     def shards(self) -> int:
-        """Over how many ranks FSDP spreads a weight."""
+        """Over how many ranks FSDP shards a weight."""
         return self.dp // self.replicate * self.cp
 
     @property
     def stage_size(self) -> int:
+        """How many ranks hold each stage: dp × cp × tp."""
         return len(self.ranks) // self.pp
 
     @property
@@ -62,37 +68,51 @@ class Grid:
 
     @property
     def expert_shards(self) -> int:
+        """Over how many ranks FSDP shards an expert's weight."""
         return self.stage_size // self.ep // self.expert_copies
 
     def spreads_experts(self, experts: bool) -> bool:
+        """Whether the module has `experts`, and several ranks that hold each stage's."""
         return experts and self.stage_size > 1
 
     def uses_fsdp(self, trains: bool, experts: bool) -> bool:
-        """Plain replicas of a frozen module have nothing to gather or to sum."""
+        """Whether FSDP wraps the module. Plain replicas of a frozen one have nothing to gather or to reduce."""
         return self.shards > 1 or (self.replicate > 1 and trains) or self.spreads_experts(experts)
 
     def array(self) -> np.ndarray:
+        """The ranks, as [pp, dp, cp, tp]."""
         return np.array(self.ranks).reshape(self.pp, self.dp, self.cp, self.tp)
 
     def stage(self, stage: int) -> tuple[int, ...]:
-        size, place = self.stage_size, stage % self.pp
-        return self.ranks[place * size : (place + 1) * size]
+        """The ranks that hold a virtual stage."""
+        first = stage % self.pp * self.stage_size
+        return self.ranks[first : first + self.stage_size]
 
     def stages_of(self, coord: MeshCoord) -> range:
+        """The virtual stages that a rank holds."""
         return range(coord.stage, self.stages, self.pp)
 
     def transfers_ahead(self, stage: int) -> int:
-        """How many transfers after this stage may be under way. From the last ranks back to the first, they idle."""
-        return self.pp if (stage + 1) % self.pp == 0 else 1
+        """How many transfers between this stage and the next may be in flight at once.
+
+        Where an interleaved pipeline wraps round from its last rank to its first, a whole group of `pp` microbatches
+        arrives before its turn.
+        """
+        wraps_round = (stage + 1) % self.pp == 0
+        return self.pp if wraps_round else 1
 
     def coord(self, rank: int) -> MeshCoord | None:
+        """A rank's coordinates, or None if it does not hold this module."""
         if rank not in self.ranks:
             return None
-        return MeshCoord(*map(int, np.unravel_index(self.ranks.index(rank), (self.pp, self.dp, self.cp, self.tp))))
+        indices = np.unravel_index(self.ranks.index(rank), (self.pp, self.dp, self.cp, self.tp))
+        return MeshCoord._make(map(int, indices))
 
 
 @dataclass(frozen=True)
 class Topology:
+    """The grids of all modules, on a job of `world` ranks."""
+
     world: int
     llm: Grid
     encoders: dict[str, Grid]
@@ -101,12 +121,14 @@ class Topology:
         return {**self.encoders, LLM: self.llm}
 
     def exchange_ranks(self, encoder: str) -> tuple[int, ...]:
-        """Who takes part when an encoder's features go to the LLM."""
+        """The ranks that take part when an encoder's features go to the LLM, in ascending order."""
         return _union(self.encoders[encoder].ranks, self.llm.stage(0))
 
     def has_own_ranks(self, encoder: str) -> bool:
-        everywhere = len(self.llm.ranks) == self.world
-        return not everywhere and len(_union(self.encoders[encoder].ranks, self.llm.ranks)) > len(self.llm.ranks)
+        """Whether any of an encoder's ranks is outside the LLM's."""
+        if len(self.llm.ranks) == self.world:
+            return False
+        return len(_union(self.encoders[encoder].ranks, self.llm.ranks)) > len(self.llm.ranks)
 
 
 @lru_cache(maxsize=2**8)
@@ -116,54 +138,88 @@ def _union(ranks: tuple[int, ...], others: tuple[int, ...]) -> tuple[int, ...]:
 
 def arrange(recipe: Recipe, world: int) -> Topology:
     """The recipe's layouts on `world` ranks, or an error that says what would work."""
-    needed = 1 + max(max(module.layout.ranks or [0]) for module in recipe.modules().values())
-    grids = {name: grid_of(name, module, world, needed) for name, module in recipe.modules().items()}
-    if idle := set(range(world)).difference(*(grid.ranks for grid in grids.values())):
-        fewer = f", or start the job with --nproc {needed}" if min(idle) >= needed else ""
+    modules = recipe.modules()
+    needed = 1 + max(max(module.layout.ranks or [0]) for module in modules.values())
+    grids = {name: grid_of(name, module, world, needed) for name, module in modules.items()}
+
+    idle = set(range(world))
+    for grid in grids.values():
+        idle.difference_update(grid.ranks)
+    if idle:
+        noun = "rank" if len(idle) == 1 else "ranks"
+        or_fewer = f", or start the job with --nproc {needed}" if min(idle) >= needed else ""
         raise MotleyError(
-            f"llm.layout.ranks: no module is on rank{'s' * (len(idle) > 1)} {format_ranks(idle)} of {world}; "
-            f"widen this or an encoder's layout.ranks{fewer}"
+            f"llm.layout.ranks: no module is on {noun} {format_ranks(idle)} of {world}; "
+            f"widen this or an encoder's layout.ranks{or_fewer}"
         )
-    return Topology(world, grids.pop(LLM), grids)
+    llm = grids.pop(LLM)
+    return Topology(world, llm, encoders=grids)
 
 
 def grid_of(name: str, module: Module, world: int, needed: int = 0) -> Grid:
-    """`needed` is the number of ranks that all modules' layouts name."""
-    key, layout = f"{key_of(name)}.layout", module.layout
-    if (ranks := layout.ranks or tuple(range(world)))[-1] >= world:
+    """One module's grid, with its defaults filled in. `needed` is the number of ranks that all the layouts name."""
+    key = f"{key_of(name)}.layout"
+    layout = module.layout
+    ranks = layout.ranks or tuple(range(world))
+    if ranks[-1] >= world:
         raise MotleyError(
             f"{key}.ranks: names rank {ranks[-1]}, but the job has {counted(world, 'rank')}; "
             f"start it with --nproc {needed or ranks[-1] + 1}, or use ranks within 0-{world - 1}"
         )
-    sizes = {axis: size for axis in ("tp", "cp", "pp") if (size := getattr(layout, axis)) > 1}
-    per_replica = layout.tp * layout.cp * layout.pp
-    product = " × ".join(f"{axis} {size}" for axis, size in sizes.items())
-    where = f"{counted(len(ranks), 'rank')} ({format_ranks(ranks)})"
-    if len(ranks) % per_replica:
-        raise MotleyError(
-            f"{key}.{next(iter(sizes))}: {product} does not divide the module's {where}; "
-            f"make {' × '.join(sizes)} {either(divisors(len(ranks)))}, "
-            f"or give the module a multiple of {per_replica} ranks (--nproc, {key}.ranks)"
-        )
-    dp = len(ranks) // per_replica
-    if layout.dp not in (None, dp):
-        raise MotleyError(
-            f"{key}.dp: dp {layout.dp}{' × ' + product if product else ''} needs "
-            f"{counted((layout.dp or dp) * per_replica, 'rank')}, but the module has {where}; "
-            f"set dp to {dp}, leave it out, or change the ranks (--nproc, {key}.ranks)"
-        )
-    replicate = layout.replicate or (dp if name != LLM and module.train == "frozen" else 1)
+    dp = _data_parallel_size(key, layout, ranks)
+
+    frozen_encoder = name != LLM and module.train == "frozen"
+    replicate = layout.replicate or (dp if frozen_encoder else 1)
     if dp % replicate:
         raise MotleyError(f"{key}.replicate: {replicate} does not divide dp {dp}; use {either(divisors(dp))}")
-    reshard = layout.pp == 1 if layout.reshard is None else layout.reshard
-    if (stage := len(ranks) // layout.pp) % layout.ep:
-        raise MotleyError(f"{key}.ep: {layout.ep} does not divide dp × cp × tp, {stage}; use {either(divisors(stage))}")
-    splits = (layout.tp, layout.cp, layout.pp, reshard, layout.ep, layout.tp_plan == "all", layout.interleave)
-    return Grid(ranks, dp, replicate, *splits)
+
+    stage_size = len(ranks) // layout.pp
+    if stage_size % layout.ep:
+        raise MotleyError(
+            f"{key}.ep: {layout.ep} does not divide dp × cp × tp, {stage_size}; use {either(divisors(stage_size))}"
+        )
+    return Grid(
+        ranks,
+        dp=dp,
+        replicate=replicate,
+        tp=layout.tp,
+        cp=layout.cp,
+        pp=layout.pp,
+        reshard=layout.pp == 1 if layout.reshard is None else layout.reshard,
+        ep=layout.ep,
+        splits_heads=layout.tp_plan == "all",
+        interleave=layout.interleave,
+    )
+
+
+def _data_parallel_size(key: str, layout: Layout, ranks: tuple[int, ...]) -> int:
+    """What tp, cp and pp leave of the ranks. It must agree with `layout.dp`, if that is set."""
+    sizes = {"tp": layout.tp, "cp": layout.cp, "pp": layout.pp}
+    ranks_per_replica = math.prod(sizes.values())
+    split_axes = [axis for axis, size in sizes.items() if size > 1]
+    factors = [f"{axis} {sizes[axis]}" for axis in split_axes]
+    ranks_in_words = f"{counted(len(ranks), 'rank')} ({format_ranks(ranks)})"
+    if len(ranks) % ranks_per_replica:
+        raise MotleyError(
+            f"{key}.{split_axes[0]}: {' × '.join(factors)} does not divide the module's {ranks_in_words}; "
+            f"make {' × '.join(split_axes)} {either(divisors(len(ranks)))}, "
+            f"or give the module a multiple of {ranks_per_replica} ranks (--nproc, {key}.ranks)"
+        )
+    dp = len(ranks) // ranks_per_replica
+    if layout.dp is not None and layout.dp != dp:
+        product = " × ".join([f"dp {layout.dp}", *factors])
+        raise MotleyError(
+            f"{key}.dp: {product} needs {counted(layout.dp * ranks_per_replica, 'rank')}, "
+            f"but the module has {ranks_in_words}; "
+            f"set dp to {dp}, leave it out, or change the ranks (--nproc, {key}.ranks)"
+        )
+    return dp
 
 
 def share(total: int, parts: int, part: int) -> range:
-    """The `part`-th of `parts` nearly equal runs of `total` things; the longer runs come first."""
-    size, extra = divmod(total, parts)
-    start = part * size + min(part, extra)
-    return range(start, start + size + (part < extra))
+    """The `part`-th of `parts` nearly equal runs of `total` things. The longer runs come first."""
+    size, longer_runs = divmod(total, parts)
+    start = part * size + min(part, longer_runs)
+    if part < longer_runs:
+        size += 1
+    return range(start, start + size)

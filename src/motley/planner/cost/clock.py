@@ -19,7 +19,7 @@ from motley.planner.setup import Setup
 from motley.recipe.schema import LLM
 from motley.schedule import actions
 from motley.schedule.plan import Plan
-from motley.schedule.timeline import ENCODERS, EXCHANGE, PIPELINE, REPLICAS, TALK, UPDATE, Span
+from motley.schedule.timeline import COMMUNICATION, ENCODERS, EXCHANGE, PIPELINE, REPLICAS, UPDATE, Span
 
 Ranks = slice | np.ndarray
 TURNAROUND = 1.5e-3  # seconds between two steps in which the device has nothing to do
@@ -142,7 +142,7 @@ class Clock:
         own = np.repeat(compute + comm, grid.slices)
         took = _latest(own, cost.together)
         self.tally.seconds[LLM if module is self.llm else ENCODERS] += compute.sum() * grid.slices
-        self.tally.seconds[TALK] += comm.sum() * grid.slices
+        self.tally.seconds[COMMUNICATION] += comm.sum() * grid.slices
         self.tally.seconds[REPLICAS] += (took - own).sum()
         self.tally.traffic += module.in_use @ (sum(cost.messages) @ load.sum(axis=0)) * grid.slices
         self._advance(ranks, took, action)

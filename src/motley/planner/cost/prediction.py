@@ -21,7 +21,7 @@ from motley.planner.flops import Flops
 from motley.planner.hardware import Hardware
 from motley.planner.setup import Setup
 from motley.recipe.schema import LLM
-from motley.schedule.packs import Pack, pack, packs_needed
+from motley.schedule.packs import Pack, microbatches_needed, pack
 from motley.schedule.sizes import Sizes
 from motley.schedule.timeline import Span
 from motley.schedule.topology import Grid
@@ -89,7 +89,7 @@ class Predictor:
     def _counted(self, micro_tokens: int, grid: Grid) -> tuple[float, int, float]:
         """Microbatches in a step, as a mean and at most; and the tokens of the fullest pack."""
         totals, dp = self.workload.totals, grid.dp
-        counts = packs_needed(totals, self.samples, micro_tokens, grid)
+        counts = microbatches_needed(totals, self.samples, micro_tokens, grid)
         counts = np.minimum(counts, -(-self.samples // dp))
         return float(counts[: len(self.workload.steps)].mean()), int(counts.max()), float((totals / counts).max() / dp)
 

@@ -16,7 +16,7 @@ from motley.planner.cost.prediction import Predictor
 from motley.planner.flops import layer_costs, tower_flops
 from motley.planner.setup import Setup
 from motley.recipe.schema import LLM, key_of
-from motley.schedule.stages import balanced, split_layers
+from motley.schedule.stages import balanced_stages, split_layers
 from motley.schedule.topology import Grid, Topology, arrange, grid_of
 
 Choice = dict[str, Any]
@@ -143,7 +143,7 @@ class Space:
             grid = Grid(own, dp, 1, tp, cp, pp, choice["reshard"], ep, choice["tp_plan"] == "all", interleave)
             grids[LLM] = _sharded(grid, choice["shards"])
             extra = choice["lean"] * sum(self.costs) / len(self.costs) + self.encoding * (choice["placement"] == SINGLE)
-            stages = balanced((self.costs[0] + round(extra), *self.costs[1:]), pp, interleave)
+            stages = balanced_stages((self.costs[0] + round(extra), *self.costs[1:]), pp, interleave)
         ranks = grids[LLM].stage(0) if choice["placement"] == SINGLE else ranks
         for name in self.free_encoders:
             if len(ranks) % (tp := choice[f"{name}.tp"]):

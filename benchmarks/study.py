@@ -18,7 +18,7 @@ from motley.engine.auto_layout import describe
 from motley.models.assembly import Assembly, assemble
 from motley.planner.cost.anatomy import Anatomy
 from motley.planner.cost.prediction import Prediction, Predictor
-from motley.planner.cost.workload import SIMULATED, Workload
+from motley.planner.cost.workload import SIMULATED_SAMPLES, SIMULATED_STEPS, Workload
 from motley.planner.hardware import read_hardware
 from motley.planner.search.search import Search
 from motley.planner.search.space import DISJOINT, SHARED, SINGLE
@@ -80,7 +80,7 @@ def ragged_step(samples: int, seed: int) -> Sizes:
 def workload_of(gpus: int, sees: bool) -> Workload:
     """Without images, their tokens are text."""
     samples = SAMPLES_A_GPU * gpus
-    steps = [ragged_step(samples, seed) for seed in range(min(-(-SIMULATED[1] // samples), SIMULATED[0]))]
+    steps = [ragged_step(samples, seed) for seed in range(min(-(-SIMULATED_SAMPLES // samples), SIMULATED_STEPS))]
     if not sees:
         steps = [Sizes(step.tokens, step.supervised, *[step.item_rows[:0]] * 4) for step in steps]
     return Workload(tuple(steps), np.array([step.tokens.sum() for step in steps]), LONGEST)

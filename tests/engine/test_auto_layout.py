@@ -114,7 +114,7 @@ def test_in_fp8_no_plan_cuts_a_weight_to_a_size_that_fp8_cannot_take(recipe, she
     for precision, sizes in (("bf16", {1, 2}), ("fp8", {1})):
         loaded = recipes.load(recipe, [*overrides, f"train.precision={precision}"])
         planning = Planning.of(loaded, read_hardware("h100"), Silent())
-        assert {family["tp"] for family in Space(planning.predictor, 2, planning.open_keys).families()} == sizes
+        assert {family["tp"] for family in Space(planning.predictor, 2, planning.open_keys).shapes()} == sizes
 
 
 def test_fp8_is_refused_on_a_cpu(recipe):

@@ -67,7 +67,7 @@ class Counted:
         towers, grids = self.job.assembly.towers, self.job.topology.encoders
         rounded = any(isinstance(towers[name].encoder, WaveBlueprint) and grids[name].tp > 1 for name in towers)
         predictor = Planning(self.job.assembly, self.job.train, read_hardware("cpu")).predictor
-        prediction = predictor.predict(self.job.setup(), running=False)
+        prediction = predictor.predict(self.job.setup(), mid_run=False)
         wrong = {}
         for name, predicted in prediction.traffic.items():
             counted = np.sum([(0, 0), *(step.get(name, (0, 0)) for steps in self.ranks for step in steps)], axis=0)

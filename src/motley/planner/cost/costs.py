@@ -1,4 +1,7 @@
-"""What a pipeline stage or an encoder costs one of its ranks: time, communication and memory."""
+"""What a pipeline stage or an encoder costs one of its ranks: time, collectives and memory.
+
+Nothing here depends on the interconnect or on the data, so that a search can reuse these costs between setups.
+"""
 
 import math
 from collections import Counter
@@ -11,230 +14,378 @@ import numpy as np
 
 from motley.kernels.loss import chunk_logits
 from motley.models.blocks import MlpShape, MoeShape
-from motley.planner.cost import comm as comm
-from motley.planner.cost.anatomy import Anatomy, Blocks, Body, Unit
+from motley.planner.cost.anatomy import Anatomy, Blocks, Unit
 from motley.planner.cost.blocks import HOST_SECONDS, IDLE_ROWS, Device, block_effort
+from motley.planner.cost.comm import Comm, decoder_comm, encoder_comm, sequence_comm
 from motley.planner.cost.links import GATHER, SCATTER, SILENCE, SUM, Traffic, message
 from motley.planner.cost.loads import LOGIT_CHUNKS, NOTHING, ONE, ROWS, TOKENS, Form
 from motley.recipe.schema import LLM
 from motley.schedule.topology import Grid
 
-SUMMING_BYTES = {False: 9, True: 2}  # for each weight; an expert's matmul hides most of them
-UPDATE_BYTES = 29  # for each weight: its gradient twice, its value and both moments each way
+FP32 = 4  # bytes
+OPTIMIZER_BYTES = 3 * FP32  # held for each trained weight: its master value and both of AdamW's moments
+# Bytes moved for each trained weight:
+ACCUMULATION_BYTES = 9  # to add a microbatch's gradient to the earlier ones'
+EXPERT_ACCUMULATION_BYTES = 2  # where an expert's matmul adds it, and hides most of that
+UPDATE_BYTES = 29  # in the update: its gradient twice, and its value and both moments each way
+EAGER_LAUNCH_SECONDS = HOST_SECONDS[False]
 
 
 class Cost(NamedTuple):
-    """All of it adds up over layers."""
+    """The cost of some layers on one rank. Every field adds up over layers."""
 
-    forward: Form = NOTHING  # seconds on the device
+    # Seconds:
+    forward: Form = NOTHING  # on the device
     backward: Form = NOTHING
-    launching: float = 0.0  # the host's seconds for a forward pass
-    summing: float = 0.0  # seconds for a later pack's gradients to join the earlier ones'
-    onward: Traffic = SILENCE  # which the forward pass waits for
-    back: Traffic = SILENCE
-    gather: Traffic = SILENCE  # FSDP's: this and the next two run beside the passes
-    reduce: Traffic = SILENCE
-    between_copies: Traffic = SILENCE
-    finish: Traffic = SILENCE
-    kept: Form = NOTHING  # bytes, from a forward pass until its backward pass
-    state: float = 0.0  # bytes of weights and moments
-    trained: float = 0.0  # elements that this rank updates
-    summed_early: float = 0.0  # of those, the ones whose matmuls add to their gradients' sums
-    gathered: float = 0.0  # bytes, with FSDP
-    unreduced: float = 0.0  # elements of gradients, with FSDP
+    launch: float = 0.0  # on the host, to launch a forward pass's kernels
+    accumulation: float = 0.0  # to add a microbatch's gradients to the earlier ones'
+    # Collectives that a pass waits for:
+    forward_traffic: Traffic = SILENCE
+    backward_traffic: Traffic = SILENCE
+    # FSDP's collectives, which overlap with the passes:
+    fsdp_gather: Traffic = SILENCE
+    fsdp_reduce: Traffic = SILENCE
+    hsdp_all_reduce: Traffic = SILENCE
+    # Collectives after the step's last backward pass:
+    finish_traffic: Traffic = SILENCE
+    # Bytes:
+    activations: Form = NOTHING  # saved from a forward pass until its backward pass
+    state: float = 0.0  # of weights and optimizer state
+    unsharded_weights: float = 0.0  # once FSDP has gathered them
+    # Numbers of weights:
+    trained: float = 0.0  # that this rank updates
+    fused_accumulation: float = 0.0  # of those, the ones whose matmuls add straight to their fp32 gradients
+    unsharded_gradients: float = 0.0  # that have a gradient before FSDP reduces it
 
     def plus(self, other: "Cost", times: int = 1) -> "Cost":
-        pairs: Iterable[tuple[Any, Any]] = zip(self, other, strict=True)
-        return Cost(*(mine + times * theirs for mine, theirs in pairs))
+        fields: Iterable[tuple[Any, Any]] = zip(self, other, strict=True)
+        return Cost._make(value + times * added for value, added in fields)
 
 
-class Split(NamedTuple):
-    """As much of a module's settings as a layer's cost depends on."""
+class LayerSettings(NamedTuple):
+    """As much of a module's setup as a layer's cost depends on."""
 
-    grid: Grid  # without its ranks
-    sharded: bool
+    grid: Grid  # one copy of one stage, without its ranks
+    fsdp: bool
     expert_shards: int
     recompute: bool
 
 
+class StageContents(NamedTuple):
+    """What a stage holds. Stages with the same contents cost the same."""
+
+    layers: tuple[tuple[int, int], ...]  # for each kind of layer: the model's first layer of that kind, and how many
+    first: bool  # it has the embedding
+    last: bool  # it has the LM head
+
+
+class LayerCost(NamedTuple):
+    cost: Cost
+    transient: Form  # bytes that it needs only while the backward pass is in it
+
+
+class OuterCost(NamedTuple):
+    """The cost of what a stage has outside its layers: embedding, LM head and loss; or an encoder's stem."""
+
+    cost: Cost
+    embedding_gradient: float = 0.0  # bytes, at the end of a backward pass
+    head_transient: Form = NOTHING  # bytes that the loss needs beside its logits
+    vocabulary: int = 0  # this rank's part of it, if the stage has the head
+
+
 @dataclass(frozen=True, eq=False)
 class StageCost:
-    layers: Cost
-    rest: Cost  # embedding, head and loss; or an encoder's stem
-    count: int  # of layers
-    largest: Cost  # the layer with the most weights
-    passing: np.ndarray  # [kinds of layer, counts]: bytes that the backward pass needs for a while
-    closing: float  # bytes of the embedding's gradient, at the end of it
-    head: Form  # bytes that the loss needs, beside its logits
-    vocabulary: int  # this rank's part, if it has the head
+    layers: Cost  # of all of them
+    layer_count: int
+    largest_layer: Cost  # the one with the most weights
+    layer_transients: np.ndarray  # [kinds of layer, counts]
+    outer: OuterCost
 
     @cached_property
     def total(self) -> Cost:
-        return self.layers.plus(self.rest)
+        return self.layers.plus(self.outer.cost)
 
 
-class Costs:
+class CostModel:
+    """The costs of a model's stages on one kind of device."""
+
     def __init__(self, anatomy: Anatomy, device: Device) -> None:
-        self.anatomy, self.device, self.blueprint = anatomy, device, anatomy.assembly.llm
-        trains = anatomy.llm.spec.train == "full"
-        self.chunk_logits = chunk_logits(device.hardware.device, trains) if anatomy.llm.own else math.inf
-        self._stage, self._layer, self._kinds = cache(self._stage_cost), cache(self._layer_cost), cache(self._kinds_in)
-        self._rest, self.projector = cache(self._rest_cost), cache(self._projector_cost)
+        self.anatomy = anatomy
+        self.device = device
+        self.blueprint = anatomy.assembly.llm
+        self.row_bytes = anatomy.llm.width * device.itemsize  # of one token's hidden state in the LLM
+        self.logits_per_chunk = math.inf  # transformers makes all logits at once
+        if anatomy.llm.own:
+            self.logits_per_chunk = chunk_logits(device.hardware.device, anatomy.llm.spec.train == "full")
+        # A search asks for the same few costs thousands of times.
+        self.projector = cache(self._projector_cost)
+        self._contents = cache(self._stage_contents)
+        self._stage = cache(self._stage_cost)
+        self._layer = cache(self._layer_cost)
+        self._outer = cache(self._outer_cost)
 
-    def split(self, module: str, grid: Grid, recompute: bool) -> Split:
-        experts = module == LLM and self.blueprint.experts() > 0
-        sharded = grid.uses_fsdp(self.anatomy.body(module).spec.trains, experts)
-        expert_shards = grid.expert_shards if experts else 1
+    def layer_settings(self, module: str, grid: Grid, recompute: bool) -> LayerSettings:
+        has_experts = module == LLM and self.blueprint.experts() > 0
+        fsdp = grid.uses_fsdp(self.anatomy.body(module).spec.trains, has_experts)
+        expert_shards = grid.expert_shards if has_experts else 1
         reshard = grid.reshard and max(grid.shards, expert_shards) > 1
-        bare = replace(grid, ranks=(), dp=grid.dp // grid.replicate, replicate=1, pp=1, interleave=1, reshard=reshard)
-        return Split(bare, sharded, expert_shards, recompute)
+        one_copy = replace(
+            grid, ranks=(), dp=grid.dp // grid.replicate, replicate=1, pp=1, interleave=1, reshard=reshard
+        )
+        return LayerSettings(one_copy, fsdp, expert_shards, recompute)
 
-    def stage(self, module: str, split: Split, layers: range | None = None) -> StageCost:
-        return self._stage(module, split, *self._kinds(module, layers))
+    def stage(self, module: str, settings: LayerSettings, layers: range | None) -> StageCost:
+        """The cost of a stage with these layers. None stands for the whole module."""
+        return self._stage(module, settings, self._contents(module, layers))
 
-    def _kinds_in(self, module: str, layers: range | None) -> tuple[tuple[tuple[int, int], ...], bool, bool]:
-        """The first layer of each kind and how many there are; and whether it is the first stage, and the last."""
-        every = self.anatomy.body(module).layers
-        layers = range(len(every)) if layers is None else layers
-        kinds = Counter(every.index(every[number]) for number in layers)
-        return tuple(sorted(kinds.items())), layers.start == 0, layers.stop == len(every)
+    def update_seconds(self, trained: float) -> float:
+        """The optimizer's time for so many weights."""
+        return self._memory_seconds(UPDATE_BYTES * trained)
 
-    def _stage_cost(
-        self, module: str, split: Split, kinds: tuple[tuple[int, int], ...], first: bool, last: bool
-    ) -> StageCost:
-        layers, each = Cost(), [self._layer(module, split, number) for number, _ in kinds]
-        for (cost, _), (_, times) in zip(each, kinds, strict=True):
-            layers = layers.plus(cost, times)
-        largest = max((cost for cost, _ in each), key=lambda cost: cost.gathered + cost.trained, default=Cost())
-        passing = np.stack([NOTHING, *(form for _, form in each)])
-        rest, closing, head, vocabulary = self._rest(module, split, first, last)
-        return StageCost(layers, rest, sum(times for _, times in kinds), largest, passing, closing, head, vocabulary)
+    def _memory_seconds(self, size: float) -> float:
+        return float(self.device.moving(size * ONE) @ ONE)
 
-    def _layer_cost(self, module: str, split: Split, number: int) -> tuple[Cost, Form]:
-        """With the bytes that its backward pass needs for a while."""
-        body, grid = self.anatomy.body(module), split.grid
-        blocks, (own, experts) = body.layers[number], body.layer(number, grid)
-        routes = sum(block.router.experts + 1 for block in blocks if isinstance(block, MoeShape))
-        compiled = self.device.compiled and (body.own or module != LLM) and not (routes and split.sharded)
-        device = replace(self.device, compiled=compiled, fp8=body.spec.fp8)
-        efforts = [block_effort(block, body.width, grid, device, body.spec.train, module == LLM) for block in blocks]
-        talks = self._talks(module, body, blocks, grid)
-        adapters = device.moving(device.itemsize * own.adapted * TOKENS / grid.slices)
-        forward = sum(effort.forward for effort in efforts) + 2 * adapters
+    @property
+    def _compute_copy_bytes(self) -> int:
+        """Without FSDP, a trained weight has a copy in the compute dtype, unless that is fp32."""
+        return 0 if self.device.itemsize == FP32 else self.device.itemsize
+
+    def _stage_contents(self, module: str, layers: range | None) -> StageContents:
+        all_layers = self.anatomy.body(module).layers
+        if layers is None:
+            layers = range(len(all_layers))
+        kinds = Counter(all_layers.index(all_layers[layer]) for layer in layers)
+        return StageContents(tuple(sorted(kinds.items())), first=layers.start == 0, last=layers.stop == len(all_layers))
+
+    def _stage_cost(self, module: str, settings: LayerSettings, contents: StageContents) -> StageCost:
+        total = Cost()
+        costs = []
+        transients = [NOTHING]
+        for layer, count in contents.layers:
+            cost, transient = self._layer(module, settings, layer)
+            total = total.plus(cost, times=count)
+            costs.append(cost)
+            transients.append(transient)
+        return StageCost(
+            layers=total,
+            layer_count=sum(count for _, count in contents.layers),
+            largest_layer=max(costs, key=lambda cost: cost.unsharded_weights + cost.trained, default=Cost()),
+            layer_transients=np.stack(transients),
+            outer=self._outer(module, settings, contents.first, contents.last),
+        )
+
+    def _layer_cost(self, module: str, settings: LayerSettings, layer: int) -> LayerCost:
+        body = self.anatomy.body(module)
+        grid = settings.grid
+        blocks = body.layers[layer]
+        dense_weights, expert_weights = body.layer(layer, grid)
+        # Each router's tokens for each expert, and its balance loss, are summed over the stage once a step.
+        router_values = sum(block.router.experts + 1 for block in blocks if isinstance(block, MoeShape))
+
+        runs_eagerly = (module == LLM and not body.own) or (router_values > 0 and settings.fsdp)
+        device = replace(self.device, compiled=self.device.compiled and not runs_eagerly, fp8=body.spec.fp8)
+        block_costs = [
+            block_effort(block, body.width, grid, device, body.spec.train, module == LLM) for block in blocks
+        ]
+        block_comms = self._block_comms(module, blocks, grid)
+
+        lora_seconds = device.moving(device.itemsize * dense_weights.adapted * TOKENS / grid.slices)
+        launches = 1  # in units of a plain block's
+        if dense_weights.adapted:
+            launches += 1
+        if device.fp8:
+            launches += 2
         cost = Cost(
-            forward=forward,
-            backward=sum(effort.backward for effort in efforts) + 4 * adapters,
-            launching=len(blocks) * HOST_SECONDS[compiled] * (1 + bool(own.adapted) + 2 * device.fp8),
-            onward=sum((one.forward for one in talks), SILENCE),
-            back=sum((one.backward for one in talks), SILENCE),
-            finish=message(SUM, "stage", 8 * routes * ONE, NOTHING),
-            kept=sum((effort.kept for effort in efforts), NOTHING),
+            forward=sum(block.forward for block in block_costs) + 2 * lora_seconds,
+            backward=sum(block.backward for block in block_costs) + 4 * lora_seconds,
+            launch=len(blocks) * HOST_SECONDS[device.compiled] * launches,
+            forward_traffic=sum((comm.forward for comm in block_comms), SILENCE),
+            backward_traffic=sum((comm.backward for comm in block_comms), SILENCE),
+            finish_traffic=message(SUM, "stage", 8 * router_values * ONE, calls=NOTHING),
+            activations=sum((block.kept for block in block_costs), NOTHING),
         )
-        if device.fp8 and not split.sharded:
-            cost = cost._replace(state=2 * sum(own.held(grid.tp, 1, 1)[:2]))
-        passing = np.max([effort.passing for effort in efforts], axis=0)
-        if split.recompute:
-            passing = passing + cost.kept
-            cost = cost._replace(
-                backward=cost.backward + forward - body.ends_in_a_matmul * efforts[-1].last_matmul,
-                back=cost.back + cost.onward - body.ends_in_a_matmul * talks[-1].closing,
-                kept=device.itemsize * body.width * TOKENS / (grid.slices if module == LLM else 1),
+        if device.fp8 and not settings.fsdp:  # each weight is kept in fp8 too, plain and transposed
+            weights = dense_weights.held(grid.tp, 1, 1)
+            cost = cost._replace(state=2 * (weights.trained + weights.frozen))
+
+        transient = np.max([block.passing for block in block_costs], axis=0)
+        if settings.recompute:
+            transient = transient + cost.activations
+            backward = cost.backward + cost.forward
+            backward_traffic = cost.backward_traffic + cost.forward_traffic
+            if body.ends_in_a_matmul:  # no gradient needs that matmul's result, so recomputation stops before it
+                backward = backward - block_costs[-1].last_matmul
+                backward_traffic = backward_traffic - block_comms[-1].closing
+            layer_input = device.itemsize * body.width * TOKENS / (grid.slices if module == LLM else 1)
+            cost = cost._replace(backward=backward, backward_traffic=backward_traffic, activations=layer_input)
+
+        for unit in (dense_weights, expert_weights):
+            cost = cost.plus(self._weights_cost(unit, settings))
+        return LayerCost(cost, transient)
+
+    def _block_comms(self, module: str, blocks: Blocks, grid: Grid) -> list[Comm]:
+        body = self.anatomy.body(module)
+        if module != LLM:
+            return [encoder_comm(body.width, self.device.itemsize) for _ in blocks]
+        has_balance_loss = bool(body.spec.balance_loss)
+        return [decoder_comm(block, body.width, grid, self.device.itemsize, has_balance_loss) for block in blocks]
+
+    def _weights_cost(self, unit: Unit, settings: LayerSettings) -> Cost:
+        """What it costs to hold some weights, and to accumulate and reduce their gradients."""
+        grid = settings.grid
+        itemsize = self.device.itemsize
+        shards = 1
+        if settings.fsdp:
+            shards = settings.expert_shards if unit.experts else grid.shards
+        weights = unit.held(grid.tp, grid.ep, shards)
+
+        fused = unit.experts and not settings.fsdp
+        accumulation_bytes = EXPERT_ACCUMULATION_BYTES if fused else ACCUMULATION_BYTES
+        cost = Cost(
+            accumulation=self._memory_seconds(accumulation_bytes * weights.trained),
+            finish_traffic=message(SUM, "tp", FP32 * weights.uncut / shards * ONE, calls=NOTHING),
+        )
+        if not settings.fsdp:
+            return cost._replace(
+                state=weights.trained * (OPTIMIZER_BYTES + self._compute_copy_bytes) + weights.frozen * itemsize,
+                trained=weights.trained,
+                fused_accumulation=weights.trained if fused else 0.0,
             )
-        return cost.plus(self._weights(own, split)).plus(self._weights(experts, split)), passing
 
-    def _talks(self, module: str, body: Body, blocks: Blocks, grid: Grid) -> list[comm.Comm]:
-        if module != LLM:
-            return [comm.encoder_comm(body.width, self.device.itemsize)] * len(blocks)
-        balanced = bool(body.spec.balance_loss)
-        return [comm.decoder_comm(block, body.width, grid, self.device.itemsize, balanced) for block in blocks]
-
-    def _weights(self, unit: Unit, split: Split) -> Cost:
-        grid, size, kind = split.grid, self.device.itemsize, "expert " * unit.experts
-        shards = (split.expert_shards if unit.experts else grid.shards) if split.sharded else 1
-        held = unit.held(grid.tp, grid.ep, shards)
-        summing = self.device.moving(SUMMING_BYTES[unit.experts and not split.sharded] * held.trained * ONE) @ ONE
-        finish = message(SUM, "tp", 4 * held.uncut / shards * ONE, NOTHING)
-        if not split.sharded:
-            state = held.trained * (12 + size % 4) + held.frozen * size
-            early = held.trained * unit.experts
-            return Cost(summing=summing, finish=finish, state=state, trained=held.trained, summed_early=early)
-        trains, piece = bool(held.trained) * ONE, size * (held.trained_shard + held.frozen_shard)
-        return Cost(
-            summing=summing,
-            gather=message(GATHER, f"{kind}shard", piece * ONE) * bool(unit.pieces),
-            reduce=message(SCATTER, f"{kind}shard", 4 * shards * held.trained_shard * ONE, trains),
-            between_copies=message(SUM, f"{kind}copies", 4 * held.trained_shard * ONE, trains),
-            finish=finish,
-            state=12 * held.trained_shard + size * held.frozen_shard,
-            trained=held.trained_shard,
-            gathered=size * (held.trained + held.frozen),
-            unreduced=held.trained,
+        shard_group, copies_group = ("expert shard", "expert copies") if unit.experts else ("shard", "copies")
+        shard_bytes = itemsize * (weights.trained_shard + weights.frozen_shard)
+        gathers = ONE if unit.pieces else NOTHING
+        reductions = ONE if weights.trained else NOTHING
+        return cost._replace(
+            fsdp_gather=message(GATHER, shard_group, shard_bytes * ONE, gathers),
+            fsdp_reduce=message(SCATTER, shard_group, FP32 * shards * weights.trained_shard * ONE, reductions),
+            hsdp_all_reduce=message(SUM, copies_group, FP32 * weights.trained_shard * ONE, reductions),
+            state=OPTIMIZER_BYTES * weights.trained_shard + itemsize * weights.frozen_shard,
+            unsharded_weights=itemsize * (weights.trained + weights.frozen),
+            trained=weights.trained_shard,
+            unsharded_gradients=weights.trained,
         )
 
-    def _rest_cost(self, module: str, split: Split, first: bool, last: bool) -> tuple[Cost, float, Form, int]:
-        """A `StageCost`'s `rest`, `closing`, `head` and `vocabulary`."""
-        body, grid, device = self.anatomy.body(module), split.grid, self.device
-        unit = body.rest(range(0 if first else 1, len(body.layers) - (not last)), grid)
-        cost, full = self._weights(unit, split), body.spec.train == "full"
+    def _outer_cost(self, module: str, settings: LayerSettings, first: bool, last: bool) -> OuterCost:
+        body = self.anatomy.body(module)
+        grid = settings.grid
+        trains_all = body.spec.train == "full"
+        start = 0 if first else 1
+        stop = len(body.layers) if last else len(body.layers) - 1
+        unit = body.rest(range(start, stop), grid)
+        cost = self._weights_cost(unit, settings)
+
         if module != LLM:
-            stem = device.matmul(body.stem_work * TOKENS) + device.moving(40 * body.width * TOKENS)
-            return cost.plus(Cost(stem, full * stem, HOST_SECONDS[False])), 0.0, NOTHING, 0
+            stem = self.device.matmul(body.stem_work * TOKENS) + self.device.moving(40 * body.width * TOKENS)
+            backward = stem if trains_all else NOTHING
+            return OuterCost(cost.plus(Cost(forward=stem, backward=backward, launch=EAGER_LAUNCH_SECONDS)))
 
-        size, width, tied = device.itemsize, body.width, self.blueprint.tied()
-        table, closing, head = self.blueprint.vocabulary * width / grid.tp, 0.0, NOTHING
-        gather, scatter = comm.sequence_comm(width, grid, size)
+        if self.blueprint.tied() and trains_all and first != last:  # the two ends of the pipeline sum its gradient
+            embedding = unit.only("embed").held(grid.tp, 1, 1).trained / (grid.shards if settings.fsdp else 1)
+            cost = cost.plus(Cost(finish_traffic=message(SUM, "ends", FP32 * embedding * ONE)))
+        outer = OuterCost(cost)
         if first:
-            wide = body.own and full and not tied and not split.sharded  # then the table is fp32 alone
-            stored = 4 if wide else size
-            closing = full * table * stored
-            gather_rows, scatter_rows = comm.sequence_comm(width, grid, stored)
-            looking = device.moving(16 * width * TOKENS / grid.cp)
-            backward = looking + device.moving(closing * ONE)
-            cost = cost.plus(Cost(looking, backward, HOST_SECONDS[False], onward=scatter_rows, back=full * gather_rows))
-            cost = cost._replace(state=cost.state - wide * (size % 4) * table)
+            outer = self._with_embedding(outer, settings)
         if last:
-            rows = ROWS / grid.cp
-            loss = (2 + full) * device.matmul(table * (rows + IDLE_ROWS * LOGIT_CHUNKS))
-            loss = loss + device.moving((size if body.own else 40) * table / width * rows + 10 * width * rows)
-            apart = full * (split.sharded or not body.own)  # its gradient does not join a sum at once
-            joining = full * 8 * table * (LOGIT_CHUNKS - ONE)  # each later chunk's gradient
-            scaling = device.moving(20 * width * rows + apart * 2 * size * table * ONE + joining)
-            combining = message(GATHER, "tp", 8 * rows, LOGIT_CHUNKS)
-            cost = cost.plus(Cost(loss, scaling, 2 * HOST_SECONDS[False], onward=gather + combining, back=scatter))
-            head = apart * size * table * ONE + 8 * width * rows
-            cost = cost._replace(summed_early=full * table)
-            if body.own and grid.tp == 1 and isinstance(block := body.layers[-1][-1], MlpShape):
-                cost = cost.plus(self._spared(block, split))
-        if tied and full and first != last:
-            embedding = unit.only("embed").held(grid.tp, 1, 1).trained / (grid.shards if split.sharded else 1)
-            cost = cost._replace(finish=cost.finish + message(SUM, "ends", 4 * embedding * ONE))
-        return cost, closing, head, last * -(-self.blueprint.vocabulary // grid.tp)
+            outer = self._with_head(outer, settings)
+        return outer
 
-    def _spared(self, block: MlpShape, split: Split) -> Cost:
-        """Less than nothing: the last MLP runs on supervised rows alone."""
-        body = self.anatomy.llm
-        device = replace(self.device, fp8=body.spec.fp8)
-        effort = block_effort(block, body.width, split.grid, device, body.spec.train, True)
-        again = split.recompute * (effort.forward - effort.last_matmul)
-        forms = effort.forward, effort.backward + again, effort.kept * (not split.recompute)
-        forward, backward, kept = ((form @ TOKENS) * (ROWS - TOKENS) for form in forms)
-        return Cost(forward, backward, kept=kept)
+    def _table_size(self, grid: Grid) -> float:
+        """The weights of the embedding, or of the LM head, on one tensor rank."""
+        return self.blueprint.vocabulary * self.anatomy.llm.width / grid.tp
+
+    def _with_embedding(self, outer: OuterCost, settings: LayerSettings) -> OuterCost:
+        llm = self.anatomy.llm
+        grid = settings.grid
+        table = self._table_size(grid)
+        trains_all = llm.spec.train == "full"
+        # Such a table has no copy in the compute dtype: rows are looked up in its master weights.
+        fp32_only = llm.own and trains_all and not self.blueprint.tied() and not settings.fsdp
+        itemsize = FP32 if fp32_only else self.device.itemsize
+
+        gradient_bytes = table * itemsize if trains_all else 0.0
+        all_gather, reduce_scatter = sequence_comm(llm.width, grid, itemsize)
+        lookup = self.device.moving(16 * llm.width * TOKENS / grid.cp)
+        embedding = Cost(
+            forward=lookup,
+            backward=lookup + self.device.moving(gradient_bytes * ONE),
+            launch=EAGER_LAUNCH_SECONDS,
+            forward_traffic=reduce_scatter,
+            backward_traffic=all_gather if trains_all else SILENCE,
+            state=-self._compute_copy_bytes * table if fp32_only else 0.0,
+        )
+        return outer._replace(cost=outer.cost.plus(embedding), embedding_gradient=gradient_bytes)
+
+    def _with_head(self, outer: OuterCost, settings: LayerSettings) -> OuterCost:
+        """The fused loss runs the head's matmuls of both passes in the forward pass, a chunk of logits at a time."""
+        llm = self.anatomy.llm
+        grid = settings.grid
+        device = self.device
+        table = self._table_size(grid)
+        trains_all = llm.spec.train == "full"
+        rows = ROWS / grid.cp
+
+        matmuls = 3 if trains_all else 2
+        bytes_per_logit = device.itemsize if llm.own else 40
+        forward = matmuls * device.matmul(table * (rows + IDLE_ROWS * LOGIT_CHUNKS))
+        forward = forward + device.moving(bytes_per_logit * table / llm.width * rows + 10 * llm.width * rows)
+
+        # Bytes of the head's gradient, where that is a tensor of its own before it is accumulated.
+        separate_gradient = NOTHING
+        if trains_all and (settings.fsdp or not llm.own):
+            separate_gradient = device.itemsize * table * ONE
+        later_chunks = 8 * table * (LOGIT_CHUNKS - ONE) if trains_all else NOTHING  # each adds to the fp32 gradient
+        backward = device.moving(20 * llm.width * rows + 2 * separate_gradient + later_chunks)
+
+        all_gather, reduce_scatter = sequence_comm(llm.width, grid, device.itemsize)
+        softmax_statistics = message(GATHER, "tp", 2 * FP32 * rows, calls=LOGIT_CHUNKS)
+        head = Cost(
+            forward=forward,
+            backward=backward,
+            launch=2 * EAGER_LAUNCH_SECONDS,
+            forward_traffic=all_gather + softmax_statistics,
+            backward_traffic=reduce_scatter,
+            fused_accumulation=table if trains_all else 0.0,
+        )
+        cost = outer.cost.plus(head)
+        last_block = llm.layers[-1][-1]
+        if llm.own and grid.tp == 1 and isinstance(last_block, MlpShape):
+            cost = cost.plus(self._last_mlp_saving(last_block, settings))
+        return outer._replace(
+            cost=cost,
+            head_transient=separate_gradient + 8 * llm.width * rows,
+            vocabulary=-(-self.blueprint.vocabulary // grid.tp),
+        )
+
+    def _last_mlp_saving(self, block: MlpShape, settings: LayerSettings) -> Cost:
+        """A negative cost: the last layer's MLP runs on the supervised rows alone."""
+        llm = self.anatomy.llm
+        device = replace(self.device, fp8=llm.spec.fp8)
+        mlp = block_effort(block, llm.width, settings.grid, device, llm.spec.train, True)
+
+        def saved(cost: Form) -> Form:
+            return (cost @ TOKENS) * (ROWS - TOKENS)
+
+        if settings.recompute:
+            return Cost(forward=saved(mlp.forward), backward=saved(mlp.backward + (mlp.forward - mlp.last_matmul)))
+        return Cost(forward=saved(mlp.forward), backward=saved(mlp.backward), activations=saved(mlp.kept))
 
     def _projector_cost(self, encoder: str, tp: int) -> Cost:
-        """Each of the encoder's ranks has all of it, and projects a share of the rows."""
+        """Each of the encoder's ranks has the whole projector, and projects a share of the rows."""
         tower = self.anatomy.towers[encoder]
-        held, device = tower.projector.held(1, 1, 1), self.device
-        values = sum(sum(piece.shape) for piece in tower.projector.pieces if len(piece.shape) > 1) * ROWS / tp
-        forward = device.matmul((held.trained + held.frozen) * ROWS / tp) + device.moving(3 * device.itemsize * values)
+        device = self.device
+        weights = tower.projector.held(1, 1, 1)
+        matrices = [piece for piece in tower.projector.pieces if len(piece.shape) > 1]
+        values = sum(sum(matrix.shape) for matrix in matrices) * ROWS / tp  # the matmuls' inputs and outputs
+        matmuls = device.matmul((weights.trained + weights.frozen) * ROWS / tp)
+        forward = matmuls + device.moving(3 * device.itemsize * values)
+        trained_bytes = OPTIMIZER_BYTES + FP32 + self._compute_copy_bytes  # with the gradient
         return Cost(
             forward=forward,
             backward=2 * forward,
-            launching=HOST_SECONDS[False],
-            finish=message(SUM, "stage", 4 * held.trained * ONE, bool(held.trained) * ONE),
-            kept=tower.learns * device.itemsize * values,
-            state=held.trained * (16 + device.itemsize % 4) + held.frozen * device.itemsize,
-            trained=held.trained,
+            launch=EAGER_LAUNCH_SECONDS,
+            finish_traffic=message(SUM, "stage", FP32 * weights.trained * ONE, ONE if weights.trained else NOTHING),
+            activations=device.itemsize * values if tower.learns else NOTHING,
+            state=weights.trained * trained_bytes + weights.frozen * device.itemsize,
+            trained=weights.trained,
         )
-
-    def update_seconds(self, trained: float) -> float:
-        return float(self.device.moving(UPDATE_BYTES * trained * ONE) @ ONE)

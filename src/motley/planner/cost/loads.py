@@ -1,60 +1,76 @@
-"""What a pass works on, as a few counts. Every cost is linear in them, so one product prices all packs of a step."""
+"""The work of a pass as a vector of a few counts: tokens, attention pairs, supervised rows and so on.
+
+Every cost in the model (seconds, bytes, FLOPs) is linear in these counts. So a cost is a vector too, with a coefficient
+for each count, and one matrix product prices all the packs of a step:
+
+    cost = 2 * width * TOKENS + 100 * ONE    # so much for each token, and so much for each pass
+    counts @ cost                            # the cost of passes with these counts
+    counts @ TOKENS                          # their tokens
+"""
 
 import numpy as np
 
 from motley.kernels.attention.hopper import LONG
 from motley.models.assembly import Tower
-from motley.schedule.packs import Pack
+from motley.schedule.packs import Packs
 from motley.schedule.sizes import Sizes
 
-Load = np.ndarray  # [..., counts]
-Form = np.ndarray  # [counts]: `load @ form` is the cost
+Counts = np.ndarray  # [..., counts]
+Form = np.ndarray  # [counts]
 
-# PAIRS are those of a query and a key; LONG_PAIRS the same in a pack of one long document, which has a faster kernel;
-# NEAR_PAIRS those within the model's sliding window. ROWS go through the head, or through an encoder's projector.
-ONE, TOKENS, PAIRS, LONG_PAIRS, NEAR_PAIRS, ROWS, DOCUMENTS, LOGIT_CHUNKS = np.eye(8)
+(
+    ONE,  # 1 for each pass
+    TOKENS,
+    PAIRS,  # of a query and a key that it attends to
+    LONG_PAIRS,  # in place of `PAIRS` where a pack is one long document, which has a faster kernel
+    NEAR_PAIRS,  # the pairs within the model's sliding window
+    ROWS,  # that go through the LM head, or through an encoder's projector
+    DOCUMENTS,
+    LOGIT_CHUNKS,  # into which the loss cuts a pack's logits
+) = np.eye(8)
 NOTHING = 0 * ONE
 
 
-def documents_load(lengths: np.ndarray, supervised: np.ndarray, window: int | None) -> Load:
-    """[documents, counts]."""
-    near = np.minimum(lengths, window or 0)
-    counts = (
-        (lengths, TOKENS),
-        (lengths * (lengths + 1) / 2, PAIRS),
-        (near * (lengths - (near - 1) / 2), NEAR_PAIRS),
-        (supervised, ROWS),
-        (lengths > 0, DOCUMENTS),
-    )
-    return np.stack([count for count, _ in counts], axis=-1) @ np.stack([form for _, form in counts])
+def documents_load(lengths: np.ndarray, supervised: np.ndarray, window: int | None) -> Counts:
+    """[documents, counts], for documents of the LLM, whose attention is causal."""
+    window_lengths = np.minimum(lengths, window or 0)
+    pairs = lengths * (lengths + 1) / 2
+    window_pairs = window_lengths * (lengths - (window_lengths - 1) / 2)
+    columns = np.stack([lengths, pairs, window_pairs, supervised, lengths > 0], axis=-1)
+    return columns @ np.stack([TOKENS, PAIRS, NEAR_PAIRS, ROWS, DOCUMENTS])
 
 
-def items_load(tower: Tower, rows: np.ndarray) -> Load:
-    """[items, counts], for items that take so many of the LLM's tokens."""
+def items_load(tower: Tower, rows: np.ndarray) -> Counts:
+    """[items, counts], for an encoder's items that take so many of the LLM's tokens."""
     projector = tower.projector
-    count, length = tower.encoder.sequences(rows * projector.merge**projector.axes)
-    return np.stack([count * length, count * length**2, rows], axis=-1) @ np.stack([TOKENS, PAIRS, ROWS])
+    sequences, length = tower.encoder.sequences(rows * projector.merge**projector.axes)
+    columns = np.stack([sequences * length, sequences * length**2, rows], axis=-1)
+    return columns @ np.stack([TOKENS, PAIRS, ROWS])
 
 
-def summed(load: Load, owners: np.ndarray, count: int) -> Load:
-    """[count, counts]: the passes that these documents or items make up."""
-    return np.stack([np.bincount(owners, column, count) for column in load.T], axis=-1) + ONE
+def sum_into_passes(counts: Counts, pass_of: np.ndarray, passes: int) -> Counts:
+    """[passes, counts], from the counts of documents or items, and the pass that each belongs to."""
+    return np.stack([np.bincount(pass_of, column, passes) for column in counts.T], axis=-1) + ONE
 
 
-def packs_load(sizes: Sizes, packs: tuple[tuple[Pack, ...], ...], window: int | None, padded: bool) -> Load:
-    """[microbatches, replicas, counts]."""
-    flat = [pack for replicas in packs for pack in replicas]
-    samples = np.array([sample for pack in flat for sample in pack.samples], dtype=np.int64)
-    owners = np.repeat(np.arange(len(flat)), [len(pack.samples) for pack in flat])
-    lengths, fillers = sizes.tokens[samples], np.array([pack.filler for pack in flat])
+def pack_counts(sizes: Sizes, packs: Packs, window: int | None, padded: bool) -> Counts:
+    """[microbatches, replicas, counts]. With `padded`, every sample is as long as the longest of its pack."""
+    all_packs = [pack for by_replica in packs for pack in by_replica]
+    samples = np.array([sample for pack in all_packs for sample in pack.samples], dtype=np.int64)
+    pack_of = np.repeat(np.arange(len(all_packs)), [len(pack.samples) for pack in all_packs])
+    fillers = np.array([pack.filler for pack in all_packs])
+    lengths = sizes.tokens[samples]
     if padded:
-        np.maximum.at(longest := np.zeros_like(fillers), owners, lengths)
-        lengths = longest[owners]
-    load = summed(documents_load(lengths, sizes.supervised[samples], window), owners, len(flat))
-    load += documents_load(fillers, 0 * fillers, window)
-    return with_long_pairs(load).reshape(len(packs), -1, len(ONE))
+        longest = np.zeros_like(fillers)
+        np.maximum.at(longest, pack_of, lengths)
+        lengths = longest[pack_of]
+    counts = sum_into_passes(documents_load(lengths, sizes.supervised[samples], window), pack_of, len(all_packs))
+    counts += documents_load(fillers, np.zeros_like(fillers), window)
+    return with_long_pairs(counts).reshape(len(packs), -1, len(ONE))
 
 
-def with_long_pairs(load: Load) -> Load:
-    long = (load @ DOCUMENTS < 2) & (load @ TOKENS >= LONG)
-    return load + (long * (load @ PAIRS))[..., None] * (LONG_PAIRS - PAIRS)
+def with_long_pairs(counts: Counts) -> Counts:
+    """The counts, with `PAIRS` moved to `LONG_PAIRS` in each pack that is one long document."""
+    one_long_document = (counts @ DOCUMENTS < 2) & (counts @ TOKENS >= LONG)
+    moved = np.where(one_long_document, counts @ PAIRS, 0)
+    return counts + moved[..., None] * (LONG_PAIRS - PAIRS)

@@ -1,4 +1,4 @@
-"""The most memory that a rank needs in a step."""
+"""Each rank's peak memory in a step: weights, optimizer state, gradients, activations and transient buffers."""
 
 import math
 from collections.abc import Mapping
@@ -7,115 +7,176 @@ from typing import NamedTuple
 
 import numpy as np
 
-from motley.planner.cost.costs import Costs, StageCost
-from motley.planner.cost.loads import ONE, ROWS, TOKENS, Load
-from motley.planner.cost.priced import Priced
+from motley.planner.cost.costs import FP32, StageCost
+from motley.planner.cost.loads import ONE, ROWS, TOKENS, Counts
+from motley.planner.cost.passes import ModuleCost
 from motley.planner.setup import Setup
 from motley.recipe.schema import LLM
 
-WORKSPACES = 2**27  # bytes, of cuBLAS and the like
+WORKSPACE_BYTES = 2**27  # of cuBLAS and the like
+PIPELINE_BUFFERS = 4  # activations and gradients, each coming in and going out
+FALLBACK_LOGIT_BYTES = 14  # for each logit of a model that runs through transformers, with its fp32 copies
 
 
 @dataclass(frozen=True)
-class Fill:
+class PeakCounts:
     """The fullest that a run's steps get."""
 
     microbatches: int
-    pack: Load  # a full one
-    longest: Load  # the same, or that of a longer sample
-    waves: dict[str, Load]  # by encoder, on one of its replicas
+    full_pack: Counts
+    longest_pack: Counts  # a full pack, or the longest sample if that is longer
+    waves: dict[str, Counts]  # by encoder, on one of its replicas
 
 
-class Need(NamedTuple):
-    """Bytes of a module on one rank."""
+class MemoryUse(NamedTuple):
+    """The bytes of one module on one rank."""
 
-    lasting: float  # also while another module is at work
-    passing: float
+    persistent: float  # held while another module on the rank is at work too
+    transient: float  # only while this one is at work
 
 
-def peaks(setup: Setup, modules: Mapping[str, Priced], costs: Costs, fill: Fill) -> np.ndarray:
-    """Bytes, by rank."""
+def peak_memory(setup: Setup, modules: Mapping[str, ModuleCost], peak: PeakCounts) -> np.ndarray:
+    """[ranks], in bytes."""
     topology = setup.topology
-    lasting, passing = np.full(topology.world, float(WORKSPACES)), np.zeros(topology.world)
-    needs = [(topology.llm.stage(at), _llm_need(modules[LLM], at, fill)) for at in range(topology.llm.pp)]
+    model = modules[LLM].model
+    persistent = np.full(topology.world, float(WORKSPACE_BYTES))
+    transient = np.zeros(topology.world)
+
+    def add(ranks: tuple[int, ...], use: MemoryUse) -> None:
+        index = as_index(ranks)
+        persistent[index] += use.persistent
+        transient[index] = np.maximum(transient[index], use.transient)
+
+    for pp_rank in range(topology.llm.pp):
+        add(topology.llm.stage(pp_rank), _llm_memory(modules[LLM], pp_rank, peak))
+    first_stage = topology.llm.stage(0)
     for name, grid in topology.encoders.items():
-        held = _waves_held(setup, name, fill) if costs.anatomy.towers[name].learns else 1
-        needs.append((grid.ranks, _encoder_need(name, modules[name], fill, held, setup.prefetch[name])))
-        rows = fill.waves[name] @ ROWS * grid.dp / len(topology.llm.stage(0))
-        received = (held + 1) * rows * costs.anatomy.llm.width * costs.device.itemsize
-        needs.append((topology.llm.stage(0), Need(received, 0)))
-    for ranks, need in needs:
-        own = as_index(ranks)
-        lasting[own] += need.lasting
-        passing[own] = np.maximum(passing[own], need.passing)
-    return lasting + passing
+        in_flight = _waves_in_flight(setup, name, peak.microbatches) if model.anatomy.towers[name].learns else 1
+        add(grid.ranks, _encoder_memory(name, modules[name], peak.waves[name], in_flight, setup.prefetch[name]))
+        rows_received = peak.waves[name] @ ROWS * grid.dp / len(first_stage)  # by each rank, in a wave
+        features = (in_flight + 1) * rows_received * model.anatomy.llm.width * model.device.itemsize
+        add(first_stage, MemoryUse(persistent=features, transient=0))
+    return persistent + transient
 
 
 def as_index(ranks: tuple[int, ...]) -> slice | np.ndarray:
-    return slice(ranks[0], ranks[-1] + 1) if ranks[-1] - ranks[0] == len(ranks) - 1 else np.array(ranks)
+    """Ascending ranks as an index into an array. A slice, where they allow one, is far quicker on large jobs."""
+    contiguous = ranks[-1] - ranks[0] == len(ranks) - 1
+    return slice(ranks[0], ranks[-1] + 1) if contiguous else np.array(ranks)
 
 
-def _gradients(module: Priced, stages: list[StageCost], passes: int, total: int) -> float:
-    """Bytes after so many of the step's `total` backward passes."""
-    trained, unreduced = (sum(getattr(stage.total, name) for stage in stages) for name in ("trained", "unreduced"))
-    if module.split.sharded:
-        return 4 * trained + 4 * unreduced * (passes > 0 and not module.reshards)
-    if passes == 1 < total:  # experts and the head sum in fp32 from the start
-        return trained * module.costs.device.itemsize + 2 * sum(stage.total.summed_early for stage in stages)
-    return trained * (0, module.costs.device.itemsize, 4)[min(passes, 2)]
+def _gradient_bytes(module: ModuleCost, stages: list[StageCost], passes_done: int, passes: int) -> float:
+    """The gradients' size after so many of the step's backward passes."""
+    trained = sum(stage.total.trained for stage in stages)
+    if module.settings.fsdp:
+        if passes_done == 0 or module.reshards:
+            return FP32 * trained
+        return FP32 * trained + FP32 * sum(stage.total.unsharded_gradients for stage in stages)
+    if passes_done == 0:
+        return 0.0
+    if passes_done > 1:
+        return FP32 * trained
+    # The first pass's gradients stay in the compute dtype, but for those that a matmul accumulates in fp32.
+    size = trained * module.model.device.itemsize
+    if passes > 1:
+        size += 2 * sum(stage.total.fused_accumulation for stage in stages)
+    return size
 
 
-def _weights(module: Priced, stages: list[StageCost]) -> Need:
-    """With FSDP: its gathered weights, the next layer's on their way, and a layer's gradients on theirs."""
-    state, size = sum(stage.total.state for stage in stages), module.costs.device.itemsize
-    whole = sum((stage.rest if module.reshards else stage.total).gathered for stage in stages)
-    moving = max(
-        3 * module.reshards * stage.largest.gathered + (4 + size) * max(stage.largest.unreduced, stage.rest.unreduced)
-        for stage in stages
+def _weight_memory(module: ModuleCost, stages: list[StageCost]) -> MemoryUse:
+    """Weights and optimizer state; and with FSDP, what it has gathered and the buffers of its collectives."""
+    state = sum(stage.total.state for stage in stages)
+    if module.reshards:
+        gathered = sum(stage.outer.cost.unsharded_weights for stage in stages)
+    else:
+        gathered = sum(stage.total.unsharded_weights for stage in stages)
+
+    def fsdp_buffers(stage: StageCost) -> float:
+        """A layer's weights and the next one's on their way in, and one unit's gradients on their way out."""
+        weights = 3 * stage.largest_layer.unsharded_weights if module.reshards else 0
+        gradients = max(stage.largest_layer.unsharded_gradients, stage.outer.cost.unsharded_gradients)
+        return weights + (FP32 + module.model.device.itemsize) * gradients
+
+    return MemoryUse(persistent=state + gathered, transient=max(map(fsdp_buffers, stages)))
+
+
+def _activation_bytes(module: ModuleCost, pp_rank: int, peak: PeakCounts) -> float:
+    """The activations of all microbatches that 1F1B has in flight on a rank, of which one is the longest."""
+    grid = module.grid
+    stages = module.stages_on(pp_rank)
+    in_flight = min(peak.microbatches * grid.interleave, grid.stages - pp_rank)
+    # A rank's virtual stages take turns at groups of `pp` microbatches, so the earlier ones fill first.
+    group = min(peak.microbatches, grid.pp)
+    saved = np.zeros_like(ONE)
+    for chunk, stage in enumerate(stages):
+        microbatches = min(group, max(in_flight - chunk * group, 0))
+        saved = saved + stage.total.activations * microbatches
+
+    beyond_a_full_pack = peak.longest_pack - peak.full_pack
+    size = saved @ peak.full_pack + max(stage.total.activations @ beyond_a_full_pack for stage in stages)
+    if grid.pp > 1:
+        size += PIPELINE_BUFFERS * module.model.row_bytes * (peak.longest_pack @ TOKENS) / grid.slices
+    return size
+
+
+def _llm_memory(module: ModuleCost, pp_rank: int, peak: PeakCounts) -> MemoryUse:
+    """The peak comes in the step's last microbatch: in the loss, in the last layer's backward pass, or at its end."""
+    llm = module.model.anatomy.llm
+    itemsize = module.model.device.itemsize
+    stages = module.stages_on(pp_rank)
+    last = stages[-1].outer
+
+    logits = peak.longest_pack @ ROWS / module.grid.cp * last.vocabulary
+    logits /= max(math.ceil(logits / module.model.logits_per_chunk), 1)  # one chunk of them
+    head = last.head_transient @ peak.longest_pack
+    loss = head + logits * (itemsize if llm.own else FALLBACK_LOGIT_BYTES)
+    if not module.settings.fsdp and peak.microbatches == 1 and llm.spec.train == "full":
+        head_gradient = itemsize * last.vocabulary * llm.width  # the fused loss makes it before any other
+        loss += head_gradient
+        head += head_gradient
+
+    layer = max((stage.layer_transients @ peak.longest_pack).max() for stage in stages)
+    one_microbatch = min(stage.total.activations @ peak.longest_pack for stage in stages)
+    gradients_before = _gradient_bytes(module, stages, peak.microbatches - 1, peak.microbatches)
+    gradients_after = _gradient_bytes(module, stages, peak.microbatches, peak.microbatches)
+
+    in_the_loss = one_microbatch + loss
+    in_the_last_layer = one_microbatch + layer
+    if stages[0] is stages[-1]:
+        in_the_last_layer += head
+    at_the_end = gradients_after - gradients_before + max(layer, stages[0].outer.embedding_gradient)
+
+    weights = _weight_memory(module, stages)
+    return MemoryUse(
+        persistent=weights.persistent + gradients_before + _activation_bytes(module, pp_rank, peak) - one_microbatch,
+        transient=weights.transient + max(in_the_loss, in_the_last_layer, at_the_end),
     )
-    return Need(state + whole, moving)
 
 
-def _llm_need(module: Priced, place: int, fill: Fill) -> Need:
-    grid, count, size = module.grid, fill.microbatches, module.costs.device.itemsize
-    stages = module.stages[place :: grid.pp]
-    in_flight = min(count * grid.interleave, grid.stages - place)
-    # Its stages take turns of `pp` microbatches, so the first has one more turn behind it than the others.
-    turn, waiting = min(count, grid.pp), np.zeros_like(ONE)
-    for number, stage in enumerate(stages):
-        waiting = waiting + stage.total.kept * min(turn, max(in_flight - number * turn, 0))
-    activations = waiting @ fill.pack + max(stage.total.kept @ (fill.longest - fill.pack) for stage in stages)
-    activations += 4 * size * module.costs.anatomy.llm.width * (fill.longest @ TOKENS) / grid.slices * (grid.pp > 1)
-
-    layer = max((stage.passing @ fill.longest).max() for stage in stages)
-    logits = fill.longest @ ROWS / grid.cp * stages[-1].vocabulary
-    logits /= max(math.ceil(logits / module.costs.chunk_logits), 1)
-    head = stages[-1].head @ fill.longest
-    loss = head + logits * (size if module.costs.anatomy.llm.own else 14)
-    weights = _weights(module, stages)
-    before, after = (_gradients(module, stages, passes, count) for passes in (count - 1, count))
-    own = min(stage.total.kept @ fill.longest for stage in stages)
-    if not module.split.sharded and count == 1 and module.costs.anatomy.llm.spec.train == "full":
-        first_gradient = size * stages[-1].vocabulary * module.costs.anatomy.llm.width  # the head's comes at once
-        loss, head = loss + first_gradient, head + first_gradient
-    in_last_layer = own + layer + head * (stages[0] is stages[-1])
-    at_the_end = after - before + max(layer, stages[0].closing)
-    passing = max(own + loss, in_last_layer, at_the_end)
-    return Need(weights.lasting + before + activations - own, weights.passing + passing)
-
-
-def _waves_held(setup: Setup, encoder: str, fill: Fill) -> int:
-    """Between being encoded and getting their gradients back."""
+def _waves_in_flight(setup: Setup, encoder: str, microbatches: int) -> int:
+    """The most waves that an encoder has encoded without having their gradients back."""
     grid = setup.topology.llm
-    behind = min(grid.interleave, 2) * grid.pp - 1
-    most = -(-behind // setup.wave) + 1 + setup.topology.has_own_ranks(encoder)
-    return min(most, -(-fill.microbatches // setup.wave))
+    microbatches_behind = min(grid.interleave, 2) * grid.pp - 1
+    waves = -(-microbatches_behind // setup.wave) + 1
+    if setup.topology.has_own_ranks(encoder):  # it works a wave ahead
+        waves += 1
+    return min(waves, -(-microbatches // setup.wave))
 
 
-def _encoder_need(name: str, module: Priced, fill: Fill, held: int, prefetch: int) -> Need:
-    (stage,), wave, tower = module.stages, fill.waves[name], module.costs.anatomy.towers[name]
-    projector, trains = module.costs.projector(name, module.grid.tp), tower.body.spec.trains
-    features = module.costs.device.itemsize * tower.tower.encoder.width * (wave @ TOKENS)
-    kept = held * (projector.kept + trains * stage.total.kept) @ wave + prefetch * features
-    weights, layer = _weights(module, [stage]), (stage.passing @ wave).max()
-    return Need(weights.lasting + projector.state + _gradients(module, [stage], 2, 2) + kept, weights.passing + layer)
+def _encoder_memory(name: str, module: ModuleCost, wave: Counts, in_flight: int, prefetch: int) -> MemoryUse:
+    (stage,) = module.stages
+    tower = module.model.anatomy.towers[name]
+    projector = module.model.projector(name, module.grid.tp)
+
+    saved = projector.activations
+    if tower.body.spec.trains:
+        saved = saved + stage.total.activations
+    features = module.model.device.itemsize * tower.tower.encoder.width * (wave @ TOKENS)
+    activations = in_flight * saved @ wave + prefetch * features
+
+    weights = _weight_memory(module, [stage])
+    gradients = _gradient_bytes(module, [stage], passes_done=2, passes=2)
+    return MemoryUse(
+        persistent=weights.persistent + projector.state + gradients + activations,
+        transient=weights.transient + (stage.layer_transients @ wave).max(),
+    )

@@ -1,27 +1,32 @@
-"""The fastest setups that fit. Every family of layouts is tuned on estimates, and the best few on simulated steps."""
+"""The search for the fastest setups that fit.
+
+It has two phases. First, the options of each promising shape are tuned by coordinate descent on quick estimates. Then
+the best few candidates are simulated, and tuned once more on the options that an estimate cannot judge.
+"""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 from motley.planner.cost.prediction import Prediction, Predictor
-from motley.planner.search.space import PLACEMENTS, Choice, Space
+from motley.planner.search.space import PLACEMENTS, Candidate, Options, Space
 from motley.planner.setup import Setup
 from motley.recipe.schema import LLM
 
-FAMILIES = 16  # of each placement, at most, that fit
-HOPELESS = 1.2  # a family is not tried if each next smaller one is so much slower than the best
-THRIFT = 0.004  # all of the memory is worth this share of the time: of two that are as fast, the smaller wins
-SIMULATED = 2  # families of each placement, at least, and as many without a pipeline
-TUNED = ("micro_tokens", "wave", "replicas", "interleave", "lean")  # knobs whose effect only simulation shows
-CLOSE = 1.06  # what is simulated in that tuning is estimated, and begins, within this of the best
-SIZES = ("tp", "cp", "pp")
-Knobs = Mapping[str, Sequence[Any]]
+MAX_SHAPES = 16  # that fit, of each placement
+HOPELESS = 1.2  # a shape is not tried if each next smaller one is so much slower than the best
+MEMORY_PENALTY = 0.004  # all of the memory is worth this share of the time: of two that are as fast, the smaller wins
+MIN_SIMULATED = 2  # shapes of each placement, and as many without a pipeline
+SIMULATED_OPTIONS = ("micro_tokens", "wave", "replicas", "interleave", "first_stage_relief")
+CLOSE = 1.06  # the second phase tunes only what is so close to the best, and tries only what is estimated to stay so
+
+GridSizes = tuple[int, ...]  # the LLM's tp, cp and pp
 
 
 class Score(NamedTuple):
+    """Lower is better. Since scores compare as tuples, any setup that fits beats any that does not."""
+
     excess: float  # bytes beyond the memory
     seconds: float
 
@@ -29,122 +34,215 @@ class Score(NamedTuple):
 IMPOSSIBLE = Score(math.inf, math.inf)
 
 
+class Scored(NamedTuple):
+    score: Score
+    candidate: Candidate
+
+
 class Search:
+    """A search on `world` ranks, over those keys of the recipe that are open."""
+
     def __init__(self, predictor: Predictor, world: int, open_keys: Collection[str]) -> None:
-        self.predictor, self.space = predictor, Space(predictor, world, open_keys)
-        self.room = predictor.hardware.usable_bytes
-        self._estimates: dict[tuple[Any, ...], Score] = {}
-        self._families: dict[str, list[tuple[Score, Choice]]] = {}
-        self._predictions: dict[str, Prediction] = {}
+        self.predictor = predictor
+        self.space = Space(predictor, world, open_keys)
+        self._usable_bytes = predictor.hardware.usable_bytes
+        self._estimates: dict[tuple[Any, ...], Score] = {}  # by candidate
+        self._predictions: dict[str, Prediction] = {}  # by `_key`
+        self._tuned_shapes: dict[str, list[Scored]] = {}  # by placement
 
     def best(self, count: int, placements: Collection[str] = PLACEMENTS) -> list[Prediction]:
-        """The fastest first, each of another family. Beside `count` of them, the best of each placement is kept."""
-        tuned = [pair for placement in placements for pair in self._roughly(placement) if not pair[0].excess]
-        tuned.sort(key=lambda pair: pair[0])
-        chosen = tuned[:count]
-        for placement in placements:
-            own = [pair for pair in tuned if pair[1]["placement"] == placement]
-            flat = [pair for pair in own if pair[1].get("pp", 1) == 1]  # estimates flatter a pipeline of ragged packs
-            chosen += [pair for pair in (*own[:SIMULATED], *flat[:SIMULATED]) if pair not in chosen]
+        """The `count` fastest setups, each of another shape, and the best of each placement. The fastest is first."""
+        shortlist = self._shortlist(count, placements)
+        shortlist.sort(key=lambda estimated: self._simulate(estimated.candidate))
 
-        found: dict[str, tuple[Score, str]] = {}
-        leaders: dict[str, float] = {}
-        for rough, choice in sorted(chosen, key=lambda pair: self._simulated(pair[1])):
-            score, placement = self._simulated(choice), choice["placement"]
-            if score.excess or score.seconds <= CLOSE * leaders.setdefault(placement, score.seconds):
-                knobs = {knob: values for knob, values in self.space.knobs(choice).items() if knob in TUNED}
-                score, choice = _descend(choice, knobs, partial(self._simulated, within=CLOSE * rough.seconds), 1)
-            if not score.excess and (setup := self.space.setup(choice)):
-                found.setdefault(_key(setup), (score, placement))
-        ranked = sorted(found, key=found.__getitem__)
-        firsts = {found[key][1]: key for key in reversed(ranked)}.values()
-        return [self._predictions[key] for at, key in enumerate(ranked) if at < count or key in firsts]
+        finalists: dict[str, tuple[Score, str]] = {}  # by `_key`: the score and the placement
+        leading_seconds: dict[str, float] = {}  # by placement
+        for estimate, candidate in shortlist:
+            score = self._simulate(candidate)
+            placement = candidate["placement"]
+            if not score.excess:
+                leading_seconds.setdefault(placement, score.seconds)
+            if score.excess or score.seconds <= CLOSE * leading_seconds[placement]:
+                score, candidate = self._tune_by_simulation(candidate, estimate)
+            setup = self.space.setup(candidate)
+            if setup and not score.excess:
+                finalists.setdefault(_key(setup), (score, placement))
+
+        predictions = []
+        placements_seen = set()
+        for index, key in enumerate(sorted(finalists, key=lambda key: finalists[key])):
+            _, placement = finalists[key]
+            if index < count or placement not in placements_seen:
+                predictions.append(self._predictions[key])
+            placements_seen.add(placement)
+        return predictions
 
     def least_excess(self) -> float | None:
-        """The bytes by which the most sparing setup overfills a rank; None if there is no setup at all."""
+        """The bytes by which the smallest setup overfills a rank: 0 if one fits, and None if there is no setup."""
         least = math.inf
-        for family in self.space.families():
-            if all((knobs := self.space.knobs(family)).values()):
-                sparing = family | {knob: values[0] for knob, values in knobs.items()}
-                some = {knob: values for knob, values in knobs.items() if knob in ("ep", "lean") or ".tp" in knob}
-                if not (least := min(least, _descend(sparing, some, self._estimated, rounds=1)[0].excess)):
-                    break
+        for shape in self.space.shapes():
+            options = self.space.options(shape)
+            if not all(options.values()):
+                continue
+            smallest = shape | {name: values[0] for name, values in options.items()}
+            # For these options, no one value always needs the least memory.
+            unordered = {
+                name: values
+                for name, values in options.items()
+                if name in ("ep", "first_stage_relief") or name.endswith(".tp")
+            }
+            tuned = _coordinate_descent(smallest, unordered, self._estimate, rounds=1)
+            least = min(least, tuned.score.excess)
+            if least == 0:
+                break
         return None if least == math.inf else least
 
-    def _roughly(self, placement: str) -> list[tuple[Score, Choice]]:
-        """The best choice of each family that has a chance. Replicas grow from the best so far while that helps."""
-        if placement in self._families:
-            return self._families[placement]
-        found: dict[tuple[int, ...], tuple[Score, Choice]] = {}
-        left = {tuple(family.get(size, 1) for size in SIZES): family for family in self.space.families([placement])}
-        left = {sizes: family for sizes, family in left.items() if all(self.space.knobs(family).values())}
-        smaller = {sizes: list(_next_smaller(sizes, left)) for sizes in left}
+    def _shortlist(self, count: int, placements: Collection[str]) -> list[Scored]:
+        """The candidates that are worth simulating, with their estimates."""
+        fitting = []
+        for placement in placements:
+            if placement not in self._tuned_shapes:
+                self._tuned_shapes[placement] = self._tune_shapes(placement)
+            fitting += [tuned for tuned in self._tuned_shapes[placement] if not tuned.score.excess]
+        fitting.sort(key=_score_of)
 
-        def neighbour(sizes: tuple[int, ...]) -> tuple[Score, Choice]:
-            tried = (found[own] for own in smaller[sizes] if own in found)
-            return min(tried, key=lambda pair: pair[0], default=(IMPOSSIBLE if smaller[sizes] else Score(0, 0), {}))
+        shortlist = fitting[:count]
+        for placement in placements:
+            placed = [tuned for tuned in fitting if tuned.candidate["placement"] == placement]
+            # Estimates flatter a pipeline whose packs are ragged.
+            unpipelined = [tuned for tuned in placed if tuned.candidate.get("pp", 1) == 1]
+            for tuned in placed[:MIN_SIMULATED] + unpipelined[:MIN_SIMULATED]:
+                if tuned not in shortlist:
+                    shortlist.append(tuned)
+        return shortlist
 
-        while left and sum(not score.excess for score, _ in found.values()) < FAMILIES:
-            sizes = min(left, key=lambda own: (neighbour(own)[0], math.prod(own)))
-            (near, like), best = neighbour(sizes), min((score for score, _ in found.values()), default=IMPOSSIBLE)
-            if not best.excess and near > Score(0, HOPELESS * best.seconds):
+    def _tune_shapes(self, placement: str) -> list[Scored]:
+        """The best candidate of each shape that has a chance.
+
+        This is a best-first walk from the smallest shape to larger ones, which stops once growing no longer helps.
+        """
+        untried: dict[GridSizes, Candidate] = {}
+        for shape in self.space.shapes([placement]):
+            if all(self.space.options(shape).values()):
+                untried[shape.get("tp", 1), shape.get("cp", 1), shape.get("pp", 1)] = shape
+        smaller_shapes = {sizes: list(_next_smaller(sizes, untried)) for sizes in untried}
+        tuned: dict[GridSizes, Scored] = {}
+
+        def best_smaller(sizes: GridSizes) -> Scored:
+            if not smaller_shapes[sizes]:  # the walk starts from such a shape
+                return Scored(Score(0, 0), {})
+            tried = [tuned[smaller] for smaller in smaller_shapes[sizes] if smaller in tuned]
+            return min(tried, key=_score_of, default=Scored(IMPOSSIBLE, {}))
+
+        best = IMPOSSIBLE
+        fitting = 0
+        while untried and fitting < MAX_SHAPES:
+            sizes = min(untried, key=lambda sizes: (best_smaller(sizes).score, math.prod(sizes)))
+            neighbour = best_smaller(sizes)
+            if not best.excess and neighbour.score > Score(0, HOPELESS * best.seconds):
                 break
-            family = left.pop(sizes)
-            found[sizes] = self._tuned(family, self.space.knobs(family), like)
-        return self._families.setdefault(placement, list(found.values()))
+            tuned[sizes] = self._tune_by_estimate(untried.pop(sizes), neighbour.candidate)
+            best = min(best, tuned[sizes].score)
+            if not tuned[sizes].score.excess:
+                fitting += 1
+        return list(tuned.values())
 
-    def _tuned(self, family: Choice, knobs: Knobs, like: Choice) -> tuple[Score, Choice]:
-        """From a neighbour's choice. Recomputation is held each way in turn, since the other knobs must follow it."""
-        tried, held = [], f"{LLM}.recompute"
-        start = family | {knob: like[knob] if like.get(knob) in own else own[0] for knob, own in knobs.items()}
-        for value in sorted(knobs[held]):
-            rest = {knob: values for knob, values in knobs.items() if knob != held}
-            if self._estimated(own := start | {held: value}).excess:
-                own |= {knob: values[0] for knob, values in rest.items() if knob != "ep"}
-            tried.append(_descend(own, rest, self._estimated))
-        return min(tried, key=lambda pair: pair[0])
+    def _tune_by_estimate(self, shape: Candidate, neighbour: Candidate) -> Scored:
+        """The best candidate of one shape, starting from the values that served a neighbouring shape best."""
+        options = self.space.options(shape)
+        start = dict(shape)
+        for name, values in options.items():
+            start[name] = neighbour[name] if neighbour.get(name) in values else values[0]
 
-    def _score(self, seconds: float, peak: float) -> Score:
-        return Score(max(peak - self.room, 0), seconds * (1 + THRIFT * peak / self.room))
+        # The best values of the other options depend so much on recomputation that it is held each way in turn.
+        recompute_key = f"{LLM}.recompute"
+        results = []
+        for recompute in sorted(options.pop(recompute_key)):
+            candidate = start | {recompute_key: recompute}
+            if self._estimate(candidate).excess:  # start from the least memory instead
+                candidate |= {name: values[0] for name, values in options.items() if name != "ep"}
+            results.append(_coordinate_descent(candidate, options, self._estimate, rounds=3))
+        return min(results, key=_score_of)
 
-    def _estimated(self, choice: Choice) -> Score:
-        if (key := tuple(sorted(choice.items()))) not in self._estimates:
-            setup = self.space.setup(choice)
-            self._estimates[key] = self._score(*self.predictor.estimate(setup)) if setup else IMPOSSIBLE
+    def _tune_by_simulation(self, candidate: Candidate, estimate: Score) -> Scored:
+        options = {name: values for name, values in self.space.options(candidate).items() if name in SIMULATED_OPTIONS}
+        simulate = partial(self._simulate, max_estimate=CLOSE * estimate.seconds)
+        return _coordinate_descent(candidate, options, simulate, rounds=1)
+
+    def _score(self, seconds: float, peak_bytes: float) -> Score:
+        return Score(
+            excess=max(peak_bytes - self._usable_bytes, 0),
+            seconds=seconds * (1 + MEMORY_PENALTY * peak_bytes / self._usable_bytes),
+        )
+
+    def _estimate(self, candidate: Candidate) -> Score:
+        key = tuple(sorted(candidate.items()))
+        if key not in self._estimates:
+            setup = self.space.setup(candidate)
+            if setup is None:
+                self._estimates[key] = IMPOSSIBLE
+            else:
+                estimate = self.predictor.estimate(setup)
+                self._estimates[key] = self._score(estimate.step_s, estimate.peak_bytes)
         return self._estimates[key]
 
-    def _simulated(self, choice: Choice, within: float = math.inf) -> Score:
-        if self._estimated(choice) > Score(0, within) or (setup := self.space.setup(choice)) is None:
+    def _simulate(self, candidate: Candidate, max_estimate: float = math.inf) -> Score:
+        """A simulation is slow, so it is skipped unless the estimate fits and is within `max_estimate` seconds."""
+        if self._estimate(candidate) > Score(0, max_estimate):
             return IMPOSSIBLE
-        if (key := _key(setup)) not in self._predictions:
+        setup = self.space.setup(candidate)
+        assert setup is not None  # or its estimate would be `IMPOSSIBLE`
+        key = _key(setup)
+        if key not in self._predictions:
             self._predictions[key] = self.predictor.predict(setup)
-        return self._score(self._predictions[key].step_s, self._predictions[key].peaks.max())
+        prediction = self._predictions[key]
+        return self._score(prediction.step_s, prediction.peaks.max())
 
 
 def _key(setup: Setup) -> str:
+    """What tells setups apart. Several candidates may stand for the same one."""
     return repr(setup.settings())
 
 
-def _next_smaller(sizes: tuple[int, ...], known: Collection[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
+def _score_of(scored: Scored) -> Score:
+    return scored.score
+
+
+def _next_smaller(sizes: GridSizes, known: Collection[GridSizes]) -> Iterator[GridSizes]:
+    """Along each axis, the nearest of the `known` sizes below these."""
     for axis, size in enumerate(sizes):
-        below = ((*sizes[:axis], other, *sizes[axis + 1 :]) for other in reversed(range(1, size)))
-        yield from islice((own for own in below if own in known), 1)
+        for smaller_size in reversed(range(1, size)):
+            smaller = (*sizes[:axis], smaller_size, *sizes[axis + 1 :])
+            if smaller in known:
+                yield smaller
+                break
 
 
-def _descend(choice: Choice, knobs: Knobs, score: Callable[[Choice], Score], rounds: int = 3) -> tuple[Score, Choice]:
-    """Turn one knob at a time, each way, until two values in a row are worse than the best."""
-    best = score(choice)
+def _coordinate_descent(start: Candidate, options: Options, judge: Callable[[Candidate], Score], rounds: int) -> Scored:
+    """Change one option at a time, upwards and then downwards, for as many rounds as improve the score."""
+    best = Scored(judge(start), start)
     for _ in range(rounds):
-        before = best
-        for knob, values in knobs.items():
-            at = values.index(choice[knob])
-            for way in (values[at + 1 :], values[:at][::-1]):
-                worse = 0
-                for value in way:
-                    if (own := score(tried := choice | {knob: value})) < best:
-                        best, choice, worse = own, tried, 0
-                    elif own > best and (worse := worse + 1) == 2:
-                        break
-        if best == before:
+        score_before = best.score
+        for name, values in options.items():
+            index = values.index(best.candidate[name])
+            best = _line_search(best, name, values[index + 1 :], judge)
+            best = _line_search(best, name, values[:index][::-1], judge)
+        if best.score == score_before:
             break
-    return best, choice
+    return best
+
+
+def _line_search(best: Scored, name: str, values: list[Any], judge: Callable[[Candidate], Score]) -> Scored:
+    """Try the values of one option in turn, until two since the last improvement have been worse than the best."""
+    worse = 0
+    for value in values:
+        candidate = best.candidate | {name: value}
+        score = judge(candidate)
+        if score < best.score:
+            best = Scored(score, candidate)
+            worse = 0
+        elif score > best.score:
+            worse += 1
+            if worse == 2:
+                break
+    return best

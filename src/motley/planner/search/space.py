@@ -1,4 +1,16 @@
-"""The setups that a search may try. A choice gives each knob a value; its family is the knobs that shape the grid."""
+"""The search space: the setups that the search may try.
+
+A *candidate* is a dict with a value for each setting. Its *shape* is the settings that are enumerated: the encoders'
+placement and the LLM's tp, cp and pp. Its *options* are the rest, which the search tunes for each shape:
+
+    ep, reshard, interleave   as in the LLM's layout
+    shards                    the most replicas that FSDP may shard the LLM over
+    first_stage_relief        the cost, in layers, by which the first stage is made lighter than the others
+    replicas                  the LLM's dp, where encoders take the ranks that it leaves
+    micro_tokens, wave        as in the recipe
+    MODULE.recompute
+    ENCODER.prefetch, ENCODER.tp, ENCODER.shards, ENCODER.reshard
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -19,61 +31,103 @@ from motley.recipe.schema import LLM, key_of
 from motley.schedule.stages import balanced_stages, split_layers
 from motley.schedule.topology import Grid, Topology, arrange, grid_of
 
-Choice = dict[str, Any]
-SHARED, DISJOINT, SINGLE = PLACEMENTS = ("shared", "disjoint", "single")  # single: encoders on the first stage's grid
-PACK_SIZES = tuple(size << shift for shift in range(8, 18) for size in (2, 3))
-SPARE_SHARES = tuple(2 ** (-steps / 4) for steps in range(3, 29))  # of the ranks, for encoders on their own
-MOST = {"tp": 16, "cp": 32, "pp": 32}
+Candidate = dict[str, Any]
+Options = dict[str, list[Any]]  # the values that each may take, in the order in which the search walks them
+
+SHARED = "shared"  # encoders run on all ranks
+DISJOINT = "disjoint"  # on ranks of their own
+SINGLE = "single"  # on the LLM's first stage, with its tp: a single layout for the whole model
+PLACEMENTS = (SHARED, DISJOINT, SINGLE)
+
+MAX_TP = 16
+MAX_CP = 32
+MAX_PP = 32
+MAX_ENCODER_TP = 8
+UNDIVIDING_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)  # of tp, cp and pp, where encoders take what is left
+MICRO_TOKENS = tuple(size << shift for shift in range(8, 18) for size in (2, 3))  # 512, 768, 1024, 1536, …
+ENCODER_SHARES = tuple(2 ** (-steps / 4) for steps in range(3, 29))  # of the ranks, for disjoint encoders
 
 
 class Space:
+    """The setups on `world` ranks. What is not among `open_keys` stays as the recipe has it."""
+
     def __init__(self, predictor: Predictor, world: int, open_keys: Collection[str]) -> None:
-        """What is not among `open_keys` stays as the recipe has it."""
-        self.anatomy, self.world, self.open_keys = predictor.anatomy, world, open_keys
-        self.predictor, self.recipe = predictor, predictor.anatomy.assembly.recipe
-        modules = self.recipe.modules().items()
-        self.fixed = {name: grid_of(name, own, world) for name, own in modules if not self._open(name, "layout")}
-        self._check_fixed()
-        self.free_encoders = [name for name in self.anatomy.towers if name not in self.fixed]
-        self.everyone = tuple(range(world))
-        self.pool = tuple(sorted(set(self.everyone).difference(*(grid.ranks for grid in self.fixed.values()))))
-        self._slice = cache(lambda start, stop: self.pool[start:stop])
+        self.predictor = predictor
+        self.anatomy = predictor.anatomy
+        self.recipe = predictor.anatomy.assembly.recipe
+        self.world = world
+        self.open_keys = open_keys
 
-        first = predictor.workload.steps[0]
-        self.costs = layer_costs(self.anatomy.llm, first.tokens, first.supervised)
-        seeing = sum(predictor.seen[name] @ tower_flops(tower) for name, tower in self.anatomy.towers.items())
-        self.encoding = seeing / (predictor.step @ TOKENS)  # in the unit of the layers' costs
+        self.fixed_grids = {
+            name: grid_of(name, module, world)
+            for name, module in self.recipe.modules().items()
+            if not self._is_open(name, "layout")
+        }
+        self._check_fixed_grids()
+        self.open_encoders = [name for name in self.anatomy.towers if name not in self.fixed_grids]
+        self.all_ranks = tuple(range(world))
+        taken = {rank for grid in self.fixed_grids.values() for rank in grid.ranks}
+        self.free_ranks = tuple(rank for rank in self.all_ranks if rank not in taken)
+        # Cached, so that the setups of a large job share their long tuples of ranks.
+        self._split_free_ranks = cache(lambda count: (self.free_ranks[:count], self.free_ranks[count:]))
 
-    def _check_fixed(self) -> None:
-        if len(self.fixed) == len(self.recipe.modules()):
-            arrange(self.recipe, self.world)
-        grids = dict.fromkeys(self.recipe.modules(), Grid((0,))) | self.fixed
-        check_layouts(self.anatomy.assembly, Topology(self.world, grids.pop(LLM), grids))
+        first_step = predictor.workload.steps[0]
+        self.layer_costs = layer_costs(self.anatomy.llm, first_step.tokens, first_step.supervised)
+        towers = self.anatomy.towers.items()
+        encoder_flops = sum(predictor.mean_encoder_step[name] @ tower_flops(tower) for name, tower in towers)
+        self.encoders_cost = encoder_flops / (predictor.mean_step @ TOKENS)  # as the layers' costs: FLOPs a token
 
-    def _open(self, module: str, setting: str) -> bool:
+    def _is_open(self, module: str, setting: str) -> bool:
         return f"{key_of(module)}.{setting}" in self.open_keys
 
-    def families(self, placements: Collection[str] = PLACEMENTS) -> Iterator[Choice]:
-        apart = len(self.pool) > 0 and (len(self.pool) < self.world or bool(self.free_encoders))
-        usable = {SHARED: True, DISJOINT: apart, SINGLE: bool(self.free_encoders) and LLM not in self.fixed}
-        node = self.predictor.hardware.gpus_per_node
-        for placement in (own for own in placements if usable[own]):
-            if LLM in self.fixed:
+    def _check_fixed_grids(self) -> None:
+        """Raise what training would, for the layouts that the recipe sets. One rank stands in for each open one."""
+        modules = self.recipe.modules()
+        if len(self.fixed_grids) == len(modules):
+            arrange(self.recipe, self.world)
+        grids = {name: self.fixed_grids.get(name, Grid((0,))) for name in modules}
+        llm = grids.pop(LLM)
+        check_layouts(self.anatomy.assembly, Topology(self.world, llm, encoders=grids))
+
+    def shapes(self, placements: Collection[str] = PLACEMENTS) -> Iterator[Candidate]:
+        """Every shape of these placements that the model and the ranks allow."""
+        for placement in filter(self._allows, placements):
+            if LLM in self.fixed_grids:
                 yield {"placement": placement}
                 continue
-            ranks = len(self.pool) if placement == DISJOINT else self.world
-            divides = placement != DISJOINT or not self.free_encoders
-            sizes = divisors(ranks) if divides else [n for n in range(1, ranks) if n < 8 or n in (8, 12, 16, 24, 32)]
-            for tp, cp, pp in product(*([size for size in sizes if size <= most] for most in MOST.values())):
-                fits = ranks % (tp * cp * pp) == 0 if divides else tp * cp * pp < ranks
-                within_a_node = tp <= node and (node % tp == 0 or ranks <= node)
-                if fits and within_a_node and pp <= len(self.costs) and (plan := self._tp_plan(tp, cp, pp)):
-                    yield {"placement": placement, "tp": tp, "cp": cp, "pp": pp, "tp_plan": plan}
+            for tp, cp, pp in self._llm_sizes(placement):
+                tp_plan = self._tp_plan(tp, cp, pp)
+                if tp_plan:
+                    yield {"placement": placement, "tp": tp, "cp": cp, "pp": pp, "tp_plan": tp_plan}
+
+    def _allows(self, placement: str) -> bool:
+        if placement == DISJOINT:
+            return bool(self.free_ranks) and bool(self.fixed_grids or self.open_encoders)
+        if placement == SINGLE:
+            return bool(self.open_encoders) and LLM not in self.fixed_grids
+        return True
+
+    def _llm_sizes(self, placement: str) -> Iterator[tuple[int, int, int]]:
+        """Each (tp, cp, pp) that the ranks can hold, with tensor-parallel groups that stay within a node."""
+        ranks = len(self.free_ranks) if placement == DISJOINT else self.world
+        leaves_ranks = placement == DISJOINT and bool(self.open_encoders)
+        sizes = UNDIVIDING_SIZES if leaves_ranks else divisors(ranks)
+        node = self.predictor.hardware.gpus_per_node
+        tp_sizes = [tp for tp in sizes if tp <= min(MAX_TP, node) and (node % tp == 0 or ranks <= node)]
+        cp_sizes = [cp for cp in sizes if cp <= MAX_CP]
+        pp_sizes = [pp for pp in sizes if pp <= min(MAX_PP, len(self.layer_costs))]
+        for tp, cp, pp in product(tp_sizes, cp_sizes, pp_sizes):
+            replica_size = tp * cp * pp
+            fits = replica_size < ranks if leaves_ranks else ranks % replica_size == 0
+            if fits:
+                yield tp, cp, pp
 
     def _tp_plan(self, tp: int, cp: int, pp: int) -> str | None:
+        """The first `tp_plan` under which the model can be split so, if there is one."""
         for plan in ("all", "mlp"):
+            grid = Grid((0,), tp=tp, cp=cp, pp=pp, splits_heads=plan == "all")
             try:
-                check_llm(self.anatomy.assembly.llm, grid := Grid((0,), 1, 1, tp, cp, pp, splits_heads=plan == "all"))
+                check_llm(self.anatomy.assembly.llm, grid)
             except MotleyError:
                 continue
             if not self.anatomy.llm.spec.fp8 or self._suits_fp8(grid):
@@ -81,90 +135,179 @@ class Space:
         return None
 
     def _suits_fp8(self, grid: Grid) -> bool:
-        layers = (self.anatomy.llm.layer(number, grid)[0] for number in range(len(self.costs)))
-        cut = (piece for layer in layers for piece in layer.pieces if piece.name.endswith(".weight"))
-        sizes = (p.shape[p.axis] for p in cut if p.axis is not None and len(p.shape) == 2 and takes_fp8(p.name))
-        return grid.tp == 1 or all(size % (MULTIPLE * grid.tp) == 0 for size in sizes)
+        """Whether tp cuts every fp8 weight into sizes that fp8 matmuls take."""
+        if grid.tp == 1:
+            return True
+        for layer in range(len(self.layer_costs)):
+            dense_weights, _ = self.anatomy.llm.layer(layer, grid)
+            for piece in dense_weights.pieces:
+                in_fp8 = piece.name.endswith(".weight") and len(piece.shape) == 2 and takes_fp8(piece.name)
+                if in_fp8 and piece.axis is not None and piece.shape[piece.axis] % (MULTIPLE * grid.tp):
+                    return False
+        return True
 
-    def knobs(self, family: Choice) -> dict[str, list[Any]]:
-        """The values of each, the most sparing of memory first."""
-        recipe, knobs = self.recipe, dict[str, list[Any]]()
-        shards = sorted({self.world, *(2**power for power in range(self.world.bit_length()))}, reverse=True)
-        pp = self.fixed[LLM].pp if LLM in self.fixed else family["pp"]
-        if LLM not in self.fixed:
-            knobs["ep"] = [size for size in divisors(self.anatomy.assembly.llm.experts() or 1) if size <= self.world]
-            knobs |= {"reshard": [True, False], "shards": shards}
-            knobs["interleave"] = [size for size in (1, 2, 3, 4, 8) if size == 1 or 1 < pp <= len(self.costs) // size]
-            knobs["lean"] = [0, 1, 2, 4] if pp > 1 else [0]  # layers that the first stage is spared
-            if family["placement"] == DISJOINT and self.free_encoders:
-                knobs["replicas"] = self._replicas(family["tp"] * family["cp"] * pp)
-        enough = next((at for at, size in enumerate(PACK_SIZES) if size >= self.predictor.workload.totals.max()), None)
-        sizes = list(PACK_SIZES[: None if enough is None else enough + 1])
-        knobs["micro_tokens"] = sizes if "train.micro_tokens" in self.open_keys else [recipe.train.micro_tokens]
-        waves = sorted({1, 2, 4, pp, 2 * pp, 4 * pp, 64}) if recipe.encoders else [pp]
-        knobs["wave"] = waves if "train.wave" in self.open_keys else [recipe.train.wave or pp]
-
-        for name, module in recipe.modules().items():
-            keeps = name == LLM or module.train != "frozen"
-            either = [True, False] if keeps else [False]
-            knobs[f"{name}.recompute"] = either if self._open(name, "recompute") else [module.recompute != "none"]
-        for name, settings in recipe.encoders.items():
-            depths = [0, 1] if settings.train == "frozen" and family["placement"] == DISJOINT else [0]
-            knobs[f"{name}.prefetch"] = depths if self._open(name, "prefetch") else [settings.prefetch]
-        for name in self.free_encoders:
-            encoder = self.anatomy.towers[name].tower.encoder
-            splits = [n for n in divisors(encoder.heads) if n <= 8] if isinstance(encoder, LayeredBlueprint) else [1]
-            knobs[f"{name}.tp"] = [n for n in splits if family["placement"] != SINGLE or n == family["tp"]]
-            knobs |= {f"{name}.shards": shards, f"{name}.reshard": [True, False]}
-        return knobs
-
-    def _replicas(self, size: int) -> list[int]:
-        """Of the LLM, beside encoders on their own ranks. They are round numbers, since shards must divide them."""
-        most = len(self.pool) // size
-        grain = 1 << max(most.bit_length() - 7, 0)
-        counts = {int(len(self.pool) * (1 - share)) // size // grain * grain for share in SPARE_SHARES} - {0}
-        ideal = most * sum(self.costs) / (sum(self.costs) + self.encoding)
-        return sorted(counts or {1}, key=lambda count: abs(count - ideal))[:8]
-
-    def setup(self, choice: Choice) -> Setup | None:
-        """None where the sizes do not go together."""
-        grids = dict(self.fixed)
-        ranks = self.pool if choice["placement"] == DISJOINT else self.everyone
-        if LLM in self.fixed:
-            stages = split_layers(self.costs, self.recipe.llm.layout)
+    def options(self, shape: Candidate) -> Options:
+        """The options of a shape. Each one's first value needs the least memory, but for `ep` and an encoder's `tp`."""
+        if LLM in self.fixed_grids:
+            pp = self.fixed_grids[LLM].pp
+            options = {}
         else:
-            tp, cp, pp, interleave, ep = (choice[knob] for knob in ("tp", "cp", "pp", "interleave", "ep"))
-            dp = choice.get("replicas", len(ranks) // (tp * cp * pp))
-            if dp * cp * tp % ep:
+            pp = shape["pp"]
+            options = self._llm_layout_options(shape)
+        options["micro_tokens"] = self._micro_tokens_values()
+        options["wave"] = self._wave_values(pp)
+
+        for name, module in self.recipe.modules().items():
+            if not self._is_open(name, "recompute"):
+                options[f"{name}.recompute"] = [module.recompute != "none"]
+            elif name != LLM and module.train == "frozen":  # it saves no activations
+                options[f"{name}.recompute"] = [False]
+            else:
+                options[f"{name}.recompute"] = [True, False]
+        for name, encoder in self.recipe.encoders.items():
+            if not self._is_open(name, "prefetch"):
+                options[f"{name}.prefetch"] = [encoder.prefetch]
+            elif encoder.train == "frozen" and shape["placement"] == DISJOINT:
+                options[f"{name}.prefetch"] = [0, 1]
+            else:
+                options[f"{name}.prefetch"] = [0]
+        for name in self.open_encoders:
+            options[f"{name}.tp"] = self._encoder_tp_values(name, shape)
+            options[f"{name}.shards"] = self._shards_values()
+            options[f"{name}.reshard"] = [True, False]
+        return options
+
+    def _llm_layout_options(self, shape: Candidate) -> Options:
+        pp = shape["pp"]
+        experts = self.anatomy.assembly.llm.experts() or 1
+        options: Options = {
+            "ep": [ep for ep in divisors(experts) if ep <= self.world],
+            "reshard": [True, False],
+            "shards": self._shards_values(),
+            "interleave": [1],
+            "first_stage_relief": [0],
+        }
+        if pp > 1:
+            options["interleave"] += [chunks for chunks in (2, 3, 4, 8) if pp * chunks <= len(self.layer_costs)]
+            options["first_stage_relief"] += [1, 2, 4]
+        if shape["placement"] == DISJOINT and self.open_encoders:
+            options["replicas"] = self._replicas_values(shape["tp"] * shape["cp"] * pp)
+        return options
+
+    def _shards_values(self) -> list[int]:
+        powers_of_two = {2**power for power in range(self.world.bit_length())}
+        return sorted(powers_of_two | {self.world}, reverse=True)
+
+    def _micro_tokens_values(self) -> list[int]:
+        """Pack sizes, up to the first that holds a whole step."""
+        if "train.micro_tokens" not in self.open_keys:
+            return [self.recipe.train.micro_tokens]
+        largest_step = self.predictor.workload.step_tokens.max()
+        values = []
+        for size in MICRO_TOKENS:
+            values.append(size)
+            if size >= largest_step:
+                break
+        return values
+
+    def _wave_values(self, pp: int) -> list[int]:
+        if "train.wave" not in self.open_keys:
+            return [self.recipe.train.wave or pp]
+        if not self.recipe.encoders:
+            return [pp]
+        return sorted({1, 2, 4, pp, 2 * pp, 4 * pp, 64})
+
+    def _encoder_tp_values(self, name: str, shape: Candidate) -> list[int]:
+        encoder = self.anatomy.towers[name].tower.encoder
+        values = [1]
+        if isinstance(encoder, LayeredBlueprint):
+            values = [tp for tp in divisors(encoder.heads) if tp <= MAX_ENCODER_TP]
+        if shape["placement"] == SINGLE:
+            return [tp for tp in values if tp == shape["tp"]]
+        return values
+
+    def _replicas_values(self, replica_size: int) -> list[int]:
+        """The LLM's dp beside disjoint encoders: the eight values nearest to a split of the ranks by FLOPs."""
+        most = len(self.free_ranks) // replica_size
+        step = 1 << max(most.bit_length() - 7, 0)  # they are round numbers, since FSDP's shards must divide them
+        values = set()
+        for share in ENCODER_SHARES:
+            llm_ranks = int(len(self.free_ranks) * (1 - share))
+            values.add(llm_ranks // replica_size // step * step)
+        llm_cost = sum(self.layer_costs)
+        ideal = most * llm_cost / (llm_cost + self.encoders_cost)
+        return sorted(values - {0} or {1}, key=lambda replicas: abs(replicas - ideal))[:8]
+
+    def setup(self, candidate: Candidate) -> Setup | None:
+        """The setup that a candidate stands for, or None where its sizes do not go together."""
+        llm_ranks, encoder_ranks = self._divide_ranks(candidate)
+        grids = dict(self.fixed_grids)
+        if LLM in self.fixed_grids:
+            stages = split_layers(self.layer_costs, self.recipe.llm.layout)
+        else:
+            llm = _llm_grid(candidate, llm_ranks)
+            if llm.stage_size % llm.ep:
                 return None
-            own = ranks
-            if "replicas" in choice:
-                own, ranks = self._slice(0, dp * tp * cp * pp), self._slice(dp * tp * cp * pp, None)
-            grid = Grid(own, dp, 1, tp, cp, pp, choice["reshard"], ep, choice["tp_plan"] == "all", interleave)
-            grids[LLM] = _sharded(grid, choice["shards"])
-            extra = choice["lean"] * sum(self.costs) / len(self.costs) + self.encoding * (choice["placement"] == SINGLE)
-            stages = balanced_stages((self.costs[0] + round(extra), *self.costs[1:]), pp, interleave)
-        ranks = grids[LLM].stage(0) if choice["placement"] == SINGLE else ranks
-        for name in self.free_encoders:
-            if len(ranks) % (tp := choice[f"{name}.tp"]):
+            grids[LLM] = llm
+            stages = self._stages(candidate)
+
+        if candidate["placement"] == SINGLE:
+            encoder_ranks = grids[LLM].stage(0)
+        for name in self.open_encoders:
+            tp = candidate[f"{name}.tp"]
+            if len(encoder_ranks) % tp:
                 return None
-            grid = Grid(ranks, len(ranks) // tp, tp=tp, reshard=choice[f"{name}.reshard"])
-            grids[name] = _sharded(grid, choice[f"{name}.shards"])
+            grid = Grid(encoder_ranks, dp=len(encoder_ranks) // tp, tp=tp, reshard=candidate[f"{name}.reshard"])
+            grids[name] = _with_shards(grid, candidate[f"{name}.shards"])
+
         return Setup(
-            Topology(self.world, grids[LLM], {name: grids[name] for name in self.anatomy.towers}),
-            stages,
-            frozenset(name for name in grids if choice[f"{name}.recompute"]),
-            {name: choice[f"{name}.prefetch"] for name in self.anatomy.towers},
-            choice["micro_tokens"],
-            choice["wave"],
+            topology=Topology(self.world, grids[LLM], {name: grids[name] for name in self.anatomy.towers}),
+            stages=stages,
+            recomputed=frozenset(name for name in grids if candidate[f"{name}.recompute"]),
+            prefetch={name: candidate[f"{name}.prefetch"] for name in self.anatomy.towers},
+            micro_tokens=candidate["micro_tokens"],
+            wave=candidate["wave"],
         )
 
+    def _divide_ranks(self, candidate: Candidate) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ranks for the LLM and those for the encoders, as far as their layouts are open."""
+        if candidate["placement"] != DISJOINT:
+            return self.all_ranks, self.all_ranks
+        if "replicas" not in candidate:  # only one of the two is open
+            return self.free_ranks, self.free_ranks
+        return self._split_free_ranks(candidate["replicas"] * candidate["tp"] * candidate["cp"] * candidate["pp"])
 
-def _sharded(grid: Grid, most: int) -> Grid:
-    """Over as many replicas as divide them, up to `most`. With nothing to gather, `reshard` is left at its default."""
+    def _stages(self, candidate: Candidate) -> tuple[range, ...]:
+        """The balanced stages, with what else the first one has to bear counted into its first layer."""
+        costs = self.layer_costs
+        extra = candidate["first_stage_relief"] * sum(costs) / len(costs)
+        if candidate["placement"] == SINGLE:
+            extra += self.encoders_cost
+        return balanced_stages((costs[0] + round(extra), *costs[1:]), candidate["pp"], candidate["interleave"])
+
+
+def _llm_grid(candidate: Candidate, ranks: tuple[int, ...]) -> Grid:
+    grid = Grid(
+        ranks,
+        dp=len(ranks) // (candidate["tp"] * candidate["cp"] * candidate["pp"]),
+        tp=candidate["tp"],
+        cp=candidate["cp"],
+        pp=candidate["pp"],
+        reshard=candidate["reshard"],
+        ep=candidate["ep"],
+        splits_heads=candidate["tp_plan"] == "all",
+        interleave=candidate["interleave"],
+    )
+    return _with_shards(grid, candidate["shards"])
+
+
+def _with_shards(grid: Grid, most: int) -> Grid:
+    """The grid, sharded over the largest divisor of its dp up to `most`, and replicated over the rest."""
     shards = _largest_divisor(grid.dp, most)
-    idle = shards * grid.cp == 1 and grid.tp <= grid.ep
-    return replace(grid, replicate=grid.dp // shards, reshard=grid.pp == 1 if idle else grid.reshard)
+    reshard = grid.reshard
+    if shards * grid.cp == 1 and grid.tp <= grid.ep:  # FSDP has nothing to gather, so the default stands
+        reshard = grid.pp == 1
+    return replace(grid, replicate=grid.dp // shards, reshard=reshard)
 
 
 @cache

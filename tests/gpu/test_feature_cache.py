@@ -39,13 +39,13 @@ def test_the_cache_changes_nothing_and_never_waits_for_the_device(prefetch, shel
     for file in entries(tmp_path / "features")[:5]:
         file.unlink()
     partly = run(recipe)
-    assert [own.counts for own in (cold, warm, partly)] == [(0, IMAGES), (IMAGES, 0), (IMAGES - 5, 5)]
+    assert [cached.counts for cached in (cold, warm, partly)] == [(0, IMAGES), (IMAGES, 0), (IMAGES - 5, 5)]
     assert warm.encoded == 0
     assert cold.losses == pytest.approx(plain.losses, rel=1e-6)
     assert warm.losses == pytest.approx(plain.losses, rel=1e-6)
     assert partly.losses == pytest.approx(plain.losses, rel=BF16)  # its items are batched otherwise
-    for own in (cold, warm, partly):
-        assert_same(own, plain, within=16 * BF16)
+    for cached in (cold, warm, partly):
+        assert_same(cached, plain, within=16 * BF16)
 
 
 def test_sharded_encoders_agree_over_gloo_beside_nccl(shelf, tmp_path):
@@ -56,6 +56,6 @@ def test_sharded_encoders_agree_over_gloo_beside_nccl(shelf, tmp_path):
     layout = ["encoders.image.layout={tp: 2, replicate: 1}", "encoders.image.prefetch=1"]
     job, _ = prepare(recipes.load(recipe, layout), 4, Silent())
     runs, plain = launch.launch(partial(cold_warm_and_at_odds, job), 4), run(recipe, OFF)
-    assert [own.counts for own in runs[:2]] == [(0, IMAGES), (IMAGES, 0)] and min(runs[2].counts) > 0
-    for own in runs:
-        assert_same(own, plain)
+    assert [cached.counts for cached in runs[:2]] == [(0, IMAGES), (IMAGES, 0)] and min(runs[2].counts) > 0
+    for cached in runs:
+        assert_same(cached, plain)

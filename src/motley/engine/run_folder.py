@@ -6,7 +6,6 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from filelock import Timeout
 from motley import durable
 from motley import recipe as recipes
 from motley.data.index.fingerprint import Fingerprint
-from motley.engine.checkpoint import format as checkpoint
-from motley.engine.checkpoint import model_record as record
+from motley.engine.checkpoint.format import FOLDER
+from motley.engine.checkpoint.model_record import MODELS, RECORD, Record, copy_descriptions, is_record
 from motley.engine.checkpoint.saver import cannot_write
 from motley.engine.job import Job
 from motley.engine.logging.metrics import EXPERTS, METRICS, OVERVIEW, SKIPPED, TRACES, WANDB_ID
@@ -31,19 +30,21 @@ FINGERPRINT = "data.fingerprint"
 LOCK = ".lock"
 LOCK_WAIT = 2  # seconds, for a job that has just been killed to let go
 VISIBLE_WITHIN = 90  # seconds. NFS remembers for up to a minute that a file was missing
-# All that training writes into a run, replaces there, or removes from it.
+# All that training writes into a run, replaces there, or removes from it, apart from the copies under `MODELS`.
 ENTRIES = (
-    RECIPE, TEMPLATE, FINGERPRINT, METRICS, SKIPPED, OVERVIEW, EXPERTS, WANDB_ID, record.RECORD,
-    f"{TRACES}/step-*.json", f"{checkpoint.FOLDER}/step-*",
+    RECIPE, TEMPLATE, FINGERPRINT, METRICS, SKIPPED, OVERVIEW, EXPERTS, WANDB_ID, RECORD,
+    f"{TRACES}/step-*.json", f"{FOLDER}/step-*",
 )  # fmt: skip
 
 
 def check(run: Path, modules: Iterable[str]) -> None:
     """Refuses a folder in which training would replace a file that Motley did not write."""
-    has_record = record.is_record(run / record.RECORD)
-    is_run = has_record or (run / FINGERPRINT).exists() or any(run.glob(f"{checkpoint.FOLDER}/step-*/weights-*"))
-    new_entries = () if has_record else (record.RECORD, *(f"{record.MODELS}/{module}" for module in modules))
-    for pattern in new_entries if is_run else (*ENTRIES, *new_entries):
+    if is_record(run / RECORD):
+        return
+    copies = [f"{MODELS}/{module}" for module in modules]
+    # A run of format 2 has no record, and its other entries are its own. Resuming adds the record and the copies.
+    is_older_run = (run / FINGERPRINT).exists() or any(run.glob(f"{FOLDER}/step-*/weights-*"))
+    for pattern in [RECORD, *copies] if is_older_run else [*ENTRIES, *copies]:
         if taken := next(run.glob(pattern), None):
             raise MotleyError(
                 f"output: {run} holds a {taken.relative_to(run)} that is no run's and would be overwritten; "
@@ -53,13 +54,13 @@ def check(run: Path, modules: Iterable[str]) -> None:
 
 @contextmanager
 def claimed(run: Path, world: World) -> Iterator[None]:
-    """All ranks enter. The first holds the folder against other jobs, and clears away half-written checkpoints."""
+    """All ranks enter. The first locks the folder against other jobs, and clears away half-written checkpoints."""
 
     def lock() -> None:
         try:
             run.mkdir(parents=True, exist_ok=True)
             held.enter_context(locked(run / LOCK, LOCK_WAIT))
-            for draft in (run / checkpoint.FOLDER).glob(".step-*.draft"):
+            for draft in (run / FOLDER).glob(".step-*.draft"):
                 shutil.rmtree(draft)
         except Timeout:
             raise MotleyError(
@@ -82,16 +83,18 @@ def begin(
     damaged: Sequence[Path],
     world: World,
 ) -> None:
-    """All ranks call this. Sets damaged checkpoints aside, and writes what the run goes on with."""
+    """All ranks call this. The first sets `damaged` checkpoints aside, and writes what describes the run.
+
+    `template` is the chat template, and `rows` are those of the table of which rank holds what.
+    """
 
     def write() -> None:
         assert job.train is not None
         try:
-            record.Record.of(job.assembly, kept_defaults).write(run)  # first, since it marks the folder as a run's
-            record.copy_descriptions(run, job.assembly)
-            for folder in damaged:  # kept, since the fault may be the file system's and pass
-                names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in count())
-                folder.rename(next(name for name in names if not name.exists()))
+            Record.of(job.assembly, kept_defaults).write(run)  # first, since it marks the folder as a run's
+            copy_descriptions(run, job.assembly)
+            for folder in damaged:
+                _set_aside(folder)
             durable.replace(run / TEMPLATE, template)
             recipes.save(job.recipe, run / RECIPE)
             durable.replace(run / OVERVIEW, json.dumps(overview(job, rows, world)))
@@ -100,12 +103,23 @@ def begin(
             raise cannot_write(run, error) from None
 
     world.on_first(write)
-    if not _appears(run / RECIPE, min(VISIBLE_WITHIN, job.recipe.train.timeout)):
+    if not _appears(run / RECIPE, within=min(VISIBLE_WITHIN, job.recipe.train.timeout)):
         raise MotleyError(f"output: rank {world.rank} does not see {run}; all machines must share that folder")
 
 
-def _appears(file: Path, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
+def _set_aside(checkpoint: Path) -> None:
+    """Renames a damaged checkpoint. It is kept, since the fault may be the file system's and pass."""
+    target = checkpoint.with_name(f"{checkpoint.name}.damaged")
+    number = 0
+    while target.exists():
+        number += 1
+        target = checkpoint.with_name(f"{checkpoint.name}.damaged{number}")
+    checkpoint.rename(target)
+
+
+def _appears(file: Path, within: float) -> bool:
+    """Whether this machine sees, within so many seconds, a file that another has just written."""
+    deadline = time.monotonic() + within
     while not file.exists():
         if time.monotonic() > deadline:
             return False

@@ -16,6 +16,8 @@ FLOOR = 0.1
 
 
 class Kind(StrEnum):
+    """What is compared."""
+
     LOSS = "loss"
     NORM = "gradient norm"
     GRADIENT = "gradient"
@@ -24,6 +26,8 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Difference:
+    """How far one figure or tensor of one step is from its value in one process."""
+
     kind: Kind
     step: int
     size: float  # relative; infinite where either side is not finite
@@ -38,11 +42,14 @@ class Difference:
 
     @property
     def excess(self) -> float:
+        """The size as a multiple of the limit."""
         return relative(self.size, self.limit)
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of `motley.verify`."""
+
     losses: tuple[tuple[float, float], ...]  # by step: of one process, of the layout
     differences: tuple[Difference, ...]  # of every tensor in every step
 
@@ -52,68 +59,79 @@ class Comparison:
 
     @property
     def largest(self) -> float:
+        """The largest relative difference of any kind."""
         return max(difference.size for difference in self.differences)
 
     @property
     def worst(self) -> Difference:
-        """The one that is nearest to its limit, or furthest over it."""
+        """The difference that is nearest to its limit, or furthest over it."""
         return max(self.differences, key=lambda difference: difference.excess)
 
     @property
     def loss(self) -> float:
-        """The largest relative difference of a step's."""
+        """The largest relative difference in any step's loss."""
         return max(difference.size for difference in self.of(Kind.LOSS))
 
     @property
     def gradients(self) -> dict[str, Difference]:
-        """By part, its worst tensor in any step."""
+        """Each part's worst gradient in any step."""
         return self._worst_by_part(Kind.GRADIENT)
 
     @property
     def updates(self) -> dict[str, Difference]:
+        """Each part's worst update in any step."""
         return self._worst_by_part(Kind.UPDATE)
 
     @property
     def rounding(self) -> float | None:
         """The most that rounding alone moves any gradient, if that was measured."""
-        return max((own.rounding for own in self.differences if own.rounding is not None), default=None)
+        measured = [difference.rounding for difference in self.differences if difference.rounding is not None]
+        return max(measured, default=None)
 
     def of(self, kind: Kind) -> list[Difference]:
         return [difference for difference in self.differences if difference.kind == kind]
 
     def with_limits(self, limits: Mapping[Kind, float]) -> "Comparison":
-        return replace(self, differences=tuple(replace(own, limit=limits[own.kind]) for own in self.differences))
+        differences = tuple(replace(difference, limit=limits[difference.kind]) for difference in self.differences)
+        return replace(self, differences=differences)
 
     def _worst_by_part(self, kind: Kind) -> dict[str, Difference]:
-        return {own.part: own for own in sorted(self.of(kind), key=lambda own: (own.part, own.excess))}
+        worst_last = sorted(self.of(kind), key=lambda difference: (difference.part, difference.excess))
+        return {difference.part: difference for difference in worst_last}
 
 
 def relative(difference: float, scale: float) -> float:
+    """`difference / scale`, where no difference is 0 on any scale, and one that cannot be measured is infinite."""
     if not difference:
         return 0.0
-    return difference / scale if scale and math.isfinite(difference) else math.inf
+    if not scale or not math.isfinite(difference):
+        return math.inf
+    return difference / scale
 
 
 def scales(tensors: Sequence[Tensor]) -> Iterator[float]:
-    """What a difference in each of one part's tensors is relative to."""
+    """What a difference in each of one part's tensors is relative to: its norm, but no less than `FLOOR` allows."""
     norms = [tensor.double().norm().item() for tensor in tensors]
-    usual = math.hypot(*norms) / math.sqrt(sum(tensor.numel() for tensor in tensors))
-    return (max(norm, FLOOR * usual * math.sqrt(tensor.numel())) for tensor, norm in zip(tensors, norms, strict=True))
+    root_mean_square = math.hypot(*norms) / math.sqrt(sum(tensor.numel() for tensor in tensors))
+    for tensor, norm in zip(tensors, norms, strict=True):
+        yield max(norm, FLOOR * root_mean_square * math.sqrt(tensor.numel()))
 
 
 def distance(whole: Tensor, others: Pieces, name: str, slack: Tensor | float = 0.0) -> float:
-    """From a whole tensor to a layout's pieces of it, where each value may differ by its `slack` for free.
+    """The L2 distance from a whole tensor to a layout's pieces of it. Each value may differ by its `slack` for free.
 
     Where several ranks hold a piece, the copy that is furthest off counts. A hole is infinitely far.
     """
     whole = whole.cpu().double()
-    gaps = torch.full_like(whole, -1.0)
+    gaps = torch.full_like(whole, -1.0)  # negative until some piece covers the value
     for box, piece in others.each(name):
         gaps[box] = gaps[box].maximum((piece - whole[box]).abs())
-    return math.inf if (gaps < 0).any() else (gaps - slack).clamp(min=0).norm().item()
+    if (gaps < 0).any():
+        return math.inf
+    return (gaps - slack).clamp(min=0).norm().item()
 
 
 def last_place(values: Tensor) -> Tensor:
-    """One unit in the last place of each fp32 value, on the host."""
+    """One unit in the last place (ULP) of each fp32 value, on the host."""
     magnitudes = values.detach().cpu().abs()
     return (magnitudes.nextafter(torch.tensor(math.inf)) - magnitudes).double()

@@ -18,26 +18,29 @@ EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # as c
 
 
 def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
-    assembly, layout = assemble(recipe), recipe.llm.layout
-    config = assembly.llm.config
-    depth = min(assembly.llm.depth, max(LAYERS, layout.pp * layout.interleave, all_kinds_within(assembly.llm)))
-    changes = first_layers(assembly, depth)
-    least = _fewest_experts(config, layout.ep)
-    experts = {name: least for name in EXPERT_COUNTS if (vars(config).get(name) or 0) > least}
-    llm = replace(recipe.llm, config=recipe.llm.config | changes | experts, layout=replace(layout, stages=None))
-    if experts:  # a pretrained router has a row for each of its experts
-        llm = replace(llm, init="random")
+    """The recipe with as few layers and experts as still show every kind of block under its layout."""
+    assembly = assemble(recipe)
+    layout = recipe.llm.layout
+    stages = layout.pp * layout.interleave
+    depth = min(assembly.llm.depth, max(LAYERS, stages, all_kinds_within(assembly.llm)))
+    config = recipe.llm.config | first_layers(assembly, depth)
+    llm = replace(recipe.llm, config=config, layout=replace(layout, stages=None))
+    note = f"Shrunk to the LLM's first {depth} of {assembly.llm.depth} layers"
+
+    experts = _fewest_experts(assembly.llm.config, layout.ep)
+    fewer_experts = {key: experts for key in EXPERT_COUNTS if (vars(assembly.llm.config).get(key) or 0) > experts}
+    if fewer_experts:  # a pretrained router has a row for each of its experts, so its weights no longer fit
+        llm = replace(llm, config=config | fewer_experts, init="random")
+        note += f", with {experts} experts and random weights"
 
     encoders = dict(assembly.recipe.encoders)
     for name, tower in assembly.towers.items():
         if isinstance(tower.encoder, LayeredBlueprint) and tower.encoder.config.num_hidden_layers > LAYERS:
             shallow = encoders[name].config | {"num_hidden_layers": LAYERS}
             encoders[name] = replace(encoders[name], config=shallow, feature_layer=-1)
-    reporter.note(
-        f"Shrunk to the LLM's first {depth} of {assembly.llm.depth} layers"
-        + (f", with {least} experts and random weights" if experts else "")
-        + (f", and at most {LAYERS} of each encoder" if encoders else "")
-    )
+    if encoders:
+        note += f", and at most {LAYERS} of each encoder"
+    reporter.note(note)
     return replace(recipe, llm=llm, encoders=encoders)
 
 
@@ -49,14 +52,19 @@ def first_layers(assembly: Assembly, depth: int) -> dict[str, object]:
 
 
 def _fewest_experts(config: PreTrainedConfig, ep: int) -> int:
-    """Enough for `ep`, and for every group of experts to offer two, and all of a token's choices."""
-    groups, chosen = getattr(config, "n_group", None) or 1, getattr(config, "num_experts_per_tok", None) or 0
+    """A count of experts that `ep` divides, and with which each routing group has two, and all of a token's choices."""
+    groups = getattr(config, "n_group", None) or 1
+    top_k = getattr(config, "num_experts_per_tok", None) or 0
     multiple = math.lcm(ep, 2 * groups)
-    return -(-max(EXPERTS, chosen * groups) // multiple) * multiple
+    return math.ceil(max(EXPERTS, top_k * groups) / multiple) * multiple
 
 
 def all_kinds_within(llm: LanguageBlueprint) -> int:
-    """How many layers it takes to meet every kind of block."""
-    layers = llm.architecture.layers if isinstance(llm, DecoderBlueprint) else ()
-    first = {type(block): number for number, layer in reversed(list(enumerate(layers, 1))) for block in layer}
-    return max(first.values(), default=0)
+    """How many of the first layers it takes to meet every kind of block."""
+    if not isinstance(llm, DecoderBlueprint):
+        return 0
+    first_met: dict[type, int] = {}
+    for number, layer in enumerate(llm.architecture.layers, start=1):
+        for block in layer:
+            first_met.setdefault(type(block), number)
+    return max(first_met.values(), default=0)

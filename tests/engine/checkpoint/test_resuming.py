@@ -155,7 +155,7 @@ def test_no_change_may_drop_or_cut_a_stored_weight(change, message, recipe):
         train(recipe, "train.steps=2", "llm.train=lora", change, allow_changes=True)
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+@pytest.mark.parametrize("number", range(2, FORMAT + 1))
 def test_a_stored_run_of_each_format_scores_exports_and_resumes(number, tmp_path):
     run = shutil.copytree(STORED, tmp_path / "stored") / f"format-{number}"
     stored = results(run)

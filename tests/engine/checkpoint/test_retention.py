@@ -85,7 +85,7 @@ def test_all_ranks_write_the_same_rolling_checkpoint_and_it_resumes(recipe, tmp_
 
 def test_a_host_without_memory_for_a_copy_saves_without_one(recipe, monkeypatch):
     monkeypatch.setattr(saver, "host_has_room", lambda wanted: False)
-    monkeypatch.setattr(saver, "Staging", None)
+    monkeypatch.setattr(saver, "StagingBuffers", None)
     assert steps_saved(train(recipe, "train.save_every=1")) == [1, 2, 3]
 
 

@@ -1,10 +1,13 @@
 """The oracle is the same recipe without a cache."""
 
 import errno
+import importlib.util
 import io
 import os
 import shutil
+import sys
 import tarfile
+import textwrap
 import threading
 from functools import partial
 from pathlib import Path
@@ -19,6 +22,7 @@ import motley
 from motley import MotleyError
 from motley import recipe as recipes
 from motley.data.media.locations import data_uri
+from motley.engine.feature_cache import keys
 from motley.engine.feature_cache import store as feature_store
 from motley.engine.feature_cache.store import FeatureStore
 from motley.engine.input import items
@@ -26,6 +30,8 @@ from motley.engine.logging.reporter import Silent
 from motley.engine.prepare import prepare
 from motley.engine.runtime import launch
 from motley.engine.step.encoding import Encoding
+from motley.models.encoders import ENCODERS
+from motley.models.encoders.vision import VisionBlueprint
 from tests import tiny
 from tests.engine.feature_cache.cached_runs import (
     CLIPS,
@@ -104,21 +110,86 @@ def test_the_key_follows_the_weights_and_the_preprocessing_and_nothing_else(reci
         with trainer_of(recipe, *(f"encoders.image.{setting}" for setting in settings), *beside) as trainer:
             return trainer.rank.caches.by_encoder["image"].store.folder
 
-    own, model = key(), shutil.copytree(shelf.encoder(), tmp_path / "model")
+    original, model = key(), shutil.copytree(shelf.encoder(), tmp_path / "model")
     others = f"llm.model={shelf.llm('qwen2')}", "train.seed=1", "train.micro_tokens=50"
-    assert key(f"model={model}", "prefetch=1", "projector.merge=2", beside=others) == own
+    assert key(f"model={model}", "prefetch=1", "projector.merge=2", beside=others) == original
 
     changes = ["image_size=24", "feature_layer=-2", "max_tokens=32", "config.layer_norm_eps=0.1", "init=random"]
-    keys = [own, *map(key, changes), key("max_tokens=32", "projector.merge=2")]
-    keys += [key("init=random", beside=["train.seed=1"]), key(beside=["train.precision=bf16"])]
+    folders = [original, *map(key, changes), key("max_tokens=32", "projector.merge=2")]
+    folders += [key("init=random", beside=["train.seed=1"]), key(beside=["train.precision=bf16"])]
     weights = load_file(model / "model.safetensors")
     weights[next(name for name in weights if name.endswith("layers.1.mlp.fc2.weight"))][-1, -1] += 1e-3
     save_file(weights, model / "model.safetensors")
-    keys.append(key(f"model={model}"))
+    folders.append(key(f"model={model}"))
     for name, old, new in (("preprocessor_config.json", "0.5", "0.4"), ("config.json", "gelu_pytorch_tanh", "relu")):
         (model / name).write_text((model / name).read_text().replace(old, new))
-        keys.append(key(f"model={model}"))
-    assert len(set(keys)) == len(keys)
+        folders.append(key(f"model={model}"))
+    assert len(set(folders)) == len(folders)
+
+
+def key_of(recipe):
+    with trainer_of(recipe) as trainer:
+        return trainer.rank.caches.by_encoder["image"].store.folder.name
+
+
+def test_a_built_in_encoders_key_follows_its_versions_and_not_its_source(recipe, monkeypatch):
+    with spied(keys, "sha256_of") as hashed:
+        seen = [key_of(recipe)]
+    assert {call.args[0].name for call in hashed.call_args_list} == {"config.json", "preprocessor_config.json"}
+
+    monkeypatch.setattr(keys, "VERSION", "99")
+    monkeypatch.setitem(keys.MEDIA_VERSIONS, "audio", 99)
+    assert key_of(recipe) == seen[0]
+
+    monkeypatch.setattr(VisionBlueprint, "version", 99)
+    seen.append(key_of(recipe))
+    monkeypatch.setitem(keys.MEDIA_VERSIONS, "image", 99)
+    seen.append(key_of(recipe))
+    assert len(set(seen)) == 3
+
+
+USERS_ENCODERS = {
+    "a class": """
+        from functools import partial
+        from motley.models.encoders import siglip
+        from motley.models.encoders.vision import VisionBlueprint
+
+        class Mine(VisionBlueprint):
+            pass
+
+        maker = partial(Mine, siglip.FAMILY)
+    """,
+    "a family": """
+        from dataclasses import replace
+        from functools import partial
+        from motley.models.encoders import siglip
+        from motley.models.encoders.vision import VisionBlueprint
+
+        maker = partial(VisionBlueprint, replace(siglip.FAMILY, adjust=lambda model: None))
+    """,
+}
+
+
+@pytest.mark.parametrize("kind", USERS_ENCODERS)
+def test_a_users_encoders_key_follows_its_source_and_none_of_motleys(kind, recipe, tmp_path, monkeypatch):
+    file = tmp_path / "my_encoder.py"
+
+    def key_with(source):
+        file.write_text(source)
+        spec = importlib.util.spec_from_file_location(file.stem, file)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, file.stem, module)
+        spec.loader.exec_module(module)
+        monkeypatch.setitem(ENCODERS, "siglip_vision_model", module.maker)
+        return key_of(recipe)
+
+    built_in = key_of(recipe)
+    source = textwrap.dedent(USERS_ENCODERS[kind])
+    with spied(keys, "sha256_of") as hashed:
+        first = key_with(source)
+    assert [call.args[0] for call in hashed.call_args_list if call.args[0].suffix == ".py"] == [file]
+    assert key_with(source) == first
+    assert len({built_in, first, key_with(f"{source}\n# edited\n")}) == 3
 
 
 def test_weights_that_an_earlier_run_trained_do_not_get_the_pretrained_ones_features(recipe, tmp_path):
@@ -215,7 +286,7 @@ def test_a_disk_that_takes_nothing_costs_one_warning(trouble, recipe, cache, mon
     if trouble == "a file in the way":
         cache.touch()
     elif trouble == "full":
-        monkeypatch.setattr(feature_store, "_publish", no_space)
+        monkeypatch.setattr(feature_store, "_write_atomically", no_space)
     else:
         monkeypatch.setattr(feature_store, "shutil", SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=2**20)))
     trained = motley.train(recipe, reporter=(heard := Warnings()))
@@ -256,5 +327,5 @@ def test_sharded_encoders_agree_even_if_their_ranks_find_different_entries(recip
     assert min(at_odds.counts) > 0 and sum(at_odds.counts) == IMAGES
     alone, plain = run(recipe), run(recipe, OFF)
     assert alone.counts == (IMAGES, 0)
-    for own in (cold, warm, at_odds, alone):
-        assert_same(own, plain)
+    for cached in (cold, warm, at_odds, alone):
+        assert_same(cached, plain)

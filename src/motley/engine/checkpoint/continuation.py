@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from motley import recipe as recipes
-from motley.engine import run_folder as output
-from motley.engine.checkpoint import format as checkpoint
+from motley.engine import run_folder
 from motley.engine.checkpoint import migration
-from motley.engine.checkpoint import model_record as record
-from motley.engine.checkpoint.model_record import Record
+from motley.engine.checkpoint.format import newest_first, run_of
+from motley.engine.checkpoint.model_record import Record, pinned_by
 from motley.models.assembly import Pinned
 from motley.recipe import Recipe
 from motley.recipe.files import with_defaults
@@ -18,39 +17,60 @@ from motley.recipe.schema import LLM
 
 @dataclass(frozen=True)
 class Continuation:
+    """A recipe, completed with the choices that its run has made already. A new run has made none."""
+
     recipe: Recipe  # with the hub revisions and the defaults that the run began with
     pinned: Pinned
-    under_way: bool = False
-    kept_defaults: dict[str, Any] = field(default_factory=dict)
+    under_way: bool = False  # whether `output` holds a checkpoint to resume from
+    kept_defaults: dict[str, Any] = field(default_factory=dict)  # by key: defaults that have changed since it began
 
     @staticmethod
     def of(recipe: Recipe) -> "Continuation":
         run = Path(recipe.output)
-        if not checkpoint.newest_first(run) or not (run / output.RECIPE).exists():
-            return Continuation(recipe, _pinned_by_start(recipe))
-        earlier, kept = recipes.load(run / output.RECIPE), Record.read(run)
-        recipe = _with_revisions(recipe, earlier)
-        defaults = kept.kept_defaults if kept else migration.former_defaults(recipe, earlier)
-        # A model's own folder is read, so that an edit is noticed. The run's copy stands in for a lost one.
-        pinned = record.pinned_by(run)
-        lost = {module: copy for module, copy in pinned.folders.items() if _is_lost(module, recipe, earlier)}
-        return Continuation(with_defaults(recipe, defaults), replace(pinned, folders=lost), True, defaults)
+        if not newest_first(run) or not (run / run_folder.RECIPE).exists():
+            return Continuation(recipe, _pinned_by_start_from(recipe))
+
+        earlier = recipes.load(run / run_folder.RECIPE)
+        recipe = _with_earlier_revisions(recipe, earlier)
+        record = Record.read(run)
+        defaults = record.kept_defaults if record else migration.former_defaults(recipe, earlier)
+
+        # A model's own folder is read, so that an edit is noticed. The run's copy only stands in for a lost one.
+        pinned = pinned_by(run)
+        stand_ins = {module: copy for module, copy in pinned.folders.items() if _is_lost(module, recipe, earlier)}
+        return Continuation(
+            recipe=with_defaults(recipe, defaults),
+            pinned=replace(pinned, folders=stand_ins),
+            under_way=True,
+            kept_defaults=defaults,
+        )
 
 
-def _pinned_by_start(recipe: Recipe) -> Pinned:
-    kept = Record.read(checkpoint.run_of(Path(recipe.start_from))) if recipe.start_from else None
-    return Pinned(mamba=kept.mamba if kept else None)
+def _pinned_by_start_from(recipe: Recipe) -> Pinned:
+    """Weights from another run must go on computing the Mamba function that they trained with."""
+    record = Record.read(run_of(Path(recipe.start_from))) if recipe.start_from else None
+    return Pinned(mamba=record.mamba if record else None)
 
 
 def _is_lost(module: str, recipe: Recipe, earlier: Recipe) -> bool:
-    settings, before = recipe.modules().get(module), earlier.modules().get(module)
-    name = (settings and settings.model) or recipe.llm.model or ""
-    return before is not None and before.model == name and Path(name).is_absolute() and not Path(name).exists()
+    """Whether the module still names the local folder that it trained from, and that folder is gone."""
+    settings = recipe.modules().get(module)
+    earlier_settings = earlier.modules().get(module)
+    model = (settings and settings.model) or recipe.llm.model or ""  # a VLM's encoder comes from the LLM's folder
+    if earlier_settings is None or earlier_settings.model != model:
+        return False
+    return Path(model).is_absolute() and not Path(model).exists()
 
 
-def _with_revisions(recipe: Recipe, earlier: Recipe) -> Recipe:
-    def pinned(name: str) -> Any:
-        now, before = recipe.modules()[name], earlier.modules().get(name)
-        return replace(now, revision=now.revision or before.revision) if before and before.model == now.model else now
+def _with_earlier_revisions(recipe: Recipe, earlier: Recipe) -> Recipe:
+    """A model from the hub stays at the revision that the run began with, unless the recipe names one."""
 
-    return replace(recipe, llm=pinned(LLM), encoders={name: pinned(name) for name in recipe.encoders})
+    def with_revision(module: str) -> Any:
+        settings = recipe.modules()[module]
+        earlier_settings = earlier.modules().get(module)
+        if earlier_settings is None or earlier_settings.model != settings.model:
+            return settings
+        return replace(settings, revision=settings.revision or earlier_settings.revision)
+
+    encoders = {name: with_revision(name) for name in recipe.encoders}
+    return replace(recipe, llm=with_revision(LLM), encoders=encoders)

@@ -22,57 +22,75 @@ READ_DIFFERENTLY = (
     "data.train: if you have not edited it, Motley now reads it differently: it reads more of each row, prompts as "
     "generation does, and splits long texts. CHANGELOG.md says which data gives other tokens"
 )
+FORMER_MAX_LENGTH = 4096
 # Models that scale the embeddings of ids, but not those that they are handed; each with its config's field for that.
 SCALED_FROM_IDS = {"falcon_h1": "embedding_multiplier", "mvp": "scale_embedding"}
 
 
 def former_defaults(recipe: Recipe, earlier: Recipe) -> dict[str, Any]:
-    """By key, those that would change the result of a run with this recipe."""
+    """By key, the defaults of format 2 that differ from today's in a way that would change this recipe's result."""
+    defaults: dict[str, Any] = {}
+    if recipe.data.max_length is None:
+        defaults["data.max_length"] = min(earlier.data.max_length or FORMER_MAX_LENGTH, FORMER_MAX_LENGTH)
     config = Source.find(LLM, recipe.llm.model or "", recipe.llm.revision).config
-    through_transformers = config.get_text_config().model_type not in FAMILIES
-    lengths = {"data.max_length": min(earlier.data.max_length or 4096, 4096)} if recipe.data.max_length is None else {}
-    return (lengths | {"llm.balance_loss": 0.0}) if through_transformers else lengths
+    if config.get_text_config().model_type not in FAMILIES:  # a model that transformers runs had no balance loss
+        defaults["llm.balance_loss"] = 0.0
+    return defaults
 
 
 def day_of(run: Path) -> date:
-    """The day on which the run last started, whose date its samples then had."""
+    """The day on which the run last started, which is the date that a chat template then wrote into its samples."""
     recipe = run / "recipe.yaml"
     return date.fromtimestamp(recipe.stat().st_mtime) if recipe.exists() else date.today()
 
 
 def misplaced_adapters(checkpoint: Checkpoint) -> list[str]:
     """Adapters that were put on a multimodal LLM's own tower, where no gradient reached them."""
-    names = (name for name in checkpoint.weights.shapes() if name.startswith(f"{LLM}."))
-    return [name for name in names if name.endswith(ADAPTERS) and MEDIA_WEIGHTS.search(name)]
+    llm_weights = (name for name in checkpoint.weights.shapes() if name.startswith(f"{LLM}."))
+    return [name for name in llm_weights if name.endswith(ADAPTERS) and MEDIA_WEIGHTS.search(name)]
 
 
 def mended_faults(job: Job, resume: Checkpoint) -> Iterator[str]:
-    """Why the run will not go on as it began."""
+    """A line for each mended fault that touched this run, which therefore will not go on as it began."""
     assert job.train is not None
     if problem := lost_parts(job.assembly):
         yield f"llm.model: {job.recipe.llm.model} {problem}"
-    if isinstance(llm := job.assembly.llm, FallbackBlueprint):
-        yield from _of_fallback(llm, job.train, resume)
+    if isinstance(job.assembly.llm, FallbackBlueprint):
+        yield from _faults_of_fallback(job.assembly.llm, job.train, resume)
     if place := _first_wide_image(job.train):
         yield f"data.train: images of floats or 32-bit integers were read as black or clipped, first at {place}"
     skipped = read_log(Path(job.recipe.output) / SKIPPED)
-    if line := next((line for line in skipped if str(line.get("reason")).startswith("changed image")), None):
-        yield f"data.train: images whose size was misread, or out of date, were skipped, first at {line.get('place')}"
+    misread = [line.get("place") for line in skipped if str(line.get("reason")).startswith("changed image")]
+    if misread:
+        yield f"data.train: images whose size was misread, or out of date, were skipped, first at {misread[0]}"
 
 
-def _of_fallback(llm: FallbackBlueprint, index: Index, resume: Checkpoint) -> Iterator[str]:
-    text = llm.config.get_text_config()
-    scale = getattr(text, SCALED_FROM_IDS.get(text.model_type, ""), None)
-    if scale is True or scale not in (None, False, 1):
-        yield f"llm: {text.model_type} was trained without the scaling of its embeddings"
-    if text.model_type == "gemma3n_text":
+def _faults_of_fallback(llm: FallbackBlueprint, index: Index, resume: Checkpoint) -> Iterator[str]:
+    """The faults that touched only models that transformers runs."""
+    config = llm.config.get_text_config()
+    if _scales_embeddings(config):
+        yield f"llm: {config.model_type} was trained without the scaling of its embeddings"
+    if config.model_type == "gemma3n_text":
         yield "llm: Gemma 3n was trained without its per-layer embeddings"
     if misplaced_adapters(resume):
         yield "llm: LoRA's adapters were on the vision tower, and learnt nothing; new ones go on the language model"
-    if (switch := llm.rotary_switch()) is not None and index.tokens.max() > switch:
+    switch = llm.rotary_switch()
+    if switch is not None and index.tokens.max() > switch:
         yield f"llm: samples of over {switch:,} tokens changed the rotary frequencies of others in their batch"
 
 
+def _scales_embeddings(config: Any) -> bool:
+    if config.model_type not in SCALED_FROM_IDS:
+        return False
+    scale = getattr(config, SCALED_FROM_IDS[config.model_type], None)  # a switch in one model, a factor in another
+    return scale is True or scale not in (None, False, 1)
+
+
 def _first_wide_image(index: Index) -> str | None:
-    numbers = index.with_items() if index.count(WIDE) else ()
-    return next((index.place(at) for at in numbers if any(item.wide for item in index.items_of(at))), None)
+    """The place of the first sample with an image of floats or 32-bit integers."""
+    if not index.count(WIDE):
+        return None
+    for sample in index.with_items():
+        if any(item.wide for item in index.items_of(sample)):
+            return index.place(sample)
+    return None

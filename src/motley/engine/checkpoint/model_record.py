@@ -34,20 +34,27 @@ LISTED_KEYS = 5
 
 @dataclass(frozen=True)
 class Record:
-    motley: str  # the version that last trained
-    libraries: dict[str, str]  # likewise
-    day: str  # on which it began
+    """The content of `run.json`."""
+
+    motley: str  # the version that last trained the run
+    libraries: dict[str, str]  # the versions that it last trained with
+    day: str  # on which the run began; a chat template that writes a date keeps writing this one
     mamba: dict[str, Any] | None = None  # see `DecoderBlueprint.mamba_function`
     kept_defaults: dict[str, Any] = field(default_factory=dict)  # by key: defaults that have changed since it began
 
     @staticmethod
     def of(assembly: Assembly, kept_defaults: dict[str, Any]) -> "Record":
-        mamba = assembly.llm.mamba_function() if isinstance(assembly.llm, DecoderBlueprint) else None
-        return Record(VERSION, installed_libraries(), assembly.pinned.day.isoformat(), mamba, kept_defaults)
+        return Record(
+            motley=VERSION,
+            libraries=installed_libraries(),
+            day=assembly.pinned.day.isoformat(),
+            mamba=assembly.llm.mamba_function() if isinstance(assembly.llm, DecoderBlueprint) else None,
+            kept_defaults=kept_defaults,
+        )
 
     @staticmethod
     def read(run: Path) -> "Record | None":
-        """None for a run of format 2."""
+        """A run's record, or None for a run of format 2, which has none."""
         try:
             return Record(**json.loads((run / RECORD).read_bytes()))
         except FileNotFoundError:
@@ -58,14 +65,18 @@ class Record:
     def write(self, run: Path) -> None:
         durable.replace(run / RECORD, json.dumps(asdict(self), indent=2) + "\n")
 
-    def other_libraries(self) -> list[str]:
-        """`transformers 5.17.0 → 5.27.1`, for each that is not the version that the run trained with."""
-        now = installed_libraries()
-        return [f"{name} {then} → {now[name]}" for name, then in self.libraries.items() if now.get(name, then) != then]
+    def changed_libraries(self) -> list[str]:
+        """`transformers 5.17.0 → 5.27.1`, for each library that is not the version that the run trained with."""
+        installed = installed_libraries()
+        return [
+            f"{name} {recorded} → {installed[name]}"
+            for name, recorded in self.libraries.items()
+            if name in installed and installed[name] != recorded
+        ]
 
 
 def is_record(file: Path) -> bool:
-    """A user may have a file of that name too."""
+    """Whether Motley wrote this `run.json`, judged by its first key. A user may have a file of that name too."""
     try:
         with file.open("rb") as stream:
             return stream.read(32).split()[:2] == [b"{", b'"motley":']
@@ -77,34 +88,41 @@ def installed_libraries() -> dict[str, str]:
     return {name: version(name) for name in LIBRARIES}
 
 
-def copies(run: Path) -> dict[str, Path]:
-    """By module."""
+def model_copies(run: Path) -> dict[str, Path]:
+    """By module, the folder with the run's copies of that model's config, tokenizer and processor."""
     return {folder.name: folder for folder in (run / MODELS).glob("[!.]*") if folder.is_dir()}
 
 
 def pinned_by(run: Path) -> Pinned:
+    """What the run has fixed about its models."""
     record = Record.read(run)
     if record is None:
         return Pinned(day=migration.day_of(run))
-    return Pinned(copies(run), record.mamba, date.fromisoformat(record.day))
+    return Pinned(folders=model_copies(run), mamba=record.mamba, day=date.fromisoformat(record.day))
 
 
 def _descriptions(module: str, folder: Path) -> dict[str, bytes]:
-    """By name. The settings for generation are in, since exports carry them."""
+    """The content of a model's files other than its weights, by name.
+
+    The settings for generation are among them, since exports carry those.
+    """
     patterns = MODEL_FILES + TOKENIZER_FILES if module == LLM else MODEL_FILES
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     return {file.name: file.read_bytes() for file in sorted(files)}
 
 
 def copy_descriptions(run: Path, assembly: Assembly) -> None:
+    """Brings the run's copies of its models' configs, tokenizers and processors up to date."""
     for module, source in assembly.sources().items():
-        folder, wanted = run / MODELS / module, _descriptions(module, source.folder)
+        folder = run / MODELS / module
+        wanted = _descriptions(module, source.folder)
         present = _descriptions(module, folder)
         if present == wanted:
             continue
-        # A first copy gets its name only when it is whole. A later one changes file by file, and is compared again.
-        target = folder if present else durable.draft_of(folder)
-        if not present:
+        if present:  # changed file by file; if that is interrupted, the next start finds the rest still different
+            target = folder
+        else:  # a first copy gets its name only when it is whole
+            target = durable.draft_of(folder)
             shutil.rmtree(target, ignore_errors=True)
             target.mkdir(parents=True)
         for name, content in wanted.items():
@@ -117,26 +135,33 @@ def copy_descriptions(run: Path, assembly: Assembly) -> None:
 
 def edits(module: str, copy: Path, folder: Path) -> Iterator[str]:
     """How a model's folder differs from a run's copy, in files that can change the result."""
-    before, now = _descriptions(module, copy), _descriptions(module, folder)
+    before = _descriptions(module, copy)
+    now = _descriptions(module, folder)
     for name in sorted({*before, *now} - {"generation_config.json"}):
-        if name not in before or name not in now:
-            yield f"{folder / name} is {'new' if name in now else 'gone'}"
-        elif before[name] != now[name] and (how := _difference(before[name], now[name])) is not None:
-            yield f"{folder / name} has been edited{how}"
+        if name not in before:
+            yield f"{folder / name} is new"
+        elif name not in now:
+            yield f"{folder / name} is gone"
+        elif before[name] != now[name]:
+            keys = _changed_keys(before[name], now[name])
+            if keys is None:
+                yield f"{folder / name} has been edited"
+            elif keys:  # JSON that is only laid out another way is no edit
+                yield f"{folder / name} has been edited, in {', '.join(keys[:LISTED_KEYS])}"
 
 
-def _difference(before: bytes, now: bytes) -> str | None:
-    """None for JSON that is only laid out another way."""
+def _changed_keys(before: bytes, now: bytes) -> list[str] | None:
+    """The top-level keys in which two JSON objects differ, or None if either file is something else."""
     try:
-        old, new = dict(json.loads(before)), dict(json.loads(now))
+        old = dict(json.loads(before))
+        new = dict(json.loads(now))
     except (ValueError, TypeError):
-        return ""
-    keys = [key for key in {**old, **new} if old.get(key) != new.get(key) and key != "transformers_version"]
-    return f", in {', '.join(keys[:LISTED_KEYS])}" if keys else None
+        return None
+    return [key for key in old | new if old.get(key) != new.get(key) and key != "transformers_version"]
 
 
 def descriptions_digest(assembly: Assembly) -> str:
-    """For ranks to compare."""
+    """A hash of all models' configs, tokenizers and processors, by which ranks tell that they read the same."""
     digest = hashlib.sha256()
     for module, source in assembly.sources().items():
         for name, content in _descriptions(module, source.folder).items():

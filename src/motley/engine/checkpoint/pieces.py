@@ -1,6 +1,7 @@
-"""Tensors stored in pieces, by any number of ranks, and read back in any other pieces.
+"""Sharded tensors on disk: stored in pieces by any number of ranks, and read back in any other pieces.
 
-The files are those of torch's distributed checkpoint in its safetensors form, and its reader opens them.
+A piece is one rank's shard of a tensor, and its box is the slice of each axis that it covers. The files are those of
+torch's distributed checkpoint in its safetensors form, and its reader opens them.
 """
 
 import json
@@ -9,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from threading import Event
 
@@ -24,11 +26,19 @@ from motley.models.source import StoredTensor
 FILE_BYTES = 2**31
 CHUNK_BYTES = 2**26  # of a tensor on a GPU, this much is in host memory at once
 THREADS = 4
-OFFSETS = "DCP_SHARDING_INFO"
-DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}
+OFFSETS = "DCP_SHARDING_INFO"  # the key, in a file's metadata, of where each piece begins in its whole tensor
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 
-Piece = tuple[str, Box, Tensor]
+Piece = tuple[str, Box, Tensor]  # the whole tensor's name, the piece's place in it, and its values
 
 
 def write_pieces(
@@ -38,32 +48,42 @@ def write_pieces(
     abandoned: Event | None = None,
     stream: torch.cuda.Stream | None = None,
 ) -> dict[str, Seal]:
-    """Returns the files by name. Tensors on a GPU are copied on `stream`, or else on the default one."""
-    files, size = list[list[Piece]](), FILE_BYTES
-    for piece in (piece for piece in pieces if piece[2].numel()):
-        if (size := size + piece[2].nbytes) > FILE_BYTES:
-            files.append([])
-            size = piece[2].nbytes
-        files[-1].append(piece)
+    """Writes `STEM-000.safetensors` and so on. Returns each file's size and checksum, by its name.
+
+    Setting `abandoned` ends the writing with `CancelledError`. Tensors on a GPU are copied on `stream`, or else on the
+    default one.
+    """
+
+    def write(name: str, contents: list[Piece]) -> Seal:
+        return write_sealed(folder / name, _file_chunks(contents, abandoned, stream))
+
+    files = _split_into_files(pieces)
     names = [f"{stem}-{number:03}.safetensors" for number in range(len(files))]
     with ThreadPoolExecutor(THREADS) as pool:
-        seals = pool.map(lambda name, own: write_sealed(folder / name, _content(own, abandoned, stream)), names, files)
-        return dict(zip(names, seals, strict=True))
+        return dict(zip(names, pool.map(write, names, files), strict=True))
 
 
-def _content(
+def _split_into_files(pieces: Iterable[Piece]) -> list[list[Piece]]:
+    """Consecutive pieces share a file of up to `FILE_BYTES`. Empty ones are left out."""
+    files: list[list[Piece]] = []
+    last_file_bytes = 0
+    for name, box, tensor in pieces:
+        if not tensor.numel():
+            continue
+        if not files or last_file_bytes + tensor.nbytes > FILE_BYTES:
+            files.append([])
+            last_file_bytes = 0
+        files[-1].append((name, box, tensor))
+        last_file_bytes += tensor.nbytes
+    return files
+
+
+def _file_chunks(
     pieces: list[Piece], abandoned: Event | None, stream: torch.cuda.Stream | None
 ) -> Iterator[bytes | memoryview]:
-    """A safetensors file. torch's writer would build it in memory, and keep all other threads waiting meanwhile."""
-    pieces = sorted(pieces, key=lambda piece: -piece[2].element_size())  # so that each tensor is aligned
-    offsets = {name: {"saved_offsets": [axis.start for axis in box]} for name, box, _ in pieces}
-    header, at = dict[str, object](__metadata__={"format": "pt", OFFSETS: json.dumps(offsets)}), 0
-    for name, _, tensor in pieces:
-        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [at, at + tensor.nbytes]}
-        at += tensor.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
+    """A safetensors file, chunk by chunk. torch's writer would build it in memory, and stall all other threads."""
+    pieces = sorted(pieces, key=lambda piece: -piece[2].element_size())  # widest dtype first keeps each one aligned
+    yield _header(pieces)
     for _, _, tensor in pieces:
         for chunk in tensor.detach().reshape(-1).view(torch.uint8).split(CHUNK_BYTES):
             if abandoned and abandoned.is_set():
@@ -73,41 +93,74 @@ def _content(
             yield on_host.numpy().data
 
 
+def _header(pieces: list[Piece]) -> bytes:
+    """A safetensors header: its length in 8 bytes, then JSON that is padded to a multiple of 8."""
+    offsets = {name: {"saved_offsets": [axis.start for axis in box]} for name, box, _ in pieces}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", OFFSETS: json.dumps(offsets)}}
+    start = 0
+    for name, _, tensor in pieces:
+        stop = start + tensor.nbytes
+        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, stop]}
+        start = stop
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
 class Pieces:
+    """A reader of the tensors that some files hold in pieces. Opening it reads only their headers."""
+
     def __init__(self, files: Iterable[Path]) -> None:
         self._pieces: dict[str, list[tuple[Box, StoredTensor]]] = defaultdict(list)
         for path in files:
             try:
-                with safe_open(path, "pt") as file:
-                    for name, entry in json.loads(file.metadata()[OFFSETS]).items():
-                        shape = tuple(file.get_slice(name).get_shape())
-                        box = tuple(slice(at, at + n) for at, n in zip(entry["saved_offsets"], shape, strict=True))
-                        self._pieces[name].append((box, StoredTensor(path, name, shape)))
+                self._read_header(path)
             except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
                 raise MotleyError(f"{path}: is missing or damaged: {first_line(error)}") from None
 
+    def _read_header(self, path: Path) -> None:
+        with safe_open(path, "pt") as file:
+            for name, entry in json.loads(file.metadata()[OFFSETS]).items():
+                starts = entry["saved_offsets"]
+                shape = tuple(file.get_slice(name).get_shape())
+                box = tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
+                self._pieces[name].append((box, StoredTensor(path, name, shape)))
+
     def shapes(self) -> dict[str, Shape]:
-        """Of the whole tensors."""
-        stops = {name: ([axis.stop for axis in box] for box, _ in own) for name, own in self._pieces.items()}
-        return {name: tuple(map(max, zip(*own, strict=True))) for name, own in stops.items()}
+        """The shape of each whole tensor, which ends on each axis where its furthest piece does."""
+        shapes = {}
+        for name, pieces in self._pieces.items():
+            stops = [[axis.stop for axis in box] for box, _ in pieces]  # [pieces, axes]
+            shapes[name] = tuple(max(axis_stops) for axis_stops in zip(*stops, strict=True))
+        return shapes
 
     def each(self, name: str) -> Iterator[tuple[Box, Tensor]]:
-        return ((box, tensor.read(whole(tensor.shape))) for box, tensor in self._pieces.get(name, ()))
+        """A tensor's pieces as they were stored, each with its box."""
+        for box, stored in self._pieces.get(name, ()):
+            yield box, stored.read(whole(stored.shape))
 
     def fill(self, name: str) -> Fill | None:
-        return (lambda box: self.read(name, box)) if name in self._pieces else None
+        """A function that reads any box of this tensor, or None if the files hold no such tensor."""
+        return partial(self.read, name) if name in self._pieces else None
 
     def read(self, name: str, box: Box) -> Tensor:
-        out, covered = torch.empty(extent(box)), 0
-        for held, tensor in self._pieces.get(name, ()):
-            common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, held, strict=True))
-            if all(size > 0 for size in extent(common)):
-                out[_within(common, box)] = tensor.read(_within(common, held))
-                covered += math.prod(extent(common))
-        if covered != out.numel():
+        """One box of a tensor in fp32, put together from the stored pieces that overlap it."""
+        values = torch.empty(extent(box))
+        covered = 0
+        for stored_box, stored in self._pieces.get(name, ()):
+            overlap = _intersection(box, stored_box)
+            if all(size > 0 for size in extent(overlap)):
+                values[_relative_to(overlap, box)] = stored.read(_relative_to(overlap, stored_box))
+                covered += math.prod(extent(overlap))
+        if covered != values.numel():
             raise MotleyError(f"the stored pieces of {name} do not make up the model's weight of that name")
-        return out
+        return values
 
 
-def _within(inner: Box, outer: Box) -> Box:
+def _intersection(first: Box, second: Box) -> Box:
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
+
+
+def _relative_to(inner: Box, outer: Box) -> Box:
+    """`inner`, counted from the corner of `outer`."""
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))

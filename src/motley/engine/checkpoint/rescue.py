@@ -16,21 +16,25 @@ from motley.engine.checkpoint.saver import Saver
 from motley.engine.runtime.launch_info import for_a_thread
 from motley.engine.runtime.world import World
 
-REQUESTED, JOINED = "rescue/step", "rescue/joined"
+# Keys in the job's store: the step that a failed rank asks to have saved, and how many ranks are ready to save it.
+REQUESTED = "rescue/step"
+JOINED = "rescue/joined"
 POLL = 0.05  # seconds
 JOIN_WITHIN = 10  # seconds, after which some rank is taken for dead or stuck, and nothing is saved
 
 
 class Rescue:
-    """All ranks make one. While it is open as a context, a rank answers the others' requests."""
+    """The emergency checkpoint. All ranks make one, and answer each other's requests while it is open as a context."""
 
     def __init__(self, saver: Saver, world: World) -> None:
-        self.saver, self.world, self.store = saver, world, for_a_thread(world.store)
-        self._once = threading.Lock()
+        self.saver = saver
+        self.world = world
+        self.store = for_a_thread(world.store)
+        self._started = threading.Lock()  # taken for good by the first thread that starts the save
         self._ended = threading.Event()
 
     def __enter__(self) -> "Rescue":
-        self.world.watchdog.on_key = REQUESTED, self._start
+        self.world.watchdog.on_key = (REQUESTED, self._start)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -41,27 +45,31 @@ class Rescue:
         if not self.saver.finished.updates:
             return
         with suppress(Exception):
-            self.store.compare_set(REQUESTED, "", str(self.saver.finished.step))
+            self.store.compare_set(REQUESTED, "", str(self.saver.finished.step))  # the first request stands
             self._start()
             self._ended.wait(self.world.watchdog.timeout + JOIN_WITHIN)
 
     def _start(self) -> None:
-        if self._once.acquire(blocking=False):
+        if self._started.acquire(blocking=False):
             threading.Thread(target=self._save, name="motley-rescue", daemon=True).start()
 
     def _save(self) -> None:
         with suppress(Exception):  # the failure that led here is the one to report
-            step, deadline = int(self.store.get(REQUESTED)), time.monotonic() + JOIN_WITHIN
-            self._wait_until(lambda: self.saver.finished.step == step, deadline)
-            self.saver.reach_device()
+            step = int(self.store.get(REQUESTED))
+            deadline = time.monotonic() + JOIN_WITHIN
+            _wait_until(lambda: self.saver.finished.step == step, deadline)
+            self.saver.wait_for_device()
             self.store.add(JOINED, 1)
-            self._wait_until(lambda: self.store.add(JOINED, 0) == self.world.everyone.size, deadline)
+            _wait_until(self._all_have_joined, deadline)
             self.saver.save_and_wait()
         self._ended.set()
 
-    @staticmethod
-    def _wait_until(condition: Callable[[], bool], deadline: float) -> None:
-        while not condition():
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            time.sleep(POLL)
+    def _all_have_joined(self) -> bool:
+        return self.store.add(JOINED, 0) == self.world.everyone.size  # adding 0 reads a counter
+
+
+def _wait_until(condition: Callable[[], bool], deadline: float) -> None:
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(POLL)

@@ -1,12 +1,14 @@
-"""Which checkpoints a run keeps, when the rolling one is due, and how much of the disk they take."""
+"""Which checkpoints a run keeps, when the rolling one is due, and how much of the disk they take.
+
+A rolling checkpoint is written by the clock, and removed once a newer one is whole. All others are lasting.
+"""
 
 import shutil
 import time
 from pathlib import Path
 
 from motley import durable
-from motley.engine.checkpoint import format as checkpoint
-from motley.engine.checkpoint.format import Checkpoint, Damaged
+from motley.engine.checkpoint.format import Checkpoint, Damaged, folder_of, newest_first
 from motley.engine.logging.metrics import held_out_losses
 from motley.errors import MotleyError, counted, in_bytes
 from motley.models.assembly import Assembly
@@ -14,29 +16,36 @@ from motley.recipe import Train
 
 TIME_MARGIN = 0.9  # of `train.save_minutes`, since the length of the first save is not known beforehand
 TRAINED_BYTES = 12  # for each value that trains: itself and Adam's two moments, in fp32
+FROZEN_BYTES = 4
 
 
 class RollingTimer:
     """Says when a checkpoint must begin, if the last one is never to be older than `train.save_minutes`."""
 
     def __init__(self, minutes: float) -> None:
-        self.limit = 60 * minutes
-        self._save_began = self._last_asked = time.monotonic()
-        self._save_seconds = 0.0
+        self.limit = 60 * minutes  # seconds; 0 means never
+        self._save_began = time.monotonic()
+        self._last_asked = self._save_began
+        self._save_seconds = 0.0  # how long the last save took
         self._saving = False
 
     def save_begins(self) -> None:
-        self._save_began, self._saving = time.monotonic(), True
+        self._save_began = time.monotonic()
+        self._saving = True
 
     def save_ends(self) -> None:
-        self._save_seconds, self._saving = time.monotonic() - self._save_began, False
+        self._save_seconds = time.monotonic() - self._save_began
+        self._saving = False
 
     def due(self) -> bool:
-        """Asked once a step. A disk too slow for the limit still leaves half of the time to training."""
+        """Whether to save now. It is asked once a step, and learns the length of a step from that."""
         now = time.monotonic()
-        step_seconds, self._last_asked = now - self._last_asked, now
+        step_seconds = now - self._last_asked
+        self._last_asked = now
+        if not self.limit or self._saving:
+            return False
         age = now - self._save_began
-        if not self.limit or self._saving or age < 2 * self._save_seconds:
+        if age < 2 * self._save_seconds:  # a disk too slow for the limit still leaves half of the time to training
             return False
         # The device may still be at work on this step, so the next chance is up to two steps away.
         return age + 2 * step_seconds + self._save_seconds >= TIME_MARGIN * self.limit
@@ -44,12 +53,13 @@ class RollingTimer:
 
 def prune(run: Path, keep: int | None) -> None:
     """Removes outdated rolling checkpoints, and all but the last `keep` others. The best on held-out data stays."""
-    folders = checkpoint.newest_first(run)
+    folders = newest_first(run)
     lasting = [folder for folder in folders if not _is_rolling(folder)]
-    wanted = {*folders[:1], *lasting[:keep], _best(run, folders)}
+    kept = {*folders[:1], *lasting[:keep], _best(run, folders)}
     for folder in folders:
-        if folder not in wanted:
-            shutil.rmtree(folder.rename(durable.draft_of(folder)), ignore_errors=True)  # never half there by its name
+        if folder not in kept:
+            renamed = folder.rename(durable.draft_of(folder))  # so that half a checkpoint never has a real name
+            shutil.rmtree(renamed, ignore_errors=True)
 
 
 def _is_rolling(folder: Path) -> bool:
@@ -60,12 +70,14 @@ def _is_rolling(folder: Path) -> bool:
 
 
 def _best(run: Path, folders: list[Path]) -> Path | None:
-    losses = {checkpoint.folder_of(run, step): loss for step, loss in held_out_losses(run).items()}
-    return min((folder for folder in folders if folder in losses), key=losses.__getitem__, default=None)
+    """The checkpoint with the lowest held-out loss, if any was evaluated."""
+    losses = {folder_of(run, step): loss for step, loss in held_out_losses(run).items()}
+    evaluated = [folder for folder in folders if folder in losses]
+    return min(evaluated, key=lambda folder: losses[folder], default=None)
 
 
 def checkpoint_bytes(assembly: Assembly) -> int:
-    """At most, apart from the files' headers. Frozen pretrained weights are not stored."""
+    """The most that one checkpoint takes, apart from its files' headers. Frozen pretrained weights are not stored."""
     total = 0
     for part in assembly.parts().values():
         stores_frozen = part.train == "full" or not part.pretrained
@@ -73,23 +85,29 @@ def checkpoint_bytes(assembly: Assembly) -> int:
             if parameter.requires_grad:
                 total += TRAINED_BYTES * parameter.numel()
             elif stores_frozen:
-                total += 4 * parameter.numel()
+                total += FROZEN_BYTES * parameter.numel()
     return total
 
 
 def further_checkpoints(run: Path, settings: Train, done: int, steps: int, evaluates: bool) -> int:
     """How many more checkpoints than now will be on the disk at the fullest moment, while the last is written."""
-    present = checkpoint.newest_first(run)
+    present = newest_first(run)
     if present and done >= steps:
         return 0
     lasting = sum(not _is_rolling(folder) for folder in present)
-    if settings.save_every:
+    if settings.save_every:  # those that are still to come before the last step
         lasting += max(steps - 1, 0) // settings.save_every - done // settings.save_every
     if settings.keep_checkpoints:
         lasting = min(lasting, settings.keep_checkpoints)
-    rolling = settings.save_minutes > 0 and settings.save_every != 1 and steps - done > 1
-    best = evaluates and bool(settings.keep_checkpoints or rolling) and 0 < settings.eval_every < steps
-    return max(lasting + rolling + best + 1 - len(present), 1)
+
+    at_fullest = lasting + 1  # with the last
+    has_rolling = settings.save_minutes > 0 and settings.save_every != 1 and steps - done > 1
+    if has_rolling:
+        at_fullest += 1
+    evaluates_on_the_way = evaluates and 0 < settings.eval_every < steps
+    if evaluates_on_the_way and (settings.keep_checkpoints or has_rolling):
+        at_fullest += 1  # the best may be one that would otherwise be gone
+    return max(at_fullest - len(present), 1)
 
 
 def check_room(run: Path, each: int, count: int) -> str:

@@ -1,7 +1,8 @@
 """Writing checkpoints while training goes on.
 
-Each rank's thread writes its own files into a draft folder. The threads report through the job's key-value store, since
-collectives belong to the main thread. The first rank's thread then adds the manifest and gives the folder its name.
+Each rank's thread writes its own files into a draft: a hidden folder beside the checkpoints. The threads report through
+the job's key-value store, since collectives belong to the main thread. The first rank's thread then commits the draft:
+it adds the manifest, and gives the folder its name.
 """
 
 import copy
@@ -10,33 +11,44 @@ import json
 import shutil
 import threading
 from collections.abc import Callable, Mapping
+from concurrent import futures
 from concurrent.futures import CancelledError, Future
-from concurrent.futures import wait as wait_for
-from itertools import islice
 from pathlib import Path
 from time import perf_counter
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
 
 from motley import durable
-from motley.engine.checkpoint import format as checkpoint
-from motley.engine.checkpoint.format import OPTIMIZER, WEIGHTS, Origin, Progress
+from motley.durable import Seal
+from motley.engine.checkpoint.format import (
+    MANIFEST,
+    OPTIMIZER,
+    WEIGHTS,
+    Origin,
+    Progress,
+    folder_of,
+    manifest_text,
+    newest_first,
+)
 from motley.engine.checkpoint.pieces import Piece, write_pieces
 from motley.engine.checkpoint.retention import RollingTimer, prune
-from motley.engine.checkpoint.staging import Staging, host_has_room
+from motley.engine.checkpoint.staging import StagingBuffers, host_has_room
 from motley.engine.logging.journal import Journal
 from motley.engine.logging.metrics import sync_logs
 from motley.engine.logging.reporter import Reporter
 from motley.engine.runtime.launch_info import for_a_thread
 from motley.errors import MotleyError
 
-POLL = 0.02  # seconds
+FIRST_POLL = 0.02  # seconds between two looks at the store, which grow to the next figure
+LONGEST_POLL = 1.0
 GRACE = 3  # seconds that a failing job gives a save to finish
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
 Result = TypeVar("Result")
+State = Mapping[str, list[Piece]]  # a rank's pieces, under `WEIGHTS` and then `OPTIMIZER`
 
 
 class CannotWrite(MotleyError):
@@ -44,38 +56,53 @@ class CannotWrite(MotleyError):
 
 
 def cannot_write(run: Path, error: OSError) -> CannotWrite:
-    full = error.errno in NO_SPACE
-    cause = f"the disk that holds {run} is full" if full else f"cannot write to {run}: {error.strerror or error}"
-    last = next(iter(checkpoint.newest_first(run)), None)
-    state = f"The last checkpoint, {last}, is whole" if last else "There is no checkpoint yet"
-    cure = "Free some space (train.keep_checkpoints takes less)" if full else "Mend that"
-    return CannotWrite(f"output: {cause}. {state}. {cure}, then run the same command again")
+    """The error to show for a failed write into a run's folder: its cause, what is safe, and what to do."""
+    if error.errno in NO_SPACE:
+        cause = f"the disk that holds {run} is full"
+        cure = "Free some space (train.keep_checkpoints takes less)"
+    else:
+        cause = f"cannot write to {run}: {error.strerror or error}"
+        cure = "Mend that"
+    folders = newest_first(run)
+    safe = f"The last checkpoint, {folders[0]}, is whole" if folders else "There is no checkpoint yet"
+    return CannotWrite(f"output: {cause}. {safe}. {cure}, then run the same command again")
+
+
+class _RankReport(TypedDict):
+    """What a rank tells the first about its share of a checkpoint."""
+
+    files: dict[str, Seal]  # each one's size and checksum
+    failure: tuple[int | None, str | None] | None  # an `OSError`'s number and text
 
 
 class Saver:
-    """All ranks make one and call it alike. As a context, it ends its thread's work on the way out."""
+    """Saves a run's checkpoints. All ranks make one and call it alike.
+
+    As a context, it ends its threads' work on the way out.
+    """
 
     def __init__(
-        self,
-        journal: Journal,
-        state: Mapping[str, list[Piece]],  # the live tensors, weights first
-        frozen: Mapping[str, Origin],
-        resumed: Progress | None,
-        reporter: Reporter,
+        self, journal: Journal, state: State, frozen: Mapping[str, Origin], resumed: Progress | None, reporter: Reporter
     ) -> None:
-        self.journal, self.state, self.frozen, self.reporter = journal, state, frozen, reporter
-        self.run, self.world, self.settings = journal.run, journal.world, journal.job.recipe.train
+        """`state` holds the live tensors, which training goes on changing in place."""
+        self.journal = journal
+        self.state = state
+        self.frozen = frozen
+        self.reporter = reporter
+        self.run = journal.run
+        self.world = journal.world
+        self.settings = journal.job.recipe.train
         self.store = for_a_thread(self.world.store)
         self.timer = RollingTimer(self.settings.save_minutes)
         self._saved_step = resumed.step if resumed else None
-        self._turn = threading.RLock()  # after a failure, another thread saves
+        self._lock = threading.RLock()  # after a failure, another thread than the main one saves
         self._abandoned = threading.Event()
         self._writing: Future[Path] | None = None
         # The main stream may be stuck behind a collective when a failure calls for a save.
         self._stream = torch.cuda.Stream(self.world.device) if self.world.device.type == "cuda" else None
-        self._staging: Future[Staging | None] | None = None
+        self._staging: Future[StagingBuffers | None] | None = None
         if self.settings.save_every:  # pinning takes seconds, which the first steps hide
-            self._staging = self._in_thread(self._new_staging)
+            self._staging = self._in_thread(self._allocate_staging)
         self.step_finished(resumed or Progress())
 
     def __enter__(self) -> "Saver":
@@ -83,40 +110,47 @@ class Saver:
 
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if self._writing and isinstance(error, Exception):
-            wait_for([self._writing], GRACE if self.world.everyone.size > 1 else None)
+            # A save needs all ranks, and one of the others may be gone.
+            futures.wait([self._writing], timeout=GRACE if self.world.everyone.size > 1 else None)
         self._abandoned.set()
-        works: list[Future[Any] | None] = [self._writing, self._staging]
-        wait_for(filter(None, works), GRACE)
+        under_way: list[Future[Any] | None] = [self._writing, self._staging]
+        futures.wait([future for future in under_way if future], timeout=GRACE)
 
     def step_finished(self, progress: Progress) -> None:
-        """The live tensors are those of this step, once the device has done the work that it was given so far."""
+        """Notes that the live tensors are this step's, once the device has done the work that it was given so far."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         self.finished = copy.deepcopy(progress)
 
-    def reach_device(self) -> None:
+    def wait_for_device(self) -> None:
         """Returns once this thread can copy from the device, whatever the main thread is waiting for."""
-        if self._stream:
-            tensors = (tensor for tensor in self._tensors() if tensor.is_cuda)
+        on_device = [tensor for tensor in _tensors(self.state) if tensor.is_cuda]
+        if self._stream and on_device:
             with torch.cuda.stream(self._stream):
-                for tensor in islice(tensors, 1):
-                    tensor.reshape(-1)[:1].cpu()
+                on_device[0].reshape(-1)[:1].cpu()
 
     def save(self, rolling: bool) -> float:
         """Saves the finished step, in the background if it can. Returns the seconds that training was held up."""
         started = perf_counter()
-        self._staging = self._staging or self._in_thread(self._new_staging)
+        if self._staging is None:
+            self._staging = self._in_thread(self._allocate_staging)
         self._save(self._staging.result(), rolling)
         return perf_counter() - started
 
     def save_and_wait(self) -> None:
         """Saves the finished step straight from the device, unless it is saved already."""
-        with self._turn:
-            self._save(None, rolling=False)
+        with self._lock:
+            self._save(staging=None, rolling=False)
             self._wait()
 
-    def _save(self, staging: Staging | None, rolling: bool) -> None:
-        with self._turn:
+    def check(self) -> None:
+        """Reports a background save that has ended since the last call, or raises its error."""
+        with self._lock:
+            if self._writing and self._writing.done():
+                self._wait()
+
+    def _save(self, staging: StagingBuffers | None, rolling: bool) -> None:
+        with self._lock:
             progress = self.finished
             if progress.step == self._saved_step:
                 return
@@ -125,38 +159,32 @@ class Saver:
             self.world.watchdog.note("saving a checkpoint")
             self.timer.save_begins()
             self.journal.flush()
-            state = {kind: pieces for kind, pieces in self.state.items() if progress.updates or kind == WEIGHTS}
+            # Before its first update, the optimizer has no state worth keeping.
+            state = self.state if progress.updates else {WEIGHTS: self.state[WEIGHTS]}
             if staging:
-                copies = iter(staging.copy([tensor for pieces in state.values() for _, _, tensor in pieces]))
-                state = {kind: [(name, box, next(copies)) for name, box, _ in pieces] for kind, pieces in state.items()}
+                state = _staged(state, staging)
             self._writing = self._in_thread(lambda: self._write(progress, state, rolling))
-            if not staging:
-                self._wait()
-
-    def check(self) -> None:
-        """Report a save that has ended since."""
-        with self._turn:
-            if self._writing and self._writing.done():
+            if not staging:  # the live tensors are being written, so they must not change meanwhile
                 self._wait()
 
     def _wait(self) -> None:
         if self._writing:
             self.world.watchdog.note("waiting for a checkpoint to be written")
-            folder, self._writing = self._writing.result(), None
+            folder = self._writing.result()
+            self._writing = None
             self.reporter.note(f"Saved {folder}")
 
-    def _tensors(self) -> list[Tensor]:
-        return [tensor for pieces in self.state.values() for _, _, tensor in pieces]
-
-    def _new_staging(self) -> Staging | None:
+    def _allocate_staging(self) -> StagingBuffers | None:
         """None if saves are to wait for the disk: by choice, or because a copy would not fit in the host's memory."""
-        on_this_machine = sum(tensor.nbytes for tensor in self._tensors()) * self.world.watchdog.launch_info.local_size
-        if self.settings.save_in_background and host_has_room(on_this_machine):
-            return Staging(self._tensors())
+        tensors = _tensors(self.state)
+        ranks_on_machine = self.world.watchdog.launch_info.local_size
+        bytes_on_machine = ranks_on_machine * sum(tensor.nbytes for tensor in tensors)
+        if self.settings.save_in_background and host_has_room(bytes_on_machine):
+            return StagingBuffers(tensors)
         return None
 
     def _in_thread(self, work: Callable[[], Result]) -> Future[Result]:
-        """A pool's thread would keep the process from ending while a disk hangs."""
+        """Starts the work in a daemon thread. A pool's thread would keep the process from ending while a disk hangs."""
         future: Future[Result] = Future()
 
         def run() -> None:
@@ -170,53 +198,75 @@ class Saver:
         threading.Thread(target=run, name="motley-saver", daemon=True).start()
         return future
 
-    def _write(self, progress: Progress, state: Mapping[str, list[Piece]], rolling: bool) -> Path:
-        folder, rank, key = checkpoint.folder_of(self.run, progress.step), self.world.rank, f"save/{progress.step}"
-        draft, report = durable.draft_of(folder), dict[str, Any](files={}, failure=None)
-        try:
-            draft.mkdir(parents=True, exist_ok=True)
-            for kind in (WEIGHTS, OPTIMIZER):
-                pieces = state.get(kind, ())
-                report["files"] |= write_pieces(draft, f"{kind}-{rank:05}", pieces, self._abandoned, self._stream)
-        except OSError as error:
-            report["failure"] = error.errno, error.strerror
-        self.store.set(f"{key}/{rank}", json.dumps(report))
-        if rank == 0:
-            reports = [json.loads(self._take(f"{key}/{other}")) for other in range(self.world.everyone.size)]
+    def _write(self, progress: Progress, state: State, rolling: bool) -> Path:
+        """The work of each rank's thread. Returns the checkpoint's folder, once the first rank has committed it."""
+        folder = folder_of(self.run, progress.step)
+        key = f"save/{progress.step}"
+        report = self._write_files(durable.draft_of(folder), state)
+        self.store.set(f"{key}/{self.world.rank}", json.dumps(report))
+        if self.world.rank == 0:
+            reports = [json.loads(self._pop(f"{key}/{rank}")) for rank in range(self.world.everyone.size)]
             self.store.set(key, self._commit(folder, progress, reports, rolling))
-        if problem := self._await(key):
+        problem = self._await(key)
+        if problem:
             raise CannotWrite(problem)
         self.timer.save_ends()
         return folder
 
+    def _write_files(self, draft: Path, state: State) -> _RankReport:
+        report = _RankReport(files={}, failure=None)
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            for kind in (WEIGHTS, OPTIMIZER):
+                stem = f"{kind}-{self.world.rank:05}"
+                report["files"] |= write_pieces(draft, stem, state.get(kind, ()), self._abandoned, self._stream)
+        except OSError as error:
+            report["failure"] = (error.errno, error.strerror)
+        return report
+
     def _await(self, key: str) -> str:
-        pause = POLL
+        """A value from the store, once it is there. It polls, since the store's own wait cannot be abandoned."""
+        pause = FIRST_POLL
         while not self.store.check([key]):
             if self._abandoned.wait(pause):
                 raise CancelledError
-            pause = min(1.2 * pause, 1.0)
+            pause = min(1.2 * pause, LONGEST_POLL)
         return self.store.get(key).decode()
 
-    def _take(self, key: str) -> str:
+    def _pop(self, key: str) -> str:
         value = self._await(key)
         self.store.delete_key(key)
         return value
 
-    def _commit(self, folder: Path, progress: Progress, reports: list[dict[str, Any]], rolling: bool) -> str:
-        """Returns what went wrong, if anything. Older checkpoints go only once this one is on the disk."""
-        draft, files = durable.draft_of(folder), {name: seal for own in reports for name, seal in own["files"].items()}
+    def _commit(self, folder: Path, progress: Progress, reports: list[_RankReport], rolling: bool) -> str:
+        """Turns the draft into a checkpoint, and only then removes older ones. Returns what went wrong, if anything."""
+        draft = durable.draft_of(folder)
+        files: dict[str, Seal] = {}
         try:
-            if failure := next((own["failure"] for own in reports if own["failure"]), None):
-                raise OSError(*failure)
-            durable.replace(
-                draft / checkpoint.MANIFEST, checkpoint.manifest_text(progress, self.frozen, files, rolling)
-            )
+            for report in reports:
+                if report["failure"]:
+                    raise OSError(*report["failure"])
+                files |= report["files"]
+            durable.replace(draft / MANIFEST, manifest_text(progress, self.frozen, files, rolling))
             sync_logs(self.run)
             draft.rename(folder)
-            for parent in (folder.parent, self.run):
-                durable.sync(parent)
+            durable.sync(folder.parent)
+            durable.sync(self.run)
             prune(self.run, self.settings.keep_checkpoints)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             return str(cannot_write(self.run, error))
         return ""
+
+
+def _tensors(state: State) -> list[Tensor]:
+    return [tensor for pieces in state.values() for _, _, tensor in pieces]
+
+
+def _staged(state: State, staging: StagingBuffers) -> State:
+    """The same pieces, with copies in host memory in place of the live tensors."""
+    copies = iter(staging.copy(_tensors(state)))
+    staged = {}
+    for kind, pieces in state.items():
+        staged[kind] = [(name, box, next(copies)) for name, box, _ in pieces]
+    return staged

@@ -4,18 +4,17 @@ import hashlib
 import inspect
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from motley.data.conversation import AUDIO, IMAGE
-from motley.data.media import audio, images
 from motley.data.media.locations import opened
 from motley.data.problems import BadSample
 from motley.data.sample import Item
@@ -23,65 +22,117 @@ from motley.durable import sha256_of
 from motley.engine.input.items import read_item
 from motley.engine.model.part import LOADING_THREADS, Saved
 from motley.engine.runtime.world import World
-from motley.models import encoders
 from motley.models.assembly import Assembly, PartSpec
 from motley.models.blueprint import Network, whole
+from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.encoders.pixels import PROCESSOR_FILES
 from motley.models.encoders.protocol import EncoderBlueprint
+from motley.version import VERSION
 
-FORMAT = 1
-# An encoder's settings that its features don't depend on, or only through the weights and files that are hashed.
-IGNORED = {"model", "revision", "init", "modality", "train", "lr", "lora", "projector"}
-IGNORED |= {"layout", "recompute", "prefetch", "cache"}
+FORMAT = 1  # of the entries on disk
+# Raise a modality's version whenever Motley gives an encoder other values for the same file: by a change to decoding
+# (`data/media/`), or to the preprocessing that encoders share (`models/encoders/`). Its features are then made again.
+MEDIA_VERSIONS = {IMAGE: 1, AUDIO: 1}
 LIBRARIES = {IMAGE: ("transformers", "pillow"), AUDIO: ("transformers", "soundfile", "soxr")}
-FRAME_BYTES, HEADER_BYTES = 8, 2**16  # a file with more than this for its clip holds much else
+# An encoder's settings that its features don't depend on, or only through the weights and files that are hashed.
+IGNORED_SETTINGS = {
+    "model", "revision", "init", "modality", "train", "lr", "lora", "projector",
+    "layout", "recompute", "prefetch", "cache",
+}  # fmt: skip
+KEY_DIGITS = 32
+# A file that is larger than this for each frame of a clip, and this for a header, holds much besides that clip.
+FRAME_BYTES = 8
+HEADER_BYTES = 2**16
 
 
 def encoder_key(assembly: Assembly, name: str, saved: Saved, world: World) -> str:
-    """All ranks call this, and share the reading of the weights."""
-    spec, tower, settings = assembly.parts()[f"{name}.encoder"], assembly.towers[name], assembly.recipe.encoders[name]
-    network, folder = spec.skeleton(), tower.encoder.source.folder
-    files = [folder / own for own in ("config.json", *PROCESSOR_FILES)]
-    described = {
+    """The name of the folder for this encoder's features. All ranks call this, and share the reading of the weights."""
+    spec = assembly.parts()[f"{name}.encoder"]
+    network = spec.skeleton()
+    description = _description(assembly, name, network, world.dtype)
+    shares = world.gather((description, _weight_digests(spec, network, saved, world)))
+    description, _ = shares[0]  # the first rank's, so that all use one folder even if their libraries differ
+    weights = sorted(digest for _, digests in shares for digest in digests)
+    return _key([description, weights])
+
+
+def _description(assembly: Assembly, name: str, network: Network, dtype: torch.dtype) -> dict[str, Any]:
+    """All that an encoder's features depend on, apart from its weights and the item."""
+    tower = assembly.towers[name]
+    encoder = tower.encoder
+    settings = assembly.recipe.encoders[name]
+    files = [encoder.source.folder / file_name for file_name in ("config.json", *PROCESSOR_FILES)]
+    return {
         "format": FORMAT,
-        "dtype": str(world.dtype),
-        "settings": {key: value for key, value in asdict(settings).items() if key not in IGNORED and value is not None},
+        "dtype": str(dtype),
+        "settings": {
+            key: value for key, value in asdict(settings).items() if key not in IGNORED_SETTINGS and value is not None
+        },
         "merge": tower.projector.merge if settings.max_tokens else None,  # it decides how many patches those are
         "files": {file.name: sha256_of(file) for file in files if file.exists()},
-        "code": sorted(map(sha256_of, set(_code(tower.encoder, network)))),
-        "libraries": [version(library) for library in LIBRARIES[tower.encoder.modality]],
+        "code": encoder.code_version() or _users_code(encoder, network),
+        "media": MEDIA_VERSIONS[encoder.modality],
+        "libraries": [version(library) for library in LIBRARIES[encoder.modality]],
     }
-    shares = world.gather((described, _weights(spec, network, saved, world)))
-    weights = sorted(pair for _, share in shares for pair in share)
-    return hashlib.sha256(json.dumps([shares[0][0], weights], default=repr).encode()).hexdigest()[:32]
 
 
-def _code(encoder: EncoderBlueprint, network: Network) -> Iterator[Path]:
-    """The files that decode and encode, with those of an encoder that a user has registered."""
-    yield from Path(encoders.__file__).parent.glob("*.py")
-    for owner in (audio, images, type(encoder), type(network)):
-        with suppress(TypeError, OSError):  # a class from a notebook has no file
-            if (file := Path(inspect.getfile(owner))).is_file():
-                yield file
+def _users_code(encoder: EncoderBlueprint, network: Network) -> dict[str, Any]:
+    """What stands for a version in an encoder that a user has registered: above all, the hash of its source.
+
+    It may build on any of Motley's code, for which Motley's release stands.
+    """
+    definitions: list[Any] = [type(encoder), type(network)]
+    family = {}
+    if isinstance(encoder, LayeredBlueprint):  # a user's family may run on built-in classes
+        for field, value in vars(encoder.family).items():
+            if callable(value):
+                definitions.append(value)
+                value = getattr(value, "__qualname__", None)  # its `repr` holds an address
+            family[field] = value
+    return {"motley": VERSION, "sources": sorted(map(sha256_of, _users_files(definitions))), "family": family}
 
 
-def _weights(spec: PartSpec, network: Network, saved: Saved, world: World) -> list[tuple[str, str]]:
+def _users_files(definitions: Iterable[Any]) -> set[Path]:
+    """The source files of those classes and functions that are not Motley's."""
+    files = set()
+    for definition in definitions:
+        if getattr(definition, "__module__", "").startswith("motley."):
+            continue
+        try:
+            file = Path(inspect.getfile(definition))
+        except (TypeError, OSError):  # a class from a notebook has no file
+            continue
+        if file.is_file():
+            files.add(file)
+    return files
+
+
+def _weight_digests(spec: PartSpec, network: Network, saved: Saved, world: World) -> list[tuple[str, str]]:
     """This rank's share of the digests. They are of whole weights, with the values that `Part` gives its pieces."""
-    blueprint, parameters, states = spec.blueprint, dict(network.named_parameters()), network.states()
-    named = [*parameters.items(), *network.named_buffers()]
-    tensors = {blueprint.stable_name(name): (name, tensor) for name, tensor in named}
+    blueprint = spec.blueprint
+    parameters = dict(network.named_parameters())
+    states = network.states()
+    tensors = parameters | dict(network.named_buffers())
+    names = {blueprint.stable_name(name): name for name in tensors}
 
-    def digest(stable: str) -> tuple[str, str]:
-        name, tensor = tensors[stable]
-        shape, stored = tuple(tensor.shape), saved(f"{spec.name}.{stable}")
+    def digest(stable_name: str) -> tuple[str, str]:
+        name = names[stable_name]
+        tensor = tensors[name]  # a buffer that no file holds keeps the values that the network was built with
+        shape = tuple(tensor.shape)
+        fill = saved(f"{spec.name}.{stable_name}")
         if name in parameters:
-            tensor = (stored or spec.initial(stable, shape)[0])(whole(shape)).to(world.dtype)
-        elif name in states and (fill := stored or blueprint.pretrained(stable, shape)):
-            tensor = fill(whole(shape)).to(tensor.dtype)
-        return f"{stable} {shape}", hashlib.sha256(as_bytes(tensor)).hexdigest()
+            if fill is None:
+                fill, _ = spec.initial(stable_name, shape)
+            tensor = fill(whole(shape)).to(world.dtype)
+        elif name in states:
+            fill = fill or blueprint.pretrained(stable_name, shape)
+            if fill:
+                tensor = fill(whole(shape)).to(tensor.dtype)
+        return f"{stable_name} {shape}", hashlib.sha256(as_bytes(tensor)).hexdigest()
 
-    used = sorted(stable for stable in tensors if not blueprint.unused(stable))
-    with ThreadPoolExecutor(max(min(LOADING_THREADS, world.cores), 1)) as pool:
+    used = sorted(stable_name for stable_name in names if not blueprint.unused(stable_name))
+    threads = max(min(LOADING_THREADS, world.cores), 1)
+    with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(digest, used[world.rank :: world.everyone.size]))
 
 
@@ -90,15 +141,26 @@ def as_bytes(tensor: Tensor) -> memoryview:
 
 
 def item_key(item: Item, encoder: EncoderBlueprint) -> str | None:
-    """From its content, wherever that lies. None if it cannot be read."""
+    """The name of an image's or clip's entry. It follows from the content, wherever that lies. None if unreadable."""
     try:
-        with opened(item.location) as file:
-            if item.kind == AUDIO and file.seek(0, io.SEEK_END) > FRAME_BYTES * item.width + HEADER_BYTES:
-                content = "samples", hashlib.sha256(read_item(item, encoder)).hexdigest()
-            else:
-                file.seek(0)
-                content = "file", hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        content = _content_digest(item, encoder)
     except (OSError, ValueError, BadSample):
         return None
-    sizes = (item.start, item.width, item.height, *encoder.patches(item.width, item.height))
-    return hashlib.sha256(json.dumps([content, *map(int, sizes)]).encode()).hexdigest()[:32]
+    rows, columns = encoder.patches(item.width, item.height)
+    sizes = [int(size) for size in (item.start, item.width, item.height, rows, columns)]
+    return _key([content, *sizes])
+
+
+def _content_digest(item: Item, encoder: EncoderBlueprint) -> tuple[str, str]:
+    """The hash of the item's file; or of a clip's samples, where hashing the whole recording would cost far more."""
+    with opened(item.location) as file:
+        if item.kind == AUDIO:
+            frames = item.width
+            if file.seek(0, io.SEEK_END) > FRAME_BYTES * frames + HEADER_BYTES:
+                return "samples", hashlib.sha256(read_item(item, encoder)).hexdigest()
+        file.seek(0)
+        return "file", hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+
+
+def _key(values: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()[:KEY_DIGITS]

@@ -1,6 +1,7 @@
-"""One encoder's cached features on disk. An entry is a file with an item's rows as they lie in memory, and a checksum.
+"""One encoder's cached features on disk: the data workers read them, and a thread of the rank writes them.
 
-Nothing is synced to the disk: what a crash leaves unfinished fails its checksum, and is a miss like any other.
+An entry is a file with an item's rows as they lie in memory, and a checksum. Nothing is synced to the disk: what a
+crash leaves unfinished fails its checksum, and is a miss like any other.
 """
 
 import errno
@@ -27,78 +28,93 @@ from motley.models.encoders.protocol import EncoderBlueprint
 
 CHECKSUM_BYTES = 4
 ABOUT = "about.txt"
+BACKLOG_BYTES = 2**30  # of features that wait in host memory for the disk
 
 
 @dataclass(frozen=True)
 class FeatureStore:
+    """The folder with one encoder's entries."""
+
     folder: Path
     row_bytes: int
     about: str  # for whoever wonders which folders can go
 
     def read(self, key: str, rows: int) -> memoryview | None:
-        """None unless the entry is there and whole."""
+        """An entry's features, or None unless it is there and whole."""
         size = rows * self.row_bytes
         try:
             with self._file(key).open("rb") as file:
-                content = memoryview(file.read(size + CHECKSUM_BYTES + 1))
+                content = memoryview(
+                    file.read(size + CHECKSUM_BYTES + 1)
+                )  # one byte more shows a file that is too long
         except OSError:
             return None
-        return content[:size] if content[size:] == self._checksum(key, content[:size]) else None
+        features, checksum = content[:size], content[size:]
+        return features if checksum == self._checksum(key, features) else None
 
     def write(self, key: str, features: memoryview) -> None:
-        _publish(self._file(key), (features, self._checksum(key, features)))
+        _write_atomically(self._file(key), [features, self._checksum(key, features)])
 
     def create(self) -> None:
         if not (self.folder / ABOUT).exists():
-            _publish(self.folder / ABOUT, [f"{self.about}\n".encode(errors="replace")])
+            _write_atomically(self.folder / ABOUT, [f"{self.about}\n".encode(errors="replace")])
 
     def _file(self, key: str) -> Path:
         return self.folder / key[:2] / key[2:]
 
     def _checksum(self, key: str, features: memoryview) -> bytes:
-        """It covers the keys too, so that an entry counts only in its own place."""
-        return zlib.crc32(features, zlib.crc32(f"{self.folder.name}/{key}".encode())).to_bytes(CHECKSUM_BYTES)
+        """It covers the encoder's key and the item's too, so that an entry counts only in its own place."""
+        of_keys = zlib.crc32(f"{self.folder.name}/{key}".encode())
+        return zlib.crc32(features, of_keys).to_bytes(CHECKSUM_BYTES)
 
 
-def _publish(file: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    """Other ranks and runs may be writing the same file, so each has a draft of its own."""
+def _write_atomically(file: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    """Other ranks and runs may be writing the same file, so each writes under a name of its own, and renames."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{uuid.uuid4().hex}.draft")
+    temporary = file.with_name(f".{uuid.uuid4().hex}.draft")
     try:
-        with draft.open("wb") as stream:
+        with temporary.open("wb") as stream:
             stream.writelines(chunks)
-        draft.replace(file)
+        temporary.replace(file)
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def look_up(
     placed: Placed, encoder: EncoderBlueprint, store: FeatureStore, fewest: int, failures: dict[int, str]
 ) -> HostItems:
+    """What a data worker calls in place of `decode_items`: it reads the hits, and decodes only the misses."""
     keys = [item_key(item, encoder) for _, item in placed]
     grids = [encoder.patches(item.width, item.height) for _, item in placed]
-    entries = {at: store.read(key, math.prod(grids[at])) for at, key in enumerate(keys) if key}
-    found = {at: entry for at, entry in entries.items() if entry is not None}
-    features = np.frombuffer(bytearray().join(found.values()), dtype=np.uint8).reshape(-1, store.row_bytes)
-    lookup = Lookup(placed, keys, list(found), features, [at for at in range(len(keys)) if at not in found], failures)
-    grids = grids or [encoder.patches(*encoder.small_size())]  # a replica without items still runs its projector
+    hits: dict[int, memoryview] = {}
+    misses = []
+    for position, (key, grid) in enumerate(zip(keys, grids, strict=True)):
+        entry = store.read(key, math.prod(grid)) if key else None
+        if entry is None:
+            misses.append(position)
+        else:
+            hits[position] = entry
+    features = np.frombuffer(bytearray().join(hits.values()), dtype=np.uint8).reshape(-1, store.row_bytes)
+    lookup = Lookup(placed=placed, keys=keys, found=list(hits), features=features, missed=misses, failures=failures)
+    if not grids:  # a replica without items still runs its projector
+        grids = [encoder.patches(*encoder.small_size())]
     return HostItems(decode_misses(lookup, encoder, fewest), grids, lookup)
 
 
 def decode_misses(lookup: Lookup, encoder: EncoderBlueprint, fewest: int) -> dict[str, Any]:
-    """An item loses its key if it fails to decode, or if its file is no longer the one that the key was made from."""
+    """The encoder's input for the items that the cache lacks.
+
+    An item loses its key, and so is not stored, if it fails to decode or its file has changed since the key was made.
+    """
     if not lookup.missed:
         return {}
-    placed = [lookup.placed[at] for at in lookup.missed]
+    placed = [lookup.placed[position] for position in lookup.missed]
     items, intact = decode_items(placed, encoder, fewest, lookup.failures)
-    for at, (_, item), decoded in zip(lookup.missed, placed, intact, strict=True):
-        if not decoded or item_key(item, encoder) != lookup.keys[at]:
-            lookup.keys[at] = None
+    for position, (_, item), is_intact in zip(lookup.missed, placed, intact, strict=True):
+        if not is_intact or item_key(item, encoder) != lookup.keys[position]:
+            lookup.keys[position] = None
     return items.arrays
-
-
-BACKLOG_BYTES = 2**30
 
 
 class Reserve(NamedTuple):
@@ -109,26 +125,35 @@ class Reserve(NamedTuple):
 
 
 class _Batch(NamedTuple):
+    """The features of one pass of the encoder, on their way to the disk."""
+
     keys: Sequence[str | None]
-    rows: list[int]
-    features: Tensor  # on the host
-    arrived: torch.cuda.Event | None
+    rows: list[int]  # of each item
+    features: Tensor  # [rows of all items, width], on the host
+    arrived: torch.cuda.Event | None  # the end of their copy from the device
 
 
 class FeatureWriter:
+    """Copies features from the device and writes them in the background. A step waits for neither."""
+
     def __init__(self, store: FeatureStore, reserve: Reserve, device: torch.device) -> None:
-        self.store, self.reserve = store, reserve
+        self.store = store
+        self.reserve = reserve
         self.problem: str | None = None  # why it has stopped writing
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._queue: SimpleQueue[_Batch | None] = SimpleQueue()
+        self._queue: SimpleQueue[_Batch | None] = SimpleQueue()  # None ends the thread
         self._thread: threading.Thread | None = None
-        self._taken = self._done = 0  # bytes. Each thread counts in one
+        # Each of the two threads counts in one of these, so they need no lock.
+        self._queued_bytes = 0
+        self._finished_bytes = 0
 
     def add(self, keys: Sequence[str | None], rows: list[int], features: Tensor) -> None:
-        """Items without a key are passed over. So are all while the disk lags: they are written when next met."""
-        backlog = self._taken - self._done
-        if self.problem or not any(keys) or (backlog and backlog + features.nbytes > BACKLOG_BYTES):
+        """Queues items for writing, apart from those without a key."""
+        if self.problem or not any(keys):
             return
+        backlog = self._queued_bytes - self._finished_bytes
+        if backlog and backlog + features.nbytes > BACKLOG_BYTES:
+            return  # the disk lags, so these items are written when they are next met
         arrived = None
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -136,14 +161,14 @@ class FeatureWriter:
             with torch.cuda.stream(self._stream):
                 features = features.to("cpu", non_blocking=True)
             arrived = self._stream.record_event(torch.cuda.Event(blocking=True))
-        self._taken += features.nbytes
+        self._queued_bytes += features.nbytes
         self._queue.put(_Batch(keys, rows, features, arrived))
         if not self._thread:  # a daemon, as after a failure the device may never deliver
             self._thread = threading.Thread(target=self._serve, name="feature cache", daemon=True)
             self._thread.start()
 
     def wait(self) -> None:
-        """Until all that was taken is written."""
+        """Returns once all that was queued is written."""
         if self._thread:
             self._queue.put(None)
             self._thread.join()
@@ -160,7 +185,7 @@ class FeatureWriter:
                     self._write(batch)
             except OSError as error:
                 self.problem = error.strerror or first_line(error)
-            self._done += batch.features.nbytes
+            self._finished_bytes += batch.features.nbytes
 
     def _write(self, batch: _Batch) -> None:
         self.store.create()
@@ -171,7 +196,7 @@ class FeatureWriter:
                     self.store.write(key, as_bytes(features))
 
     def _check_room(self, wanted: int) -> None:
-        folder, (run, reserved) = self.store.folder, self.reserve
-        shared = run.exists() and run.stat().st_dev == folder.stat().st_dev
-        if shared and shutil.disk_usage(folder).free < wanted + reserved:
+        run, reserved = self.reserve
+        shares_disk_with_run = run.exists() and run.stat().st_dev == self.store.folder.stat().st_dev
+        if shares_disk_with_run and shutil.disk_usage(self.store.folder).free < wanted + reserved:
             raise OSError(errno.ENOSPC, f"the disk's last {reserved / 2**30:.1f} GiB are kept for {run}")

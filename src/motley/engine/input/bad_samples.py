@@ -10,7 +10,8 @@ from motley.engine.logging.reporter import Reporter
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError
 
-FAIR_COUNT = 1000  # samples. Bad ones are a share of at least so many, lest the first of a large data set end the run
+# Bad samples count as a share of at least so many, so that an early one in a large data set does not end the run.
+FEWEST_COUNTED = 1000
 
 
 class BadMedia(MotleyError):
@@ -25,22 +26,33 @@ def without_failures(
     reporter: Reporter,
     listed: Callable[[int, str, str], None] | None = None,
 ) -> StepInputs:
-    """All ranks call this once they know that one of them failed. The step is planned again without those samples."""
-    failures = {number: why for found in world.gather(step.failures) for number, why in found.items()}
+    """The step, planned again without the samples whose media failed on any rank. Unless `skip`, they end the run.
+
+    All ranks call this once they know of a failure. `listed` gets each such sample's number, place and reason.
+    """
+    reasons: dict[int, str] = {}
+    for rank_failures in world.gather(step.failures):
+        reasons |= rank_failures
+    failures = [(sample, collate.index.place(sample), reasons[sample]) for sample in sorted(reasons)]
     if listed:
-        for number, why in sorted(failures.items()):
-            listed(number, collate.index.place(number), why)
-    for number, why in sorted(failures.items()):
+        for sample, place, reason in failures:
+            listed(sample, place, reason)
+    for _, place, reason in failures:
         if not skip:
-            raise BadMedia(f"{collate.index.place(number)}: {why}. Mend it, or set data.on_bad_sample to skip")
-        reporter.warn(f"skipped {collate.index.place(number)}: {why}")
-    return collate(step.samples[~np.isin(step.samples, list(failures))])
+            raise BadMedia(f"{place}: {reason}. Mend it, or set data.on_bad_sample to skip")
+        reporter.warn(f"skipped {place}: {reason}")
+    has_failed = np.isin(step.samples, list(reasons))
+    return collate(step.samples[~has_failed])
 
 
 def check_bad_share(index: Index, limit: float, listed_in: str, bad: int = 0, drawn: int = 0) -> None:
-    """Indexing's share, and of the rest the share that was `bad` among those `drawn`."""
-    at_indexing = index.bad_count() / (index.bad_count() + len(index))
-    share = at_indexing + (1 - at_indexing) * bad / max(drawn, min(len(index), FAIR_COUNT))
+    """Refuses data whose share of bad samples is over the limit.
+
+    Indexing has found some. Of the rest, the share is taken to be that of the `bad` among those `drawn` so far.
+    """
+    share_at_indexing = index.bad_count() / (index.bad_count() + len(index))
+    counted = max(drawn, min(len(index), FEWEST_COUNTED))
+    share = share_at_indexing + (1 - share_at_indexing) * bad / counted
     if share > limit:
         raise BadMedia(
             f"data.max_bad_share: {share:.1%} of the samples are bad, and {limit:.1%} are allowed. They are listed "

@@ -31,24 +31,30 @@ Collate = Callable[[np.ndarray], StepInputs]
 
 
 class WorkerDied(MotleyError):
-    """Mostly because the host ran out of memory."""
+    """A data worker's process has ended, mostly because the host ran out of memory."""
 
 
 class Feed:
-    """An iterator that can be looked into. As a context, it ends its workers on the way out."""
+    """A rank's data loader: an iterator over steps' inputs, which can also look ahead.
+
+    Without workers, the rank prepares each step itself. As a context, it ends its workers on the way out.
+    """
 
     def __init__(self, collate: Collate, batches: Iterable[np.ndarray], world: World, workers: int | None) -> None:
+        """`batches` gives the numbers of each step's samples."""
         if workers is None:
             workers = max(min(world.cores - 1, MOST_WORKERS), 0)
-        self._collate, self._batches, self._world = collate, iter(batches), world
+        self._collate = collate
+        self._batches = iter(batches)
+        self._world = world
         self._waited = 0.0
-        self._seen: deque[StepInputs] = deque()
-        self._ordered: deque[tuple[np.ndarray, Future[StepInputs]]] = deque()
+        self._pending: deque[tuple[np.ndarray, Future[StepInputs]]] = deque()  # with the workers, and their samples
+        self._ready: deque[StepInputs] = deque()  # fetched, but not yet used
         self.failure: Exception | None = None  # a worker's death, since which the rank prepares its steps itself
         with deaf_children():
             self._workers = [_Worker(collate, world) for _ in range(workers)]
-        self._turns = cycle(self._workers)
-        self._order(STEPS_AHEAD * workers)
+        self._round_robin = cycle(self._workers)
+        self._submit(STEPS_AHEAD * workers)
 
     def __enter__(self) -> "Feed":
         return self
@@ -57,63 +63,74 @@ class Feed:
         for worker in self._workers:
             worker.end()
         self._batches = iter(())
-        self._ordered.clear()
-        self._seen.clear()
+        self._pending.clear()
+        self._ready.clear()
 
     def __iter__(self) -> "Feed":
         return self
 
     def __next__(self) -> StepInputs:
-        if not self._seen and not self._fetch():
+        if not self._ready and not self._fetch():
             raise StopIteration
-        return self._seen.popleft()
+        return self._ready.popleft()
 
-    def _order(self, steps: int) -> None:
-        for samples in islice(self._batches, steps):
-            self._ordered.append((samples, next(self._turns).prepare(samples)))
-
-    def _fetch(self) -> bool:
-        """Adds the next step to those seen. False if there is none."""
-        self._world.note(DATA)
-        started, before = perf_counter(), len(self._seen)
-        if self._ordered:
-            self._seen.append(self._received(*self._ordered.popleft()))
-            self._order(1)
-        else:
-            self._seen += (_pinned(self._collate(samples), self._world) for samples in islice(self._batches, 1))
-        self._waited += perf_counter() - started
-        return len(self._seen) > before
-
-    def _received(self, samples: np.ndarray, ordered: Future[StepInputs]) -> StepInputs:
-        try:
-            return ordered.result()
-        except WorkerDied as death:  # the other ranks are in this step already, and cannot save until it ends
-            self.failure = self.failure or death
-            return _pinned(self._collate(samples), self._world)
+    def ahead(self, steps: int) -> Iterator[StepInputs]:
+        """Up to so many steps after the current one, without using them up."""
+        for position in range(steps):
+            if position < len(self._ready) or self._fetch():
+                yield self._ready[position]
 
     def waited(self) -> float:
         """Seconds spent waiting for data since this was last asked."""
-        waited, self._waited = self._waited, 0.0
+        waited = self._waited
+        self._waited = 0.0
         return waited
 
-    def ahead(self, steps: int) -> Iterator[StepInputs]:
-        """The steps after the current one, without using them up."""
-        for at in range(steps):
-            if at < len(self._seen) or self._fetch():
-                yield self._seen[at]
+    def _submit(self, steps: int) -> None:
+        """Hands so many more steps to the workers, in turn."""
+        for samples in islice(self._batches, steps):
+            worker = next(self._round_robin)
+            self._pending.append((samples, worker.prepare(samples)))
+
+    def _fetch(self) -> bool:
+        """Adds the next step to those that are ready. False if there is none."""
+        self._world.note(DATA)
+        started = perf_counter()
+        inputs = self._next_inputs()
+        self._waited += perf_counter() - started
+        if inputs is None:
+            return False
+        self._ready.append(inputs)
+        return True
+
+    def _next_inputs(self) -> StepInputs | None:
+        if not self._pending:
+            samples = next(self._batches, None)
+            return None if samples is None else self._prepare_here(samples)
+        samples, future = self._pending.popleft()
+        try:
+            inputs = future.result()
+        except WorkerDied as death:  # the other ranks are in this step already, and cannot save until it ends
+            self.failure = self.failure or death
+            inputs = self._prepare_here(samples)
+        self._submit(1)
+        return inputs
+
+    def _prepare_here(self, samples: np.ndarray) -> StepInputs:
+        return _pinned(self._collate(samples), self._world)
 
 
 class _Worker:
-    """A process, and a thread of the rank's that receives its results, through a pipe that its death closes."""
+    """A worker process, and the thread of the rank's that talks to it. Its death closes their pipe, so none hangs."""
 
     def __init__(self, collate: Collate, world: World) -> None:
         context = multiprocessing.get_context("fork")
         self._world = world
-        self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(collate, far_end), daemon=True)
+        self._pipe, workers_end = context.Pipe()
+        self._process = context.Process(target=_serve, args=(collate, workers_end), daemon=True)
         self._process.start()
-        far_end.close()
-        self._receiver = ThreadPoolExecutor(1, "motley-feed")
+        workers_end.close()
+        self._receiver = ThreadPoolExecutor(max_workers=1, thread_name_prefix="motley-feed")
 
     def prepare(self, samples: np.ndarray) -> Future[StepInputs]:
         return self._receiver.submit(self._ask, samples)
@@ -144,6 +161,7 @@ class _Worker:
 
 
 def _serve(collate: Collate, pipe: Connection) -> None:
+    """A worker process's loop. It answers each step's sample numbers with that step's inputs, or with an error."""
     end_with_parent()
     torch.set_num_threads(1)
     while True:
@@ -156,11 +174,11 @@ def _serve(collate: Collate, pipe: Connection) -> None:
         except Exception:
             result = RuntimeError(f"a data worker failed:\n{traceback.format_exc()}")
         pipe.send_bytes(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
-        del result
+        del result  # or it would stay in memory while the next step is prepared
 
 
 def _pinned(inputs: StepInputs, world: World) -> StepInputs:
     if world.device.type != "cuda":
         return inputs
-    torch.cuda.set_device(world.device)  # each thread has its own
+    torch.cuda.set_device(world.device)  # each thread has a current device of its own
     return inputs.pin_memory()

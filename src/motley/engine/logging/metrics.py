@@ -17,7 +17,10 @@ from motley.recipe.files import as_plain
 METRICS = "metrics.jsonl"
 SKIPPED = "skipped.jsonl"
 WANDB_ID = "wandb.id"
-EXPERTS, OVERVIEW, TRACES = "experts.json", "overview.json", "traces"  # what else a report is made from
+# What else of a run's folder a report is made from.
+EXPERTS = "experts.json"
+OVERVIEW = "overview.json"
+TRACES = "traces"
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
@@ -25,45 +28,63 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 
 def held_out_losses(run: Path) -> dict[int, float]:
-    """By step."""
-    records = read_log(run / METRICS, holding=b'"eval_loss"')
+    """The held-out loss of each step that has a finite one."""
+    records = read_log(run / METRICS, containing=b'"eval_loss"')
     return {record["step"]: record["eval_loss"] for record in records if record.get("eval_loss") is not None}
 
 
-def read_log(file: Path, holding: bytes = b"") -> list[dict[str, Any]]:
-    """All whole lines. A crash can leave half of one, and a power cut anything, after the last checkpoint's."""
+def read_log(file: Path, containing: bytes = b"") -> list[dict[str, Any]]:
+    """A log's whole lines. After the last checkpoint's, a crash can leave half of one, and a power cut anything.
+
+    Only lines `containing` these bytes are parsed.
+    """
+    if not file.exists():
+        return []
     records = []
-    for line in file.read_bytes().splitlines() if file.exists() else ():
-        with suppress(ValueError):
-            if holding in line:
+    for line in file.read_bytes().splitlines():
+        if containing in line:
+            with suppress(ValueError):
                 records.append(json.loads(line))
     return [record for record in records if isinstance(record, dict) and "step" in record]
 
 
 def sync_logs(run: Path) -> None:
+    """Puts the logs on the disk, so that no checkpoint outlives the lines of its steps."""
     for file in (run / METRICS, run / SKIPPED):
         if file.exists():
             durable.sync(file)
 
 
-def _lines(records: Iterable[Mapping[str, Any]]) -> str:
+def _json_lines(records: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def _for_json(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
+def _append(file: Path, record: Mapping[str, Any]) -> None:
+    with file.open("a", encoding="utf-8") as stream:
+        stream.write(_json_lines([record]))
+
+
+def _finite_or_none(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has neither NaN nor infinity."""
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 class MetricsLog:
-    def __init__(self, run: Path, step: int, recipe: Recipe, never_used: Iterable[tuple[str, str]] = ()) -> None:
-        """Lines after `step` are dropped: those steps are about to run again. `never_used` are places and reasons."""
-        self.file, self.skipped = run / METRICS, run / SKIPPED
-        durable.replace(self.file, _lines(line for line in read_metrics(run) if line["step"] <= step))
-        skipped = [{"step": 0, "place": place, "reason": reason} for place, reason in never_used]
-        skipped += [line for line in read_log(self.skipped) if 0 < line["step"] <= step]
-        if skipped or self.skipped.exists():
-            durable.replace(self.skipped, _lines(skipped))
+    """The writer of a run's logs. Only the first rank has one."""
+
+    def __init__(
+        self, run: Path, step: int, recipe: Recipe, skipped_at_indexing: Iterable[tuple[str, str]] = ()
+    ) -> None:
+        """Drops the lines after `step`, whose steps are about to run again. A skipped row is a place and a reason."""
+        self.metrics_file = run / METRICS
+        self.skipped_file = run / SKIPPED
+        durable.replace(self.metrics_file, _json_lines(line for line in read_metrics(run) if line["step"] <= step))
+
+        skipped = [{"step": 0, "place": place, "reason": reason} for place, reason in skipped_at_indexing]
+        skipped += [line for line in read_log(self.skipped_file) if 0 < line["step"] <= step]
+        if skipped or self.skipped_file.exists():
+            durable.replace(self.skipped_file, _json_lines(skipped))
+
         self.tensorboard = None
         if recipe.train.tensorboard:
             from torch.utils.tensorboard import SummaryWriter  # slow to import
@@ -72,29 +93,32 @@ class MetricsLog:
         self.wandb = _wandb_run(run, recipe, fresh=step == 0) if recipe.train.wandb else None
 
     def write(self, metrics: Mapping[str, Any]) -> None:
-        line = _for_json(metrics)
-        with self.file.open("a", encoding="utf-8") as file:
-            file.write(_lines([line]))
-        self._send(line)
+        line = _finite_or_none(metrics)
+        _append(self.metrics_file, line)
+        self._send_to_dashboards(line)
 
     def amend(self, metrics: Mapping[str, Any]) -> None:
         """Adds to the line of a step that is written already."""
-        added = _for_json(metrics)
-        lines = (line | added if line["step"] == added["step"] else line for line in read_log(self.file))
-        durable.replace(self.file, _lines(lines))
-        self._send(added)
+        added = _finite_or_none(metrics)
+        lines = read_log(self.metrics_file)
+        for line in lines:
+            if line["step"] == added["step"]:
+                line.update(added)
+        durable.replace(self.metrics_file, _json_lines(lines))
+        self._send_to_dashboards(added)
 
-    def _send(self, line: Mapping[str, Any]) -> None:
+    def _send_to_dashboards(self, line: Mapping[str, Any]) -> None:
+        finite = {name: value for name, value in line.items() if value is not None}
         if self.tensorboard:
-            for name, value in line.items():
-                if name != "step" and value is not None:
+            for name, value in finite.items():
+                if name != "step":
                     self.tensorboard.add_scalar(name, value, line["step"])
         if self.wandb:
-            self.wandb.log({name: float(value) for name, value in line.items() if value is not None})
+            self.wandb.log({name: float(value) for name, value in finite.items()})
 
     def list_bad(self, step: int, sample: int, place: str, reason: str) -> None:
-        with self.skipped.open("a", encoding="utf-8") as file:
-            file.write(_lines([{"step": step, "sample": sample, "place": place, "reason": reason}]))
+        """Adds a sample whose media failed in this step to `skipped.jsonl`."""
+        _append(self.skipped_file, {"step": step, "sample": sample, "place": place, "reason": reason})
 
     def close(self) -> None:
         if self.tensorboard:
@@ -109,21 +133,25 @@ def check_wandb(settings: Train) -> None:
 
 
 def _wandb_run(run: Path, recipe: Recipe, fresh: bool) -> Any:
-    """A resumed run goes on under its name. Its steps are a metric, since they may go back to a checkpoint's."""
+    """Opens the run on Weights & Biases. Unless it is `fresh`, it goes on under the id that it had."""
     import wandb  # optional
 
-    if fresh or not (run / WANDB_ID).exists():
-        durable.replace(run / WANDB_ID, uuid.uuid4().hex[:16])
+    id_file = run / WANDB_ID
+    if fresh or not id_file.exists():
+        durable.replace(id_file, uuid.uuid4().hex[:16])
     entity, _, project = (recipe.train.wandb or "").rpartition("/")
-    names: dict[str, Any] = {
-        "entity": entity or None,
-        "project": project,
-        "name": run.name,
-        "id": (run / WANDB_ID).read_text(),
-    }
     try:
-        logged = wandb.init(**names, dir=run, config=as_plain(recipe), resume="allow")
+        wandb_run = wandb.init(
+            entity=entity or None,
+            project=project,
+            name=run.name,
+            id=id_file.read_text(),
+            dir=run,
+            config=as_plain(recipe),
+            resume="allow",
+        )
     except wandb.Error as error:
         raise MotleyError(f"train.wandb: {first_line(error)} (WANDB_MODE=offline needs no account)") from None
-    logged.define_metric("*", step_metric="step")
-    return logged
+    # Its own steps can only rise, but a resumed run's go back to a checkpoint's. So the step is logged as a metric.
+    wandb_run.define_metric("*", step_metric="step")
+    return wandb_run

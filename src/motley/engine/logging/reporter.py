@@ -8,19 +8,29 @@ from typing import Any, TextIO
 from motley.errors import counted, printable
 from motley.lifetime import stop_if_closed
 
-QUIET = 10  # seconds between two lines on indexing
+INDEXING_INTERVAL = 10  # seconds between two lines on indexing
+SHOWN_METRICS = {
+    "loss": "loss {:.4f}",
+    "grad_norm": "grad norm {:.3g}",
+    "lr": "lr {:.2e}",
+    "tokens_per_s": "{:,.0f} tokens/s",
+    "eval_loss": "eval loss {:.4f}",
+}
 
 
 def say(text: str, stream: TextIO) -> None:
-    """Write one line, which may quote users' data."""
+    """Writes one line. It may quote users' data, so what a terminal would act on is escaped."""
     with stop_if_closed(stream):
         print(printable(text), file=stream, flush=True)
 
 
 class Reporter:
-    """Plain lines. A reporter is copied to the first rank's process, so it must pickle until it is first used."""
+    """Tells the user of a task's progress, in plain lines. Subclasses show it in other ways.
 
-    _said: float | None = None  # when indexing began, or was last reported
+    A reporter is copied to the first rank's process, so it must pickle until it is first used.
+    """
+
+    _indexing_reported: float | None = None  # when indexing began, or was last reported
 
     def note(self, text: str) -> None:
         say(text, sys.stdout)
@@ -34,15 +44,16 @@ class Reporter:
             self.note("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
     def indexing(self, share: float, rows: int) -> None:
-        """`finish` is called at the end."""
+        """Indexing has read this share of a file, and so many rows. `finish` is called at its end."""
         now = time.monotonic()
-        if self._said is None:
-            self._said = now
-        elif now - self._said > QUIET:
-            self._said = now
+        if self._indexing_reported is None:
+            self._indexing_reported = now
+        elif now - self._indexing_reported > INDEXING_INTERVAL:
+            self._indexing_reported = now
             self.note(f"Indexing: {share:.0%}, {counted(rows, 'row')}")
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
+        """A step is done, of `steps` in all."""
         self.note(f"step {metrics['step']}/{steps}  {describe(metrics)}")
 
     def finish(self) -> None:
@@ -50,6 +61,8 @@ class Reporter:
 
 
 class Silent(Reporter):
+    """Says nothing. All ranks but the first have one."""
+
     def note(self, text: str) -> None:
         pass
 
@@ -85,11 +98,5 @@ class Deferring(Reporter):
 
 
 def describe(metrics: Mapping[str, Any]) -> str:
-    shown = {
-        "loss": "loss {:.4f}",
-        "grad_norm": "grad norm {:.3g}",
-        "lr": "lr {:.2e}",
-        "tokens_per_s": "{:,.0f} tokens/s",
-        "eval_loss": "eval loss {:.4f}",
-    }
-    return "  ".join(form.format(metrics[name]) for name, form in shown.items() if name in metrics)
+    """A step's main metrics, for one line of the terminal."""
+    return "  ".join(form.format(metrics[name]) for name, form in SHOWN_METRICS.items() if name in metrics)

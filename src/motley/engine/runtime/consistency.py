@@ -26,42 +26,48 @@ MISMATCHES = {
 
 
 def check_ranks_alike(job: Job, world: World) -> None:
-    """All ranks call this."""
+    """All ranks call this. It names the first rank that differs from rank 0, and the first thing in which it does."""
     if world.everyone.size == 1:
         return
-    own = {
+    summary = {
         LAYOUT: repr(job.setup().settings()),
         **dict(_settings(as_plain(job.recipe))),
         "models": descriptions_digest(job.assembly),
-        "samples": _digest(job.train),
-        "held-out samples": _digest(job.eval),
+        "samples": _samples_digest(job.train),
+        "held-out samples": _samples_digest(job.eval),
     }
-    digests = world.gather(hashlib.sha256(repr(own).encode()).digest()[:8])
-    odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
-    if odd is None:
+    # Short digests travel first, so that a large job gathers whole summaries only after a mismatch, and only two.
+    digests = world.gather(hashlib.sha256(repr(summary).encode()).digest()[:8])
+    odd_rank = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if odd_rank is None:
         return
-    everyones = world.gather(own if world.rank in (0, odd) else {})
-    first, other = everyones[0], everyones[odd]
-    key = next(key for key in {**first, **other} if first.get(key) != other.get(key))
+    summaries = world.gather(summary if world.rank in (0, odd_rank) else {})
+    raise MotleyError(f"rank {odd_rank} has {_first_mismatch(summaries[0], summaries[odd_rank])}")
+
+
+def _first_mismatch(first: dict[str, str], other: dict[str, str]) -> str:
+    key = next(key for key in first | other if first.get(key) != other.get(key))
+    if key in MISMATCHES:
+        return MISMATCHES[key]
     values = f"{other.get(key, 'not set')}, but rank 0 has {first.get(key, 'not set')}"
-    mismatch = MISMATCHES.get(key, f"{key}: {values}. Give all machines one recipe")
-    raise MotleyError(f"rank {odd} has {mismatch}")
+    return f"{key}: {values}. Give all machines one recipe"
 
 
 def _settings(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """By key. Machines may keep the same files in different places, so paths do not count."""
+    """A recipe's dotted keys and their values. Machines may keep the same files in different places."""
     for name, value in sorted(values.items()):
         key = f"{prefix}{name}"
         if isinstance(value, list):
-            value = {str(at): entry for at, entry in enumerate(value)}
+            value = {str(position): entry for position, entry in enumerate(value)}
         if isinstance(value, dict):
             yield from _settings(value, f"{key}.")
         elif key not in BY_MACHINE:
-            yield key, "a path" if isinstance(value, str) and os.path.isabs(value) else str(value)
+            is_path = isinstance(value, str) and os.path.isabs(value)
+            yield key, "a path" if is_path else str(value)
 
 
-def _digest(index: Index | None) -> str:
-    """Of the samples' tokens, their media's sizes, and some of those media's bytes."""
+def _samples_digest(index: Index | None) -> str:
+    """A hash of the samples' tokens, their media's sizes, and some of those media's bytes."""
     if index is None:
         return ""
     return hashlib.sha256(Fingerprint.of(index).to_bytes()).hexdigest()

@@ -7,37 +7,45 @@ import torch
 
 from motley.engine.job import Job
 from motley.errors import OutOfMemory, first_line
-from motley.recipe.schema import key_of
+from motley.recipe.schema import LLM, key_of
 
 
 @contextmanager
 def memory_advice(job: Job) -> Iterator[None]:
+    """Turns torch's out-of-memory error into one that names the settings that would help this job."""
     try:
         yield
     except torch.OutOfMemoryError as error:
-        figures = ". ".join(first_line(error).split(". ")[1:3])
-        settings = "".join(f"\n  {line}" for line in _helpful(job))
+        sentences = first_line(error).split(". ")
+        figures = ". ".join(sentences[1:3])  # what was asked for, and what the GPU has
+        settings = "".join(f"\n  {line}" for line in _helpful_settings(job))
         raise OutOfMemory(f"a GPU ran out of memory. {figures}. These settings take less:{settings}") from None
 
 
-def _helpful(job: Job) -> Iterator[str]:
-    """Only those that would change something, and first those that leave the result alone."""
-    recipe, longest = job.recipe, int(job.train.tokens.max()) if job.train else 0
-    if (tokens := recipe.train.micro_tokens) > longest:
-        yield f"train.micro_tokens={max(tokens // 2, longest)} (now {tokens}): smaller packs"
+def _helpful_settings(job: Job) -> Iterator[str]:
+    """The settings that would save memory here. Those that leave the result alone come first."""
+    recipe = job.recipe
+    longest = int(job.train.tokens.max()) if job.train else 0
+    pack_tokens = recipe.train.micro_tokens
+    if pack_tokens > longest:
+        yield f"train.micro_tokens={max(pack_tokens // 2, longest)} (now {pack_tokens}): smaller packs"
     for name, module in recipe.modules().items():
-        key, grid = key_of(name), job.topology.grids()[name]
-        if module.recompute == "none" and (key == name or module.train != "frozen"):
+        key = key_of(name)
+        grid = job.topology.grids()[name]
+        keeps_activations = name == LLM or module.train != "frozen"  # a frozen LLM still passes gradients back
+        if module.recompute == "none" and keeps_activations:
             yield f"{key}.recompute=blocks: keeps only each layer's input"
         if grid.replicate > 1:
             yield f"{key}.layout.replicate=1: shards its weights and optimizer state"
         if grid.shards > 1 and not grid.reshard:
             yield f"{key}.layout.reshard=true: gathers one layer at a time"
-        if getattr(module, "prefetch", 0):
+        if name != LLM and recipe.encoders[name].prefetch:
             yield f"{key}.prefetch=0: encodes nothing ahead"
-    if recipe.encoders and (wave := job.planner(True).wave_size) > 1:
+    wave = job.planner(training=True).wave_size if recipe.encoders else 1
+    if wave > 1:
         yield f"train.wave=1 (now {wave}): encodes less at once"
     yield "more GPUs (--nproc), with llm.layout.tp, pp or ep for the weights, or cp for long samples"
+
     if recipe.llm.train == "full":
         yield "llm.train=lora: no optimizer state for the LLM's weights (changes the result)"
     if recipe.train.precision == "fp32":

@@ -12,15 +12,19 @@ from motley.parallel.groups import InFlight
 from motley.schedule.actions import Action
 from motley.schedule.timeline import Span
 
-Mark = float | torch.cuda.Event
+Mark = float | torch.cuda.Event  # a moment: on the host's clock, or in the device's stream
+Interval = tuple[Action | str, Mark, Mark]  # what the rank did or waited for, its start and its end
 
 
 class Stopwatch:
+    """Times a rank's waits for communication in every step, and all of its actions in a step that is traced."""
+
     def __init__(self, device: torch.device) -> None:
-        self.on_gpu, self._tracing = device.type == "cuda", False
-        self._waits: list[tuple[str, Mark, Mark]] = []
-        self._traced_waits: list[tuple[str, Mark, Mark]] = []
-        self._begun: list[tuple[Action | str, Mark]] = []
+        self.on_gpu = device.type == "cuda"
+        self._waits: list[tuple[str, Mark, Mark]] = []  # since `waited` was last asked
+        self._tracing = False
+        self._traced_waits: list[Interval] = []
+        self._traced_starts: list[tuple[Action | str, Mark]] = []
 
     def _mark(self) -> Mark:
         if not self.on_gpu:
@@ -28,46 +32,58 @@ class Stopwatch:
         return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
     def waiting(self, cause: str, flight: InFlight) -> Tensor:
-        """The rows, once they are here."""
+        """Waits for a transfer and returns its rows. The time counts under `cause`."""
         if flight.work is not None:
-            before = self._mark()
+            start = self._mark()
             flight.wait()
-            self._waits.append((cause, before, self._mark()))
+            self._waits.append((cause, start, self._mark()))
         return flight.rows
 
     def waited(self) -> dict[str, float]:
         """Seconds by cause, since this was last asked. The host waits until the device is past the last of them."""
         totals: dict[str, float] = {}
-        for cause, before, after in reversed(self._waits):
-            totals[cause] = totals.get(cause, 0.0) + _between(before, after)
+        for cause, start, end in reversed(self._waits):  # the last first, so that the host waits only once
+            totals[cause] = totals.get(cause, 0.0) + _seconds_between(start, end)
         if self._tracing:
             self._traced_waits += self._waits
         self._waits.clear()
         return totals
 
     def begin(self, what: Action | str) -> None:
-        """It lasts until the next begins."""
+        """Marks the start of an action, which lasts until the next begins."""
         if self._tracing:
-            self._begun.append((what, self._mark()))
+            self._traced_starts.append((what, self._mark()))
 
     @contextmanager
     def tracing(self) -> Iterator[list[Span]]:
-        """The list is filled on the way out. Times count from the update, which all ranks begin at once."""
+        """Traces the step that runs inside. The list is filled on the way out.
+
+        Times count from the step's last action, the update, since all ranks begin that at once.
+        """
         spans: list[Span] = []
-        self._tracing, self._begun, self._traced_waits = True, [], []
+        self._traced_starts = []
+        self._traced_waits = []
+        self._tracing = True
         try:
             yield spans
-            marks = [*self._begun, ("", self._mark())]
+            step_end = self._mark()
         finally:
             self._tracing = False
-        first = marks[0][1]
-        zero = _between(first, marks[-2][1])
-        stretches = [(what, start, end) for (what, start), (_, end) in pairwise(marks)] + self._traced_waits
-        for what, start, end in stretches:
-            spans.append(Span(what, _between(first, start) - zero, _between(first, end) - zero))
+
+        starts = self._traced_starts
+        actions: list[Interval] = [
+            (what, start, end) for (what, start), (_, end) in pairwise([*starts, ("", step_end)])
+        ]
+        _, step_start = starts[0]
+        _, update_start = starts[-1]
+        zero = _seconds_between(step_start, update_start)
+        for what, start, end in actions + self._traced_waits:
+            start_seconds = _seconds_between(step_start, start) - zero
+            end_seconds = _seconds_between(step_start, end) - zero
+            spans.append(Span(what, start_seconds, end_seconds))
 
 
-def _between(start: Mark, end: Mark) -> float:
+def _seconds_between(start: Mark, end: Mark) -> float:
     if isinstance(start, float) and isinstance(end, float):
         return end - start
     assert isinstance(start, torch.cuda.Event) and isinstance(end, torch.cuda.Event)

@@ -28,15 +28,17 @@ from motley.schedule.timeline import DATA, REPLICAS
 __all__ = ["LaunchInfo", "World", "device_type", "join"]
 
 TIMEOUT = timedelta(minutes=30)  # of start-up, and for the libraries on top of `train.timeout`
-DOING = {DATA: "waiting for data", REPLICAS: "agreeing on the update"}
+STATUS_WORDS = {DATA: "waiting for data", REPLICAS: "agreeing on the update"}  # in place of a timeline's short labels
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class World:
+    """torch.distributed's world, which is all ranks of the job, as one of them sees it; and what that rank runs on."""
+
     everyone: Group
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # that the model computes in
     compiled: bool
     cores: int  # this rank's share of the machine's
     store: dist.Store
@@ -48,8 +50,8 @@ class World:
         return self.everyone.index
 
     def note(self, what: Action | str) -> None:
-        """This rank begins an action, or something else that a timeline shows."""
-        self.watchdog.note(DOING.get(what, what) if isinstance(what, str) else what)
+        """Tells the watchdog and the timeline that this rank begins an action, or something else that they show."""
+        self.watchdog.note(STATUS_WORDS.get(what, what) if isinstance(what, str) else what)
         self.stopwatch.begin(what)
 
     def group_factory(self) -> GroupFactory:
@@ -57,10 +59,10 @@ class World:
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value. It waits for all ranks and for the device, so it has no place in an ordinary step."""
-        return _gather(self.everyone, value)
+        return _all_gather(self.everyone, value)
 
     def gather_on_first(self, value: Value) -> list[Value]:
-        """The same, but the other ranks get none."""
+        """Every rank's value on the first rank, and an empty list on the others."""
         values = [value] * self.everyone.size if self.rank == 0 else []
         if self.everyone.size > 1:
             dist.gather_object(value, values or None)
@@ -68,7 +70,8 @@ class World:
 
     def on_first(self, work: Callable[[], Value]) -> Value:
         """The first rank does the work. All get its result, or its `MotleyError`."""
-        result, problem = None, None
+        result = None
+        problem = None
         if self.rank == 0:
             try:
                 result = work()
@@ -80,7 +83,7 @@ class World:
         return cast(Value, result)
 
 
-def _gather(everyone: Group, value: Value) -> list[Value]:
+def _all_gather(everyone: Group, value: Value) -> list[Value]:
     values = [value] * everyone.size
     if everyone.size > 1:
         dist.all_gather_object(values, value)
@@ -88,7 +91,7 @@ def _gather(everyone: Group, value: Value) -> list[Value]:
 
 
 def device_type(settings: Train, local_size: int) -> str:
-    """`cpu` or `cuda`, if this machine can do what the settings ask."""
+    """`cpu` or `cuda`, if this machine can do what the settings ask with so many ranks."""
     gpus = torch.cuda.device_count() if settings.device != "cpu" else 0
     if settings.device == "cuda" and not gpus:
         raise MotleyError("train.device: cuda is asked for, but torch sees no GPU; set it to auto or cpu")
@@ -106,50 +109,78 @@ def device_type(settings: Train, local_size: int) -> str:
 
 
 def _has_c_compiler() -> bool:
-    """Where Triton looks for one."""
+    """Whether there is a C compiler where Triton looks for one."""
     names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
     return any(map(shutil.which, names))
 
 
 @contextmanager
 def join(settings: Train, launch_info: LaunchInfo) -> Iterator[World]:
-    device = torch.device("cpu")
-    if device_type(settings, launch_info.local_size) == "cuda":
-        device = _take_gpu(launch_info)
-    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if settings.precision == "bf16" and device.type == "cuda" and not fast:
-        raise MotleyError(f"train.precision: {torch.cuda.get_device_name()} has no bf16; set it to auto or fp32")
-    if settings.precision == "fp8" and not (fast and nvidia_capability() >= FIRST_CAPABILITY):
-        name = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
-        raise MotleyError(f"train.precision: {name} has no fp8 matmuls; set it to auto")
-    bf16 = settings.precision in ("bf16", "fp8") or (settings.precision == "auto" and fast)
-    if settings.compile and not (fast and bf16):
+    """Takes this rank's device and connects it to the others, under a watchdog. All ranks enter."""
+    on_gpu = device_type(settings, launch_info.local_size) == "cuda"
+    device = _take_gpu(launch_info) if on_gpu else torch.device("cpu")
+    dtype = _compute_dtype(settings, device)
+    can_compile = on_gpu and dtype == torch.bfloat16
+    if settings.compile and not can_compile:
         raise MotleyError("train.compile: works only in bf16 on a GPU; leave it out")
-    compiled = fast and bf16 and settings.compile is not False
 
-    timeout, dtype = TIMEOUT + timedelta(seconds=settings.timeout), torch.bfloat16 if bf16 else torch.float32
+    timeout = TIMEOUT + timedelta(seconds=settings.timeout)
     store = open_store(launch_info, timeout)
-    if launch_info.size > 1:
-        backend, own = "nccl" if device.type == "cuda" else "gloo", dist.PrefixStore("groups", store)
-        dist.init_process_group(backend, timeout=timeout, world_size=launch_info.size, rank=launch_info.rank, store=own)
-    everyone = Group(
-        tuple(range(launch_info.size)), launch_info.rank, dist.group.WORLD if launch_info.size > 1 else None
-    )
-    everyone.sum_([torch.zeros(1, device=device)])
-    watchdog = Watchdog(launch_info, store, RankStatus(launch_info, partial(_gather, everyone)), settings.timeout)
+    everyone = _connect(launch_info, store, device, timeout)
+    status = RankStatus(launch_info, gather=partial(_all_gather, everyone))
+    watchdog = Watchdog(launch_info, store, status, settings.timeout)
     try:
         yield World(
-            everyone, device, dtype, compiled, cores() // launch_info.local_size, store, watchdog, Stopwatch(device)
+            everyone=everyone,
+            device=device,
+            dtype=dtype,
+            compiled=can_compile and settings.compile is not False,
+            cores=cores() // launch_info.local_size,
+            store=store,
+            watchdog=watchdog,
+            stopwatch=Stopwatch(device),
         )
     except Exception as error:
-        if (blamed := watchdog.blame(error)) is error:
+        blamed = watchdog.blame(error)
+        if blamed is error:
             raise
         raise blamed from error
     finally:
         watchdog.stop()
     if launch_info.size > 1:  # not after an error, when the others may never arrive
-        _gather(everyone, None)  # a rank that left earlier would be taken for dead
+        _all_gather(everyone, None)  # a barrier: a rank that left earlier would be taken for dead
         dist.destroy_process_group()
+
+
+def _compute_dtype(settings: Train, device: torch.device) -> torch.dtype:
+    """The dtype for `train.precision`, if the device has it. Under fp8, all but the matmuls is in bf16."""
+    on_gpu = device.type == "cuda"
+    gpu_has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    if settings.precision == "bf16" and on_gpu and not gpu_has_bf16:
+        raise MotleyError(f"train.precision: {torch.cuda.get_device_name()} has no bf16; set it to auto or fp32")
+    if settings.precision == "fp8" and not (gpu_has_bf16 and nvidia_capability() >= FIRST_CAPABILITY):
+        name = torch.cuda.get_device_name() if on_gpu else "a CPU"
+        raise MotleyError(f"train.precision: {name} has no fp8 matmuls; set it to auto")
+    if settings.precision == "auto":
+        return torch.bfloat16 if gpu_has_bf16 else torch.float32
+    return torch.float32 if settings.precision == "fp32" else torch.bfloat16
+
+
+def _connect(launch_info: LaunchInfo, store: dist.Store, device: torch.device, timeout: timedelta) -> Group:
+    """Sets up the default process group, unless this rank is alone. Returns the group of all ranks."""
+    handle = None
+    if launch_info.size > 1:
+        dist.init_process_group(
+            backend="nccl" if device.type == "cuda" else "gloo",
+            timeout=timeout,
+            world_size=launch_info.size,
+            rank=launch_info.rank,
+            store=dist.PrefixStore("groups", store),
+        )
+        handle = dist.group.WORLD
+    everyone = Group(tuple(range(launch_info.size)), launch_info.rank, handle)
+    everyone.sum_([torch.zeros(1, device=device)])  # NCCL connects at its first collective
+    return everyone
 
 
 def _take_gpu(launch_info: LaunchInfo) -> torch.device:

@@ -12,7 +12,6 @@ from typing import Any
 from filelock import Timeout
 
 from motley import durable
-from motley import recipe as recipes
 from motley.data.index.fingerprint import Fingerprint
 from motley.engine.checkpoint.format import FOLDER
 from motley.engine.checkpoint.model_record import MODELS, RECORD, Record, copy_descriptions, is_record
@@ -23,6 +22,7 @@ from motley.engine.logging.overview import overview
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError
 from motley.locks import locked
+from motley.recipe import save
 
 RECIPE = "recipe.yaml"
 TEMPLATE = "chat_template.jinja"
@@ -96,7 +96,7 @@ def begin(
             for folder in damaged:
                 _set_aside(folder)
             durable.replace(run / TEMPLATE, template)
-            recipes.save(job.recipe, run / RECIPE)
+            save(job.recipe, run / RECIPE)
             durable.replace(run / OVERVIEW, json.dumps(overview(job, rows, world)))
             durable.replace(run / FINGERPRINT, Fingerprint.of(job.train).to_bytes())
         except OSError as error:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import motley
 from motley import MotleyError
-from motley.engine.checkpoint.format import FORMAT, Checkpoint
+from motley.engine.checkpoint.format import FIRST_FORMAT, FORMAT, Checkpoint
 from motley.engine.logging.reporter import Silent
 from tests import tiny
 from tests.drill import drill, results
@@ -155,7 +155,7 @@ def test_no_change_may_drop_or_cut_a_stored_weight(change, message, recipe):
         train(recipe, "train.steps=2", "llm.train=lora", change, allow_changes=True)
 
 
-@pytest.mark.parametrize("number", range(2, FORMAT + 1))
+@pytest.mark.parametrize("number", range(FIRST_FORMAT, FORMAT + 1))
 def test_a_stored_run_of_each_format_scores_exports_and_resumes(number, tmp_path):
     run = shutil.copytree(STORED, tmp_path / "stored") / f"format-{number}"
     stored = results(run)

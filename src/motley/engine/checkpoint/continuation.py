@@ -4,13 +4,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from motley import recipe as recipes
 from motley.engine import run_folder
 from motley.engine.checkpoint import migration
 from motley.engine.checkpoint.format import newest_first, run_of
 from motley.engine.checkpoint.model_record import Record, pinned_by
 from motley.models.assembly import Pinned
-from motley.recipe import Recipe
+from motley.recipe import Recipe, load
 from motley.recipe.files import with_defaults
 from motley.recipe.schema import LLM
 
@@ -30,7 +29,7 @@ class Continuation:
         if not newest_first(run) or not (run / run_folder.RECIPE).exists():
             return Continuation(recipe, _pinned_by_start_from(recipe))
 
-        earlier = recipes.load(run / run_folder.RECIPE)
+        earlier = load(run / run_folder.RECIPE)
         recipe = _with_earlier_revisions(recipe, earlier)
         record = Record.read(run)
         defaults = record.kept_defaults if record else migration.former_defaults(recipe, earlier)

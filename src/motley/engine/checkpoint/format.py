@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from motley.durable import Seal, sha256_of
-from motley.engine.checkpoint.pieces import Piece, Pieces
+from motley.engine.checkpoint.pieces import THREADS, Piece, Pieces
 from motley.engine.model.part import Part
 from motley.engine.runtime.world import World
 from motley.engine.step.optimizer import Optimizer
@@ -18,11 +18,13 @@ from motley.errors import MotleyError, first_line
 from motley.models.blueprint import whole
 
 FORMAT = 3
-FIRST_FORMAT = 2
+FIRST_FORMAT = 2  # that a release wrote
 MANIFEST = "manifest.json"
 FOLDER = "checkpoints"
-WEIGHTS, OPTIMIZER = "weights", "optimizer"  # what the names of its files begin with
-THREADS = 4
+STEP_PREFIX = "step-"
+# What the names of a checkpoint's files begin with.
+WEIGHTS = "weights"
+OPTIMIZER = "optimizer"
 
 
 class Damaged(MotleyError):
@@ -31,6 +33,8 @@ class Damaged(MotleyError):
 
 @dataclass
 class Progress:
+    """How far a run has come: all that it needs to go on, beside its tensors."""
+
     step: int = 0
     samples: int = 0  # drawn from the stream
     updates: int = 0  # the schedule's clock: steps less the skipped ones
@@ -48,62 +52,71 @@ class Origin:
 
 
 def folder_of(run: Path, step: int) -> Path:
-    return run / FOLDER / f"step-{step:08}"
+    return run / FOLDER / f"{STEP_PREFIX}{step:08}"
 
 
 def run_of(path: Path) -> Path:
     """A run's folder, given that or one of its checkpoints."""
-    return path.parent.parent if path.parent.name == FOLDER and not (path / FOLDER).is_dir() else path
+    is_checkpoint = path.parent.name == FOLDER and not (path / FOLDER).is_dir()
+    return path.parent.parent if is_checkpoint else path
 
 
 def newest_first(run: Path) -> list[Path]:
-    folders = [folder for folder in (run / FOLDER).glob("step-*") if folder.name[5:].isdigit()]
-    return sorted(folders, key=lambda folder: -int(folder.name[5:]))
+    """The folders of a run's checkpoints, without drafts and those that were set aside as damaged."""
+    steps = {folder: folder.name.removeprefix(STEP_PREFIX) for folder in (run / FOLDER).glob(f"{STEP_PREFIX}*")}
+    folders = [folder for folder, step in steps.items() if step.isdigit()]
+    return sorted(folders, key=lambda folder: int(steps[folder]), reverse=True)
 
 
 def manifest_text(progress: Progress, frozen: Mapping[str, Origin], files: Mapping[str, Seal], rolling: bool) -> str:
-    origins = {part: asdict(origin) for part, origin in frozen.items()}
-    values = {
+    manifest = {
         "format": FORMAT,
         "progress": asdict(progress),
         "rolling": rolling,
-        "frozen": origins,
+        "frozen": {part: asdict(origin) for part, origin in frozen.items()},
         "files": dict(sorted(files.items())),
     }
-    return json.dumps({**values, "sha256": _digest(values)}, indent=2) + "\n"
+    return json.dumps({**manifest, "sha256": _digest(manifest)}, indent=2) + "\n"
 
 
 def _digest(values: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    """A manifest of a format that this version reads, checked against its own checksum."""
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    if manifest["format"] > FORMAT:
+        raise MotleyError(f"{folder}: has format {manifest['format']}; upgrade Motley to read it")
+    if manifest["format"] < FIRST_FORMAT:
+        raise MotleyError(f"{folder}: has format {manifest['format']}, which no release of Motley wrote")
+    checksum = manifest.pop("sha256")
+    if checksum != _digest(manifest):
+        raise ValueError("its checksum is wrong")
+    return manifest
+
+
 class Checkpoint:
-    """Opening one reads its manifest alone."""
+    """One checkpoint on disk. Opening it reads only its manifest; `verify` checks the other files."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            if manifest["format"] > FORMAT:
-                raise MotleyError(f"{folder}: has format {manifest['format']}; upgrade Motley to read it")
-            if manifest["format"] < FIRST_FORMAT:
-                raise MotleyError(f"{folder}: has format {manifest['format']}, which no release of Motley wrote")
-            if manifest.pop("sha256") != _digest(manifest):
-                raise ValueError("its checksum is wrong")
-            manifest["progress"].pop("module_updates", None)  # format 2 has this beside each weight's own count
+            manifest = _read_manifest(folder)
+            manifest["progress"].pop("module_updates", None)  # in older manifests; each weight has its own count
             self.progress = Progress(**manifest["progress"])
             self.format: int = manifest["format"]
             self.rolling: bool = manifest.get("rolling", False)  # the next checkpoint takes its place
             self.frozen = {part: Origin(**origin) for part, origin in manifest["frozen"].items()}
-            seals = manifest["files"].items()
-            self.files = {folder / name: (seal["bytes"], seal["sha256"]) for name, seal in seals}
+            self.files = {folder / name: (seal["bytes"], seal["sha256"]) for name, seal in manifest["files"].items()}
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             cause = error.strerror if isinstance(error, OSError) else first_line(error)
             raise Damaged(f"{folder / MANIFEST}: is missing or damaged: {cause}") from None
 
     @staticmethod
     def latest(run: Path) -> "Checkpoint | None":
-        return next(map(Checkpoint, newest_first(run)), None)
+        folders = newest_first(run)
+        return Checkpoint(folders[0]) if folders else None
 
     @cached_property
     def weights(self) -> Pieces:
@@ -115,35 +128,43 @@ class Checkpoint:
         return Pieces(self.files)
 
     def verify(self, world: World | None = None, only: str = "") -> None:
-        """Check the files whose names begin with `only`. All ranks of `world` call this, and share them out."""
+        """Checks the files whose names begin with `only`. All ranks of `world` call this, and share them out."""
         files = [file for file in self.files if file.name.startswith(only)]
+        if world:
+            files = files[world.rank :: world.everyone.size]
         with ThreadPoolExecutor(THREADS) as pool:
-            faults = list(pool.map(self._fault, files[world.rank :: world.everyone.size] if world else files))
-        found = [fault for own in (world.gather(faults) if world else [faults]) for fault in own if fault]
-        if found:
-            raise Damaged(min(found))
+            faults = [fault for fault in pool.map(self._fault, files) if fault]
+        if world:
+            faults = [fault for rank_faults in world.gather(faults) for fault in rank_faults]
+        if faults:
+            raise Damaged(min(faults))  # the same one, however the files were shared out
 
     def _fault(self, file: Path) -> str | None:
+        """What is wrong with a file, if anything."""
         size, sha256 = self.files[file]
         try:
             if not file.exists() or file.stat().st_size != size:
                 return f"{file}: is missing or incomplete"
-            return f"{file}: is damaged: its checksum is wrong" if sha256_of(file) != sha256 else None
+            if sha256_of(file) != sha256:
+                return f"{file}: is damaged: its checksum is wrong"
         except OSError as error:
             return f"{file}: cannot be read: {error.strerror}"
+        return None
 
     def restore(self, optimizer: Optimizer) -> None:
         """Reads the update rule's state. A weight that did not train before keeps the state that it starts with."""
         for _, (name, box, tensor) in _rule_state(optimizer):
             if self.tensors.fill(name):
-                tensor.copy_(self.tensors.read(name, box))
+                tensor.copy_(self.tensors.read(name, box, tensor.dtype))
 
 
 def weight_pieces(parts: Iterable[Part]) -> Iterator[Piece]:
-    """What this rank stores of the model."""
-    for weight in (weight for part in parts for weight in part.weights):
-        if weight.is_primary_replica and (weight.trains or not weight.in_model_files):
-            yield weight.name, weight.box, weight.value() if weight.unrounded is None else weight.unrounded
+    """What this rank stores of the model: one copy of each shard that the models' own files cannot give back."""
+    for part in parts:
+        for weight in part.weights:
+            if weight.is_primary_replica and (weight.trains or not weight.in_model_files):
+                values = weight.value() if weight.unrounded is None else weight.unrounded
+                yield weight.name, weight.box, values
 
 
 def optimizer_pieces(optimizer: Optimizer) -> Iterator[Piece]:

@@ -30,12 +30,20 @@ SCALED_FROM_IDS = {"falcon_h1": "embedding_multiplier", "mvp": "scale_embedding"
 def former_defaults(recipe: Recipe, earlier: Recipe) -> dict[str, Any]:
     """By key, the defaults of format 2 that differ from today's in a way that would change this recipe's result."""
     defaults: dict[str, Any] = {}
+    config = Source.find(LLM, recipe.llm.model or "", recipe.llm.revision).config.get_text_config()
     if recipe.data.max_length is None:
-        defaults["data.max_length"] = min(earlier.data.max_length or FORMER_MAX_LENGTH, FORMER_MAX_LENGTH)
-    config = Source.find(LLM, recipe.llm.model or "", recipe.llm.revision).config
-    if config.get_text_config().model_type not in FAMILIES:  # a model that transformers runs had no balance loss
+        defaults["data.max_length"] = _former_max_length(earlier, config)
+    if config.model_type not in FAMILIES:  # a model that transformers runs had no balance loss
         defaults["llm.balance_loss"] = 0.0
     return defaults
+
+
+def _former_max_length(earlier: Recipe, config: Any) -> int:
+    """The default, or the model's context if it was lowered to that. Any other length was a line of the recipe."""
+    length = earlier.data.max_length
+    if length is not None and length == getattr(config, "max_position_embeddings", None):
+        return min(length, FORMER_MAX_LENGTH)
+    return FORMER_MAX_LENGTH
 
 
 def day_of(run: Path) -> date:

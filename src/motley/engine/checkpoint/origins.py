@@ -13,7 +13,8 @@ from pathlib import Path
 from motley import durable
 from motley.data.index.indexer import cache_folder
 from motley.data.media.locations import stamp
-from motley.engine.checkpoint.format import THREADS, Origin
+from motley.engine.checkpoint.format import Origin
+from motley.engine.checkpoint.pieces import THREADS
 from motley.models.assembly import Assembly, PartSpec
 from motley.models.source import Source
 

@@ -25,7 +25,7 @@ from motley.models.source import StoredTensor
 
 FILE_BYTES = 2**31
 CHUNK_BYTES = 2**26  # of a tensor on a GPU, this much is in host memory at once
-THREADS = 4
+THREADS = 4  # that write or hash files
 OFFSETS = "DCP_SHARDING_INFO"  # the key, in a file's metadata, of where each piece begins in its whole tensor
 DTYPES = {
     torch.float64: "F64",
@@ -34,6 +34,8 @@ DTYPES = {
     torch.float16: "F16",
     torch.int64: "I64",
     torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
@@ -143,9 +145,9 @@ class Pieces:
         """A function that reads any box of this tensor, or None if the files hold no such tensor."""
         return partial(self.read, name) if name in self._pieces else None
 
-    def read(self, name: str, box: Box) -> Tensor:
-        """One box of a tensor in fp32, put together from the stored pieces that overlap it."""
-        values = torch.empty(extent(box))
+    def read(self, name: str, box: Box, dtype: torch.dtype = torch.float32) -> Tensor:
+        """One box of a tensor, put together from the stored pieces that overlap it."""
+        values = torch.empty(extent(box), dtype=dtype)
         covered = 0
         for stored_box, stored in self._pieces.get(name, ()):
             overlap = _intersection(box, stored_box)

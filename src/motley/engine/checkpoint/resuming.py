@@ -7,7 +7,6 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from motley import recipe as recipes
 from motley.data.index.fingerprint import Fingerprint
 from motley.engine import run_folder
 from motley.engine.checkpoint import migration
@@ -20,7 +19,7 @@ from motley.engine.logging.metrics import SKIPPED, read_log
 from motley.engine.logging.reporter import Reporter
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError
-from motley.recipe import Recipe
+from motley.recipe import Recipe, load
 from motley.recipe.changes import result_changes
 from motley.recipe.files import with_defaults
 from motley.recipe.schema import key_of
@@ -79,7 +78,7 @@ def check_resumable(
     """Refuses a job that would not compute what its run began to compute, unless changes are allowed."""
     recipe = job.recipe
     run = Path(recipe.output)
-    earlier = recipes.load(run / run_folder.RECIPE) if (run / run_folder.RECIPE).exists() else recipe
+    earlier = load(run / run_folder.RECIPE) if (run / run_folder.RECIPE).exists() else recipe
     record = Record.read(run)
 
     changes = list(_changes(job, with_defaults(earlier, kept_defaults), resume))

@@ -5,18 +5,22 @@ A rolling checkpoint is written by the clock, and removed once a newer one is wh
 
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from motley import durable
 from motley.engine.checkpoint.format import Checkpoint, Damaged, folder_of, newest_first
 from motley.engine.logging.metrics import held_out_losses
+from motley.engine.step.optimizer import update_rule
 from motley.errors import MotleyError, counted, in_bytes
 from motley.models.assembly import Assembly
 from motley.recipe import Train
 
 TIME_MARGIN = 0.9  # of `train.save_minutes`, since the length of the first save is not known beforehand
-TRAINED_BYTES = 12  # for each value that trains: itself and Adam's two moments, in fp32
-FROZEN_BYTES = 4
+WEIGHT_BYTES = 4  # weights are stored in fp32
 
 
 class RollingTimer:
@@ -77,16 +81,39 @@ def _best(run: Path, folders: list[Path]) -> Path | None:
 
 
 def checkpoint_bytes(assembly: Assembly) -> int:
-    """The most that one checkpoint takes, apart from its files' headers. Frozen pretrained weights are not stored."""
+    """The most that one checkpoint takes, apart from headers and scalars. Frozen pretrained weights are not stored."""
     total = 0
     for part in assembly.parts().values():
+        parameters = list(part.skeleton().parameters())
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
         stores_frozen = part.train == "full" or not part.pretrained
-        for parameter in part.skeleton().parameters():
-            if parameter.requires_grad:
-                total += TRAINED_BYTES * parameter.numel()
-            elif stores_frozen:
-                total += FROZEN_BYTES * parameter.numel()
+        stored = parameters if stores_frozen else trained
+        total += WEIGHT_BYTES * sum(parameter.numel() for parameter in stored)
+        total += _rule_state_bytes(trained, assembly.recipe.train)
     return total
+
+
+class _MetaWeight:
+    """A whole weight that has a shape and takes no memory."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        self.shape = tuple(shape)
+
+    def value(self) -> Tensor:
+        return torch.empty(self.shape, device="meta")
+
+    def gradient_as_held(self) -> Tensor:
+        return self.value()
+
+    def rounded(self) -> None:
+        return None
+
+
+def _rule_state_bytes(parameters: Sequence[Tensor], settings: Train) -> int:
+    """The size of the state that the recipe's update rule would keep for these parameters, whatever that state is."""
+    weights = [_MetaWeight(parameter.shape) for parameter in parameters]
+    rule = update_rule(weights, settings)
+    return sum(tensor.nbytes for weight in weights for tensor in rule.state(weight).sharded.values())
 
 
 def further_checkpoints(run: Path, settings: Train, done: int, steps: int, evaluates: bool) -> int:

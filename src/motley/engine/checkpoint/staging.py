@@ -34,7 +34,7 @@ def _cgroup_limits() -> Iterator[str]:
 
 
 class StagingBuffers:
-    """A buffer on the host for each tensor of a checkpoint. Every save uses the same ones. For a GPU they are pinned."""
+    """A buffer on the host for each tensor of a checkpoint, pinned for a GPU. Every save uses the same ones."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         if any(tensor.is_cuda for tensor in tensors):

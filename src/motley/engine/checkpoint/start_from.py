@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from motley import recipe as recipes
 from motley.engine import run_folder
 from motley.engine.checkpoint.format import Checkpoint
 from motley.engine.checkpoint.model_record import edits, model_copies
@@ -17,14 +16,14 @@ from motley.errors import MotleyError, counted
 from motley.models.assembly import Assembly
 from motley.models.blueprint import Fill
 from motley.models.linear import ADAPTERS
-from motley.recipe import Recipe
+from motley.recipe import Recipe, load
 
 
 def inherited(assembly: Assembly, world: World, reporter: Reporter) -> Saved:
     """The weights that a new run takes from the run in `start_from`. All ranks call this."""
     try:
         run, checkpoint = open_run(Path(assembly.recipe.start_from or ""), reporter, world)
-        earlier = recipes.load(run / run_folder.RECIPE)
+        earlier = load(run / run_folder.RECIPE)
     except MotleyError as error:
         raise MotleyError(f"start_from: {error}") from None
 

@@ -13,7 +13,7 @@ from motley.recipe import Lora
 
 
 class StoredPart:
-    """One part's weights as a checkpoint has them. Names are the blueprint's stable ones, without the part's in front."""
+    """One part's weights as a checkpoint has them. Names are the blueprint's stable ones, without the part's name."""
 
     def __init__(self, spec: PartSpec, weights: Pieces, lora: Lora | None = None) -> None:
         """`lora` is what the checkpoint's adapters were trained with, if that is not the part's own."""

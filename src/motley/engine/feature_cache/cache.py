@@ -54,7 +54,7 @@ class FeatureCache:
         self.shards = _host_group(ranks.swapaxes(1, 2).reshape(-1, grid.shards), world)
 
     def features(self, items: HostItems, run: Callable[[HostItems], Tensor]) -> Tensor:
-        """What `run`, the encoder's forward pass, would give for all items: [features, width]. It runs on the misses."""
+        """All items' features, [features, width]. `run`, the encoder's forward pass, is given only the misses."""
         lookup = items.lookup
         assert lookup is not None
         self._agree_on_misses(items, lookup)

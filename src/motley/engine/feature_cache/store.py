@@ -44,9 +44,8 @@ class FeatureStore:
         size = rows * self.row_bytes
         try:
             with self._file(key).open("rb") as file:
-                content = memoryview(
-                    file.read(size + CHECKSUM_BYTES + 1)
-                )  # one byte more shows a file that is too long
+                # Asking for one byte more shows up a file that is too long.
+                content = memoryview(file.read(size + CHECKSUM_BYTES + 1))
         except OSError:
             return None
         features, checksum = content[:size], content[size:]

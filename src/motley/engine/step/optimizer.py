@@ -9,14 +9,19 @@ from motley.engine.model.part import Part
 from motley.engine.model.weights import Weight
 from motley.optim.adamw import AdamW
 from motley.optim.clipping import clip_divisor, squared_norm
-from motley.optim.rule import UpdateRule
+from motley.optim.rule import TrainedWeight, UpdateRule
 from motley.recipe import Train
+
+
+def update_rule(weights: Iterable[TrainedWeight], settings: Train) -> UpdateRule:
+    """The recipe's update rule, with fresh state for these weights. They may lie on the meta device."""
+    return AdamW(weights, settings)
 
 
 class Optimizer:
     def __init__(self, parts: Iterable[Part], settings: Train, device: torch.device) -> None:
         self.parts = [part for part in parts if part.trained]
-        self.rule: UpdateRule = AdamW(self.weights(), settings)
+        self.rule = update_rule(self.weights(), settings)
         self._max_grad_norm = settings.max_grad_norm
         self._device = device
 

@@ -1,4 +1,8 @@
-"""`python -m tests.stored.add` stores a run of today's format after step 2, and what a run that goes on computes."""
+"""`python -m tests.stored.add` stores a run of today's format after step 2, and what a run that goes on computes.
+
+The two `format-2-long-*` runs are one step of release 0.1.0 on a sample of over 4,096 tokens, with the recipe that
+`tests/engine/checkpoint/test_migration.py` resumes them with. `expected.json` is from four steps of that release.
+"""
 
 import json
 import shutil

@@ -1,7 +1,9 @@
-"""A run of format 2 goes on to the same result, or stops with the mended fault that touched it."""
+"""A run of format 2 goes on to the same result, or stops with what has changed: its tokens, or a mended fault."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -11,12 +13,14 @@ import motley
 from motley import MotleyError
 from motley.engine import prepare
 from motley.engine.checkpoint import format as checkpoint
+from motley.engine.logging.reporter import Silent
 from motley.models.llm import fallback
 from tests import tiny
 from tests.drill import results
 from tests.models.llm.fallback_models import MIXTRAL, MODELS
 from tests.runs import train
 
+STORED = Path(__file__).parents[2] / "stored"
 STEADY = ["train.decay=constant", "train.warmup=0"]
 
 
@@ -82,3 +86,59 @@ def test_experts_that_began_without_a_balance_loss_go_on_without_one(shelf, tmp_
     file.write_text(file.read_text().replace("  balance_loss: 0.0\n", ""))
     train(recipe, *STEADY, "train.steps=2")
     assert results(train(recipe, *STEADY)) == results(whole)
+
+
+class Warnings(Silent):
+    def __init__(self):
+        self.texts = []
+
+    def warn(self, text):
+        self.texts.append(text)
+
+
+def stored_run_on_long(kind, tmp_path):
+    """The user's recipe of a run that 0.1.0 really made. It sets no `max_length`, and its third sample was cut."""
+    stored = shutil.copytree(STORED, tmp_path / "stored")
+    data = str(stored / "data" / f"long-{kind}.jsonl")
+    settings = {"batch_size": 1, "warmup": 0, "decay": "constant", "lr": 1e-2}
+    recipe = tiny.recipe(str(stored / "llm"), None, data, stored / f"format-2-long-{kind}", **settings)
+    recipe["llm"] |= {"train": "lora", "lora": {"rank": 1}}
+    return recipe
+
+
+def test_a_run_whose_data_gives_the_same_tokens_resumes_silently_and_keeps_its_cut(tmp_path):
+    recipe = stored_run_on_long("chat", tmp_path)
+    heard = Warnings()
+    motley.train(recipe, ["train.steps=2"], reporter=heard)
+    run = motley.train(recipe, ["train.steps=4"], reporter=heard)  # by now it is a run of today's format
+    assert ["truncated to data.max_length" in text for text in heard.texts] == [True, True]  # as 0.1.0 said too
+
+    expected = json.loads((run.output / "expected.json").read_text())
+    assert [line["tokens"] for line in run.metrics] == [line["tokens"] for line in expected]
+    assert [line["loss"] for line in run.metrics] == pytest.approx([line["loss"] for line in expected], rel=1e-6)
+    with pytest.raises(MotleyError, match="over the model's context"):  # a new run cuts no chat unasked
+        train(recipe, f"output={tmp_path / 'new'}", "data.on_bad_sample=error")
+
+
+def test_a_run_whose_data_gives_other_tokens_says_so_and_goes_on_when_allowed(tmp_path):
+    recipe = stored_run_on_long("text", tmp_path)
+    run = Path(recipe["output"])
+    before = {file: file.read_bytes() for file in run.rglob("*") if file.is_file()}
+    told = r"(?s)3 → 4 samples.*first differ .*long-text.jsonl, line 3.*Motley now reads it differently"
+    with pytest.raises(MotleyError, match=f"{told}.*--allow-changes"):
+        train(recipe, "train.steps=4")
+    assert {file: file.read_bytes() for file in before} == before
+
+    heard = Warnings()
+    motley.train(recipe, ["train.steps=2"], allow_changes=True, reporter=heard)
+    assert sum(bool(re.search(told, text)) for text in heard.texts) == 1
+    heard = Warnings()
+    metrics = motley.train(recipe, ["train.steps=4"], reporter=heard).metrics  # the change is accepted for good
+    assert heard.texts == []
+    assert metrics[2]["tokens"] == 4096 and metrics[3]["tokens"] > 100  # the rest of the text is no longer lost
+
+
+def test_a_max_length_that_was_taken_out_of_the_recipe_is_an_edit(recipe):
+    begun_in_format_2(recipe, "data.max_length=60")
+    with pytest.raises(MotleyError, match=r"(?s)as tokens, they first differ.*--allow-changes"):
+        train(recipe, *STEADY)

@@ -6,12 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 import motley
 from motley import MotleyError
-from motley.engine.checkpoint.format import FIRST_FORMAT, FORMAT, Checkpoint
+from motley.engine.checkpoint.format import FIRST_FORMAT, FORMAT, Checkpoint, optimizer_pieces, weight_pieces
+from motley.engine.checkpoint.retention import checkpoint_bytes
 from motley.engine.logging.reporter import Silent
+from motley.engine.step import optimizer
+from motley.engine.trainer import Trainer
+from motley.models.assembly import assemble
+from motley.optim.rule import RuleState, UpdateRule
+from motley.recipe import load
 from tests import tiny
 from tests.drill import drill, results
 from tests.faults import StopAfter
@@ -33,7 +40,7 @@ def stopped(step, recipe, *overrides, nproc=1):
     ids=["dense", "hybrid", "lora"],
 )
 def test_a_run_goes_on_through_four_layouts(kind, more, recipe, shelf, tmp_path):
-    """Nine steps of 5 cross the ends of three epochs. `eps` is raised for the reason that `verify` raises it."""
+    """Nine steps of 5 cross the ends of three epochs. `eps` is raised, since Adam magnifies the rounding of 0."""
     llm = shelf.llm(kind, **{"tie_word_embeddings": True} if kind == "qwen2" else {})
     shared = [f"llm.model={llm}", "encoders.image.train=frozen", "encoders.image.prefetch=2", "data.shuffle=true"]
     shared += ["train.steps=9", "train.batch_size=5", "train.eps=1e-5", "train.warmup=3", *more]
@@ -164,3 +171,59 @@ def test_a_stored_run_of_each_format_scores_exports_and_resumes(number, tmp_path
     overrides = ["llm.layout={}", "train.steps=5"]
     losses = [line["loss"] for line in motley.train(run / "recipe.yaml", overrides, reporter=Silent()).metrics]
     assert error(torch.tensor(losses), torch.tensor(json.loads((run / "losses.json").read_text()))) <= 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("number", range(FIRST_FORMAT, FORMAT + 1))
+def test_a_stored_run_resumes_with_every_bit_of_its_weights_and_optimizer_state(number, tmp_path, monkeypatch):
+    """The oracle is torch's own reader. The steps after it cannot be compared so strictly: CPUs round differently."""
+    run = shutil.copytree(STORED, tmp_path / "stored") / f"format-{number}"
+    checkpoint = Checkpoint.latest(run)
+    stored = {name: torch.empty(shape) for name, shape in checkpoint.tensors.shapes().items()}
+    dcp.load(stored, storage_reader=dcp.HuggingFaceStorageReader(str(checkpoint.folder)), no_dist=True)
+    resumed = {}
+
+    def note_state(trainer, *_):
+        pieces = [*weight_pieces(trainer.rank.parts.values()), *optimizer_pieces(trainer.optimizer)]
+        resumed.update({name: tensor for name, _, tensor in pieces})
+        assert (trainer.progress.step, trainer.progress.samples, trainer.progress.updates) == (2, 6, 2)
+
+    monkeypatch.setattr(Trainer, "train", note_state)
+    train(run / "recipe.yaml", "llm.layout={}", "train.steps=5")
+    torch.testing.assert_close(resumed, stored, rtol=0, atol=0)
+
+
+class SignMomentum(UpdateRule):
+    """A rule whose state is nothing like AdamW's: a byte for each value, and a count too large for fp32."""
+
+    def __init__(self, weights, settings):
+        self.states = {weight: self.fresh_state(weight.value()) for weight in weights}
+
+    @staticmethod
+    def fresh_state(value):
+        return RuleState({"votes": torch.zeros_like(value, dtype=torch.int8)}, {"clock": torch.tensor(2**40)})
+
+    def state(self, weight):
+        return self.states[weight]
+
+    def update(self, weights, lr, clip_divisor, skip):
+        for weight in weights:
+            votes = self.states[weight].sharded["votes"].add_(weight.gradient_as_held().sign().to(torch.int8))
+            clock = self.states[weight].scalars["clock"].add_(1)
+            weight.value().sub_(votes, alpha=lr / (int(clock) - 2**40))
+
+
+def test_another_update_rules_state_is_stored_sized_and_restored(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(optimizer, "AdamW", SignMomentum)
+    whole = train(recipe, f"output={tmp_path / 'whole'}")
+    stopped(2, recipe)
+    resumed = train(recipe)
+    assert results(resumed) == results(whole)
+    checkpoint = Checkpoint.latest(resumed.output)
+    assert list(checkpoint.files.values()) == list(Checkpoint.latest(whole.output).files.values())
+
+    state = load_file(checkpoint.folder / "optimizer-00000-000.safetensors")
+    assert {name.partition(".")[0] for name in state} == {"votes", "clock"}
+    tensors = state | load_file(checkpoint.folder / "weights-00000-000.safetensors")
+    stored_bytes = sum(tensor.nbytes for name, tensor in tensors.items() if not name.startswith("clock."))
+    assert checkpoint_bytes(assemble(load(recipe))) == stored_bytes

@@ -147,7 +147,7 @@ def test_running_out_of_memory_names_only_settings_that_would_change_something(r
     def step(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB. GPU 0 has 1 GiB free. See the docs")
 
-    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr(Trainer, "run_step", step)
     with pytest.raises(MotleyError, match="Tried to allocate 2 GiB") as raised:
         train(recipe, "train.micro_tokens=4000", "llm.recompute=blocks")
     message = str(raised.value)

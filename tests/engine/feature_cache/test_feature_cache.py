@@ -21,11 +21,11 @@ from safetensors.torch import load_file, save_file
 import motley
 from motley import MotleyError
 from motley import recipe as recipes
+from motley.data.media import images
 from motley.data.media.locations import data_uri
 from motley.engine.feature_cache import keys
 from motley.engine.feature_cache import store as feature_store
 from motley.engine.feature_cache.store import FeatureStore
-from motley.engine.input import items
 from motley.engine.logging.reporter import Silent
 from motley.engine.prepare import prepare
 from motley.engine.runtime import launch
@@ -250,14 +250,14 @@ def test_stretches_of_one_recording_are_told_apart_and_miss_once_it_is_replaced(
 def test_an_image_that_fails_or_changes_while_it_is_read_is_not_stored(recipe, cache, tmp_path):
     settings = f"data.train={write_images(tmp_path, 'files', [0, 1, 2])}", "data.on_bad_sample=skip"
     (tmp_path / "0.bmp").write_bytes(bitmap(0)[:200])
-    read = items.read_image
+    read = images.read_image
 
     def overtaken(location):
         if location.endswith("1.bmp"):
             Path(location).write_bytes(bitmap(3))
         return read(location)
 
-    with patch.object(items, "read_image", overtaken):
+    with patch.object(images, "read_image", overtaken):
         run(recipe, *settings)
     (tmp_path / "1.bmp").write_bytes(bitmap(1))
     assert len(entries(cache)) == 2  # the third image, and the second one's replacement from the repeated step

@@ -70,7 +70,7 @@ import os, signal
 from motley.cli.main import main
 from motley.engine.trainer import Trainer
 
-def step(self, *arguments, whole=Trainer.step):
+def step(self, *arguments, whole=Trainer.run_step):
     if self.progress.step == 2 and self.world.rank == self.world.everyone.size - 1:
         if (attempt := os.environ["TORCHELASTIC_RESTART_COUNT"]) == "0":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -78,7 +78,7 @@ def step(self, *arguments, whole=Trainer.step):
             raise KeyError("the first cause")
     return whole(self, *arguments)
 
-Trainer.step = step
+Trainer.run_step = step
 main()
 """
 

@@ -1,4 +1,6 @@
+import pickle
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -79,6 +81,13 @@ def test_an_override_leaves_an_anchored_twin_alone(load):
         ("train: {decay: fast}", "train.decay: must be cosine, linear or constant"),
         ("train: {steps: 1, epochs: 1}", "train.epochs: cannot be set together with train.steps"),
         ("train: {eval_every: 5}", "train.eval_every: needs data.eval"),
+        ("train: {lr: fast, zzz: 1}", "train.zzz: unknown key; the keys here are steps, epochs, batch_size"),
+        ("train: {decay_to: 1}", "train.decay_to: must be at least 0 and below 1, got 1.0"),
+        ("train: {betas: 0.9}", "train.betas: expected a list of 2 values, got 0.9"),
+        ("train: {trace_steps: [1, 0]}", "train.trace_steps: must be at least 1, got 0"),
+        ("train: {tensorboard: 1}", "train.tensorboard: expected true or false, got 1"),
+        ("train: {wandb: no}", "train.wandb: expected text, got False"),
+        ("open_keys: []", "open_keys: unknown key"),
         ("train: 3", "train: expected `key: value` pairs"),
         ("version: 2", "version: must be 1"),
         ("llm: {}", "line 5, column 1: invalid YAML: the key llm is repeated"),
@@ -106,6 +115,28 @@ def test_only_changes_to_the_result_count_as_changes(load):
     faster = load(LEAST, "llm.layout.tp=2", "train.micro_tokens=9", "train.steps=9", "llm.recompute=blocks")
     assert result_changes(load(), faster) == []
     assert result_changes(load(), load(LEAST, "train.lr=0.5")) == ["train.lr: 0.0001 → 0.5"]
+
+
+@pytest.mark.parametrize(
+    ("override", "change"),
+    [
+        ("llm.config={cache: 1}", "llm.config.cache: not set → 1"),
+        ("llm.config={rope: {layout: a}}", "llm.config.rope.layout: not set → a"),
+        ("llm.config={sliding_window: null}", "llm.config.sliding_window: not set → None"),
+        ("data.columns={output: reply}", "data.columns.output: not set → reply"),
+        ("data.template_args={steps: 2}", "data.template_args.steps: not set → 2"),
+        ("encoders.cache={modality: image}", "encoders.cache.modality: not set → image"),
+    ],
+)
+def test_a_name_of_the_users_choosing_counts_although_a_harmless_key_is_spelled_alike(load, override, change):
+    assert change in result_changes(load(), load(LEAST, override))
+
+
+def test_a_section_is_a_dataclass_that_is_replaced_without_being_read_again(load):
+    recipe = load(LEAST, "llm.layout.ranks=0-1")
+    moved = replace(recipe, output="elsewhere", llm=replace(recipe.llm, layout=replace(recipe.llm.layout, ranks=(3,))))
+    assert (moved.output, moved.llm.layout.ranks, moved.data) == ("elsewhere", (3,), recipe.data)
+    assert pickle.loads(pickle.dumps(recipe)) == recipe
 
 
 def test_init_writes_a_valid_recipe_and_overwrites_nothing(tmp_path):

@@ -8,8 +8,8 @@ import yaml
 from motley import MotleyError
 from motley import recipe as recipes
 from motley.recipe.files import as_plain
-from motley.recipe.parse import known_keys
 from motley.recipe.reference import schema_text, tables_text
+from motley.recipe.sections import known_keys
 from motley.tasks import demo, init
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +20,17 @@ def test_the_reference_has_every_key_and_is_up_to_date():
     """`scripts/reference` writes it."""
     assert (ROOT / "docs" / "recipe.md").read_text(encoding="utf-8").endswith(tables_text())
     assert (ROOT / "docs" / "recipe.schema.json").read_text(encoding="utf-8") == schema_text()
-    assert [key for key in known_keys() if f"{key.rpartition('.')[2]}` |" not in tables_text()] == []
+    assert [key for key in known_keys(recipes.Recipe) if f"{key.rpartition('.')[2]}` |" not in tables_text()] == []
+
+
+def test_each_keys_help_is_a_tooltip_that_names_all_of_its_values():
+    schema = json.loads(schema_text())
+    for section in (schema, *schema["$defs"].values()):
+        for name, key in section["properties"].items():
+            choices = [choice for form in key.get("anyOf", [key]) for choice in form.get("enum", ())]
+            unexplained = [choice for choice in {*choices} - {"auto", None} if f"`{choice}`" not in key["description"]]
+            assert unexplained == [], name
+            assert "](" not in key["description"], name
 
 
 def test_the_schema_takes_the_recipes_that_motley_ships_and_writes():

@@ -12,21 +12,23 @@ from motley.errors import MotleyError, either
 from motley.kernels.fp8 import FIRST_CAPABILITY
 from motley.kernels.triton_operator import nvidia_capability
 from motley.recipe import Train
-from motley.recipe.files import read_mapping
-from motley.recipe.parse import BadKey, Parser
-from motley.recipe.schema import PRESETS, Amount, Bounds, Count
+from motley.recipe.parse import BadKey, parse
+from motley.recipe.schema import PRESETS
+from motley.recipe.sections import Section
+from motley.recipe.values import Amount, Bounds, Choice, Count, Flag, Text
+from motley.recipe.yaml_text import read_mapping
 
 Rate = Annotated[float, Bounds(1e-6)]
 USABLE = 0.92  # of the memory; the rest is for CUDA's context, NCCL's buffers and gaps between tensors
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hardware:
+class Hardware(Section):
     """Rates are sustained ones, of one GPU. Those of links are for one direction, in gigabytes a second."""
 
-    name: str = "custom"
-    device: Literal["cuda", "cpu"] = "cuda"
-    fp8: bool = False
+    name: Text = "custom"
+    device: Choice[Literal["cuda", "cpu"]] = "cuda"
+    fp8: Flag = False
     gpus_per_node: Count
     memory_gib: Rate
     matmul_tflops: Rate  # in bf16
@@ -60,7 +62,7 @@ def read_hardware(name: str) -> Hardware:
             if str(like).lower() not in PRESETS:
                 raise BadKey("like", f"must be {either(PRESETS)}, got {like!r}")
             values = asdict(read_hardware(like)) | {"name": file.stem} | values
-        return Parser(lambda _: file.parent).value(Hardware, {"name": file.stem} | values, "")
+        return parse(Hardware, {"name": file.stem} | values, lambda _: file.parent)
     except BadKey as error:
         raise MotleyError(f"{file}: {error}") from None
 

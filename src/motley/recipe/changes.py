@@ -1,33 +1,43 @@
-"""Which settings decide the result, and which only the speed."""
+"""Which edits of a recipe change the result. Each field of the schema says so itself."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
-from motley.recipe.files import as_plain
 from motley.recipe.schema import Layout, Recipe
-
-HOW = {"layout", "recompute", "prefetch", "micro_tokens", "wave", "device", "share_gpus", "compile", "workers", "cache"}
-BESIDE = {"output", "eval", "eval_every", "save_every", "tensorboard", "max_skips", "steps", "epochs", "on_bad_sample"}
-BESIDE |= {"keep_checkpoints", "save_in_background", "timeout", "max_bad_share", "wandb", "trace_steps", "hardware"}
-BESIDE |= {"save_minutes", "plugins"}
+from motley.recipe.sections import Section, dotted
 
 
 def result_changes(before: Recipe, after: Recipe) -> list[str]:
     """`train.lr: 0.001 → 0.01`, for each difference that changes what a step computes."""
-    old, new = (dict(_leaves(as_plain(recipe))) for recipe in (before, after))
-    keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    return [f"{key}: {old.get(key, 'not set')} → {new.get(key, 'not set')}" for key in keys]
+    old = dict(_by_dotted_key(_deciding_values(before)))
+    new = dict(_by_dotted_key(_deciding_values(after)))
+    changed = [key for key in old | new if key not in old or key not in new or old[key] != new[key]]
+    return [f"{key}: {old.get(key, 'not set')} → {new.get(key, 'not set')}" for key in changed]
 
 
-def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _deciding_values(value: Any) -> Any:
+    """Plain values, without the fields that are unset or leave the result alone."""
+    if isinstance(value, Section):
+        deciding = {m.name: getattr(value, m.name) for m in fields(value) if m.metadata["changes_result"]}
+        return {name: _deciding_values(entry) for name, entry in deciding.items() if entry is not None}
+    if isinstance(value, dict):
+        return {name: _deciding_values(entry) for name, entry in value.items()}
+    if isinstance(value, tuple):
+        return [_deciding_values(entry) for entry in value]
+    return value
+
+
+def _by_dotted_key(values: dict[str, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if name not in HOW | BESIDE or prefix == "encoders.":
-            yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+        if isinstance(value, dict):
+            yield from _by_dotted_key(value, dotted(parent, name))
+        else:
+            yield dotted(parent, name), value
 
 
 def for_one_process(recipe: Recipe) -> Recipe:
-    """The same result, without layouts, recomputation, prefetch or cached features."""
+    """A recipe with the same result, but without layouts, recomputation, prefetch or cached features."""
     plain: dict[str, Any] = {"layout": Layout(), "recompute": "none"}
     encoders = {name: replace(encoder, prefetch=0, cache=None, **plain) for name, encoder in recipe.encoders.items()}
     return replace(recipe, encoders=encoders, llm=replace(recipe.llm, **plain), open_keys=())

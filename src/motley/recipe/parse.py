@@ -1,168 +1,90 @@
-"""Plain values from YAML, turned into the schema's dataclasses."""
+"""Turns plain values from YAML into a section: pydantic validates them, and then their paths are made absolute."""
 
 import glob
-import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from motley.errors import MotleyError, either, nearest
-from motley.paths import is_url, url_refusal
-from motley.recipe.ranks import parse_ranks
-from motley.recipe.schema import PRESETS, Bounds, DataSet, Recipe, Spelling
+from motley.recipe.schema import PRESETS
+from motley.recipe.sections import Section, UnknownKey, dotted, known_keys, validator_of
+from motley.recipe.values import PathKind, WrittenPath
 
-TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+AnySection = TypeVar("AnySection", bound=Section)
+FolderOf = Callable[[str], Path]  # from a dotted key to the folder that its path is relative to
 _DATA_FILE = r"data/|.*\.(ndjson|jsonl?|[ct]sv|txt|parquet|arrow|tar|t?gz|bz2|xz)$"
 _HUB_DATA = re.compile(rf"(?!{_DATA_FILE})\w[\w.-]*/[\w.-]+", re.I)  # owner/name, unless it looks like a mistyped path
 
 
 class BadKey(MotleyError):
+    """A mistake at a dotted key. The caller adds the file's name, if that key came from the file."""
+
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}" if key else problem)
         self.key = key
 
 
-class Parser:
-    """`folder_of` says what a key's relative path is relative to."""
-
-    def __init__(self, folder_of: Callable[[str], Path]) -> None:
-        self.folder_of = folder_of
-
-    def value(self, kind: Any, value: Any, key: str) -> Any:
-        origin, args = get_origin(kind), get_args(kind)
-        if origin in (Union, UnionType):
-            return None if value in (None, "auto") else self.value(without_none(kind), value, key)
-        if origin is Annotated:
-            return self._annotated(args[0], args[1], value, key)
-        if origin is Literal:
-            return _choice(args, value, key)
-        if origin is tuple:
-            return self._sequence(args, value, key)
-        if origin is dict:
-            entries = _mapping(value, key).items()
-            return {str(name): self.value(args[1], entry, f"{key}.{name}") for name, entry in entries}
-        if is_dataclass(kind):
-            return self._section(kind, {"path": value} if kind is DataSet and not _nested(value) else value, key)
-        return value if kind is Any else _scalar(kind, value, key)
-
-    def _section(self, kind: Any, value: Any, key: str) -> Any:
-        hints, given = written_keys(kind), _mapping(value, key)
-        for name in given:
-            if name not in hints:
-                raise BadKey(_join(key, name), f"unknown key; {_suggestion(str(name), key, list(hints))}")
-        values = {}
-        for member in (member for member in fields(kind) if member.name in hints):
-            hint, entry = hints[member.name], given.get(member.name)
-            required = member.default is MISSING and member.default_factory is MISSING
-            if entry is None and isinstance(member.default, str):
-                entry = member.default  # a default path is relative to the recipe too
-            if entry is not None or (required and is_dataclass(hint)):
-                values[member.name] = self.value(hint, entry, _join(key, member.name))
-            elif required:
-                raise BadKey(_join(key, member.name), "is required")
-        return kind(**values)
-
-    def _sequence(self, kinds: tuple[Any, ...], value: Any, key: str) -> tuple[Any, ...]:
-        entries = value if isinstance(value, list | tuple) else [value]
-        if kinds[-1] is Ellipsis:
-            kinds = kinds[:1] * len(entries)
-        if len(kinds) != len(entries):
-            raise BadKey(key, f"expected a list of {len(kinds)} values, got {value!r}")
-        return tuple(self.value(kind, entry, key) for kind, entry in zip(kinds, entries, strict=True))
-
-    def _annotated(self, kind: Any, rule: Bounds | Spelling, value: Any, key: str) -> Any:
-        if rule is Spelling.RANKS:
-            try:
-                return parse_ranks(value)
-            except ValueError as error:
-                raise BadKey(key, str(error)) from None
-        value = self.value(kind, value, key)
-        if isinstance(rule, Bounds):
-            if value < rule.least or (rule.below is not None and value >= rule.below):
-                below = "" if rule.below is None else f" and below {rule.below}"
-                raise BadKey(key, f"must be at least {rule.least}{below}, got {value}")
-            return value
-        if is_url(value):
-            raise BadKey(key, url_refusal(value))
-        if rule is Spelling.HARDWARE and value.lower() in PRESETS:
-            return value.lower()
-        if rule is Spelling.PLUGIN and not value.endswith(".py"):
-            return value
-        folder, written = self.folder_of(key), os.path.expanduser(value)
-        path = os.path.abspath(folder / written)
-        if rule is Spelling.PATTERN and glob.has_magic(written) and not os.path.exists(path):
-            return os.path.abspath(os.path.join(glob.escape(str(folder)), written))
-        if rule is Spelling.PATTERN and _HUB_DATA.fullmatch(value) and not (folder / value).parent.exists():
-            return value
-        is_hub_name = rule is Spelling.MODEL and not os.path.exists(path) and not value.startswith((".", "~", "/"))
-        return value if is_hub_name else path
-
-
-def _scalar(kind: type, value: Any, key: str) -> Any:
-    if kind is bool:
-        if str(value).lower() not in TRUTH:
-            raise BadKey(key, f"expected true or false, got {value!r}")
-        return TRUTH[str(value).lower()]
-    if kind is str:
-        if _nested(value) or isinstance(value, bool) or value is None or not str(value).strip():
-            raise BadKey(key, f"expected text, got {value!r}")
-        return str(value)
+def parse(section: type[AnySection], values: Any, folder_of: FolderOf) -> AnySection:
+    """Raises `BadKey` for the first mistake."""
     try:
-        number = float(str(value))  # YAML leaves 1e-4 a string
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
-        raise BadKey(key, f"expected {'a whole number' if kind is int else 'a number'}, got {value!r}")
-    return value if type(value) is kind else kind(number)
+        parsed = validator_of(section).validate_python(values)
+    except ValidationError as errors:
+        raise _bad_key(errors.errors()[0], section) from None
+    return _with_resolved_paths(parsed, "", folder_of)
 
 
-def _choice(choices: tuple[Any, ...], value: Any, key: str) -> Any:
-    for choice in choices:
-        if str(value).strip().lower() == str(choice):
-            return choice
-    raise BadKey(key, f"must be {either(choices)}, got {value!r}")
+def _bad_key(error: ErrorDetails, root: type[Section]) -> BadKey:
+    key = ".".join(step for step in error["loc"] if isinstance(step, str))  # without positions in lists
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownKey):
+        return BadKey(dotted(key, cause.name), f"unknown key; {_suggestion(cause, key, root)}")
+    if error["type"] == "missing":
+        return BadKey(key, "is required")
+    return BadKey(key, str(cause or error["msg"]))
 
 
-def _nested(value: Any) -> bool:
-    return isinstance(value, Mapping | list | tuple)
-
-
-def _mapping(value: Any, key: str) -> Mapping[Any, Any]:
-    if value is not None and not isinstance(value, Mapping):
-        raise BadKey(key, f"expected `key: value` pairs, got {str(value)[:60]!r}")
-    return value or {}
-
-
-def _join(key: str, name: object) -> str:
-    return f"{key}.{name}" if key else str(name)
-
-
-def without_none(kind: Any) -> Any:
-    return next(option for option in get_args(kind) if option is not NoneType)
-
-
-def _suggestion(name: str, key: str, siblings: list[str]) -> str:
-    if elsewhere := [known for known in known_keys() if known.endswith(f".{name}")]:
+def _suggestion(unknown: UnknownKey, parent: str, root: type[Section]) -> str:
+    """Offers keys of the same name in other sections, or else a similar key in this one, or else all of its keys."""
+    written = dotted(parent, unknown.name)  # it is a known key if another kind of a tagged union has it
+    elsewhere = [key for key in known_keys(root) if key.endswith(f".{unknown.name}") and key != written]
+    if elsewhere:
         return f"did you mean {either(elsewhere)}?"
-    if close := nearest(name, siblings):
-        return f"did you mean {_join(key, close)}?"
-    return f"the keys here are {', '.join(siblings)}"
+    if similar := nearest(unknown.name, unknown.siblings):
+        return f"did you mean {dotted(parent, similar)}?"
+    return f"the keys here are {', '.join(unknown.siblings)}"
 
 
-def written_keys(kind: Any) -> dict[str, Any]:
-    """The fields of a section that a file can set, with their types."""
-    hints = get_type_hints(kind, include_extras=True)
-    return {member.name: hints[member.name] for member in fields(kind) if "derived" not in member.metadata}
+def _with_resolved_paths(value: Any, key: str, folder_of: FolderOf) -> Any:
+    if isinstance(value, WrittenPath):
+        return _resolve(str(value), value.kind, folder_of(key))
+    if isinstance(value, Section):
+        members = {name: getattr(value, name) for name in value.settings()}
+        return replace(value, **_with_resolved_paths(members, key, folder_of))
+    if isinstance(value, dict):
+        return {name: _with_resolved_paths(entry, dotted(key, name), folder_of) for name, entry in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_with_resolved_paths(entry, key, folder_of) for entry in value)
+    return value
 
 
-def known_keys(kind: Any = Recipe, key: str = "") -> Iterator[str]:
-    """Every key of the schema, with `NAME` for an encoder's name."""
-    for name, hint in written_keys(kind).items():
-        place = _join(key, name)
-        if get_origin(hint) is dict and is_dataclass(get_args(hint)[1]):
-            hint, place = get_args(hint)[1], f"{place}.NAME"
-        yield from known_keys(hint, place) if is_dataclass(hint) else [place]
+def _resolve(text: str, kind: PathKind, folder: Path) -> str:
+    """Returns an absolute path, or the name of a preset, a module, or something on the hub."""
+    if kind is PathKind.HARDWARE and text.lower() in PRESETS:
+        return text.lower()
+    if kind is PathKind.PLUGIN and not text.endswith(".py"):
+        return text
+    expanded = os.path.expanduser(text)
+    path = os.path.abspath(folder / expanded)
+    if kind is PathKind.DATA and glob.has_magic(expanded) and not os.path.exists(path):
+        return os.path.abspath(os.path.join(glob.escape(str(folder)), expanded))
+    if kind is PathKind.DATA and _HUB_DATA.fullmatch(text) and not (folder / text).parent.exists():
+        return text
+    if kind is PathKind.MODEL and not os.path.exists(path) and not text.startswith((".", "~", "/")):
+        return text
+    return path

@@ -8,7 +8,7 @@ from typing import Any
 from motley.errors import either
 from motley.recipe.columns import COLUMNS, JOINABLE, KNOWN, joined_columns
 from motley.recipe.parse import BadKey
-from motley.recipe.schema import LLM, RIVALS, Columns, DataSet, Encoder, Lora, Recipe, key_of, modality_of
+from motley.recipe.schema import EXCLUSIVE_PAIRS, LLM, Columns, DataSet, Encoder, Lora, Recipe, key_of, modality_of
 
 ONLY_FOR = {"image": ("image_size", "min_tokens", "max_tokens"), "audio": ("window",)}
 
@@ -22,7 +22,7 @@ def check(recipe: Recipe) -> None:
         _check_encoder(name, encoder)
     if recipe.llm.layout.interleave > 1 and recipe.llm.layout.pp == 1:
         raise BadKey("llm.layout.interleave", "needs a pipeline; set llm.layout.pp to 2 or more, or leave it out")
-    for first, second in RIVALS:
+    for first, second in EXCLUSIVE_PAIRS:
         if getattr(recipe.train, first) is not None and getattr(recipe.train, second) is not None:
             raise BadKey(f"train.{second}", f"cannot be set together with train.{first}; keep one")
     if recipe.train.warmup > 1 and not float(recipe.train.warmup).is_integer():

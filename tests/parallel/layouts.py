@@ -6,7 +6,6 @@ import motley
 from motley.engine.logging.reporter import Silent
 from motley.recipe.ranks import format_ranks
 from tests import tiny
-from tests.planner.traffic import counted_traffic
 
 FROZEN = "encoders.image.train=frozen"
 
@@ -129,10 +128,8 @@ def recipe_of(chosen, shelf, folder, **train):
 
 def assert_equals_one_process(recipe, overrides, ranks):
     overrides = [*overrides, "train.weight_decay=0.1"]
-    with counted_traffic() as traffic:
-        comparison = motley.verify(recipe, overrides, nproc=ranks, tolerance=1e-5, reporter=Silent())
+    comparison = motley.verify(recipe, overrides, nproc=ranks, tolerance=1e-5, reporter=Silent())
     assert len(comparison.losses) == 3
     assert comparison.gradients
     assert comparison.largest <= 1e-5, comparison
-    traffic.assert_predicted()
     return comparison

@@ -1,7 +1,5 @@
 """Every layout gives the loss, raw gradients and updated weights of one process, which `tests/models` ties to
 transformers. The three steps hold a replica with only text, no image at all, and fewer samples than replicas.
-
-The same runs count their collectives, which the planner must predict to the call and to the byte.
 """
 
 import pytest

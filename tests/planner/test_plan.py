@@ -1,4 +1,4 @@
-"""The planner on real shapes. `tests/parallel` checks its traffic, and `benchmarks/prediction.py` its figures."""
+"""The planner on real shapes. `test_traffic.py` checks its traffic, and `benchmarks/prediction.py` its figures."""
 
 import json
 import re

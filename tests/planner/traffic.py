@@ -1,20 +1,15 @@
 """Counts the collectives of real ranks where they enter torch's process groups, knowing nothing of Motley's."""
 
 import json
-import tempfile
-from contextlib import contextmanager
+from collections import Counter
 from functools import partial
-from pathlib import Path
-from unittest.mock import patch
 
-import numpy as np
 import torch.distributed as dist
 
-from motley.engine.auto_layout import Planning
+from motley.engine.logging.reporter import Silent
+from motley.engine.runtime.launch import launch
+from motley.engine.runtime.world import join
 from motley.engine.trainer import Trainer
-from motley.models.encoders.wav2vec2 import WaveBlueprint
-from motley.planner.hardware import read_hardware
-from motley.verification import replay
 
 # Each method's collective, and which of its arguments holds what the rank hands in.
 METHODS = {
@@ -25,70 +20,39 @@ METHODS = {
 }
 
 
-def counting(record, counts, job, folder, launch_info):
-    """One rank of `verify`. It is a process of its own, so nothing needs undoing."""
-    steps, now = [], {}
-
-    def counter(method, name, at):
-        def count(group, *arguments):
-            given = arguments[at]
-            if group.size() > 1:
-                calls, size = now.get(name, (0, 0))
-                now[name] = calls + 1, size + sum(own.nbytes for own in (given if isinstance(given, list) else [given]))
-            return method(group, *arguments)
-
-        return count
-
-    def step(trainer, *arguments, plain=Trainer.step):
-        now.clear()
-        metrics = plain(trainer, *arguments)
-        steps.append(dict(now))
-        return metrics
-
-    if launch_info.size > 1:
-        Trainer.step = step
-        for method in METHODS.keys() & dir(dist.ProcessGroup):
-            setattr(dist.ProcessGroup, method, counter(getattr(dist.ProcessGroup, method), *METHODS[method]))
-    metrics = record(job, folder, launch_info)
-    (counts / f"{launch_info.rank}.json").write_text(json.dumps(steps))
-    return metrics
+def counted_traffic(job, folder):
+    """Trains the job on two or more ranks. Returns the sums over ranks and steps, by keys like "all_gather bytes"."""
+    launch(partial(_train_and_count, job, folder), job.topology.world)
+    total = Counter()
+    for rank in range(job.topology.world):
+        total.update(json.loads((folder / f"traffic-{rank}.json").read_text()))
+    return dict(total)
 
 
-def real_record(*arguments):
-    return RECORD(*arguments)
+def _train_and_count(job, folder, launch_info):
+    """One rank. It is a process of its own, so nothing needs undoing."""
+    counts = Counter()
+    for name in METHODS.keys() & dir(dist.ProcessGroup):
+        setattr(dist.ProcessGroup, name, _counting(getattr(dist.ProcessGroup, name), *METHODS[name], counts))
+
+    in_steps = Counter()
+    with join(job.recipe.train, launch_info) as world:
+        trainer = Trainer(job, world, Silent())
+        with trainer.feed() as feed:
+            for inputs in feed:
+                counts.clear()
+                trainer.step(inputs, feed)
+                in_steps.update(counts)
+        (folder / f"traffic-{world.rank}.json").write_text(json.dumps(in_steps))
 
 
-RECORD = replay.record
+def _counting(method, collective, input_index, counts):
+    def counted(group, *arguments):
+        if group.size() > 1:
+            given = arguments[input_index]
+            tensors = given if isinstance(given, list) else [given]
+            counts[f"{collective} calls"] += 1
+            counts[f"{collective} bytes"] += sum(tensor.nbytes for tensor in tensors)
+        return method(group, *arguments)
 
-
-class Counted:
-    def assert_predicted(self):
-        """Sizes count an item in the LLM's tokens, so merging hides up to `merge - 1` of wav2vec2's frames."""
-        towers, grids = self.job.assembly.towers, self.job.topology.encoders
-        rounded = any(isinstance(towers[name].encoder, WaveBlueprint) and grids[name].tp > 1 for name in towers)
-        predictor = Planning(self.job.assembly, self.job.train, read_hardware("cpu")).predictor
-        prediction = predictor.predict(self.job.setup(), mid_run=False)
-        wrong = {}
-        for name, predicted in prediction.traffic.items():
-            counted = np.sum([(0, 0), *(step.get(name, (0, 0)) for steps in self.ranks for step in steps)], axis=0)
-            calls, size = (predicted := len(prediction.steps) * np.array(predicted)).round() - counted
-            if calls or (size < 0 if rounded and name == "all_reduce" else size):
-                wrong[name] = f"predicted {predicted.tolist()}, counted {counted.tolist()}"
-        assert not wrong, wrong
-
-
-@contextmanager
-def counted_traffic():
-    counted, plain = Counted(), replay.compare
-
-    def compare(job, *arguments):
-        counted.job = job
-        return plain(job, *arguments)
-
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        patch.object(replay, "record", partial(counting, real_record, Path(folder))),
-        patch.object(replay, "compare", compare),
-    ):
-        yield counted
-        counted.ranks = [json.loads(file.read_text()) for file in Path(folder).iterdir()]
+    return counted

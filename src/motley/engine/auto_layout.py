@@ -24,107 +24,172 @@ from motley.recipe.files import with_settings
 from motley.recipe.schema import LLM, PRESETS, key_of
 from motley.schedule.topology import Topology, arrange
 
-DOUBLINGS = 12  # of the GPUs, in looking for enough of them
+MAX_DOUBLINGS = 12  # of the GPUs, in looking for enough of them
+MIN_SUGGESTED_LENGTH = 512  # tokens
+GIB = 2**30
 
 
 class Planning:
+    """The planner, set to work on one recipe's model and data, for one kind of hardware."""
+
     def __init__(self, assembly: Assembly, index: Index, hardware: Hardware) -> None:
         recipe = assembly.recipe
         if recipe.train.precision == "fp8" and not hardware.fp8:
             raise MotleyError(f"train.precision: {hardware.name} has no fp8 matmuls; set it to auto")
-        self.assembly, self.index, self.hardware = assembly, index, hardware
+        self.assembly = assembly
+        self.index = index
+        self.hardware = hardware
+        # `layout: auto` leaves open what the recipe does not set. Without it, `plan` and `bench` search everything.
         self.open_keys = recipe.open_keys or plannable_keys(recipe.encoders)
-        workload = Workload.of(Order.of(recipe, index.tokens, index.mixture), index.sizes, recipe.train.steps)
+        order = Order.of(recipe, index.tokens, index.mixture)
+        workload = Workload.of(order, index.sizes, recipe.train.steps)
         self.predictor = Predictor(Anatomy(assembly), workload, hardware)
 
     @staticmethod
     def of(recipe: Recipe, hardware: Hardware, reporter: Reporter) -> "Planning":
-        files, assembly = data_files(recipe, ["train"]), assemble(recipe)
+        """Read the models' configs and index the training data. No weights are read."""
+        files = data_files(recipe, ["train"])
+        assembly = assemble(recipe)
         check_trains(assembly)
         check_keeps_all_parts(assembly)
-        index = index_data(assembly, files, reporter)[0]["train"]
+        indexes, _ = index_data(assembly, files, reporter)
         for warning in assembly.warnings:
             reporter.warn(warning)
-        return Planning(assembly, index, hardware)
+        return Planning(assembly, indexes["train"], hardware)
 
     def best(self, ranks: int, count: int) -> list[Prediction]:
+        """The fastest setups that fit, as `Search.best` gives them, or an error that says what would fit."""
         search = Search(self.predictor, ranks, self.open_keys)
-        if found := search.best(count):
+        found = search.best(count)
+        if found:
             return found
-        if (excess := search.least_excess()) is None:
+
+        excess = search.least_excess()
+        if excess is None:
             raise MotleyError(f"no layout on {counted(ranks, 'rank')} goes with those that the recipe sets; set fewer")
         hardware = self.hardware
-        usable, least = hardware.usable_bytes / 2**30, (hardware.usable_bytes + excess) / 2**30
-        cures = "".join(f"\n  {cure}" for cure in self._cures(ranks, least)) or "\n  only a smaller model"
+        needed_bytes = hardware.usable_bytes + excess
+        remedies = list(self._remedies(ranks, needed_bytes)) or ["only a smaller model"]
+        remedy_lines = "".join(f"\n  {remedy}" for remedy in remedies)
         raise MotleyError(
-            f"no layout fits on {ranks:,} × {hardware.name}: the smallest needs {least:.1f} GiB on a rank, and "
-            f"{usable:.1f} of its {hardware.memory_gib:g} GiB can be used. These would fit:{cures}"
+            f"no layout fits on {ranks:,} × {hardware.name}: the smallest needs {needed_bytes / GIB:.1f} GiB on a "
+            f"rank, and {hardware.usable_bytes / GIB:.1f} of its {hardware.memory_gib:g} GiB can be used. "
+            f"These would fit:{remedy_lines}"
         )
 
     def candidates(self, ranks: int, count: int, reporter: Reporter) -> tuple[list[Prediction], Prediction | None]:
-        """The best, the fastest first; and which of them is the recipe's own layout, which joins them if it fits."""
-        found, samples = self.best(ranks, count), self.predictor.samples
-        if samples < (replicas := found[0].setup.topology.llm.dp):
+        """The best setups, fastest first, and the one among them that is the recipe's as written, if that fits."""
+        found = self.best(ranks, count)
+        samples = self.predictor.samples
+        replicas = found[0].setup.topology.llm.dp
+        if samples < replicas:
             reporter.warn(f"a step has {counted(samples, 'sample')} for {replicas:,} replicas; raise train.batch_size")
-        if self.assembly.recipe.open_keys:
+
+        as_written = self._as_written(ranks, reporter)
+        if as_written is None:
             return found, None
+        others = [other for other in found if other.setup.settings() != as_written.setup.settings()]
+        return sorted([*others, as_written], key=lambda prediction: prediction.step_s), as_written
+
+    def job(self, setup: Setup) -> Job:
+        """The job whose recipe has this setup's settings."""
+        recipe = with_settings(self.assembly.recipe, setup.settings())
+        return Job(replace(self.assembly, recipe=recipe), arrange(recipe, setup.topology.world), self.index)
+
+    def _as_written(self, ranks: int, reporter: Reporter) -> Prediction | None:
+        """The prediction for the recipe's own layout, unless that is `auto`, or cannot run on these ranks."""
+        if self.assembly.recipe.open_keys:
+            return None
         try:
             topology = arrange(self.assembly.recipe, ranks)
             check_layouts(self.assembly, topology)
         except MotleyError as error:
             reporter.note(f"The recipe's own layout is left out. {error}")
-            return found, None
-        own = self.predictor.predict(Job(self.assembly, topology, self.index).setup())
-        if not own.fits(self.hardware):
-            reporter.note(f"The recipe's own layout does not fit: it needs {own.peak_gib:.1f} GiB on a rank")
-            return found, None
-        others = [other for other in found if other.setup.settings() != own.setup.settings()]
-        return sorted([*others, own], key=lambda prediction: prediction.step_s), own
+            return None
+        prediction = self.predictor.predict(Job(self.assembly, topology, self.index).setup())
+        if not prediction.fits(self.hardware):
+            reporter.note(f"The recipe's own layout does not fit: it needs {prediction.peak_gib:.1f} GiB on a rank")
+            return None
+        return prediction
 
-    def job(self, setup: Setup) -> Job:
-        assembly = replace(self.assembly, recipe=with_settings(self.assembly.recipe, setup.settings()))
-        return Job(assembly, arrange(assembly.recipe, setup.topology.world), self.index)
-
-    def _cures(self, ranks: int, least_gib: float) -> Iterator[str]:
-        recipe, workload = self.assembly.recipe, self.predictor.workload
-        everything = plannable_keys(self.assembly.towers)
-
-        def fits(predictor: Predictor, world: int = ranks) -> bool:
-            return Search(predictor, world, everything).least_excess() == 0
-
-        if recipe.open_keys and fits(self.predictor):
-            yield f"leaving out {', '.join(key for key in everything if key not in self.open_keys)}"
+    def _remedies(self, ranks: int, needed_bytes: float) -> Iterator[str]:
+        """Changes of which each alone would make the job fit."""
+        if self.assembly.recipe.open_keys and self._fits(self.predictor, ranks):
+            fixed_keys = [key for key in plannable_keys(self.assembly.towers) if key not in self.open_keys]
+            yield f"leaving out {', '.join(fixed_keys)}"
             return
-        worlds = (ranks << doublings for doublings in range(1, DOUBLINGS + 1))
-        if enough := next((world for world in worlds if fits(self.predictor, world)), None):
-            yield f"{enough:,} of them"
-        cards = (card for card in map(read_hardware, PRESETS) if card.device == self.hardware.device)
-        if larger := next((card for card in cards if card.usable_bytes / 2**30 >= least_gib), None):
-            yield f"{ranks:,} × {larger.name}"
-        full = {f"{key_of(name)}.train": "lora" for name, own in recipe.modules().items() if own.train == "full"}
-        lighter = replace(self.assembly, recipe=with_settings(recipe, full))
-        if full and fits(Predictor(Anatomy(lighter), workload, self.hardware)):
-            yield f"{' '.join(f'{key}=lora' for key in full)} (changes the result)"
-        shorter = (2**power for power in range((workload.longest - 1).bit_length() - 1, 8, -1))  # down to 512
-        for length in shorter:
-            if fits(Predictor(self.predictor.anatomy, replace(workload, longest=length), self.hardware)):
-                yield f"data.max_length={length} (changes the result)"
-                break
+        if enough_ranks := self._enough_ranks(ranks):
+            yield f"{enough_ranks:,} of them"
+        if larger_card := self._larger_card(needed_bytes):
+            yield f"{ranks:,} × {larger_card.name}"
+        if overrides := self._lora_overrides(ranks):
+            yield f"{' '.join(overrides)} (changes the result)"
+        if length := self._max_length(ranks):
+            yield f"data.max_length={length} (changes the result)"
+
+    def _fits(self, predictor: Predictor, ranks: int) -> bool:
+        """Whether any setup fits, if the planner may choose every setting."""
+        return Search(predictor, ranks, plannable_keys(self.assembly.towers)).least_excess() == 0
+
+    def _enough_ranks(self, ranks: int) -> int | None:
+        for _ in range(MAX_DOUBLINGS):
+            ranks *= 2
+            if self._fits(self.predictor, ranks):
+                return ranks
+        return None
+
+    def _larger_card(self, needed_bytes: float) -> Hardware | None:
+        for card in map(read_hardware, PRESETS):
+            if card.device == self.hardware.device and card.usable_bytes >= needed_bytes:
+                return card
+        return None
+
+    def _lora_overrides(self, ranks: int) -> list[str]:
+        """The overrides that put LoRA in the place of all full training, if the job then fits."""
+        recipe = self.assembly.recipe
+        keys = [f"{key_of(name)}.train" for name, module in recipe.modules().items() if module.train == "full"]
+        if not keys:
+            return []
+        with_lora = replace(self.assembly, recipe=with_settings(recipe, dict.fromkeys(keys, "lora")))
+        predictor = Predictor(Anatomy(with_lora), self.predictor.workload, self.hardware)
+        return [f"{key}=lora" for key in keys] if self._fits(predictor, ranks) else []
+
+    def _max_length(self, ranks: int) -> int | None:
+        """The greatest power of two below the longest sample's length at which the job fits."""
+        workload = self.predictor.workload
+        length = 2 ** (workload.longest - 1).bit_length() // 2
+        while length >= MIN_SUGGESTED_LENGTH:
+            predictor = Predictor(self.predictor.anatomy, replace(workload, longest=length), self.hardware)
+            if self._fits(predictor, ranks):
+                return length
+            length //= 2
+        return None
 
 
 def placement_of(topology: Topology) -> str:
-    grids, llm = topology.encoders.values(), set(topology.llm.ranks)
-    if all(set(grid.ranks) == llm for grid in grids):
+    """Where the encoders' ranks lie against the LLM's, in the words that `plan` prints."""
+    encoders = topology.encoders.values()
+    llm_ranks = set(topology.llm.ranks)
+    if all(set(grid.ranks) == llm_ranks for grid in encoders):
         return "shared"
-    if all(grid.ranks == topology.llm.stage(0) for grid in grids):
+    if all(grid.ranks == topology.llm.stage(0) for grid in encoders):
         return "first stage"
-    return "disjoint" if all(llm.isdisjoint(grid.ranks) for grid in grids) else "partly shared"
+    if all(llm_ranks.isdisjoint(grid.ranks) for grid in encoders):
+        return "disjoint"
+    return "partly shared"
 
 
 def describe(setup: Setup) -> str:
-    """`image: dp 4 (replicas); llm: dp 2 (sharded) × tp 2, recomputed`."""
+    """A setup's layouts in a line, such as `image: dp 4 (replicas); llm: dp 2 (sharded) × tp 2, recomputed`."""
     modules = []
     for name, grid in setup.topology.grids().items():
-        ranks = f" on {len(grid.ranks):,}" * (len(grid.ranks) < setup.topology.world)
-        modules.append(f"{name}{ranks}: {layout_words(grid)}" + ", recomputed" * (name in setup.recomputed))
-    return "; ".join(modules) if len(modules) > 1 else modules[0].removeprefix(f"{LLM}: ")
+        label = name
+        if len(grid.ranks) < setup.topology.world:
+            label += f" on {len(grid.ranks):,}"
+        layout = layout_words(grid)
+        if name in setup.recomputed:
+            layout += ", recomputed"
+        modules.append(f"{label}: {layout}")
+    if len(modules) == 1:
+        return modules[0].removeprefix(f"{LLM}: ")
+    return "; ".join(modules)

@@ -21,7 +21,7 @@ from transformers import (
 
 from motley.data.conversation import AUDIO, IMAGE, Conversation, Media, Turn
 from motley.data.media.locations import data_uri
-from motley.data.rows.messages import reference_of
+from motley.data.rows.references import reference_of
 from motley.data.sample import Sample
 from motley.data.text.chat import Chat, load_tokenizer
 from motley.engine.inference import Model, Run

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from motley.data.problems import BadSample
+from motley.data.rows.reader import read_row
 from motley.data.rows.schema import RowSchema
 from motley.data.sample import EncoderInfo, SampleBuilder, span_of
 from motley.data.text.chat import Chat, ChatSettings
@@ -54,7 +55,7 @@ def chats(tmp_path_factory):
 
 
 def read_conversation(row):
-    [conversation] = RowSchema().read(row).conversations
+    [conversation] = read_row(row, RowSchema()).conversations
     return conversation
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from motley.data.formats.file import BLANK, DataFile, Row, undecoded
-from motley.data.rows.schema import Passage
+from motley.data.rows.reader import Passage
 from motley.data.sources.files import is_prose_name
 from motley.recipe.columns import column_name
 

@@ -29,7 +29,7 @@ from motley.locks import locked
 from motley.recipe import Data
 from motley.recipe.files import inline
 
-VERSION = 6  # of the cache; raise it when the same input comes to be read differently
+VERSION = 7  # of the cache; raise it when the same input comes to be read differently
 CHUNK_ROWS, CHUNK_BYTES = 512, 2**21
 THINKS = ".thinks"  # the ending of a file that stands in for the table of data that has a thought
 FEWEST_ENDED = 5  # rows that must end in the end token before that is taken for a habit

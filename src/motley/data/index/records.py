@@ -17,7 +17,9 @@ from motley.data.index import notes
 from motley.data.media.locations import is_path, stamp
 from motley.data.problems import BadSample
 from motley.data.rows.ambiguity import AMBIGUOUS
-from motley.data.rows.schema import MediaFiles, RowSchema
+from motley.data.rows.media import MediaFiles
+from motley.data.rows.reader import read_row
+from motley.data.rows.schema import RowSchema
 from motley.data.sample import Sample, SampleBuilder
 from motley.errors import MotleyError
 from motley.recipe import Data
@@ -131,7 +133,7 @@ class Recorder:
         if isinstance(row.value, BadSample):
             return [row.value]
         try:
-            conversations, row_notes, unread_keys = source.schema.read(row.value, files)
+            conversations, row_notes, unread_keys = read_row(row.value, source.schema, files)
             if unread_keys:
                 findings.unread_keys = dict.fromkeys(sorted(unread_keys), row.place) | findings.unread_keys
                 return []

@@ -39,7 +39,7 @@ class AudioModality(Modality):
     noun = "clip"
     description = "audio"
     is_timed = True
-    part_types = ("audio", "audio_url", "input_audio")
+    part_types = ("audio_url", "input_audio", "audio")
     turn_keys = ("audios", "audio", "audio_url", "audio_path", "audio_filepath")
     tag = "audio"
     hints = frozenset(("audio", "audios", "wav"))

@@ -40,7 +40,7 @@ class ImageModality(Modality):
     kind = IMAGE
     noun = "image"
     description = "an image"
-    part_types = ("image", "image_url", "input_image")
+    part_types = ("image_url", "input_image", "image")
     turn_keys = ("images", "image", "image_url", "image_path")
     tag = "img"
     hints = frozenset(("image", "images", "img", "photo", "picture"))

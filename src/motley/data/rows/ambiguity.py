@@ -7,17 +7,20 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from motley.data.conversation import AUDIO, IMAGE, PLAIN, Conversation
+from motley.data.conversation import IMAGE, PLAIN, Conversation
 from motley.data.media.locations import kind_by_name, looks_like_media
+from motley.data.media.modalities import MODALITIES
 from motley.data.problems import BadSample
-from motley.data.rows.keys import REJECTED, is_harmless
-from motley.recipe.columns import COLUMNS
+from motley.data.rows.keys import REJECTED, is_harmless, is_sentence, nested_names
+from motley.data.rows.messages import MEANINGFUL_KEYS
+from motley.recipe.columns import COLUMNS, KNOWN
 from motley.recipe.files import inline
 from motley.recipe.schema import Columns
 
 AMBIGUOUS = "ambiguous row"
 CAPTION_CHARACTERS = 300  # a longer plain text is a document, whatever its address ends in
-SENTENCE_WORDS = 5
+
+Cells = dict[str, Any]  # by column
 
 
 def _words(text: str) -> frozenset[str]:
@@ -26,166 +29,209 @@ def _words(text: str) -> frozenset[str]:
 
 # What a column may hold, by the words in its name.
 CONTEXT = _words(
-    "context contexts passage passages paragraph paragraphs document documents article background evidence hint "
+    "context contexts ctx passage passages paragraph paragraphs document documents article background evidence hint "
     "premise story table schema knowledge history system"
 )
 QUESTION = _words("question questions query prompt instruction instructions problem request input inputs hypothesis")
 CHOICES = _words("choice choices option options candidates endings distractor distractors opa opb opc opd")
-LETTERS = _words("a b c d e")
-CHAT = _words("messages conversation conversations texts chosen tools functions")
 MASK = _words("mask masks masked weight weights loss desirable")
-PLACES = _words("objects bbox bboxes box boxes regions")
-MEDIA = _words("image images img photo picture audio audios wav video videos")
+BOXES = _words("objects bbox bboxes box boxes regions")
+MEDIA = _words("video videos").union(*(modality.hints for modality in MODALITIES.values()))
 # Words that make a name one about such a column, as in `question_type`.
 ABOUT = _words("type types category class score scores level difficulty answer answers quality rating ratings")
-ORIGINS = _words("url urls link path paths file filename name id key source origin")
-TIMES = re.compile(r"offset|(audio_|segment_|clip_)?(start|begin|end|stop)(_(time|s|sec|secs|seconds|ms|sample))?")
+ORIGINS = _words("url urls link path paths file filename name id key source origin")  # as a name's last word
+
+# What a column may hold, by its whole name.
+PASSAGES = frozenset((*COLUMNS["text"], "source_text", "src_text"))
+CHOICE_NAMES = _words("a b c d e answer_choices answer_options")
+CHATS = _words("messages conversation conversations texts chosen tools functions")
+TIMES = re.compile(
+    r"offset|((audio|segment|seg|clip|t|time)_)?(start|begin|end|stop)(_(time|s|secs?|seconds|ms|sample))?"
+)
 TEMPLATE_SWITCHES = ("chat_template_kwargs", "enable_thinking", "reasoning_effort")
 
 
 def columns_line(columns: Columns) -> str:
-    """As it would stand in a recipe."""
-    entries = (
-        f"{ours}: {json.dumps(theirs, ensure_ascii=False) if '{' in (theirs or '') else inline(theirs)}"
-        for ours, theirs in columns.items()
-    )
-    return f"data.columns: {{{', '.join(entries)}}}"
+    """The setting as it would stand in a recipe."""
+
+    def written(column: str | None) -> str:
+        is_join = column is not None and "{" in column
+        return json.dumps(column, ensure_ascii=False) if is_join else inline(column)
+
+    entries = ", ".join(f"{meaning}: {written(column)}" for meaning, column in columns.items())
+    return f"data.columns: {{{entries}}}"
 
 
 @dataclass(frozen=True)
-class Doubts:
-    """About one row, once it has been read."""
+class UnreadColumns:
+    """The columns of one row that its conversation was made without."""
 
+    cells: Cells
     conversation: Conversation
-    unread: dict[str, Any]
-    question: str | None  # the column, or the join, that the question came from
-    columns: Columns  # as the recipe has them
+    columns: Columns  # the recipe's setting
     displaced: frozenset[str]  # columns in whose place the recipe names another, which this row has
-    has_question: bool  # of its own, in a column or a message
-    is_reply: bool  # its answer stands in a column that implies a question, as `response` does
+    question_join: str | None  # the columns that the question came from, as a join; None if it came from messages
+    has_question: bool
+    is_reply: bool  # the answer stands in a column that implies a question, as `response` does
     is_alpaca: bool
 
     def check(self) -> list[str]:
-        """Raises if a column may belong in the sample. Returns the unread columns that are worth a mention."""
-        doubted = {name: value for name, value in self.unread.items() if name not in self.displaced | REJECTED}
+        """Raises `BadSample` if a column may belong in the sample. Returns the names that are worth a mention."""
+        settled = self.displaced | REJECTED
+        doubted = {name: value for name, value in self.cells.items() if name not in settled}
         self._check_media(doubted)
         self._check_times(doubted)
-        doubted = {name: value for name, value in doubted.items() if not is_harmless(name) or _is_sentence(value)}
+        doubted = {name: value for name, value in doubted.items() if not is_harmless(name) or is_sentence(value)}
         self._check_masks(doubted)
         self._check_question(doubted)
         self._check_answer(doubted)
-        harmless = (name for name in self.unread if name not in doubted and is_harmless(name))
-        return sorted(self.unread.keys() - set(harmless))
+        return sorted(name for name, value in self.cells.items() if name in doubted or _is_notable(name, value))
 
-    def _refusal(self, names: list[str], problem: str, settings: Columns | None = None) -> BadSample:
-        read = f"To read it, set `{columns_line(self.columns | settings)}`. " if settings else ""
-        leave = f"To leave it out, set `data.ignore: {inline(names)}`"
-        return BadSample(AMBIGUOUS, f"{', '.join(f'`{name}`' for name in names)} {problem}. {read}{leave}")
+    def _refusal(self, names: list[str], problem: str, cure: Columns | None = None) -> BadSample:
+        listed = ", ".join(f"`{name}`" for name in names)
+        to_read = f"To read it, set `{columns_line(self.columns | cure)}`. " if cure else ""
+        to_ignore = f"To leave it out, set `data.ignore: {inline(names)}`"
+        return BadSample(AMBIGUOUS, f"{listed} {problem}. {to_read}{to_ignore}")
 
-    def _check_media(self, doubted: dict[str, Any]) -> None:
+    def _check_media(self, doubted: Cells) -> None:
         has_media = bool(self.conversation.media())
         is_document = self.conversation.plain and len(self.conversation.turns[0].text()) > CAPTION_CHARACTERS
         for name, value in doubted.items():
-            words = set(re.split(r"[\W\d_]+", name))
+            words = _split(name)
             names_origin = name.rpartition("_")[2] in ORIGINS
             if names_origin and (has_media or (is_document and not words & MEDIA)):
                 continue
-            if looks_like_media(value) or name in MEDIA or (words & MEDIA and _is_address(value)):
-                kind = kind_by_name(value) or (AUDIO if words & {"audio", "wav"} else IMAGE)
-                if has_media or kind not in (IMAGE, AUDIO):
-                    raise self._refusal([name], "seems to hold further media; list all of a row's under one column")
-                raise self._refusal([name], "seems to hold media, but is not read", {kind: name})
+            if not (looks_like_media(value) or name in MEDIA or (words & MEDIA and _is_address(value))):
+                continue
+            kind = kind_by_name(value) or _hinted_kind(words)
+            if has_media or kind not in MODALITIES:
+                raise self._refusal([name], "seems to hold further media; list all of a row's under one column")
+            raise self._refusal([name], "seems to hold media, but is not read", {kind: name})
 
-    def _check_times(self, doubted: dict[str, Any]) -> None:
+    def _check_times(self, doubted: Cells) -> None:
         names = [name for name in doubted if TIMES.fullmatch(name)]
-        if not names or all(medium.kind != AUDIO for medium in self.conversation.media()):
+        if not names or not any(MODALITIES[medium.kind].is_timed for medium in self.conversation.media()):
             return
-        names += ["duration"] * ("duration" in doubted)
-        settings: Columns = {_time_meaning(name): name for name in names}
-        in_seconds = not any(name.endswith(("_ms", "_sample")) for name in names)
+        if "duration" in doubted:
+            names.append("duration")
         problem = "may name a stretch of the clip, or where a clip that is cut already came from"
-        raise self._refusal(
-            names, problem if in_seconds else f"{problem}, and only seconds are read", settings if in_seconds else None
-        )
+        if any(name.endswith(("_ms", "_sample")) for name in names):
+            raise self._refusal(names, f"{problem}, and only seconds are read")
+        raise self._refusal(names, problem, {_time_meaning(name): name for name in names})
 
-    def _check_masks(self, doubted: dict[str, Any]) -> None:
+    def _check_masks(self, doubted: Cells) -> None:
+        """Also refuses the other columns that would change what an answer is: boxes, and the template's switches."""
         for name, value in doubted.items():
-            words = _name_words(name)
-            if words & PLACES and any("<bbox>" in text or "<ref-object>" in text for text in self.conversation.texts()):
+            if _subject_words(name) & BOXES and self._has_box_marks():
                 raise self._refusal(
                     [name], "holds boxes, which each model spells its own way; write them into the text"
                 )
             if name in TEMPLATE_SWITCHES:
                 raise self._refusal([name], "sets a switch of the template for one row; set it in data.template_args")
-            spelled = str(value).strip().lower()
-            judges = name == "label" and spelled in ("0", "1", "0.0", "1.0") and self.has_question and self._answers()
-            masks = (words & MASK or name in ("train", "trainable")) and spelled not in ("1", "1.0", "user")
-            if judges or masks:
-                settings: Columns | None = (
-                    None if isinstance(value, list | dict) or "mask" in name else {"desirable": name}
-                )
-                raise self._refusal([name], "may say whether the answer is to be learnt", settings)
+            if self._may_be_mask(name, value):
+                is_readable = not isinstance(value, list | dict) and "mask" not in name  # a mask may read either way
+                cure: Columns | None = {"desirable": name} if is_readable else None
+                raise self._refusal([name], "may say whether the answer is to be learnt", cure)
 
-    def _check_question(self, doubted: dict[str, Any]) -> None:
-        shown = "\n".join(turn.text() for turn in self.conversation.turns if turn.role != "assistant")
-        missing = {name: value for name, value in doubted.items() if not all(own in shown for own in _texts_in(value))}
-        if chats := [name for name in missing if name in CHAT and not self._repeats_answers(missing[name])]:
-            raise self._refusal(chats[:1], "may belong to the conversation too")
-        before = [name for name in missing if _name_words(name) & CONTEXT or self._may_be_passage(name, missing[name])]
-        asking = [name for name in missing if name not in before and self._may_ask(name, missing[name])]
-        choices = [name for name in missing if _name_words(name) & CHOICES or name in LETTERS]
-        choices = [name for name in choices if name not in (*before, *asking)]
-        if not (names := [*before, *asking, *choices]):
+    def _has_box_marks(self) -> bool:
+        return any("<bbox>" in text or "<ref-object>" in text for text in self.conversation.texts())
+
+    def _may_be_mask(self, name: str, value: Any) -> bool:
+        spelled = str(value).strip().lower()
+        if name == "label":
+            return spelled in ("0", "1", "0.0", "1.0") and self.has_question and self._has_answer()
+        has_mask_name = bool(_subject_words(name) & MASK) or name in ("train", "trainable")
+        return has_mask_name and spelled not in ("1", "1.0", "user")  # these ask for what happens anyway
+
+    def _check_question(self, doubted: Cells) -> None:
+        prompt = "\n".join(turn.text() for turn in self.conversation.turns if turn.role != "assistant")
+        missing = {name: value for name, value in doubted.items() if not _is_within(value, prompt)}
+        for name, value in missing.items():
+            if name in CHATS and not self._repeats_answers(value):
+                raise self._refusal([name], "may belong to the conversation too")
+
+        before: list[str] = []
+        questions: list[str] = []
+        after: list[str] = []
+        for name, value in missing.items():
+            if _subject_words(name) & CONTEXT or self._may_be_passage(name, value):
+                before.append(name)
+            elif self._may_be_question(name, value):
+                questions.append(name)
+            elif _subject_words(name) & CHOICES or name in CHOICE_NAMES:
+                after.append(name)
+        before += questions
+        names = before + after
+        if not names:
             return
-        if self.has_question and self.question is None:
-            raise self._refusal(names, "may be the question, its context or its choices; write it into the messages")
-        pieces = [*(f"{{{name}}}" for name in (*before, *asking)), *filter(None, [self.question])]
-        join = "\n".join([*pieces, *(f"{{{name}}}" for name in choices)])
-        prompt = names[0] if join == f"{{{names[0]}}}" and isinstance(missing[names[0]], str) else join
-        raise self._refusal(names, "may be the question, its context or its choices", {"prompt": prompt})
+
+        problem = "may be the question, its context or its choices"
+        if self.has_question and self.question_join is None:
+            raise self._refusal(names, f"{problem}; write it into the messages")
+        if self.question_join is None and len(names) == 1 and isinstance(missing[names[0]], str):
+            raise self._refusal(names, problem, {"prompt": names[0]})
+        lines = [*map(_in_braces, before), self.question_join, *map(_in_braces, after)]
+        raise self._refusal(names, problem, {"prompt": "\n".join(line for line in lines if line)})
 
     def _may_be_passage(self, name: str, value: Any) -> bool:
         """`text` beside a question and its answer, unless it is those two written out, as in Alpaca."""
-        if name not in COLUMNS["text"] or self.question is None or self.is_alpaca:
+        if name not in PASSAGES or self.question_join is None or self.is_alpaca:
             return False
-        return not self._repeats_answers(value) or not any(
-            turn.text().strip() in str(value) for turn in self.conversation.turns if turn.role == "user"
-        )
+        questions = [turn.text().strip() for turn in self.conversation.turns if turn.role == "user"]
+        repeats_question = any(question in str(value) for question in questions)
+        return not (repeats_question and self._repeats_answers(value))
 
     def _repeats_answers(self, value: Any) -> bool:
         written = "\n".join(_texts_in(value))
         return all(turn.text().strip() in written for turn in self.conversation.turns if turn.role == "assistant")
 
-    def _may_ask(self, name: str, value: Any) -> bool:
-        if _name_words(name) & QUESTION:
+    def _may_be_question(self, name: str, value: Any) -> bool:
+        """By its name; or by its text, in a row that has an answer but no question."""
+        if _subject_words(name) & QUESTION:
             return True
-        if self.has_question or not self._answers() or not isinstance(value, str):
+        if self.has_question or not self._has_answer() or not isinstance(value, str):
             return False
-        return value.rstrip().endswith(("?", "？")) or bool(self.is_reply and _name_words(name) and _has_words(value))
+        if value.rstrip().endswith(("?", "？")):
+            return True
+        return self.is_reply and bool(_subject_words(name)) and any(letter.isalpha() for letter in value)
 
-    def _check_answer(self, doubted: dict[str, Any]) -> None:
-        if self._answers() or not doubted:
-            return
+    def _check_answer(self, doubted: Cells) -> None:
+        """In a row whose answer is empty, the longest unread cell may be that answer."""
         candidates = [name for name, value in doubted.items() if not isinstance(value, bool)]
-        if not candidates:
+        if not candidates or self._has_answer():
             return
-        name = max(candidates, key=lambda name: len(str(doubted[name])))
-        asks = self.has_question or any(
-            turn.role == "user" and not self.conversation.media() for turn in self.conversation.turns
-        )
-        problem = "may be the answer, which is empty" if asks else "may be the text, since its media have no text"
-        raise self._refusal([name], problem, {"completion" if asks else "text": name})
+        longest = max(candidates, key=lambda name: len(str(doubted[name])))
+        has_user_turn = any(turn.role == "user" for turn in self.conversation.turns)
+        if self.has_question or (has_user_turn and not self.conversation.media()):
+            raise self._refusal([longest], "may be the answer, which is empty", {"completion": longest})
+        raise self._refusal([longest], "may be the text, since its media have no text", {"text": longest})
 
-    def _answers(self) -> bool:
-        spoken = (turn for turn in self.conversation.turns if turn.role in ("assistant", PLAIN))
-        return any(turn.text().strip() or turn.calls or turn.thought for turn in spoken)
+    def _has_answer(self) -> bool:
+        answers = (turn for turn in self.conversation.turns if turn.role in ("assistant", PLAIN))
+        return any(turn.text().strip() or turn.calls or turn.thought for turn in answers)
+
+
+def _is_notable(name: str, value: Any) -> bool:
+    """A harmless name such as `metadata` may still hold keys that would have been read beside it."""
+    if not is_harmless(name):
+        return True
+    return any(inner in KNOWN or inner in MEANINGFUL_KEYS or inner == "label" for inner in nested_names(value))
 
 
 @lru_cache(maxsize=2**12)
-def _name_words(name: str) -> frozenset[str]:
-    """None for a name that only tells something about a column."""
-    words = frozenset(re.split(r"[\W\d_]+", name))
+def _split(name: str) -> frozenset[str]:
+    return frozenset(re.split(r"[\W\d_]+", name))
+
+
+def _subject_words(name: str) -> frozenset[str]:
+    """The words of a name. One that only tells something about another column has none."""
+    words = _split(name)
     return frozenset() if words & ABOUT else words
+
+
+def _hinted_kind(words: frozenset[str]) -> str:
+    hinted = [kind for kind, modality in MODALITIES.items() if words & modality.hints]
+    return hinted[-1] if hinted else IMAGE
 
 
 def _time_meaning(name: str) -> str:
@@ -194,20 +240,22 @@ def _time_meaning(name: str) -> str:
     return "start" if re.search("start|begin", name) else "end"
 
 
+def _in_braces(name: str) -> str:
+    return "{" + name + "}"
+
+
+def _is_within(value: Any, text: str) -> bool:
+    return all(piece in text for piece in _texts_in(value))
+
+
 def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, list | dict):
-        for entry in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for entry in value:
             yield from _texts_in(entry)
     elif value is not None:
         yield str(value).strip()
-
-
-def _is_sentence(value: Any) -> bool:
-    return isinstance(value, str) and (value.endswith("?") or value.count(" ") >= SENTENCE_WORDS - 1)
-
-
-def _has_words(text: str) -> bool:
-    return any(letter.isalpha() for letter in text)
 
 
 def _is_address(value: Any) -> bool:

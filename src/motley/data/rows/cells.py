@@ -5,6 +5,7 @@ import json
 import math
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from motley.data import limits
@@ -15,22 +16,33 @@ from motley.errors import excerpt
 MOST_LITERALS = 100_000  # in a list as Python prints it, whose parser needs a kilobyte for each
 TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 SURROGATE = re.compile("[\ud800-\udfff]")
+_LIST_BEGINNING = re.compile(r"""\s*\[\s*[\[\]{"']""")
 
 
 def text_of(value: Any) -> str:
+    """A text, a number or a truth value as text. Null is the empty text."""
     if isinstance(value, list | dict | bytes):
         raise BadSample("not a text", f"expected text, got {excerpt(value)}")
+    if value is None:
+        return ""
     text = str(value).lower() if isinstance(value, bool) else str(value)
     return text if text.isascii() else SURROGATE.sub("\ufffd", text)  # half an emoji, as cut by a careless tool
 
 
+def as_list(value: Any) -> list[Any]:
+    """A list as it is, and anything else as a list's only entry."""
+    return value if isinstance(value, list) else [value]
+
+
 def json_or_text(value: Any) -> str:
     """An object or a list is written as JSON."""
-    return text_of(json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else value)
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return text_of(value)
 
 
 def lines_or_text(value: Any) -> str:
-    """For a join: a list has each entry on a line of its own."""
+    """A cell as it stands in a join of columns: a list has each entry on a line of its own."""
     if isinstance(value, list):
         return "\n".join(json_or_text(entry) for entry in value if not is_empty(entry))
     return json_or_text(value)
@@ -40,28 +52,32 @@ def list_of(value: Any, name: str) -> list[Any]:
     """A list, also where it is written into a text, or stored column by column."""
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
         value = [dict(zip(value, entry, strict=False)) for entry in zip(*value.values(), strict=False)]
-    if isinstance(value, str):
-        value = decoded(value)
+    value = decoded(value)
     if not isinstance(value, list):
         raise BadSample("not a list", f"expected a list under `{name}`, got {excerpt(value)}")
     return [entry for entry in value if entry is not None]
 
 
-def decoded(cell: str) -> Any:
-    """A list that was written into a text, as JSON or as Python prints it. Any other text is returned as it is."""
-    return _parsed(cell) if re.match(r"""\s*\[\s*[\[\]{"']""", cell) else cell
+def decoded(cell: Any) -> Any:
+    """A list that was written into a text, as JSON or as Python prints it. Anything else is returned as it is."""
+    return _parsed(cell) if isinstance(cell, str) and _LIST_BEGINNING.match(cell) else cell
 
 
 def decoded_object(cell: Any) -> Any:
-    """The same for an object or a list."""
+    """Like `decoded`, for a cell that is expected to hold an object or a list."""
     return _parsed(cell) if isinstance(cell, str) and cell.lstrip().startswith(("{", "[")) else cell
 
 
 def _parsed(cell: str) -> Any:
-    for parse in (json.loads, ast.literal_eval) if cell.count(",") < MOST_LITERALS else (json.loads,):
+    parsers: list[Callable[[str], Any]] = [json.loads]
+    if cell.count(",") < MOST_LITERALS:
+        parsers.append(ast.literal_eval)
+    for parse in parsers:
         try:
             with warnings.catch_warnings(action="ignore"):
-                value = json.loads(SURROGATE.sub("\ufffd", json.dumps(parse(cell.strip()), ensure_ascii=False)))
+                value = parse(cell.strip())
+            # The round trip makes lists of tuples, and refuses whatever else JSON lacks.
+            value = json.loads(SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
             return cell if limits.too_deep(value, cell) else value
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
@@ -69,7 +85,7 @@ def _parsed(cell: str) -> Any:
 
 
 def seconds_of(value: Any, name: str) -> float | None:
-    """None for a cell that pandas has left empty."""
+    """A time in seconds, or None for a cell that pandas has left empty."""
     if value is None or str(value).strip().lower() in ("", "nan"):
         return None
     seconds = _number(value)
@@ -79,7 +95,7 @@ def seconds_of(value: Any, name: str) -> float | None:
 
 
 def switch_of(value: Any, name: str) -> bool:
-    """Of a mask or a weight. A fraction is never rounded."""
+    """A mask or a weight as true or false. A fraction is refused, and never rounded."""
     number = TRUTH.get(str(value).strip().lower(), _number(value))
     if number not in (0, 1):
         raise BadSample(

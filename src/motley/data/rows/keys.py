@@ -1,7 +1,7 @@
 """Keys of rows, turns and parts: taking them one by one, and telling which of the rest cannot matter."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -23,33 +23,52 @@ LOGGED = (
 HARMLESS_NAMES = frozenset(LOGGED.split())
 # The worse answer of a pair, which cross-entropy has no use for.
 REJECTED = frozenset(("rejected", "rejected_response", "rejected_messages", "non_preferred_output"))
+SENTENCE_WORDS = 5
 
 
 def is_empty(value: Any) -> bool:
-    """Absent, null and empty read alike. pandas writes NaN for null."""
-    return value != value or (not value and not isinstance(value, int | float))
+    """Absent, null and empty values read alike. Zero and false are values."""
+    is_nan = value != value  # which pandas writes for null
+    return is_nan or (not value and not isinstance(value, int | float))
 
 
 @lru_cache(maxsize=2**12)
 def is_harmless(name: str) -> bool:
-    """By a key's name alone: ids, sources, sizes, names and times of creation."""
+    """Whether a key's name alone marks it as an id, a source, a size, a name or a time of creation."""
     words = re.split(r"[_.:]", name)
-    begins_so = len(words) > 1 and words[0] in HARMLESS_BEGINNINGS
-    return name in HARMLESS_NAMES or words[-1] in HARMLESS_ENDINGS or begins_so
+    has_harmless_beginning = len(words) > 1 and words[0] in HARMLESS_BEGINNINGS
+    return name in HARMLESS_NAMES or words[-1] in HARMLESS_ENDINGS or has_harmless_beginning
+
+
+def is_sentence(value: Any) -> bool:
+    """Whether a value reads like a question or an answer, and not like an id or a name."""
+    return isinstance(value, str) and (value.endswith("?") or value.count(" ") >= SENTENCE_WORDS - 1)
+
+
+def nested_names(value: Any) -> Iterator[str]:
+    """The keys that have a value in an object, and in the objects within it."""
+    if not isinstance(value, dict):
+        return
+    for written, entry in value.items():
+        if not is_empty(entry):
+            yield column_name(str(written))
+            yield from nested_names(entry)
 
 
 class Keys:
-    """An object's keys that have a value, whatever their case and spacing, and which of them are still unread."""
+    """An object's keys, whatever their case and spacing, and which of them are still unread."""
 
     def __init__(self, fields: dict[Any, Any], ignored: Collection[str] = ()) -> None:
-        self.names = set[str]()  # those with an empty value too
-        self.values: dict[str, Any] = {}
+        self.names: set[str] = set()  # with those whose value is empty
+        self.values: dict[str, Any] = {}  # without them
         for written, value in fields.items():
             name = column_name(str(written))
             if name in ignored:
                 continue
             self.names.add(name)
-            if not is_empty(value) and self.values.setdefault(name, value) != value:
+            if is_empty(value):
+                continue
+            if self.values.setdefault(name, value) != value:  # such as `Text` beside `text`
                 self.values[f"{name} (again)"] = value
         self.unread = dict(self.values)
 
@@ -62,7 +81,8 @@ class Keys:
 
     def take(self, *names: str) -> Any:
         """The value of the first of these names that has one, or None. The others stay unread unless they repeat it."""
-        if (found := self.first(*names)) is None:
+        found = self.first(*names)
+        if found is None:
             return None
         value = self.values[found]
         for name in names:

@@ -14,7 +14,8 @@ from motley.data.media.audio import clip_size, read_clip
 from motley.data.media.images import as_shown, read_image
 from motley.data.media.locations import locate
 from motley.data.problems import BadSample
-from motley.data.rows.messages import PART_TYPES, PAYLOADS, reference_of
+from motley.data.rows.messages import PART_TYPES
+from motley.data.rows.references import PAYLOADS, reference_of
 from motley.exports.hf_classes.config import MotleyConfig
 from motley.exports.hf_classes.folder import NOT_SAVED, local_folder, towers_in
 from motley.models.assembly import Tower

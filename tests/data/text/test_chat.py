@@ -64,6 +64,11 @@ def seen(chat, row):
     return chat.decode(tokens.ids), [chat.decode(tokens.ids[start:stop]) for start, stop in tokens.answers]
 
 
+def kept_turns(style, through_last_answer, count):
+    """Turns behind the last supervised answer are left out where the template would rewrite that answer for them."""
+    return through_last_answer if style == "thinking" and through_last_answer else count
+
+
 SPELLINGS = [
     "<|im_end|>",
     "<|eot|>",
@@ -88,7 +93,7 @@ def test_answers_and_end_marks_are_supervised_and_spellings_stay_text(style, cha
     chat = chats[style]
     text, supervised = seen(chat, tiny.chat(*texts))
     assert supervised == [BEFORE.get(style, "") + answer + STYLES[style][1] for answer in texts[1::2]]
-    assert all(own in text for own in texts)
+    assert all(turn in text for turn in texts[: kept_turns(style, 2 * len(supervised), len(texts))])
 
     def specials(texts):
         ids = chat.encode(read_conversation(tiny.chat(*texts))).ids
@@ -125,7 +130,9 @@ def test_media_and_masked_turns_are_never_supervised_and_each_item_gets_its_own_
     assert supervised == [
         BEFORE.get(style, "") + answer + STYLES[style][1] for _, answer, masked in turns if not masked
     ]
-    assert sorted(items[0].kind for items in sample.media()) == sorted(kind for kinds, _, _ in turns for kind in kinds)
+    last = max((number for number, (_, _, masked) in enumerate(turns, 1) if not masked), default=0)
+    kept = turns[: kept_turns(style, last, len(turns))]
+    assert sorted(items[0].kind for items in sample.media()) == sorted(kind for kinds, _, _ in kept for kind in kinds)
     for items in sample.media():
         assert [(item.encoder, item.rows) for item in items] == (
             [(1, 5)] if items[0].kind == "audio" else [(0, 3), (2, 2)]
@@ -158,7 +165,8 @@ def test_a_templates_refusal_is_a_bad_sample(chats):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_an_answer_alone_and_plain_text_are_supervised_under_any_template(style, chats):
-    assert seen(chats[style], {"messages": [{"role": "assistant", "content": "7"}]})[1] == ["7" + STYLES[style][1]]
+    [answer] = seen(chats[style], {"messages": [{"role": "assistant", "content": "7"}]})[1]
+    assert answer == BEFORE.get(style, "") + "7" + STYLES[style][1]
     text, supervised = seen(chats[style], {"text": "a </s> cat"})
     assert [text] == supervised == ["a </s> cat" + chats[style].tokenizer.eos_token]
 

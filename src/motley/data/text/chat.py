@@ -13,10 +13,10 @@ from typing import Any
 from tokenizers import AddedToken, Encoding, Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from motley.data.conversation import AUDIO, IMAGE, PLACEHOLDERS, Conversation, Turn
+from motley.data.conversation import IMAGE, PLACEHOLDERS, Conversation, Turn
 from motley.data.problems import BadSample, caught
 from motley.data.text import template as templates
-from motley.data.text.dialect import ASKING
+from motley.data.text.dialect import QUESTION_MESSAGE
 from motley.data.text.history import Span
 from motley.data.text.marks import BREAK, Marks
 from motley.data.text.renderer import ChatRenderer, Rendered
@@ -37,83 +37,99 @@ class ChatSettings:
 
 @dataclass(frozen=True)
 class Tokens:
-    ids: list[int]  # one for each image or clip
-    media: list[int]  # places in `ids`
-    kinds: list[str]  # of those
+    ids: list[int]  # with a single one for each medium
+    media: list[int]  # their positions in `ids`
+    kinds: list[str]  # of those media
     answers: list[Span]  # each with its end mark
-    conversation: Conversation  # as in `Rendered`, as the next
+    conversation: Conversation  # see `Rendered`
     notes: list[str]
 
 
 @dataclass(frozen=True)
-class _Opening:
-    """The beginning that most samples share, tokenized once."""
+class _Prefix:
+    """The beginning that most samples share, such as the template's own system prompt. It is tokenized once."""
 
     text: str = ""
     characters: int = 0  # before its last special token, across which no other token reaches
-    ids: list[int] = field(default_factory=list)  # of those
+    ids: list[int] = field(default_factory=list)  # of those characters
+
+
+_NO_PREFIX = _Prefix()
 
 
 class Chat:
+    """A model's tokenizer together with its chat template."""
+
     def __init__(self, folder: Path, name: str, settings: ChatSettings | None = None) -> None:
         settings = settings or ChatSettings()
         self.tokenizer = load_tokenizer(folder, name)
-        kinds = (IMAGE, AUDIO) if AUDIO in settings.media else (IMAGE,)
-        self.placeholders = {k: getattr(self.tokenizer, f"{k}_token", None) or PLACEHOLDERS[k] for k in kinds}
+        self.placeholders = {
+            kind: getattr(self.tokenizer, f"{kind}_token", None) or placeholder
+            for kind, placeholder in PLACEHOLDERS.items()
+            if kind == IMAGE or kind in settings.media
+        }
         self.marks = Marks(self.tokenizer, folder, self.placeholders.values(), settings.spellings_are_tokens)
         self._make_backend()
 
         file = settings.template_file
         self.template_name = f"the template {file}" if file else f"the template of {name}"
         try:
-            own = Path(file).read_text(encoding="utf-8-sig") if file else None
-            stored = own or templates.stored_template(folder, self.tokenizer)
-            self.has_template = stored is not None
-            perceived = {kind: self.placeholders[kind] for kind in settings.media}
-            adapted = templates.adapted(stored, self.tokenizer, self.marks, perceived)
-            variables = Template(adapted, self.tokenizer).variables() if settings.template_args else set()
-            self.idle_args = [name for name in settings.template_args if name not in variables]
-            arguments = {name: value for name, value in settings.template_args.items() if name in variables}
-            self._use(templates.with_defaults(templates.with_date(adapted, settings.day), arguments))
+            self._load_template(folder, settings)
         except (OSError, *TEMPLATE_ERRORS) as error:
             origin = f"data.chat_template: {file}" if file else f"llm.model: the template of {name}"
             raise MotleyError(f"{origin} is unusable: {first_line(error)}") from None
         # The template's switch for thinking, if it has one and the recipe leaves that to the data.
-        self.open_switch = None if arguments.keys() & set(THINKING_SWITCHES) else self._thinking_switch()
+        is_set = any(name in settings.template_args and name not in self.idle_args for name in THINKING_SWITCHES)
+        self.open_switch = None if is_set else self._thinking_switch()
 
     def _make_backend(self) -> None:
+        """A copy of the tokenizer that adds nothing by itself, and has a token for each placeholder and for `BREAK`."""
         self._backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.post_processor = None
-        fresh = [token for token in (*self.placeholders.values(), BREAK) if token not in self.marks.special]
-        self._backend.add_special_tokens([AddedToken(token, normalized=False) for token in fresh])
-        *stand_ins, self._break_id = self._backend.encode("".join(self.placeholders.values()) + BREAK).ids
-        self._kinds = dict(zip(stand_ins, self.placeholders, strict=True))
+        missing = [token for token in (*self.placeholders.values(), BREAK) if token not in self.marks.special]
+        self._backend.add_special_tokens([AddedToken(token, normalized=False) for token in missing])
+        *placeholder_ids, self._break_id = self._backend.encode("".join(self.placeholders.values()) + BREAK).ids
+        self._kinds_by_id = dict(zip(placeholder_ids, self.placeholders, strict=True))
         self.special_ids = set(map(self._backend.token_to_id, self.marks.special))
         # Some tokenizers put a space after every added token. Theirs never join a prompt's end with an answer anyway.
         self._breaks_cleanly = self.decode(self._backend.encode(f"a{BREAK}b").ids).endswith(f"{BREAK}b")
 
+    def _load_template(self, folder: Path, settings: ChatSettings) -> None:
+        file = settings.template_file
+        text = Path(file).read_text(encoding="utf-8-sig") if file else None
+        text = text or templates.stored_template(folder, self.tokenizer)
+        self.has_template = text is not None
+        placeholders = {kind: self.placeholders[kind] for kind in settings.media}
+        text = templates.adapted(text, self.tokenizer, self.marks, placeholders)
+        variables = Template(text, self.tokenizer).variables() if settings.template_args else set()
+        self.idle_args = [name for name in settings.template_args if name not in variables]
+        arguments = {name: value for name, value in settings.template_args.items() if name in variables}
+        self._use(templates.with_defaults(templates.with_date(text, settings.day), arguments))
+
     def _use(self, template: str) -> None:
         self.template = template
-        self.renderer = ChatRenderer(
-            Template(template, self.tokenizer), self.marks, self.placeholders, self.template_name
-        )
-        encoding = self._backend.encode(text := self.renderer.opening(), add_special_tokens=False)
-        last = max((at for at, token in enumerate(encoding.ids) if token in self.special_ids), default=0)
-        self._opening = _Opening(text, encoding.offsets[last][0], encoding.ids[:last]) if last else _Opening()
+        compiled = Template(template, self.tokenizer)
+        self.renderer = ChatRenderer(compiled, self.marks, self.placeholders, self.template_name)
+        self._prefix = self._tokenized_prefix(self.renderer.preamble())
+
+    def _tokenized_prefix(self, text: str) -> _Prefix:
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        special_positions = [position for position, token in enumerate(encoding.ids) if token in self.special_ids]
+        last = max(special_positions, default=0)
+        return _Prefix(text, encoding.offsets[last][0], encoding.ids[:last]) if last else _NO_PREFIX
 
     def _thinking_switch(self) -> str | None:
         def prompt(name: str, value: bool) -> str:
-            return Template(templates.with_defaults(self.template, {name: value}), self.tokenizer).attempt(
-                [ASKING], True
-            )
+            template = Template(templates.with_defaults(self.template, {name: value}), self.tokenizer)
+            return template.attempt([QUESTION_MESSAGE], prompt=True)
 
-        named = (name for name in THINKING_SWITCHES if name in self.template)
-        return next((name for name in named if prompt(name, True) != prompt(name, False)), None)
+        mentioned = (name for name in THINKING_SWITCHES if name in self.template)
+        return next((name for name in mentioned if prompt(name, True) != prompt(name, False)), None)
 
     def with_thinking(self, thinking: bool) -> "Chat":
-        """The same, with its open switch set."""
+        """A copy whose template has its `open_switch` set."""
         assert self.open_switch is not None
         chat = copy.copy(self)
         chat._use(templates.with_defaults(self.template, {self.open_switch: thinking}))
@@ -127,7 +143,9 @@ class Chat:
 
     def decode(self, ids: list[int], continued: bool = False) -> str:
         """`continued` keeps the leading space that some tokenizers drop at the start of a text."""
-        return self._backend.decode([self._break_id] * continued + ids, skip_special_tokens=False).removeprefix(BREAK)
+        if continued:
+            ids = [self._break_id, *ids]
+        return self._backend.decode(ids, skip_special_tokens=False).removeprefix(BREAK)
 
     def answer(self, ids: list[int]) -> str:
         """Generated tokens as text: without special tokens and outer white space."""
@@ -136,56 +154,64 @@ class Chat:
     def stop_ids(self) -> list[int]:
         """The tokens that end a generated answer: its end mark, the end token, and the model's own."""
         tokens = self.encode(Conversation((Turn("user", ("?",)), Turn("assistant", (".",), supervised=True))))
-        ends = [tokens.ids[tokens.answers[0][1] - 1], self.tokenizer.eos_token_id, *self.marks.stop_ids]
+        [(_, stop)] = tokens.answers
+        ends = [tokens.ids[stop - 1], self.tokenizer.eos_token_id, *self.marks.stop_ids]
         return list(dict.fromkeys(end for end in ends if end is not None))
 
     def encode(self, conversation: Conversation, prompt: bool = False) -> Tokens:
         """With `prompt`, the tokens end where the assistant is to speak."""
-        if isinstance(tokens := self.encode_all([conversation], prompt)[0], BadSample):
-            raise tokens
-        return tokens
+        return self._tokenized(self.renderer.render(conversation, prompt))
 
-    def encode_all(self, conversations: Sequence[Conversation], prompt: bool = False) -> list[Tokens | BadSample]:
-        """The template and the tokenizer are much quicker one after the other than by turns."""
-        rendered = [caught(self.renderer.render, conversation, prompt) for conversation in conversations]
-        return [own if isinstance(own, BadSample) else caught(self._tokens, own) for own in rendered]
+    def encode_all(self, conversations: Sequence[Conversation]) -> list[Tokens | BadSample]:
+        """Renders all conversations and then tokenizes all, which is much quicker than doing both by turns."""
+        texts = [caught(self.renderer.render, conversation) for conversation in conversations]
+        return [text if isinstance(text, BadSample) else caught(self._tokenized, text) for text in texts]
 
-    def _tokens(self, rendered: Rendered) -> Tokens:
-        text, conversation = rendered.text, rendered.conversation
-        is_known = not conversation.plain and text.startswith(self._opening.text)
-        known = self._opening if is_known else _Opening()
+    def _tokenized(self, rendered: Rendered) -> Tokens:
+        text = rendered.text
+        conversation = rendered.conversation
+        has_prefix = not conversation.plain and text.startswith(self._prefix.text)
+        prefix = self._prefix if has_prefix else _NO_PREFIX
         boundary = rendered.boundary if self._breaks_cleanly else None
         if boundary is not None:
             text = text[:boundary] + BREAK + text[boundary:]
-        encoding = self._backend.encode(text[known.characters :], add_special_tokens=False)
+        encoding = self._backend.encode(text[prefix.characters :], add_special_tokens=False)
         ids, offsets = self._without_breaks(encoding)
+        ids = prefix.ids + ids
 
-        def token_at(character: int, is_start: bool) -> int:
-            is_behind_break = boundary is not None and character + is_start > boundary
-            place = character + len(BREAK) * is_behind_break - known.characters
-            at = (
-                bisect_right(offsets, place, key=itemgetter(1))
-                if is_start
-                else bisect_left(offsets, place, key=itemgetter(0))
-            )
-            return len(known.ids) + at
+        answers = []
+        for start, stop in rendered.answers:
+            if boundary is not None and start >= boundary:
+                start += len(BREAK)
+            if boundary is not None and stop > boundary:
+                stop += len(BREAK)
+            first_token = bisect_right(offsets, start - prefix.characters, key=itemgetter(1))
+            end_token = bisect_left(offsets, stop - prefix.characters, key=itemgetter(0))
+            answers.append((len(prefix.ids) + first_token, len(prefix.ids) + end_token))
 
-        ids = known.ids + ids
-        media = [] if self._kinds.keys().isdisjoint(ids) else [at for at, own in enumerate(ids) if own in self._kinds]
-        kinds = [self._kinds[ids[at]] for at in media]
-        if sorted(kinds) != sorted(medium.kind for medium in conversation.media()):
-            raise self.renderer.writer.refusal(f"writes {len(media)} of the sample's {len(conversation.media())} media")
-        spans = [(token_at(start, True), token_at(stop, False)) for start, stop in rendered.answers]
-        return Tokens(ids, media, kinds, spans, conversation, rendered.notes)
+        positions = self._media_positions(ids)
+        kinds = [self._kinds_by_id[ids[position]] for position in positions]
+        media = conversation.media()
+        if sorted(kinds) != sorted(medium.kind for medium in media):
+            raise self.renderer.writer.refusal(f"writes {len(positions)} of the sample's {len(media)} media")
+        return Tokens(ids, positions, kinds, answers, conversation, rendered.notes)
+
+    def _media_positions(self, ids: list[int]) -> list[int]:
+        if self._kinds_by_id.keys().isdisjoint(ids):  # much quicker than the loop, for a sample without media
+            return []
+        return [position for position, token in enumerate(ids) if token in self._kinds_by_id]
 
     def _without_breaks(self, encoding: Encoding) -> tuple[list[int], list[Span]]:
-        ids, offsets = encoding.ids, encoding.offsets
+        """The ids, and the characters that each stands for."""
+        ids = encoding.ids
+        offsets = encoding.offsets
         if ids.count(self._break_id) == 1:  # as in nearly every sample
-            at = ids.index(self._break_id)
-            del ids[at], offsets[at]
+            position = ids.index(self._break_id)
+            del ids[position]
+            del offsets[position]
             return ids, offsets
-        kept = [at for at, token in enumerate(ids) if token != self._break_id]
-        return [ids[at] for at in kept], [offsets[at] for at in kept]
+        kept = [position for position, token in enumerate(ids) if token != self._break_id]
+        return [ids[position] for position in kept], [offsets[position] for position in kept]
 
 
 def load_tokenizer(folder: Path, name: str) -> PreTrainedTokenizerBase:

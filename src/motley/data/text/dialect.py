@@ -10,13 +10,21 @@ from motley.data.conversation import Call
 from motley.data.text.marks import Marks
 from motley.data.text.template import Message, Template, opening_of_next_turn
 
-QUESTION, ANSWER, THOUGHT, ARGUMENT, PURPOSE = (f"\ufdd3{word}\ufdd4" for word in ["Q", "A", "T", "V", "P"])
-ASKING: Message = {"role": "user", "content": QUESTION}
-THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # of a message, as templates call it
-OPENING_TAG, CLOSING_TAG = "<think>", "</think>"
+# The texts of the probing chats. Unicode's noncharacters keep them apart from anything that a template writes.
+QUESTION = "\ufdd3Q\ufdd4"
+ANSWER = "\ufdd3A\ufdd4"
+THOUGHT = "\ufdd3T\ufdd4"
+ARGUMENT = "\ufdd3V\ufdd4"
+PURPOSE = "\ufdd3P\ufdd4"
+QUESTION_MESSAGE: Message = {"role": "user", "content": QUESTION}
+ANSWER_MESSAGE: Message = {"role": "assistant", "content": ANSWER}
 _CALL = Call("probed_tool", {"place": ARGUMENT})
 _PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "description": "?"}}, "required": ["place"]}
 _TOOLS = [{"type": "function", "function": {"name": _CALL.name, "description": PURPOSE, "parameters": _PARAMETERS}}]
+
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # of a message, as templates call it
+OPENING_TAG = "<think>"
+CLOSING_TAG = "</think>"
 
 
 class ThoughtFrame(NamedTuple):
@@ -27,59 +35,77 @@ class ThoughtFrame(NamedTuple):
 
 
 class CallForm(NamedTuple):
-    """How a template wants a message with calls."""
+    """How a template wants a message with tool calls."""
 
     arguments_as_json: bool  # in a text, as OpenAI sends them, and not as an object
-    no_content: str | None  # the content of a message that has only calls
+    omits_empty_content: bool  # it is never None, which `apply_chat_template` would not hand on
     needs_ids: bool
 
     def message(self, content: str, calls: tuple[Call, ...]) -> Message:
-        entries = []
-        for call in calls:
-            arguments = json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_json else call.arguments
-            entry: dict[str, Any] = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
-            entries.append(entry if call.id is None else {"id": call.id, **entry})
-        return {"role": "assistant", "content": content or self.no_content, "tool_calls": entries}
+        message: Message = {"role": "assistant", "tool_calls": [self._entry(call) for call in calls]}
+        if content or not self.omits_empty_content:
+            message["content"] = content
+        return message
+
+    def _entry(self, call: Call) -> dict[str, Any]:
+        arguments = json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_json else call.arguments
+        entry = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+        return entry if call.id is None else {"id": call.id, **entry}
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """All texts are what follows the question, in a chat of one question and one answer."""
+    """A template's habits. Its texts are taken from behind the question, in a chat of one question and one answer."""
 
-    prompt: str  # what the model is asked with
-    opening: str  # what stands before a plain answer, which may differ from that
+    prompt: str  # the generation prompt
+    opening: str  # what stands before a plain answer, which may differ from that prompt
     end: str  # from an answer's last character through its end mark
     after_end: str  # what the template writes after that
-    unwritten_end: str  # the end that a last answer needs where the template writes none
+    unwritten_end: str  # the end mark that a last answer needs where the template writes none
     thought_key: str | None  # under which it takes a thought
-    knows_tags: bool  # whether it looks for `</think>` in an answer, or its prompt opens a thought so
+    knows_tags: bool  # whether it writes or looks for `</think>`, or its prompt opens a thought with `<think>`
+    doubles_tags: bool  # whether it writes its own tags even around an answer that has them already
     frame: ThoughtFrame | None  # for thoughts that it does not write itself
-    calls: CallForm | None
+    calls: CallForm | None  # None if it cannot render them
     shows_tools: bool
 
     @staticmethod
     def of(template: Template, marks: Marks) -> "Dialect":
-        prompt = after_question(template([ASKING], prompt=True))
-        opening, _, tail = _answered(template, {"role": "assistant", "content": ANSWER}).partition(ANSWER)
+        prompt = after_question(template([QUESTION_MESSAGE], prompt=True))
+        opening, _, tail = _answered(template, ANSWER_MESSAGE).partition(ANSWER)
         end = tail[: _end_of_mark(tail, marks)]
-        calls = _call_form(template)
+        unwritten_end = "" if end else opening_of_next_turn(template, marks)
+        thought_key = _thought_key(template, ANSWER_MESSAGE)
         knows_tags = CLOSING_TAG in template.text or prompt.rstrip().endswith(OPENING_TAG)
+        calls = _call_form(template)
+        frame = None
+        if knows_tags:
+            frame = _tag_frame(prompt)
+        elif calls:
+            frame = _frame_before_calls(template, calls, opening)
         return Dialect(
             prompt=prompt,
             opening=opening,
-            end=end or opening_of_next_turn(template, marks),
+            end=end or unwritten_end,
             after_end=tail[len(end) :],
-            unwritten_end="" if end else opening_of_next_turn(template, marks),
-            thought_key=_thought_key(template, {"role": "assistant", "content": ANSWER}),
+            unwritten_end=unwritten_end,
+            thought_key=thought_key,
             knows_tags=knows_tags,
-            frame=_tag_frame(prompt) if knows_tags else calls and _frame_before_calls(template, calls, opening),
+            doubles_tags=knows_tags and _doubles_tags(template),
+            frame=frame,
             calls=calls,
-            shows_tools=PURPOSE in template.attempt([ASKING], prompt=True, tools=_TOOLS),
+            shows_tools=PURPOSE in template.attempt([QUESTION_MESSAGE], prompt=True, tools=_TOOLS),
         )
 
     @property
     def has_thoughts(self) -> bool:
         return bool(self.thought_key or self.frame)
+
+    @property
+    def leading_space(self) -> str:
+        """White space that the model must write before an answer, as behind the prompt `Assistant:`."""
+        rest = self.opening.removeprefix(self.prompt)
+        return rest if self.opening.startswith(self.prompt) and rest.isspace() else ""
 
 
 def after_question(text: str) -> str:
@@ -87,19 +113,27 @@ def after_question(text: str) -> str:
 
 
 def _answered(template: Template, answer: Message) -> str:
-    return after_question(template.attempt([ASKING, answer]))
+    return after_question(template.attempt([QUESTION_MESSAGE, answer]))
 
 
 def _end_of_mark(tail: str, marks: Marks) -> int:
-    """Through the first special token, or through those right after it if only they stop a generation."""
-    first = mark = marks.ends.search(tail)
+    """Where the end mark ends: behind the first special token, or behind the next if only that stops a generation."""
+    first = marks.ends.search(tail)
+    if first is None:
+        return 0
+    mark = marks.ends.match(tail, first.start())
     while mark and mark[0] not in marks.stops:
         mark = marks.ends.match(tail, mark.end())
-    return (mark or first).end() if first else 0
+    return (mark or first).end()
 
 
 def _thought_key(template: Template, answer: Message) -> str | None:
     return next((key for key in THOUGHT_KEYS if THOUGHT in _answered(template, {**answer, key: THOUGHT})), None)
+
+
+def _doubles_tags(template: Template) -> bool:
+    tagged = {"role": "assistant", "content": OPENING_TAG + THOUGHT + CLOSING_TAG + ANSWER}
+    return _answered(template, tagged).count(CLOSING_TAG) > 1
 
 
 def _tag_frame(prompt: str) -> ThoughtFrame:
@@ -111,7 +145,8 @@ def _tag_frame(prompt: str) -> ThoughtFrame:
 def _frame_before_calls(template: Template, form: CallForm, opening: str) -> ThoughtFrame | None:
     """Some templates, as Gemma 4's, write a thought only before a call. A plain answer's has the same frame."""
     calling = form.message("", (_CALL,))
-    if (key := _thought_key(template, calling)) is None:
+    key = _thought_key(template, calling)
+    if key is None:
         return None
     before, _, after = _answered(template, {**calling, key: THOUGHT}).partition(THOUGHT)
     call = _answered(template, calling).removeprefix(opening)
@@ -121,9 +156,12 @@ def _frame_before_calls(template: Template, form: CallForm, opening: str) -> Tho
 
 
 def _call_form(template: Template) -> CallForm | None:
-    """The first whose call comes out with its name and argument. Python's own printing of an object escapes that."""
-    for needs_ids, as_json, no_content in product((False, True), (False, True), ("", None)):
-        form = CallForm(as_json, no_content, needs_ids)
+    """The first form in which a call comes out with its name and its argument.
+
+    A template that prints the arguments as a Python object fails this, since that escapes the noncharacters.
+    """
+    for needs_ids, arguments_as_json, omits_empty_content in product((False, True), repeat=3):
+        form = CallForm(arguments_as_json, omits_empty_content, needs_ids)
         call = Call(_CALL.name, _CALL.arguments, call_id(0) if needs_ids else None)
         written = _answered(template, form.message("", (call,)))
         if _CALL.name in written and ARGUMENT in written:
@@ -132,9 +170,9 @@ def _call_form(template: Template) -> CallForm | None:
 
 
 def call_id(number: int) -> str:
-    """Of nine letters and digits, as Mistral's templates demand."""
+    """An id of nine letters and digits, as Mistral's templates demand."""
     return f"call{number:05}"
 
 
-def shared_start(one: str, other: str) -> int:
+def common_prefix_length(one: str, other: str) -> int:
     return len(os.path.commonprefix([one, other]))  # noqa: RUF071  (these are texts, and no paths)

@@ -6,22 +6,24 @@ rendered alone.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
 
 from motley.data.conversation import Turn
 from motley.data.index import notes
 from motley.data.text.answers import AnswerWriter
-from motley.data.text.dialect import CLOSING_TAG, shared_start
-from motley.data.text.marks import LONGEST_MARK
+from motley.data.text.dialect import CLOSING_TAG, common_prefix_length
+from motley.data.text.marks import LONGEST_MARK, Marks
 
 Span = tuple[int, int]
+Positions = dict[int, int]  # in a text, by a pin's number
+Render = Callable[[list[Turn]], str]
 _PIN = re.compile("\ufdd5(\\d+)\ufdd6")
 
 
 @dataclass
-class _Pinned:
+class _PinnedAnswer:
     """An answer with pins in it, and their numbers."""
 
     turn: Turn
@@ -30,125 +32,140 @@ class _Pinned:
     stop: int | None = None
     calls: list[int] = field(default_factory=list)
 
-    @property
-    def is_plain(self) -> bool:
-        return self.thought is None and not self.calls
 
-
-def find_answers(
-    turns: list[Turn], text: str, render: Callable[[list[Turn]], str], writer: AnswerWriter, found: list[str]
-) -> list[Span]:
-    """The spans of characters of the supervised ones. `text` is `render(turns)`. Notes are added to `found`."""
-    for inside_blanks in (False, True):  # a template that trims a text would not trim it behind a pin
-        numbers = count()
-        pinned = {
-            at: _with_pins(turn, lambda: next(numbers), inside_blanks, writer)  # noqa: B023
-            for at, turn in enumerate(turns)
-            if turn.role == "assistant"
-        }
-        plain, places = _without_pins(
-            render([pinned[at].turn if at in pinned else own for at, own in enumerate(turns)])
-        )
-        if plain == text:
-            break
-    else:
-        raise writer.refusal("rewrites an earlier answer so that its place cannot be told")
-
+def find_answers(turns: list[Turn], text: str, render: Render, writer: AnswerWriter, noted: list[str]) -> list[Span]:
+    """The characters of the supervised answers in `text`, which is `render(turns)`. Notes are added to `noted`."""
+    answers, positions = _locate_pins(turns, text, render, writer)
     spans: list[Span] = []
-    for answer in pinned.values():
-        if any(call not in places for call in answer.calls):
+    for answer in answers:
+        if any(call not in positions for call in answer.calls):
             raise writer.refusal(f"leaves out some of a turn's {len(answer.calls)} tool calls")
-        if answer.thought is not None and answer.thought not in places:
-            found.append(notes.DROPPED_THOUGHTS)
-        if answer.calls and answer.start is not None and answer.start not in places:
-            found.append(notes.DROPPED_REMARKS)
-        if answer.turn.supervised:
-            spans += (
-                _text_span(answer, text, places, writer) if answer.is_plain else _spans(answer, text, places, writer)
-            )
-    return merged(spans)
+        if answer.thought is not None and answer.thought not in positions:
+            noted.append(notes.DROPPED_THOUGHTS)
+        if answer.calls and answer.start is not None and answer.start not in positions:
+            noted.append(notes.DROPPED_REMARKS)
+        if not answer.turn.supervised:
+            continue
+        if not answer.calls:
+            spans += _text_span(answer, text, positions, writer)
+        if answer.calls or answer.thought in positions:
+            spans += _agreeing_spans(answer, text, positions, writer)
+    return _merged(spans)
 
 
-def _with_pins(turn: Turn, next_number: Callable[[], int], inside_blanks: bool, writer: AnswerWriter) -> _Pinned:
-    pinned = _Pinned(turn)
+def _locate_pins(
+    turns: list[Turn], text: str, render: Render, writer: AnswerWriter
+) -> tuple[list[_PinnedAnswer], Positions]:
+    # A template that trims a text would not trim it behind a pin, so the second try puts the pins inside the space.
+    for inside_space in (False, True):
+        numbers = count()
+        answers = []
+        pinned_turns = []
+        for turn in turns:
+            if turn.role == "assistant":
+                answers.append(_with_pins(turn, numbers, inside_space, writer))
+            pinned_turns.append(answers[-1].turn if turn.role == "assistant" else turn)
+        unpinned, positions = _without_pins(render(pinned_turns))
+        if unpinned == text:
+            return answers, positions
+    raise writer.refusal("rewrites an earlier answer so that its place cannot be told")
 
-    def pin(text: str, at: int) -> tuple[str, int]:
-        number = next_number()
-        return f"{text[:at]}\ufdd5{number}\ufdd6{text[at:]}", number
 
-    thought, text, head = turn.thought, turn.text(), ""
+def _with_pins(turn: Turn, numbers: Iterator[int], inside_space: bool, writer: AnswerWriter) -> _PinnedAnswer:
+    def pin(text: str, position: int) -> tuple[str, int]:
+        number = next(numbers)
+        return f"{text[:position]}\ufdd5{number}\ufdd6{text[position:]}", number
+
+    answer = _PinnedAnswer(turn)
+    thought = turn.thought
+    text = turn.text()
+    tagged_thought = ""
     if thought.strip():
-        thought, pinned.thought = pin(thought, len(thought) - len(thought.lstrip()))
-    elif inline := writer.inline(text):
-        head, text = inline.spelled, text.removeprefix(inline.spelled)
+        thought, answer.thought = pin(thought, len(thought) - len(thought.lstrip()))
+    elif inline := writer.inline_thought(text):
+        tagged_thought = inline.spelled
+        text = text.removeprefix(inline.spelled)
         if inline.thought:
-            head, pinned.thought = pin(head, head.rindex(inline.thought, 0, head.rindex(CLOSING_TAG)))
-    if text.strip() or not (inside_blanks or turn.calls):
-        first, last = (len(text) - len(text.lstrip()), len(text.rstrip())) if inside_blanks else (0, len(text))
-        text, pinned.stop = pin(text, last)
-        text, pinned.start = pin(text, first)
+            position = tagged_thought.rindex(inline.thought, 0, tagged_thought.rindex(CLOSING_TAG))
+            tagged_thought, answer.thought = pin(tagged_thought, position)
+    if text.strip() or not (inside_space or turn.calls):
+        start = len(text) - len(text.lstrip()) if inside_space else 0
+        stop = len(text.rstrip()) if inside_space else len(text)
+        text, answer.stop = pin(text, stop)
+        text, answer.start = pin(text, start)
     calls = []
     for call in turn.calls:
         name, number = pin(call.name, 0)
         calls.append(replace(call, name=name))
-        pinned.calls.append(number)
-    pinned.turn = replace(turn, thought=thought, parts=(head + text,), calls=tuple(calls))
-    return pinned
+        answer.calls.append(number)
+    answer.turn = replace(turn, thought=thought, parts=(tagged_thought + text,), calls=tuple(calls))
+    return answer
 
 
-def _without_pins(text: str) -> tuple[str, dict[int, int]]:
-    """With the first place of each pin. A call's name may stand again before its result."""
-    pieces, places, length = _PIN.split(text), dict[int, int](), 0
-    for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
+def _without_pins(text: str) -> tuple[str, Positions]:
+    """The bare text, and where each pin first stood in it. A call's name may stand again before its result."""
+    pieces = _PIN.split(text)
+    texts = pieces[::2]
+    positions: Positions = {}
+    length = 0
+    for piece, number in zip(texts, pieces[1::2], strict=False):
         length += len(piece)
-        places.setdefault(int(number), length)
-    return "".join(pieces[::2]), places
+        positions.setdefault(int(number), length)
+    return "".join(texts), positions
 
 
-def _text_span(answer: _Pinned, text: str, places: dict[int, int], writer: AnswerWriter) -> list[Span]:
-    if answer.start not in places or answer.stop not in places:
+def _text_span(answer: _PinnedAnswer, text: str, positions: Positions, writer: AnswerWriter) -> list[Span]:
+    """An answer's text, with the space that the model writes before it and the end mark after it."""
+    if answer.start not in positions or answer.stop not in positions:
         return []
-    start, stop = places[answer.start], places[answer.stop]
-    if text.startswith(writer.dialect.end, stop):
-        return [(start, stop + len(writer.dialect.end))]
-    mark = writer.marks.ends.search(text, stop, stop + len(writer.dialect.end) + LONGEST_MARK)
+    dialect = writer.dialect
+    start = positions[answer.start]
+    stop = positions[answer.stop]
+    if dialect.leading_space and text.endswith(dialect.opening.lstrip(), 0, start):
+        start -= len(dialect.leading_space)
+    if text.startswith(dialect.end, stop):
+        return [(start, stop + len(dialect.end))]
+    mark = writer.marks.ends.search(text, stop, stop + len(dialect.end) + LONGEST_MARK)
     return [(start, mark.end() if mark else stop)]
 
 
-def _spans(answer: _Pinned, text: str, places: dict[int, int], writer: AnswerWriter) -> list[Span]:
-    """Of an answer with a thought or calls."""
-    keeps_thought = answer.thought in places
-    if not keeps_thought and not answer.calls:
-        return _text_span(answer, text, places, writer)
-    alone, own_places = _without_pins(writer.continuation(writer.dialect.prompt, "", answer.turn))
-    spans = _text_span(answer, text, places, writer) if not answer.calls else []
-    for number in own_places.keys() & places.keys():
-        here, there = places[number], own_places[number]
-        before = shared_start(text[max(here - there, 0) : here][::-1], alone[:there][::-1])
-        after = shared_start(text[here : here + len(alone) - there], alone[there:])
-        spans.append(_whole_marks(text, here - before, here + after, before == there, writer))
+def _agreeing_spans(answer: _PinnedAnswer, text: str, positions: Positions, writer: AnswerWriter) -> list[Span]:
+    """Around each pin of an answer with a thought or calls, as much as agrees with that answer rendered alone."""
+    alone, positions_alone = _without_pins(writer.continuation(writer.dialect.prompt, "", answer.turn))
+    spans = []
+    for number in positions_alone.keys() & positions.keys():
+        in_chat = positions[number]
+        in_alone = positions_alone[number]
+        before = common_prefix_length(text[max(in_chat - in_alone, 0) : in_chat][::-1], alone[:in_alone][::-1])
+        after = common_prefix_length(text[in_chat : in_chat + len(alone) - in_alone], alone[in_alone:])
+        reaches_beginning = before == in_alone
+        spans.append(_with_clean_edges((in_chat - before, in_chat + after), text, reaches_beginning, writer.marks))
     return spans
 
 
-def _whole_marks(text: str, start: int, stop: int, from_beginning: bool, writer: AnswerWriter) -> Span:
+def _with_clean_edges(span: Span, text: str, reaches_beginning: bool, marks: Marks) -> Span:
     """Two texts can agree on half a special token, or on the line break of a header. Neither makes a span's edge."""
-    for mark in writer.marks.any.finditer(text, max(start - LONGEST_MARK, 0), start + LONGEST_MARK):
-        if mark.start() < start < mark.end():
-            start = mark.end()
-    while not from_beginning and start < stop and text[start].isspace():
+    start, stop = span
+    start = _behind_mark(start, text, marks)
+    while not reaches_beginning and start < stop and text[start].isspace():
         start += 1
-    for mark in writer.marks.any.finditer(text, max(stop - LONGEST_MARK, 0), stop + LONGEST_MARK):
-        if mark.start() < stop < mark.end():
-            stop = mark.end()
-    return start, stop
+    return start, _behind_mark(stop, text, marks)
 
 
-def merged(spans: list[Span]) -> list[Span]:
-    """In order, with those that overlap as one."""
-    result: list[Span] = []
+def _behind_mark(position: int, text: str, marks: Marks) -> int:
+    """The end of the special token that a position falls into, or else that position."""
+    for mark in marks.any.finditer(text, max(position - LONGEST_MARK, 0), position + LONGEST_MARK):
+        if mark.start() < position < mark.end():
+            return mark.end()
+    return position
+
+
+def _merged(spans: list[Span]) -> list[Span]:
+    """The spans in order, with those that overlap as one."""
+    merged: list[Span] = []
     for start, stop in sorted(spans):
-        if result and start < result[-1][1]:
-            result[-1] = result[-1][0], max(stop, result[-1][1])
+        if merged and start < merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
         elif start < stop:
-            result.append((start, stop))
-    return result
+            merged.append((start, stop))
+    return merged

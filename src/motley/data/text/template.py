@@ -14,7 +14,7 @@ from jinja2 import TemplateError, meta
 from transformers import PreTrainedTokenizerBase
 
 from motley import private_apis
-from motley.data.conversation import AUDIO, IMAGE
+from motley.data.conversation import IMAGE
 from motley.data.text.marks import Marks
 
 Message = dict[str, Any]
@@ -28,7 +28,8 @@ PLAIN = (
     "{%- if add_generation_prompt %}Assistant:{% endif -%}"
 )
 
-# Hands the model's own template each message's content in the form that it takes: as one text, or as parts.
+# The adapter hands the model's own template each message's content in the form that it takes: as one text, or as parts.
+# It is Jinja, and not Python, so that it travels with an export. Runs store it, and know it again by its first line.
 ADAPTER = """\
 {%- set motley = namespace(messages=[], parts=[], text='') -%}
 {%- if @ALWAYS@ or messages | map(attribute='content') | reject('string') | list -%}
@@ -50,13 +51,13 @@ ADAPTER = """\
 {%- set messages = motley.messages or messages -%}
 {{- @START@ -}}
 """
-# Stands before that for a model that hears, since few templates know what to do with a clip.
-HEARING = """\
+# This stands before the adapter for each kind of media but images, since few templates know what to do with a clip.
+AS_PLACEHOLDER = """\
 {%- set heard = namespace(messages=[], parts=[]) -%}
 {%- for message in messages -%}
   {%- set heard.parts = [] -%}
   {%- for part in ([] if message['content'] is string else message['content'] or []) -%}
-    {%- set heard.parts = heard.parts + [{'type': 'text', 'text': @AUDIO@} if part['type'] == 'audio' else part] -%}
+    {%- set heard.parts = heard.parts + [{'type': 'text', 'text': @TEXT@} if part['type'] == @KIND@ else part] -%}
   {%- endfor -%}
   {%- set heard.messages = heard.messages + [dict(message, content=heard.parts) if heard.parts else message] -%}
 {%- endfor -%}
@@ -64,15 +65,18 @@ HEARING = """\
 """
 DEFAULT = "{{%- if {name} is not defined -%}}{{%- set {name} = {value} -%}}{{%- endif -%}}\n"
 CLOCK = "{%- macro strftime_now(format) -%}"
-_QUESTION, _ANSWER, _NEXT = "A question?", "An answer.", "Another?"
+_QUESTION = "A question?"
+_ANSWER = "An answer."
+_NEXT = "Another?"
 _CHAT = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
 
 
 class Template:
-    """Renders as `apply_chat_template` does, without the checks that take that longer than the rendering itself."""
+    """A compiled template. It renders as `apply_chat_template` does, less that function's slow checks and copies."""
 
     def __init__(self, text: str, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.text, self._compiled = text, private_apis.compile_chat_template(text)
+        self.text = text
+        self._compiled = private_apis.compile_chat_template(text)
         self._names = {**self._compiled.globals, **tokenizer.special_tokens_map, "documents": None}
 
     def __call__(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:
@@ -80,14 +84,14 @@ class Template:
         return "".join(self._compiled.root_render_func(self._compiled.new_context(names, shared=True)))
 
     def attempt(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:
-        """Nothing if the template refuses."""
+        """The rendered text, or an empty one if the template refuses."""
         try:
             return self(messages, prompt, tools)
         except TEMPLATE_ERRORS:
             return ""
 
     def variables(self) -> set[str]:
-        """Those that its caller can set."""
+        """The variables that the template's caller can set."""
         return meta.find_undeclared_variables(self._compiled.environment.parse(self.text))
 
     @property
@@ -97,7 +101,7 @@ class Template:
 
 
 def stored_template(folder: Path, tokenizer: PreTrainedTokenizerBase) -> str | None:
-    """The processor's if the folder has one, else the tokenizer's. One for tools serves rows with tools."""
+    """The processor's template if the folder has one, else the tokenizer's. One for tools serves rows with tools."""
     if (legacy := folder / "chat_template.json").exists():
         return json.loads(legacy.read_text(encoding="utf-8"))["chat_template"]
     template = tokenizer.chat_template
@@ -111,43 +115,53 @@ def stored_template(folder: Path, tokenizer: PreTrainedTokenizerBase) -> str | N
 def adapted(
     template: str | None, tokenizer: PreTrainedTokenizerBase, marks: Marks, placeholders: dict[str, str]
 ) -> str:
-    """It takes content as text or as parts, with these placeholders for media, and every answer has an end."""
+    """The template, made to take content as text or as parts, to write these placeholders, and to end every answer."""
     text = template or PLAIN
-    if _first_line(ADAPTER) not in text:
+    if ADAPTER.partition("\n")[0] not in text:
         text = _with_adapter(template, tokenizer, marks, placeholders.get(IMAGE, ""))
-    if AUDIO in placeholders and _first_line(HEARING) not in text:
-        text = HEARING.replace("@AUDIO@", _literal(placeholders[AUDIO])) + text
+    for kind, placeholder in placeholders.items():
+        is_handled = kind == IMAGE or f"if part['type'] == {_literal(kind)} else part]" in text
+        if not is_handled:
+            text = _filled(AS_PLACEHOLDER, KIND=kind, TEXT=placeholder) + text
     return text
 
 
 def _with_adapter(template: str | None, tokenizer: PreTrainedTokenizerBase, marks: Marks, image: str) -> str:
-    def with_settings(content: str, start: str = "", end: str = "") -> Template:
-        settings = {"@START@": start, "@END@": end, "@IMAGE@": image, "@ALWAYS@": content == "parts" or bool(end)}
-        adapter = re.sub("|".join(settings), lambda name: _literal(settings[name[0]]), ADAPTER)
-        return Template(adapter.replace("@CONTENT@", content) + (template or PLAIN), tokenizer)
+    def candidate(content: str, start: str = "", end: str = "") -> Template:
+        always = content == "parts" or bool(end)  # else chats that hold only texts pass untouched
+        adapter = _filled(ADAPTER.replace("@CONTENT@", content), START=start, END=end, IMAGE=image, ALWAYS=always)
+        return Template(adapter + (template or PLAIN), tokenizer)
 
-    content = "text" if _ANSWER in with_settings("text").attempt(_CHAT) else "parts"
-    bare = with_settings(content)
+    content = "text" if _ANSWER in candidate("text").attempt(_CHAT) else "parts"
+    bare = candidate(content)
     before, answer, after = bare(_CHAT).partition(_ANSWER)
     if not answer:
         raise ValueError("it leaves the assistant's answer out")
-    is_ended = marks.ends.search(after) or opening_of_next_turn(bare, marks)
-    if not is_ended and not marks.eos:
+    ends_answers = marks.ends.search(after) or opening_of_next_turn(bare, marks)
+    if not ends_answers and not marks.eos:
         raise ValueError("it ends answers with no special token, and the tokenizer has no end token")
     # A tokenizer's template writes the start token itself. A processor's leaves that to the tokenizer.
     lacks_start = (template is None or content == "parts") and not before.startswith(marks.start)
-    return with_settings(content, marks.start if lacks_start else "", "" if is_ended else marks.eos).text
+    start = marks.start if lacks_start else ""
+    end = "" if ends_answers else marks.eos
+    return candidate(content, start, end).text
+
+
+def _filled(jinja: str, **values: Any) -> str:
+    """Puts each value in place of its `@NAME@`."""
+    return re.sub("@([A-Z]+)@", lambda name: _literal(values[name[1]]), jinja)
 
 
 def opening_of_next_turn(template: Template, marks: Marks) -> str:
     """Where an answer has no end mark, as GLM's, the special token with which the user's next turn begins ends it."""
-    between = template.attempt([*_CHAT, {"role": "user", "content": _NEXT}]).partition(_ANSWER)[2].partition(_NEXT)[0]
+    rendered = template.attempt([*_CHAT, {"role": "user", "content": _NEXT}])
+    between = rendered.partition(_ANSWER)[2].partition(_NEXT)[0]
     mark = marks.ends.search(between)
     return between[: mark.end()] if mark and not between[: mark.start()].strip() else ""
 
 
 def with_defaults(template: str, defaults: Mapping[str, Any]) -> str:
-    """These variables have these values unless a caller gives others."""
+    """The template, with these values for variables that its caller leaves unset."""
     for name, value in defaults.items():
         beginning = DEFAULT.format(name=name, value="\0").partition("\0")[0]
         others = (line for line in template.splitlines(keepends=True) if not line.startswith(beginning))
@@ -156,7 +170,7 @@ def with_defaults(template: str, defaults: Mapping[str, Any]) -> str:
 
 
 def with_date(template: str, day: date) -> str:
-    """For a template that writes today's date, it is always this day."""
+    """The template, made to write this day wherever it would write today's date."""
     if "strftime_now" not in template or CLOCK in template:
         return template
     calls = re.findall(r"""strftime_now\(\s*(?:(["'])(.*?)\1\s*\))?""", template)
@@ -167,9 +181,5 @@ def with_date(template: str, day: date) -> str:
 
 
 def _literal(value: Any) -> str:
-    """Jinja reads Python's spelling of all that JSON has."""
+    """A value as Jinja source. Jinja reads Python's spelling of all that JSON has."""
     return repr(value)
-
-
-def _first_line(adapter: str) -> str:
-    return adapter.partition("\n")[0]

@@ -17,7 +17,7 @@ from turns import Turn, in_turns, job_of, shallow
 from motley.engine.auto_layout import Planning
 from motley.engine.job import Job
 from motley.engine.runtime.launch_info import LaunchInfo
-from motley.planner.hardware import local_hardware
+from motley.hardware.machine import local_hardware
 from motley.tasks.bench import WARM_UP, measure
 
 TIMED = 4

@@ -15,11 +15,11 @@ import transformers
 
 from motley import recipe as recipes
 from motley.engine.auto_layout import describe
+from motley.hardware.machine import read_hardware
 from motley.models.assembly import Assembly, assemble
 from motley.planner.cost.anatomy import Anatomy
 from motley.planner.cost.prediction import Prediction, Predictor
 from motley.planner.cost.workload import SIMULATED_SAMPLES, SIMULATED_STEPS, Workload
-from motley.planner.hardware import read_hardware
 from motley.planner.search.search import Search
 from motley.planner.search.space import DISJOINT, SHARED, SINGLE
 from motley.recipe.auto import plannable_keys
@@ -102,7 +102,7 @@ def planning_seconds(best: Prediction, assembly: Assembly, sizes: Sizes) -> floa
     """What a data worker does before it reads tokens and media: the plan, its rank's routes and its actions."""
     topology, times = best.setup.topology, []
     for _ in range(5):
-        started, plan = perf_counter(), best.setup.planner(assembly).plan(sizes)
+        started, plan = perf_counter(), best.setup.scheduler(assembly).plan(sizes)
         for name, waves in plan.placements.items():
             for placement in waves.values():
                 route(placement, topology, name, 0)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from motley.cli.main import main
-from motley.engine.model import part
+from motley.engine.model import loading
 from tests import tiny
 
 
@@ -45,7 +45,7 @@ def motley(recipe, tmp_path, monkeypatch, capsys):
     ],
 )
 def test_a_mistake_gives_one_message_and_status_2_before_weights_load(override, message, motley, tmp_path, monkeypatch):
-    monkeypatch.setattr(part, "_load", None)
+    monkeypatch.setattr(loading, "_load", None)
     tiny.noise("a.png")
     tiny.write_rows("empty.jsonl", [])
     tiny.write_rows("no-image.jsonl", [tiny.chat("a", "b", image="b.png")])

@@ -11,7 +11,7 @@ from motley import recipe as recipes
 from motley.engine.auto_layout import Planning
 from motley.engine.logging.reporter import Silent
 from motley.engine.prepare import prepare
-from motley.planner.hardware import read_hardware
+from motley.hardware.machine import read_hardware
 from motley.planner.search.space import Space
 from motley.recipe.auto import plannable_keys
 from motley.recipe.files import as_plain

@@ -14,7 +14,7 @@ import motley
 from motley import MotleyError
 from motley.engine.logging.reporter import Silent
 from motley.engine.runtime import launch
-from motley.exports import files as export_files
+from motley.exports import weights as export_weights
 from tests import tiny
 from tests.data.text.templates import ENDS, PARTS_ONLY
 from tests.oracle import error, first_step, trainer_of
@@ -94,7 +94,7 @@ def test_the_export_is_a_stock_class_that_computes_and_answers_the_same(
 
 @pytest.mark.parametrize("merge", [1, 2])
 def test_training_starts_from_an_export_where_the_run_ended(merge, recipe, probe, tmp_path, monkeypatch):
-    monkeypatch.setattr(export_files, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(export_weights, "SHARD_BYTES", 100_000)
     run = trained(recipe, f"encoders.image.projector.merge={merge}", f"data.eval={probe}")
     folder = motley.export(run, tmp_path / "export").folder
     assert (folder / "model.safetensors.index.json").exists()
@@ -170,7 +170,7 @@ def test_an_export_that_computes_something_else_is_not_kept(recipe, tmp_path, mo
 
 @pytest.mark.parametrize(("kind", "layers"), [("gpt2", 1), ("qwen3", 1), ("nemotron_h", 4)])
 def test_a_large_model_is_checked_on_its_first_layers(kind, layers, recipe, shelf, tmp_path, monkeypatch):
-    monkeypatch.setattr(export_files, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(export_weights, "SHARD_BYTES", 100_000)
     run = trained(recipe, f"llm.model={shelf.llm(kind)}", "llm.train=lora")
     assert motley.export(run, tmp_path / "parts", parts=True).checked_layers == layers
     assert motley.export(run, tmp_path / "some").checked_layers == layers
@@ -187,7 +187,7 @@ def exporting(run, folder, launch_info):
         return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
     if launch_info.rank == 0:
-        export_files.SHARD_BYTES = 2**24
+        export_weights.SHARD_BYTES = 2**24
         motley.export(run[0], folder / "warm-up")
         Path("/proc/self/clear_refs").write_text("5")
         before = status("VmRSS")

@@ -62,7 +62,7 @@ def test_experts_that_get_no_token_leave_a_rank_without_rows(shelf, tmp_path):
     recipe = tiny.recipe(folder, shelf.encoder(), shelf.data, tmp_path / "run")
     with trainer_of(recipe) as trainer, trainer.feed() as feed:
         trainer.rank.executor.run(next(feed))
-        loads = torch.stack(list(trainer.rank.parts["llm"].network.loads.values()))
+        loads = torch.stack(list(trainer.rank.parts["llm"].routers.loads.values()))
     assert loads[:, :6].all() and not loads[:, 6:8].any()
     assert_equals_one_process(recipe, [BALANCED, "llm.layout.ep=4"], 4)
 

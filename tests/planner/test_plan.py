@@ -18,11 +18,9 @@ from motley import recipe as recipes
 from motley.engine.auto_layout import Planning
 from motley.engine.logging.reporter import Silent
 from motley.engine.prepare import prepare
+from motley.hardware.machine import card_preset, read_hardware
 from motley.models.assembly import assemble
-from motley.planner.cost.anatomy import Anatomy
-from motley.planner.cost.loads import LONG_PAIRS, PAIRS
-from motley.planner.flops import Flops
-from motley.planner.hardware import card_preset, read_hardware
+from motley.models.flops import ModelFlops
 from motley.planner.search.space import Space
 from motley.schedule.sizes import Sizes
 from tests import tiny
@@ -129,7 +127,7 @@ def test_a_card_has_the_preset_of_its_own_model(card, preset, monkeypatch):
 
 
 def test_calibrating_writes_a_file_that_gives_the_same_plan(recipe, monkeypatch):
-    monkeypatch.setattr("motley.planner.cost.calibration.SECONDS", {"cpu": 0.01})
+    monkeypatch.setattr("motley.hardware.calibration.SECONDS", {"cpu": 0.01})
     first = motley.plan(recipe, gpus=2, calibrate=True, top=1, reporter=Silent())
     file = Path(recipe["output"]) / "hardware.yaml"
     assert motley.plan(recipe, gpus=2, hardware=file, top=1, reporter=Silent()) == first
@@ -146,7 +144,7 @@ def test_the_arithmetic_of_the_peers_workload_is_counted_as_the_peers_count_it(t
     samples = workloads.dense_step(0)
     items = np.zeros(sum(sample.images for sample in samples), dtype=int)
     counts = (np.array([getattr(sample, name) for sample in samples]) for name in ("tokens", "supervised"))
-    flops = Flops(Anatomy(assemble(recipes.load(models | {"data": {"train": "none"}}))))
+    flops = ModelFlops(assemble(recipes.load(models | {"data": {"train": "none"}})))
     assert flops(Sizes(*counts, items, items, items, items + 256)) == pytest.approx(workloads.model_flops(0), rel=1e-9)
 
 
@@ -158,12 +156,9 @@ def test_the_counted_matmuls_are_those_that_torch_counts(kind, training, shelf, 
         in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
         with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
             trainer.rank.executor.run(step := next(feed))
-        flops = Flops(Anatomy(trainer.job.assembly))
-    without_pairs = 1 - PAIRS - LONG_PAIRS
-    flops.llm, flops.towers = (
-        flops.llm * without_pairs,
-        [(tower, own * without_pairs) for tower, own in flops.towers],
-    )
+        flops = ModelFlops(trainer.job.assembly)
+    flops.llm_rates = flops.llm_rates._replace(pairs=0)
+    flops.tower_rates = {name: rates._replace(pairs=0) for name, rates in flops.tower_rates.items()}
     spared = (step.tokens - step.supervised - 2) * 3 * 64 * 70 * (kind == "qwen3")  # by the last layer's MLP
     spared *= 6 if training == "full" else 4
     assert flops(trainer.job.train.sizes(step.samples)) == counter.get_total_flops() + spared

@@ -9,7 +9,7 @@ from motley import recipe as recipes
 from motley.engine.auto_layout import Planning
 from motley.engine.logging.reporter import Silent
 from motley.engine.prepare import prepare
-from motley.planner.hardware import read_hardware
+from motley.hardware.machine import read_hardware
 from tests.parallel.layouts import FROZEN, LORA, RECOMPUTE, case, drawn, recipe_of
 from tests.planner.traffic import counted_traffic
 

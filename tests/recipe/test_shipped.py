@@ -9,8 +9,8 @@ from motley import recipe as recipes
 from motley.engine.auto_layout import Planning
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Silent
+from motley.hardware.machine import read_hardware
 from motley.parallel.sharding import check_layouts
-from motley.planner.hardware import read_hardware
 from motley.planner.search.search import Search
 from motley.schedule.topology import arrange
 from tests import tiny

@@ -4,7 +4,7 @@ import pytest
 
 import motley
 from motley import MotleyError
-from motley.engine.model import part
+from motley.engine.model import loading
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ from motley.engine.model import part
     ],
 )
 def test_an_impossible_layout_is_refused_before_anything_starts(ranks, overrides, message, recipe, shelf, monkeypatch):
-    monkeypatch.setattr(part, "_load", None)
+    monkeypatch.setattr(loading, "_load", None)
     monkeypatch.setattr("motley.engine.runtime.launch.launch", None)
     with pytest.raises(MotleyError, match=re.escape(message)):
         motley.train(recipe, [override.replace("GPT2", shelf.llm("gpt2")) for override in overrides], nproc=ranks)

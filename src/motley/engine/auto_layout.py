@@ -10,14 +10,14 @@ from motley.engine.job import Job
 from motley.engine.logging.rank_table import layout_words
 from motley.engine.logging.reporter import Reporter
 from motley.errors import MotleyError, counted
+from motley.hardware.machine import Hardware, read_hardware
 from motley.models.assembly import Assembly, assemble, check_keeps_all_parts, check_trains
+from motley.parallel.setup import Setup
 from motley.parallel.sharding import check_layouts
 from motley.planner.cost.anatomy import Anatomy
 from motley.planner.cost.prediction import Prediction, Predictor
 from motley.planner.cost.workload import Workload
-from motley.planner.hardware import Hardware, read_hardware
 from motley.planner.search.search import Search
-from motley.planner.setup import Setup
 from motley.recipe import Recipe
 from motley.recipe.auto import plannable_keys
 from motley.recipe.files import with_settings

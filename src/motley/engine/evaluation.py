@@ -5,6 +5,7 @@ import torch
 
 from motley.data.index.reader import Index
 from motley.engine.input.bad_samples import without_failures
+from motley.engine.input.collate import Collator, StepInputs
 from motley.engine.input.feed import Feed
 from motley.engine.logging.reporter import Reporter
 from motley.engine.rank import Rank
@@ -14,22 +15,35 @@ PACKS_A_BATCH = 4  # on each replica
 
 def evaluation_loss(rank: Rank, index: Index, reporter: Reporter, count: int | None = None) -> float:
     """The mean over all supervised tokens of the first `count` samples. All ranks call this."""
-    recipe, world, collate = rank.job.recipe, rank.world, rank.collator(index, training=False)
-    ends = index.tokens[:count].cumsum(dtype=np.int64)
-    batch = ends // (PACKS_A_BATCH * recipe.train.micro_tokens * rank.job.topology.llm.dp)
-    batches = np.split(np.arange(len(ends)), np.flatnonzero(np.diff(batch)) + 1)
+    collate = rank.collator(index, training=False)
+    total = 0.0
+    denominator = 0
+    with Feed(collate, _batches(rank, index, count), rank.world, rank.job.recipe.data.workers) as feed:
+        for planned in feed:
+            loss, step = _run_without_bad_media(rank, planned, collate, reporter)
+            rank.world.stopwatch.waited()  # so that these waits are not put down to the next training step
+            total += loss * step.denominator
+            denominator += step.denominator
+    return total / denominator if denominator else float("nan")
 
-    total, supervised = 0.0, 0
-    with Feed(collate, batches, world, recipe.data.workers) as feed:
-        for step in feed:
-            while True:
-                loss = rank.executor.run(step)
-                agreed = torch.stack([loss, torch.full_like(loss, len(step.failures))])
-                world.everyone.sum_([agreed])
-                if not agreed[1]:
-                    break
-                step = without_failures(step, collate, recipe.data.on_bad_sample == "skip", world, reporter)
-            world.stopwatch.waited()  # it is no part of the next step's
-            total += agreed[0].item() * step.supervised
-            supervised += step.supervised
-    return total / supervised if supervised else float("nan")
+
+def _batches(rank: Rank, index: Index, count: int | None) -> list[np.ndarray]:
+    """The samples in their order, cut into batches of about equally many tokens."""
+    batch_tokens = PACKS_A_BATCH * rank.job.recipe.train.micro_tokens * rank.job.topology.llm.dp
+    batch_of_sample = index.tokens[:count].cumsum(dtype=np.int64) // batch_tokens
+    return np.split(np.arange(len(batch_of_sample)), np.flatnonzero(np.diff(batch_of_sample)) + 1)
+
+
+def _run_without_bad_media(
+    rank: Rank, step: StepInputs, collate: Collator, reporter: Reporter
+) -> tuple[float, StepInputs]:
+    """The batch's loss, and the batch as it ran in the end."""
+    skip = rank.job.recipe.data.on_bad_sample == "skip"
+    while True:
+        local_loss = rank.executor.run(step)
+        sums = torch.stack([local_loss, torch.full_like(local_loss, len(step.failures))])
+        rank.world.everyone.sum_([sums])
+        loss, failures = sums.tolist()
+        if not failures:
+            return loss, step
+        step = without_failures(step, collate, skip, rank.world, reporter)

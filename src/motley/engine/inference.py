@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import cast
 
@@ -20,21 +21,19 @@ from motley.engine.checkpoint.resuming import open_run
 from motley.engine.checkpoint.stored import check_fit
 from motley.engine.input.datasets import sample_builder
 from motley.engine.input.items import read_lazily
+from motley.engine.input.packs import build_pack
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
 from motley.engine.rank import Rank
 from motley.engine.runtime.world import LaunchInfo, join
 from motley.errors import MotleyError
-from motley.kernels.documents import Documents, to_device
+from motley.kernels.documents import to_device
 from motley.models.assembly import assemble
-from motley.models.connectors.projector import Projector
-from motley.models.encoders.protocol import on_device
 from motley.models.llm.inputs import Features, PackInputs
 from motley.models.llm.protocol import LanguageModel
 from motley.paths import local_path
 from motley.recipe.changes import for_one_process
 from motley.recipe.schema import LLM
-from motley.schedule.sizes import ragged_range
 from motley.schedule.topology import arrange
 
 RunLike = str | os.PathLike[str]
@@ -73,8 +72,11 @@ class Run:
 
 
 class Model:
+    """A run's model with its weights."""
+
     def __init__(self, rank: Rank) -> None:
-        self.rank, self.device = rank, rank.world.device
+        self.rank = rank
+        self.device = rank.world.device
         self.llm = cast(LanguageModel, rank.parts[LLM].network)
 
     def logits(self, sample: Sample) -> Tensor:
@@ -84,20 +86,21 @@ class Model:
         return self.llm.generate(*self._pack(prompts), limit, stop)
 
     def _pack(self, samples: Sequence[Sample]) -> tuple[Tensor, PackInputs]:
-        lengths = np.array([len(sample.ids) for sample in samples])
-        starts, features = lengths.cumsum() - lengths, []
-        placed = [(at, item) for at, sample in zip(starts, samples, strict=True) for item in sample.items]
+        pack = build_pack([len(sample.ids) for sample in samples], [(sample.ids, ()) for sample in samples])
+        return to_device(pack.ids, self.device), pack.on_device(self.device, tuple(self._features(samples)))
+
+    def _features(self, samples: Sequence[Sample]) -> Iterator[Features]:
+        sample_starts = accumulate((len(sample.ids) for sample in samples), initial=0)
+        all_items = [
+            (start, item) for sample, start in zip(samples, sample_starts, strict=False) for item in sample.items
+        ]
         for number, (name, tower) in enumerate(self.rank.job.assembly.towers.items()):
-            if items := [(at, item) for at, item in placed if item.encoder == number]:
-                prepared = tower.encoder.prepare(read_lazily([item for _, item in items], tower.encoder))
-                encoded = self.rank.parts[f"{name}.encoder"].network(**on_device(prepared, self.device))
-                projector = cast(Projector, self.rank.parts[f"{name}.projector"].network)
-                grids = [tower.encoder.patches(item.width, item.height) for _, item in items]
-                rows = projector(projector.merge(encoded, grids))
-                places = np.concatenate([at + item.position + np.arange(item.rows) for at, item in items])
-                features.append(Features(to_device(places, self.device), rows))
-        ids, documents = np.concatenate([sample.ids for sample in samples]), Documents.of(lengths.tolist(), self.device)
-        positions = to_device(ragged_range(lengths), self.device)
-        return to_device(ids, self.device), PackInputs(
-            documents, positions, np.repeat(lengths, lengths), tuple(features)
-        )
+            placed = [(start, item) for start, item in all_items if item.encoder == number]
+            if not placed:
+                continue
+            items = [item for _, item in placed]
+            prepared = tower.encoder.prepare(read_lazily(items, tower.encoder))
+            grids = [tower.encoder.patches(item.width, item.height) for item in items]
+            rows = self.rank.executor.encodings[name].tower(prepared, grids, self.device)
+            positions = np.concatenate([start + item.position + np.arange(item.rows) for start, item in placed])
+            yield Features(to_device(positions, self.device), rows)

@@ -6,9 +6,11 @@ from functools import cached_property
 from motley.data.index.reader import Index
 from motley.data.order import Order
 from motley.models.assembly import Assembly
-from motley.planner.cost.anatomy import Body
-from motley.planner.flops import layer_costs
-from motley.planner.setup import Setup
+from motley.models.flops import layer_costs
+from motley.models.stack import Stack
+from motley.objectives.cross_entropy import CrossEntropy
+from motley.objectives.objective import Objective
+from motley.parallel.setup import Setup
 from motley.recipe import Recipe
 from motley.recipe.schema import LLM
 from motley.schedule.plan import StepScheduler
@@ -28,12 +30,16 @@ class Job:
     def recipe(self) -> Recipe:
         return self.assembly.recipe
 
+    @property
+    def objective(self) -> Objective:
+        return CrossEntropy()
+
     @cached_property
     def stages(self) -> tuple[range, ...]:
-        """The layers of each."""
+        """The layers of each pipeline stage."""
         costs = (1,) * self.assembly.llm.depth
         if self.train and self.topology.llm.pp > 1:
-            costs = layer_costs(Body(self.assembly.parts()[LLM]), self.train.tokens, self.train.supervised)
+            costs = layer_costs(Stack(self.assembly.parts()[LLM]), self.train.tokens, self.train.supervised)
         return split_layers(costs, self.recipe.llm.layout)
 
     def order(self) -> Order:
@@ -49,5 +55,5 @@ class Job:
     def setup(self) -> Setup:
         return Setup.of(self.recipe, self.topology, self.stages)
 
-    def planner(self, training: bool) -> StepScheduler:
-        return self.setup().planner(self.assembly, training)
+    def scheduler(self, training: bool) -> StepScheduler:
+        return self.setup().scheduler(self.assembly, training)

@@ -3,15 +3,15 @@
 from textwrap import indent
 
 from motley.data.conversation import NOUNS
+from motley.data.index.reader import Index
 from motley.data.text.chat import Chat
-from motley.engine.auto_layout import Planning
 from motley.engine.input.datasets import data_files, index_data
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
 from motley.engine.runtime.world import device_type
-from motley.models.assembly import Pinned, assemble, check_keeps_all_parts, check_trains
+from motley.hardware.machine import Hardware, local_hardware
+from motley.models.assembly import Assembly, Pinned, assemble, check_keeps_all_parts, check_trains
 from motley.parallel.sharding import check_layouts
-from motley.planner.hardware import local_hardware
 from motley.recipe import Recipe
 from motley.recipe.files import as_lines
 from motley.recipe.rules import idle_settings
@@ -33,12 +33,7 @@ def prepare(
     hardware = local_hardware(recipe.train, device_type(recipe.train, 1)) if needs_hardware else None
     indexes, builder = index_data(assembly, files, reporter)
     if hardware and recipe.open_keys:
-        planning = Planning(assembly, indexes["train"], hardware)
-        best = planning.best(ranks, 1)[0]
-        figures = f"{best.step_s:.3g} s a step and {best.peak_gib:.3g} GiB"
-        reporter.note(f"layout: auto chose this for {ranks} × {hardware.name}, predicting {figures}:")
-        reporter.note(indent(as_lines(best.setup.settings()), "  "))
-        assembly = planning.job(best.setup).assembly
+        assembly = _with_planned_layout(assembly, indexes["train"], hardware, ranks, reporter)
     assembly.check_weights()
     for warning in (*assembly.warnings, *idle_settings(recipe)):
         reporter.warn(warning)
@@ -51,3 +46,16 @@ def prepare(
         )
     job = Job(assembly, arrange(assembly.recipe, ranks), indexes["train"], indexes.get("eval"), caching=True)
     return job, builder.chat
+
+
+def _with_planned_layout(
+    assembly: Assembly, index: Index, hardware: Hardware, ranks: int, reporter: Reporter
+) -> Assembly:
+    from motley.engine.auto_layout import Planning  # training needs the planner for nothing else
+
+    planning = Planning(assembly, index, hardware)
+    (best,) = planning.best(ranks, 1)
+    figures = f"{best.step_s:.3g} s a step and {best.peak_gib:.3g} GiB"
+    reporter.note(f"layout: auto chose this for {ranks} × {hardware.name}, predicting {figures}:")
+    reporter.note(indent(as_lines(best.setup.settings()), "  "))
+    return planning.job(best.setup).assembly

@@ -8,7 +8,8 @@ from motley.data.index.reader import Index
 from motley.engine.feature_cache.cache import FeatureCaches
 from motley.engine.input.collate import Collator
 from motley.engine.job import Job
-from motley.engine.model.part import Part, Saved
+from motley.engine.model.loading import Saved
+from motley.engine.model.part import Part
 from motley.engine.runtime.world import World
 from motley.engine.step.encoding import Encoding
 from motley.engine.step.executor import Executor
@@ -21,53 +22,71 @@ from motley.schedule.timeline import EXCHANGE
 
 class Rank:
     def __init__(self, job: Job, world: World, saved: Saved | None = None) -> None:
+        """`saved` gives weights that take the place of the models' own."""
         saved = saved or (lambda name: None)
-        self.job, self.world = job, world
-        llm, topology, group_factory = job.assembly.llm, job.topology, world.group_factory()
-        meshes = self._connect()
-        exchanges = {}
-        for name in topology.encoders:
-            group = group_factory.group([topology.exchange_ranks(name)], for_all_to_all=True)
-            if world.rank in topology.exchange_ranks(name):
-                exchanges[name] = FeatureExchange(
-                    group,
-                    torch.empty((0, llm.width), dtype=world.dtype, device=world.device),
-                    partial(world.stopwatch.waiting, EXCHANGE),
-                )
-
-        self.parts: dict[str, Part] = {}  # a rank's further stages have their number in their name
-        own_stages: dict[int, PipelineStage] = {}
-        for spec in job.assembly.parts().values():
-            if (mesh := meshes[spec.module]) and spec.name != LLM:
-                self.parts[spec.name] = Part(spec, mesh, world, saved)
-            elif mesh:
-                for number in mesh.grid.stages_of(mesh.coord):
-                    part = Part(spec, mesh, world, saved, layers=job.stages[number])
-                    self.parts[f"{LLM} {number}" if own_stages else LLM] = part
-                    own_stages[number] = PipelineStage(part, number, llm.width, world)
-
-        parts, encodings = list(self.parts.values()), {}
+        self.job = job
+        self.world = world
         self.fewest_items = 2 if world.compiled else 1  # the compiler would build a program of its own for one
-        self.caches = FeatureCaches(job, saved, self.fewest_items, world)
-        for name, settings in job.recipe.encoders.items():
-            if meshes[name]:
-                encoder, projector = self.parts[f"{name}.encoder"], self.parts[f"{name}.projector"]
-                cache = self.caches.by_encoder.get(name)
-                encodings[name] = Encoding(encoder, projector, settings.prefetch, world, cache)
-        self.executor = Executor(parts, own_stages, encodings, exchanges, world.device, world.note)
+        meshes = self._connect_modules()
+        exchanges = self._connect_exchanges()
 
-    def _connect(self) -> dict[str, Mesh | None]:
-        meshes, recipe, group_factory = {}, self.job.recipe, self.world.group_factory()
+        self.parts: dict[str, Part] = {}  # by name; a rank's further pipeline stages have their number in theirs
+        for spec in job.assembly.parts().values():
+            if spec.name != LLM and spec.module in meshes:
+                self.parts[spec.name] = Part(spec, meshes[spec.module], world, saved)
+        stages = self._build_stages(meshes[LLM], saved) if LLM in meshes else {}
+        self.caches = FeatureCaches(job, saved, self.fewest_items, world)
+        encodings = {name: self._encoding(name) for name in job.recipe.encoders if name in meshes}
+        self.executor = Executor(list(self.parts.values()), stages, encodings, exchanges, world.device, world.note)
+
+    def collator(self, index: Index, training: bool) -> Collator:
+        return Collator(
+            index=index,
+            scheduler=self.job.scheduler(training),
+            towers=self.job.assembly.towers,
+            rank=self.world.rank,
+            fewest_items=self.fewest_items,
+            stores={name: cache.store for name, cache in self.caches.by_encoder.items()},
+            objective=self.job.objective,
+        )
+
+    def _connect_modules(self) -> dict[str, Mesh]:
+        """Every rank makes every module's groups. Returns the meshes of the modules that this rank is in."""
+        llm = self.job.assembly.llm
+        meshes = {}
         for name, grid in self.job.topology.grids().items():
-            trains, llm = recipe.modules()[name].train != "frozen", self.job.assembly.llm
+            trains = self.job.recipe.modules()[name].train != "frozen"
             if name == LLM:
                 needs = Needs(trains, tied=llm.tied(), experts=llm.experts() > 0)
             else:
                 needs = Needs(trains, projector=True)
-            meshes[name] = connect(grid, group_factory, needs)
+            if mesh := connect(grid, self.world.group_factory(), needs):
+                meshes[name] = mesh
         return meshes
 
-    def collator(self, index: Index, training: bool) -> Collator:
-        planner, towers = self.job.planner(training), self.job.assembly.towers
-        stores = {name: cache.store for name, cache in self.caches.by_encoder.items()}
-        return Collator(index, planner, towers, self.world.rank, self.fewest_items, stores)
+    def _connect_exchanges(self) -> dict[str, FeatureExchange]:
+        world, topology = self.world, self.job.topology
+        no_rows = torch.empty((0, self.job.assembly.llm.width), dtype=world.dtype, device=world.device)
+        exchanges = {}
+        for name in topology.encoders:
+            ranks = topology.exchange_ranks(name)
+            group = world.group_factory().group([ranks], for_all_to_all=True)
+            if world.rank in ranks:
+                exchanges[name] = FeatureExchange(group, no_rows, partial(world.stopwatch.waiting, EXCHANGE))
+        return exchanges
+
+    def _build_stages(self, mesh: Mesh, saved: Saved) -> dict[int, PipelineStage]:
+        job = self.job
+        spec = job.assembly.parts()[LLM]
+        stages: dict[int, PipelineStage] = {}
+        for number in mesh.grid.stages_of(mesh.coord):
+            part = Part(spec, mesh, self.world, saved, layers=job.stages[number])
+            self.parts[f"{LLM} {number}" if stages else LLM] = part
+            stages[number] = PipelineStage(part, number, job.assembly.llm.width, job.objective, self.world)
+        return stages
+
+    def _encoding(self, name: str) -> Encoding:
+        encoder = self.parts[f"{name}.encoder"]
+        projector = self.parts[f"{name}.projector"]
+        prefetch = self.job.recipe.encoders[name].prefetch
+        return Encoding(encoder, projector, prefetch, self.world, self.caches.by_encoder.get(name))

@@ -33,7 +33,7 @@ from motley.engine.logging.gauges import read_gauges
 from motley.engine.logging.journal import Journal
 from motley.engine.logging.metrics import SKIPPED, held_out_losses
 from motley.engine.logging.reporter import Deferring, Reporter
-from motley.engine.model.part import Saved
+from motley.engine.model.loading import Saved
 from motley.engine.model.probe import check_equals_stock
 from motley.engine.rank import Rank
 from motley.engine.runtime.world import World
@@ -43,7 +43,7 @@ from motley.engine.step.result import CACHE_COUNTS, GAUGES, StepResult, step_met
 from motley.engine.step.update import Updater
 from motley.errors import MotleyError, counted
 from motley.lifetime import StopRequest, say_at_once, stop_requests
-from motley.models.llm.fallback import FallbackBlueprint
+from motley.models.llm.fallback_blueprint import FallbackBlueprint
 from motley.optim.lr_schedule import lr_factor
 from motley.recipe.schema import LLM
 

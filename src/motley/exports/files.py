@@ -1,18 +1,16 @@
-"""Writing weights, configs and processors as transformers reads them."""
+"""Writing the files of each kind of export: a language model, a stock VLM, or parts."""
 
 import copy
 import json
 import shutil
-from collections.abc import Iterable, Iterator
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save_file
-from torch import Tensor
-from transformers import GenerationConfig, LlavaProcessor, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from motley import private_apis
 from motley.data.conversation import IMAGE
@@ -20,77 +18,25 @@ from motley.data.text.chat import Chat
 from motley.engine.checkpoint.stored import StoredPart
 from motley.errors import first_line
 from motley.exports.hf_classes.config import MotleyConfig
-from motley.exports.stock_class import stock_config, ties_head
-from motley.models.assembly import Assembly, Tower
-from motley.models.blueprint import Stored, whole
+from motley.exports.stock_class import stock_family, ties_head
+from motley.exports.weights import Tensors, stored_tensors, write_weights
+from motley.models.assembly import Assembly
 from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.encoders.pixels import PROCESSOR_FILES
-from motley.models.encoders.vision import ImageBlueprint, VisionBlueprint
+from motley.models.encoders.vision import ImageBlueprint
 from motley.models.families.family import HEAD
-from motley.models.linear import ADAPTERS
-from motley.models.llm.fallback import media_parts
+from motley.models.llm.fallback_blueprint import media_parts
+from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.source import in_fp32
-from motley.models.vlms import stock
+from motley.models.tower import Tower
+from motley.models.vlms.family import VlmFamily
 from motley.recipe.schema import LLM
 
 CODE_REFERENCES = ("auto_map", "custom_pipelines")
 GENERATION = "generation_config.json"
-SHARD_BYTES = 2**31
+# An encoder's settings that an export keeps. The files of Motley's own families hold the second kind already.
 SIZING = ("min_tokens", "max_tokens", "window")
-BUILT_IN = ("config", "image_size", "feature_layer")  # to the files of Motley's own families of encoders
-Tensors = Iterator[tuple[str, Tensor]]
-
-
-def stored_tensors(part: StoredPart) -> Tensors:
-    """A part's weights under transformers' keys, with LoRA merged, read one at a time."""
-    places: dict[Stored, dict[int, str]] = {}
-    for name, shape in part.shapes.items():
-        if not name.endswith(ADAPTERS):
-            stored = part.spec.blueprint.stored(name, shape)
-            places.setdefault(stored._replace(row=0), {})[stored.row] = name
-
-    def rows(name: str, piece: int = 0, pieces: int = 1) -> Tensor:
-        box = whole(part.shapes[name])
-        if pieces > 1:
-            box = (slice(piece * box[0].stop // pieces, (piece + 1) * box[0].stop // pieces), *box[1:])
-        return part.merged(name)(box)
-
-    for stored, names in places.items():
-        if stored.partial:
-            yield stored.key, torch.cat([rows(names[row]) for row in sorted(names)])
-        else:
-            yield from ((key, rows(names[0], piece, stored.pieces)) for piece, key in enumerate(stored.keys()))
-
-
-def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """One dictionary, filled again and again, so that two shards are never in memory."""
-    shard, size = dict[str, Tensor](), 0
-    for name, tensor in tensors:
-        shard[name] = tensor.detach().contiguous()
-        if (size := size + tensor.nbytes) >= SHARD_BYTES:
-            yield shard
-            shard.clear()
-            size = 0
-    if shard:
-        yield shard
-
-
-def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    shards, size = list[list[str]](), 0
-    for batch in _in_shards(tensors):
-        save_file(batch, folder / str(len(shards)), {"format": "pt"})
-        shards.append(list(batch))
-        size += sum(tensor.nbytes for tensor in batch.values())
-    if len(shards) == 1:
-        (folder / "0").rename(folder / "model.safetensors")
-        return
-    places: dict[str, str] = {}
-    for number, keys in enumerate(shards):
-        file = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(shards):05}.safetensors")
-        places |= dict.fromkeys(keys, file.name)
-    index = {"metadata": {"total_size": size}, "weight_map": places}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+BUILT_IN = ("config", "image_size", "feature_layer")
 
 
 def write_language_model(folder: Path, assembly: Assembly, parts: dict[str, StoredPart], chat: Chat) -> None:
@@ -133,13 +79,16 @@ def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, StoredPa
 
 def write_own_class(folder: Path, assembly: Assembly, chat: Chat) -> None:
     """What makes one model of the parts."""
-    encoders, tokenizer = [], _with_placeholders(chat)
+    tokenizer = _with_placeholders(chat)
+    encoders = []
+    placeholder_ids = {}
     for name, tower in assembly.towers.items():
+        modality = tower.encoder.modality
         kept = SIZING if isinstance(tower.encoder, LayeredBlueprint) else SIZING + BUILT_IN
         settings = {setting: getattr(assembly.recipe.encoders[name], setting) for setting in kept}
-        encoders.append({"name": name, "modality": tower.encoder.modality, **settings})
-    ids = {own["modality"]: tokenizer.convert_tokens_to_ids(chat.placeholders[own["modality"]]) for own in encoders}
-    MotleyConfig(encoders, ids, architectures=["MotleyForConditionalGeneration"]).save_pretrained(folder)
+        encoders.append({"name": name, "modality": modality, **settings})
+        placeholder_ids[modality] = tokenizer.convert_tokens_to_ids(chat.placeholders[modality])
+    MotleyConfig(encoders, placeholder_ids, architectures=["MotleyForConditionalGeneration"]).save_pretrained(folder)
     tokenizer.init_kwargs.pop("processor_class", None)  # AutoProcessor would follow it
     private_apis.forget_processor_class(tokenizer)
     tokenizer.save_pretrained(folder)
@@ -148,35 +97,40 @@ def write_own_class(folder: Path, assembly: Assembly, chat: Chat) -> None:
 
 def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredPart], chat: Chat) -> None:
     ((name, tower),) = assembly.towers.items()
-    llm, encoder, tokenizer = assembly.llm, cast(VisionBlueprint, tower.encoder), _with_placeholders(chat)
-    image_id = tokenizer.convert_tokens_to_ids(chat.placeholders[IMAGE])
-    vocabulary, by_token = max(llm.vocabulary, image_id + 1), llm.vocabulary_keys()
+    family = stock_family(tower)
+    assert family is not None
+    tokenizer = _with_placeholders(chat)
+    image_token = chat.placeholders[IMAGE]
+    image_id = tokenizer.convert_tokens_to_ids(image_token)
+    text_config = in_fp32(assembly.llm.config)
+    text_config.vocab_size = max(assembly.llm.vocabulary, image_id + 1)
+    text_config.tie_word_embeddings = ties_head(assembly.llm)
 
-    def tensors() -> Tensors:
-        for key, tensor in stored_tensors(parts[LLM]):
-            if key in by_token:  # a row for the image token: the mean of all, so that its logit is never the largest
-                tensor = torch.cat([tensor, *[tensor.mean(dim=0, keepdim=True)] * (vocabulary - len(tensor))])
-                if llm.tied() and not ties_head(llm):
-                    yield stock.LANGUAGE_HEAD + HEAD, tensor.clone()
-            inside = key.startswith(llm.body)
-            yield (stock.LANGUAGE_BODY if inside else stock.LANGUAGE_HEAD) + key.removeprefix(llm.body), tensor
-        for prefix, part in ((stock.TOWER, "encoder"), (stock.PROJECTOR, "projector")):
-            yield from ((prefix + key, tensor) for key, tensor in stored_tensors(parts[f"{name}.{part}"]))
-
-    write_weights(folder, tensors())
-    config = stock_config(assembly, tower, image_id, vocabulary)
-    config.save_pretrained(folder)
-    LlavaProcessor(
-        image_processor=encoder.pixels.processor,
-        tokenizer=tokenizer,
-        patch_size=encoder.config.patch_size * tower.projector.merge,
-        vision_feature_select_strategy=config.vision_feature_select_strategy,
-        num_additional_image_tokens=encoder.class_tokens,
-        chat_template=chat.template,
-        image_token=chat.placeholders[IMAGE],
-    ).save_pretrained(folder)
+    tensors = chain(
+        _language_tensors(family, assembly.llm, parts[LLM], text_config.vocab_size),
+        ((family.stored("encoder", key), tensor) for key, tensor in stored_tensors(parts[f"{name}.encoder"])),
+        ((family.stored("projector", key), tensor) for key, tensor in stored_tensors(parts[f"{name}.projector"])),
+    )
+    write_weights(folder, tensors)
+    family.config(text_config, tower, image_id).save_pretrained(folder)
+    family.processor(tower, tokenizer, image_token).save_pretrained(folder)
     _write_generation_settings(folder, assembly, chat)
     _drop_code_references(folder)
+
+
+def _language_tensors(family: VlmFamily, llm: LanguageBlueprint, part: StoredPart, vocabulary: int) -> Tensors:
+    """The LLM's weights within a VLM, whose vocabulary may have grown by the image token."""
+    by_token = llm.vocabulary_keys()
+    for key, tensor in stored_tensors(part):
+        if key in by_token:
+            mean_row = tensor.mean(dim=0, keepdim=True)  # so that a new token's logit is never the largest
+            tensor = torch.cat([tensor, *[mean_row] * (vocabulary - len(tensor))])
+            if llm.tied() and not ties_head(llm):
+                yield family.stored("head", HEAD), tensor.clone()
+        if key.startswith(llm.body):
+            yield family.stored("body", key.removeprefix(llm.body)), tensor
+        else:
+            yield family.stored("head", key), tensor
 
 
 def _tokenizer(chat: Chat) -> PreTrainedTokenizerBase:
@@ -192,7 +146,8 @@ def _padding_id(chat: Chat) -> int:
 
 
 def _with_placeholders(chat: Chat) -> PreTrainedTokenizerBase:
-    tokenizer, marks = _tokenizer(chat), list(chat.placeholders.values())
+    tokenizer = _tokenizer(chat)
+    marks = list(chat.placeholders.values())
     tokenizer.add_special_tokens({"extra_special_tokens": marks}, replace_extra_special_tokens=False)
     tokenizer.backend_tokenizer.post_processor = None  # the processor must add no token that the template doesn't
     return tokenizer
@@ -212,8 +167,8 @@ def _write_generation_settings(folder: Path, assembly: Assembly, chat: Chat) -> 
         raise source.error(f"has an unreadable {GENERATION}: {first_line(error)}") from None
     settings.pop("_from_model_config", None)  # with it, transformers would take the end tokens from config.json
 
-    own_ends = settings.get("eos_token_id")
-    ends = [*chat.stop_ids(), *(own_ends if isinstance(own_ends, list) else [own_ends])]
+    source_ends = settings.get("eos_token_id")
+    ends = [*chat.stop_ids(), *(source_ends if isinstance(source_ends, list) else [source_ends])]
     settings["eos_token_id"] = list(dict.fromkeys(token for token in ends if token is not None))
     if settings.get("pad_token_id") is None:
         settings["pad_token_id"] = _padding_id(chat)

@@ -7,85 +7,34 @@ from pathlib import Path
 from typing import Any
 
 from motley.errors import MotleyError
-from motley.kernels.fp8 import MULTIPLE
-from motley.models.blueprint import Blueprint, Fill, Network, Shape, seed_for
-from motley.models.connectors.projector import ProjectorBlueprint, new_projector, stored_projector
+from motley.models.connectors.projector import ProjectorBlueprint, new_projector
 from motley.models.encoders import encoder_blueprint
 from motley.models.encoders.protocol import EncoderBlueprint
-from motley.models.families import language_blueprint
+from motley.models.families import language_blueprint, mamba2
 from motley.models.families.family import DecoderBlueprint
-from motley.models.linear import ADAPTERS, add_adapters, fresh_adapter
-from motley.models.llm.fallback import FallbackBlueprint, media_parts
+from motley.models.llm.fallback_blueprint import FallbackBlueprint, media_parts
 from motley.models.llm.protocol import LanguageBlueprint
+from motley.models.part_spec import PartSpec
 from motley.models.source import Source, edited
-from motley.models.vlms import stock
-from motley.recipe import Encoder, Lora, Recipe
+from motley.models.tower import Tower
+from motley.models.vlms import MOTLEY_TYPE, VLMS
+from motley.models.weight_formats import Fp8Format, WeightFormat
+from motley.recipe import Encoder, Recipe
 from motley.recipe.auto import encoder_keys
-from motley.recipe.schema import LLM, Training, key_of, modality_of
+from motley.recipe.schema import LLM, key_of, modality_of
 from motley.schedule.packs import Packing
 
+# Unless the recipe says otherwise, routers are kept in balance with these, and only where they train.
 BALANCE_LOSS = 1e-4
 ROUTER_BIAS_RATE = 1e-3
 
 
 @dataclass(frozen=True)
-class PartSpec:
-    """The LLM, an encoder or a projector. Its name begins the names of its weights."""
-
-    name: str
-    module: str  # whose ranks it lives on
-    blueprint: Blueprint
-    train: Training
-    lr: float
-    seed: int
-    lora: Lora | None = None
-    recompute: bool = False
-    balance_loss: float = 0.0
-    router_bias_rate: float = 0.0
-    fp8: bool = False
-    pretrained: bool = True  # its weights start from a model's files
-
-    @property
-    def trains(self) -> bool:
-        return self.train != "frozen"
-
-    def skeleton(self, **stage: Any) -> Network:
-        """On the meta device, with adapters, and with gradients for exactly the weights that train."""
-        network = self.blueprint.build(**stage)
-        if self.lora:
-            add_adapters(network, self.lora)
-        for name, parameter in network.named_parameters():
-            chosen = self.train == "full" or name.endswith(ADAPTERS)
-            parameter.requires_grad_(chosen and self.blueprint.trains(self.blueprint.stable_name(name)))
-        return network
-
-    def initial(self, name: str, shape: Shape) -> tuple[Fill, bool]:
-        """A weight's first values, and whether they come from the model's files."""
-        seed = seed_for(self.seed, f"{self.name}.{name}")
-        if name.endswith(ADAPTERS):
-            return fresh_adapter(name, shape, seed), False
-        stored = self.blueprint.pretrained(name, shape)
-        return stored or self.blueprint.fresh(name, shape, seed), stored is not None
-
-
-@dataclass(frozen=True)
-class Tower:
-    """An encoder with its projector."""
-
-    encoder: EncoderBlueprint
-    projector: ProjectorBlueprint
-
-    def rows(self, width: int, height: int) -> int:
-        """How many of the LLM's tokens an item of this size takes."""
-        return self.projector.rows(self.encoder.patches(width, height))
-
-
-@dataclass(frozen=True)
 class Pinned:
-    """What a run has kept of its models, and what takes the place of their own files or of transformers' defaults."""
+    """What a run has kept of its models. It takes the place of their own files, or of transformers' defaults."""
 
     folders: Mapping[str, Path] = field(default_factory=dict)  # by module: copies of its config, tokenizer, processor
-    mamba: Mapping[str, Any] | None = None  # see `DecoderBlueprint.mamba_function`
+    mamba: Mapping[str, Any] | None = None  # see `mamba2.version_dependent_function`
     day: date = field(default_factory=date.today)  # for a chat template that writes the date
 
     def source(self, module: str, name: str, revision: str | None) -> Source:
@@ -104,38 +53,69 @@ class Assembly:
 
     def sources(self) -> dict[str, Source]:
         """By module."""
-        return {**{name: tower.encoder.source for name, tower in self.towers.items()}, LLM: self.llm.source}
+        return {name: tower.encoder.source for name, tower in self.towers.items()} | {LLM: self.llm.source}
 
     def parts(self) -> dict[str, PartSpec]:
-        train, parts = self.recipe.train, []
-        for name, module in self.recipe.modules().items():
-            lr, lora = train.lr if module.lr is None else module.lr, module.lora if module.train == "lora" else None
-            part, blueprint = (name, self.llm) if name == LLM else (f"{name}.encoder", self.towers[name].encoder)
-            spec = PartSpec(part, name, blueprint, module.train, lr, train.seed, lora, module.recompute != "none")
-            parts.append(replace(spec, pretrained=module.init == "pretrained"))
-            if isinstance(module, Encoder):
-                settings, projector = module.projector, self.towers[name].projector
-                lr = train.lr if settings.lr is None else settings.lr
-                spec = PartSpec(f"{name}.projector", name, projector, settings.train, lr, train.seed)
-                parts.append(replace(spec, pretrained=projector.source is not None))
-        # Unless the recipe says otherwise, routers are kept in balance only where they train.
-        llm, routers_train = self.recipe.llm, self.recipe.llm.train == "full"
-        balance = BALANCE_LOSS * routers_train if llm.balance_loss is None else llm.balance_loss
-        rate = ROUTER_BIAS_RATE * routers_train if llm.router_bias_rate is None else llm.router_bias_rate
-        parts[-1] = replace(parts[-1], balance_loss=balance, router_bias_rate=rate, fp8=train.precision == "fp8")
+        """By name: each encoder and its projector, and last the LLM."""
+        parts = []
+        for name, tower in self.towers.items():
+            parts.append(self._module_spec(f"{name}.encoder", name, tower.encoder))
+            parts.append(self._projector_spec(name))
+        parts.append(self._llm_spec())
         return {part.name: part for part in parts}
 
     def packing(self, micro_tokens: int) -> Packing:
-        return replace(self.llm.packing(micro_tokens), multiple=MULTIPLE if self.recipe.train.precision == "fp8" else 1)
+        return replace(self.llm.packing(micro_tokens), multiple=self._weight_format().multiple)
 
     def check_weights(self) -> None:
         """Fetch the weights, and see from their headers that each is there in the right shape."""
         for part in self.parts().values():
             network = part.skeleton()
-            for name, tensor in () if part.module in self.pinned.folders else network.named_weights():
-                part.initial(part.blueprint.stable_name(name), tuple(tensor.shape))
+            if part.module not in self.pinned.folders:
+                for name, tensor in network.named_weights():
+                    part.initial(part.blueprint.stable_name(name), tuple(tensor.shape))
             if part.trains and not any(parameter.requires_grad for parameter in network.parameters()):
                 raise MotleyError(f"{key_of(part.module)}.train: LoRA finds no linear layer in it; use full or frozen")
+
+    def _weight_format(self) -> type[WeightFormat]:
+        return Fp8Format if self.recipe.train.precision == "fp8" else WeightFormat
+
+    def _module_spec(self, part: str, module: str, blueprint: LanguageBlueprint | EncoderBlueprint) -> PartSpec:
+        settings, train = self.recipe.modules()[module], self.recipe.train
+        return PartSpec(
+            name=part,
+            module=module,
+            blueprint=blueprint,
+            train=settings.train,
+            lr=train.lr if settings.lr is None else settings.lr,
+            seed=train.seed,
+            lora=settings.lora if settings.train == "lora" else None,
+            recompute=settings.recompute != "none",
+            pretrained=settings.init == "pretrained",
+        )
+
+    def _projector_spec(self, module: str) -> PartSpec:
+        settings, train = self.recipe.encoders[module].projector, self.recipe.train
+        projector = self.towers[module].projector
+        return PartSpec(
+            name=f"{module}.projector",
+            module=module,
+            blueprint=projector,
+            train=settings.train,
+            lr=train.lr if settings.lr is None else settings.lr,
+            seed=train.seed,
+            pretrained=projector.source is not None,
+        )
+
+    def _llm_spec(self) -> PartSpec:
+        settings = self.recipe.llm
+        balance_loss, bias_rate = (BALANCE_LOSS, ROUTER_BIAS_RATE) if settings.train == "full" else (0.0, 0.0)
+        return replace(
+            self._module_spec(LLM, LLM, self.llm),
+            balance_loss=balance_loss if settings.balance_loss is None else settings.balance_loss,
+            router_bias_rate=bias_rate if settings.router_bias_rate is None else settings.router_bias_rate,
+            weight_format=self._weight_format(),
+        )
 
 
 def check_trains(assembly: Assembly) -> None:
@@ -144,12 +124,12 @@ def check_trains(assembly: Assembly) -> None:
 
 
 def lost_parts(assembly: Assembly) -> str | None:
-    """What a multimodal LLM would lose. Motley connects the towers of LLaVA and AyaVision only.
+    """What a multimodal LLM would lose. Motley connects the towers of its VLM families only.
 
-    Another model's can ride along, untouched, while it learns text.
+    Another model's tower can ride along, untouched, while the model learns text.
     """
     config = assembly.llm.source.config
-    if config.model_type in stock.STOCK_TYPES or not media_parts(config):
+    if config.model_type in VLMS or not media_parts(config):
         return None
     if not media_parts(assembly.llm.config):
         return f"is a multimodal {config.model_type} model, whose export loses its tower"
@@ -166,45 +146,37 @@ def check_keeps_all_parts(assembly: Assembly) -> None:
 def assemble(recipe: Recipe, pinned: Pinned | None = None) -> Assembly:
     warnings: list[str] = []
     pinned = pinned or Pinned()
-    source = pinned.source(LLM, recipe.llm.model or "", recipe.llm.revision)
-    llm = _language(source, recipe, warnings)
+    llm_source = pinned.source(LLM, recipe.llm.model or "", recipe.llm.revision)
+    llm = _language_model(llm_source, recipe, warnings)
     if pinned.mamba and isinstance(llm, DecoderBlueprint):
-        llm.pin_mamba_function(pinned.mamba)
-    encoders = dict(recipe.encoders)
-    sees = any(modality_of(name, settings) == "image" for name, settings in encoders.items())
-    if not sees and "image" not in encoders and source.config.model_type in stock.STOCK_TYPES:
-        encoders = {"image": Encoder(init=recipe.llm.init), **encoders}
+        mamba2.pin_function(llm, pinned.mamba)
 
-    towers = {}
-    for name, settings in encoders.items():
-        key, modality = key_of(name), modality_of(name, settings)
-        if settings.model is None and not (modality == "image" and hasattr(source.config, "vision_config")):
-            raise MotleyError(f"{key}.model: is required, since llm.model has no {modality} encoder of its own")
-        if settings.model is None:
-            settings = replace(settings, model=recipe.llm.model, revision=settings.revision or source.revision)
-        own = pinned.source(name, settings.model or "", settings.revision)
-        encoder = encoder_blueprint(own, settings, modality)
-        towers[name] = Tower(encoder, _projector(key, settings, encoder, llm.width, warnings))
-        encoders[name] = replace(settings, revision=own.revision)
+    encoders, towers = {}, {}
+    for name, settings in _encoder_settings(recipe, llm_source).items():
+        source = pinned.source(name, settings.model or "", settings.revision)
+        towers[name] = _tower(name, source, settings, llm.width, warnings)
+        encoders[name] = replace(settings, revision=source.revision)
 
-    resolved = replace(recipe, encoders=encoders, llm=replace(recipe.llm, revision=source.revision))
-    if recipe.open_keys and "image" in encoders.keys() - recipe.encoders.keys():
+    resolved = replace(recipe, encoders=encoders, llm=replace(recipe.llm, revision=llm_source.revision))
+    brought_own_encoder = "image" in encoders and "image" not in recipe.encoders
+    if recipe.open_keys and brought_own_encoder:
         resolved = replace(resolved, open_keys=tuple(dict.fromkeys(recipe.open_keys + encoder_keys("image"))))
     if llm.longest is not None and (recipe.data.max_length or 0) > llm.longest:
-        warnings.append(f"data.max_length is lowered to {llm.longest}, the most positions that {source.name} has")
+        warnings.append(f"data.max_length is lowered to {llm.longest}, the most positions that {llm_source.name} has")
         resolved = replace(resolved, data=replace(recipe.data, max_length=llm.longest))
     return Assembly(resolved, llm, towers, tuple(warnings), pinned)
 
 
-def _language(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBlueprint:
+def _language_model(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBlueprint:
     config, changes = source.config, recipe.llm.config
-    if config.model_type == stock.OWN:
+    if config.model_type == MOTLEY_TYPE:
         raise source.error(
             f"is an export in Motley's own class. Set start_from to the run that made it, or name its parts: "
             f"{LLM}/ here, and NAME/encoder/ for each encoder"
         )
-    if config.model_type in stock.STOCK_TYPES:
-        config, changes = config.text_config, {"tie_word_embeddings": config.tie_word_embeddings, **changes}
+    if config.model_type in VLMS:
+        changes = {"tie_word_embeddings": config.tie_word_embeddings, **changes}
+        config = config.text_config
     llm = language_blueprint(source, edited(config, changes, LLM), recipe.llm.init == "pretrained")
     if isinstance(llm, FallbackBlueprint):
         warnings.append(
@@ -223,18 +195,43 @@ def _language(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBl
     return llm
 
 
-def _projector(
-    key: str, settings: Encoder, encoder: EncoderBlueprint, width: int, warnings: list[str]
-) -> ProjectorBlueprint:
-    """The one in the encoder's files where it fits, else a new one."""
-    asked, projector = settings.projector, stored_projector(encoder)
-    if projector is not None:
-        wanted = (encoder.width, asked.width or projector.inner, width, asked.merge or projector.merge)
-        if wanted != (projector.inputs, projector.inner, projector.outputs, projector.merge):
-            warnings.append(f"{key}.projector starts anew: the one in {encoder.source.name} has other sizes")
+def _encoder_settings(recipe: Recipe, llm_source: Source) -> dict[str, Encoder]:
+    """The recipe's encoders, each with its model. A vision-language model brings its own, unless another sees."""
+    encoders = dict(recipe.encoders)
+    has_image_encoder = any(modality_of(name, settings) == "image" for name, settings in encoders.items())
+    if llm_source.config.model_type in VLMS and not has_image_encoder and "image" not in encoders:
+        encoders = {"image": Encoder(init=recipe.llm.init), **encoders}
+
+    for name, settings in encoders.items():
+        if settings.model is not None:
+            continue
+        modality = modality_of(name, settings)
+        if modality != "image" or not hasattr(llm_source.config, "vision_config"):
+            raise MotleyError(
+                f"{key_of(name)}.model: is required, since llm.model has no {modality} encoder of its own"
+            )
+        encoders[name] = replace(settings, model=recipe.llm.model, revision=settings.revision or llm_source.revision)
+    return encoders
+
+
+def _tower(name: str, source: Source, settings: Encoder, llm_width: int, warnings: list[str]) -> Tower:
+    """The encoder, with the projector in its files where that fits, and else with a new one."""
+    encoder = encoder_blueprint(source, settings, modality_of(name, settings))
+    projector = None
+    if family := VLMS.get(source.config.model_type):
+        family.configure_encoder(encoder, settings)
+        projector = family.projector(source)
+        if not _has_sizes(projector, encoder.width, settings, llm_width):
+            warnings.append(f"{key_of(name)}.projector starts anew: the one in {source.name} has other sizes")
             projector = None
         elif settings.init == "random":
             projector = replace(projector, source=None)
-    projector = projector or new_projector(asked, encoder, width)
+    projector = projector or new_projector(settings.projector, encoder, llm_width)
     encoder.fit(projector.merge)
-    return projector
+    return Tower(encoder, projector)
+
+
+def _has_sizes(projector: ProjectorBlueprint, inputs: int, settings: Encoder, outputs: int) -> bool:
+    asked = settings.projector
+    connects = (projector.inputs, projector.outputs) == (inputs, outputs)
+    return connects and asked.width in (None, projector.inner) and asked.merge in (None, projector.merge)

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,31 @@ Fill = Callable[[Box], Tensor]  # gives any part of one weight, without making t
 SEEDED_CHUNK = 2**18  # elements
 
 
+class Role(Enum):
+    """What sets a parameter apart from the rest. Its module declares that, as pairs in `parameter_roles`."""
+
+    DENSE = auto()  # nothing does
+    EXPERT = auto()  # it is the routed experts', so `ep` cuts it and FSDP shards it over other ranks
+    EMBEDDING = auto()  # the token table, which both ends of a pipeline hold if the head is tied to it
+    ADAPTER = auto()  # it is LoRA's
+
+
+def declared_roles(module: nn.Module) -> dict[str, Role]:
+    """The roles that a module declares for its own parameters."""
+    return dict(getattr(module, "parameter_roles", ()))
+
+
+def expert_modules(root: nn.Module) -> list[nn.Module]:
+    """The modules that hold routed experts' weights."""
+    return [module for module in root.modules() if Role.EXPERT in declared_roles(module).values()]
+
+
 class Network(nn.Module):
+    recomputed = False  # its blocks run again in the backward pass
+    row_multiple = 1  # of the rows that its matmuls can take
+    compilable = True  # its blocks may be compiled
+    shardable = True  # FSDP may shard it. If not, each of its module's ranks holds all of it
+
     def blocks(self) -> list[nn.Module]:
         """The repeated layers: each is compiled, recomputed and gathered as one."""
         return []
@@ -30,6 +55,14 @@ class Network(nn.Module):
     def compute_in(self, dtype: torch.dtype) -> set[str]:
         """Tells the network its precision. Returns the parameters that it can take in fp32 nevertheless."""
         return set()
+
+    def roles(self) -> dict[str, Role]:
+        """Of each weight, by name."""
+        roles = {}
+        for name, _tensor in self.named_weights():
+            owner, _, attribute = name.rpartition(".")
+            roles[name] = declared_roles(self.get_submodule(owner)).get(attribute, Role.DENSE)
+        return roles
 
     def states(self) -> dict[str, Tensor]:
         """The buffers that files hold beside the parameters, such as a router's selection bias."""
@@ -54,6 +87,7 @@ class Stored(NamedTuple):
 
 
 class Blueprint(ABC):
+    width: int  # of the rows that it gives
     init_std: float = 0.02
 
     @abstractmethod
@@ -69,6 +103,7 @@ class Blueprint(ABC):
         return name
 
     def stored(self, name: str, shape: Shape) -> Stored:
+        """Where a weight stands in the model's files, and in an export."""
         return Stored(name)
 
     def unused(self, name: str) -> bool:
@@ -80,6 +115,7 @@ class Blueprint(ABC):
         return not self.unused(name)
 
     def fresh(self, name: str, shape: Shape, seed: int) -> Fill:
+        """The first values of a weight that no file holds."""
         if len(shape) > 1 or "embedding" in name:
             return normal(shape, self.init_std, seed)
         return constant(0.0 if name.endswith("bias") else 1.0)
@@ -97,6 +133,7 @@ def without_weights() -> Iterator[None]:
 
 
 def whole(shape: Sequence[int]) -> Box:
+    """The box that covers a tensor."""
     return tuple(slice(0, size) for size in shape)
 
 
@@ -114,15 +151,18 @@ def constant(value: float) -> Fill:
 
 def normal(shape: Shape, std: float, seed: int) -> Fill:
     """Runs of rows are seeded apart, so that a shard draws only its own and still gets the whole tensor's values."""
-    run = max(SEEDED_CHUNK // math.prod(shape[1:]), 1)
+    run_rows = max(SEEDED_CHUNK // math.prod(shape[1:]), 1)
 
     def fill(box: Box) -> Tensor:
-        rows, out = box[0], np.empty(extent(box), dtype=np.float32)
-        for first in range(rows.start // run * run, rows.stop, run):
-            start, stop = max(first, rows.start), min(first + run, rows.stop)
-            drawn = np.random.default_rng([seed, first]).standard_normal((stop - first, *shape[1:]), dtype=np.float32)
-            out[start - rows.start : stop - rows.start] = drawn[start - first :, *box[1:]] * std
-        return torch.from_numpy(out)
+        rows = box[0]
+        values = np.empty(extent(box), dtype=np.float32)
+        for run_start in range(rows.start // run_rows * run_rows, rows.stop, run_rows):
+            start = max(run_start, rows.start)
+            stop = min(run_start + run_rows, rows.stop)
+            generator = np.random.default_rng([seed, run_start])
+            drawn = generator.standard_normal((stop - run_start, *shape[1:]), dtype=np.float32)
+            values[start - rows.start : stop - rows.start] = drawn[start - run_start :, *box[1:]] * std
+        return torch.from_numpy(values)
 
     return fill
 
@@ -135,19 +175,25 @@ def renamed(name: str, rules: Sequence[tuple[str, str]]) -> str:
 
 def from_file(source: Source, tensors: Mapping[str, StoredTensor], stored: Stored, shape: Shape) -> Fill:
     """A weight that must be in the files."""
-    keys, rows = stored.keys(), shape[0] // stored.pieces
+    keys = stored.keys()
+    piece_rows = shape[0] // stored.pieces
     for key in keys:
         if key not in tensors:
             raise source.error(f"lacks the weight {key}")
-        found, wanted = tensors[key].shape, (stored.row + rows, *shape[1:])
-        if found != wanted and not (stored.partial and found[1:] == wanted[1:] and found > wanted):
+        found = tensors[key].shape
+        wanted = (stored.row + piece_rows, *shape[1:])
+        has_further_rows = found[1:] == wanted[1:] and found > wanted
+        if found != wanted and not (stored.partial and has_further_rows):
             raise source.error(f"has {key} of shape {list(found)}, but its config asks for {list(wanted)}")
 
     def fill(box: Box) -> Tensor:
+        rows = box[0]
         pieces = []
-        for piece in range(box[0].start // rows, -(-box[0].stop // rows)):
-            start, stop = max(box[0].start - piece * rows, 0), min(box[0].stop - piece * rows, rows)
-            pieces.append(tensors[keys[piece]].read((slice(stored.row + start, stored.row + stop), *box[1:])))
+        for piece in range(rows.start // piece_rows, math.ceil(rows.stop / piece_rows)):
+            start = max(rows.start - piece * piece_rows, 0)
+            stop = min(rows.stop - piece * piece_rows, piece_rows)
+            stored_rows = slice(stored.row + start, stored.row + stop)
+            pieces.append(tensors[keys[piece]].read((stored_rows, *box[1:])))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     return fill

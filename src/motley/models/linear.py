@@ -1,94 +1,93 @@
-"""A linear layer that can carry a LoRA adapter and be split over ranks."""
-
-import math
+"""A linear layer that can carry a LoRA adapter, hold its weight in another format, and be split over ranks."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from motley.kernels.fp8 import Fp8Tensor, fp8_linear
-from motley.models.blueprint import Fill, Network, Shape, constant, normal
+from motley.models.blueprint import Role
 from motley.models.parallel_hooks import ParallelHooks
-from motley.recipe import Lora
+from motley.models.weight_formats import WeightFormat
 
-ADAPTERS = ("lora_a", "lora_b")
+ADAPTERS = ("lora_a", "lora_b")  # what the names of an adapter's weights end in, in checkpoints too
 
 
 class Linear(nn.Module):
+    parameter_roles = tuple((name, Role.ADAPTER) for name in ADAPTERS)
+
     lora_a: nn.Parameter | None  # [rank, inputs]
     lora_b: nn.Parameter | None  # [outputs, rank]
 
-    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, transposed: bool = False) -> None:
+    def __init__(
+        self, weight: nn.Parameter, bias: nn.Parameter | None, transposed: bool = False, quantizable: bool = True
+    ) -> None:
+        """A `transposed` weight is [inputs, outputs], as GPT-2's. One that is not `quantizable` stays plain."""
         super().__init__()
-        self.weight, self.bias, self.transposed = weight, bias, transposed
+        self.weight = weight
+        self.bias = bias
+        self.transposed = transposed
+        self.quantizable = quantizable
         for name in ADAPTERS:
             self.register_parameter(name, None)
         self.lora_scale = 0.0
-        self.adds_bias = True  # where partial results are summed, one rank alone adds it
+        self.format = WeightFormat()
         self.hooks = ParallelHooks()
-        self.fp8 = False
-        self.quantized: Fp8Tensor | None = None  # for this step; side by side, the first holds those of all
+        self.adds_bias = True  # where the ranks' partial results are summed, one alone adds it
 
     @staticmethod
-    def sized(inputs: int, outputs: int, bias: bool) -> "Linear":
-        return Linear(blank(outputs, inputs), blank(outputs) if bias else None)
+    def sized(inputs: int, outputs: int, bias: bool, quantizable: bool = True) -> "Linear":
+        """A new layer on the meta device."""
+        weight = meta_parameter(outputs, inputs)
+        return Linear(weight, meta_parameter(outputs) if bias else None, quantizable=quantizable)
 
-    def is_bare(self) -> bool:
+    def is_plain_matmul(self) -> bool:
         """Whether it is only a matmul with its weight, which a fused kernel can take over."""
-        return self.bias is None and self.lora_a is None and not self.fp8
+        return self.bias is None and self.lora_a is None and self.format.is_plain
 
     def forward(self, x: Tensor) -> Tensor:
-        # A factor of zero keeps the bias in the graph, which must be the same on all ranks.
-        bias = self.bias if self.bias is None or self.adds_bias else self.bias * 0
-        if self.fp8:
-            y = fp8_linear(x, [self.weight], bias, self.quantized)
-        else:
-            y = F.linear(x, self.weight.T if self.transposed else self.weight, bias)
+        bias: Tensor | None = self.bias
+        if bias is not None and not self.adds_bias:
+            bias = bias * 0  # it stays in the graph, which must be the same on all ranks
+        weight = self.weight.T if self.transposed else self.weight
+        y = self.format.matmul(x, [weight], bias)
         if self.lora_a is not None and self.lora_b is not None:
             y = y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
         return self.hooks.scatter(y)
 
 
-def blank(*shape: int) -> nn.Parameter:
+def meta_parameter(*shape: int) -> nn.Parameter:
+    """A parameter without memory. The engine gives it that, and its values, once it is sharded."""
     return nn.Parameter(torch.empty(shape, device="meta"))
 
 
-def run_as_one(first: Linear) -> bool:
-    """Whether projections of one input are one matmul. Compiled they are, since narrow ones leave a GPU idle."""
-    return (torch.compiler.is_compiling() or first.fp8) and first.lora_a is None
+def can_join(first: Linear) -> bool:
+    """Whether this and the other projections of one input run as one matmul. Narrow ones would leave a GPU idle."""
+    return (torch.compiler.is_compiling() or not first.format.is_plain) and first.lora_a is None
 
 
-def side_by_side(x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
-    if not run_as_one(linears[0]):
+def project_all(x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
+    """Each layer's output for one input."""
+    if not can_join(linears[0]):
         return tuple(linear(x) for linear in linears)
-    return jointly(x, *linears).split([linear.weight.shape[0] for linear in linears], dim=-1)
+    return joined_output(x, *linears).split([linear.weight.shape[0] for linear in linears], dim=-1)
 
 
-def jointly(x: Tensor, *linears: Linear) -> Tensor:
-    first, weights = linears[0], [linear.weight for linear in linears]
+def joined_output(x: Tensor, *linears: Linear) -> Tensor:
+    """The layers' outputs side by side, from one matmul in the first one's format."""
     biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
     bias = torch.cat(biases) if biases else None
-    return fp8_linear(x, weights, bias, first.quantized) if first.fp8 else F.linear(x, torch.cat([*weights]), bias)
+    return linears[0].format.matmul(x, [linear.weight for linear in linears], bias)
 
 
 def adopt_linears(block: nn.Module) -> dict[str, Linear]:
-    """Put a `Linear` in place of each of transformers' own in `block`, under the same names. Returns them all."""
+    """Put a `Linear` in place of each of torch's and transformers' in `block`, under the same names. Returns all."""
     for name, module in list(block.named_modules()):
         if type(module) in (nn.Linear, Conv1D):
-            block.set_submodule(name, Linear(module.weight, module.bias, type(module) is Conv1D))
+            block.set_submodule(name, Linear(module.weight, module.bias, transposed=type(module) is Conv1D))
     return {name: module for name, module in block.named_modules() if isinstance(module, Linear)}
 
 
-def add_adapters(network: Network, lora: Lora) -> None:
-    """LoRA on every linear layer of every block."""
-    for block in network.blocks():
-        for linear in adopt_linears(block).values():
-            outputs, inputs = linear.weight.shape[:: -1 if linear.transposed else 1]
-            linear.lora_a, linear.lora_b = blank(lora.rank, inputs), blank(outputs, lora.rank)
-            linear.lora_scale = lora.alpha / lora.rank
-
-
-def fresh_adapter(name: str, shape: Shape, seed: int) -> Fill:
-    """B starts at zero, so the model starts as it was; A has the variance of torch's default for linear layers."""
-    return normal(shape, 1 / math.sqrt(3 * shape[1]), seed) if name.endswith("lora_a") else constant(0.0)
+def quantizable_linears(network: nn.Module) -> dict[str, Linear]:
+    """By name, the layers whose weights may take another format."""
+    modules = network.named_modules()
+    return {name: module for name, module in modules if isinstance(module, Linear) and module.quantizable}

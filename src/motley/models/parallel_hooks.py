@@ -9,6 +9,8 @@ from motley.kernels.mamba.gated_norm import gated_norm
 
 
 class ParallelHooks:
+    splits_rows = False  # sequence parallelism: between blocks, the tensor ranks share a pack's rows out
+
     def gather(self, hidden: Tensor) -> Tensor:
         """Before a block's first projections: the rows that sequence parallelism has spread."""
         return hidden
@@ -25,6 +27,7 @@ class ParallelHooks:
         return *by_head, *by_group
 
     def to_sequence(self, attended: Tensor) -> Tensor:
+        """The inverse of `to_heads`, for the result."""
         return attended
 
     def local_heads(self, weight: Tensor) -> Tensor:
@@ -32,13 +35,14 @@ class ParallelHooks:
         return weight
 
     def local_groups(self, weight: Tensor) -> Tensor:
+        """The same for a weight whose first axis is by group."""
         return weight
 
     def gated_norm(self, y: Tensor, gate: Tensor, gain: Tensor, width: int, eps: float) -> Tensor:
         """`y` is [tokens, heads, head_dim]; the gate and the result are [tokens, channels]."""
         return gated_norm(y.flatten(1), gate, gain, width, eps)
 
-    def at_experts(self, experts: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+    def run_experts(self, experts: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
         """What the experts make of these rows, which are sorted by expert."""
         return experts(rows, counts)
 
@@ -53,9 +57,10 @@ class ParallelHooks:
         """Token ids counted from the start of this rank's part of the vocabulary."""
         return targets
 
-    def widest_vocabulary(self, own: int) -> int:
-        return own
+    def widest_vocabulary(self, local_size: int) -> int:
+        """The size of the largest part of the vocabulary that any tensor rank has."""
+        return local_size
 
-    def combine_logits(self, measures: Tensor) -> Tensor:
+    def combine_logits(self, statistics: Tensor) -> Tensor:
         """See `kernels.loss.Combine`."""
-        return measures
+        return statistics

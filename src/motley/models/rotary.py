@@ -9,16 +9,18 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from motley.kernels.documents import to_device
 
 Angles = tuple[Tensor, Tensor]  # cosines, and the sines of a head's two halves: [tokens, 1, 1 or 2, head_dim / 2]
-BY_LENGTH = ("dynamic", "longrope")
+BY_LENGTH = ("dynamic", "longrope")  # scalings whose frequencies depend on a sample's length
 
 
 class Rotary:
     def __init__(self, config: PreTrainedConfig, head_dim: int) -> None:
-        self.config, self.head_dim = config, head_dim
+        self.config = config
+        self.head_dim = head_dim
         self.kind = config.rope_parameters["rope_type"]
-        self.base, self.gain = self._frequencies(None)
+        self.frequencies, self.attention_factor = self._frequencies(None)
 
     def _frequencies(self, length: int | None) -> tuple[Tensor, float]:
+        """The inverse frequencies, and the factor on cosines and sines."""
         if self.kind != "default":
             return ROPE_INIT_FUNCTIONS[self.kind](self.config, torch.device("cpu"), seq_len=length)
         exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim
@@ -27,17 +29,20 @@ class Rotary:
     def angles(self, positions: Tensor, document_lengths: np.ndarray) -> Angles:
         """Both arguments are [tokens]. Scalings that depend on length go by each document's own, not the pack's."""
         if self.kind in BY_LENGTH:
-            lengths, which = np.unique(document_lengths, return_inverse=True)
-            table = torch.stack([self._frequencies(length)[0] for length in lengths.tolist()])
-            frequencies = to_device(table, positions.device)[to_device(which, positions.device)]
+            lengths, length_of_token = np.unique(document_lengths, return_inverse=True)
+            by_length = torch.stack([self._frequencies(length)[0] for length in lengths.tolist()])
+            frequencies = to_device(by_length, positions.device)[to_device(length_of_token, positions.device)]
         else:
-            frequencies = to_device(self.base, positions.device)
-        turns = (positions[:, None].float() * frequencies)[:, None, None]
-        sines = turns.sin() * self.gain
-        return turns.cos() * self.gain, torch.cat([-sines, sines], dim=2)
+            frequencies = to_device(self.frequencies, positions.device)
+        radians = (positions[:, None].float() * frequencies)[:, None, None]
+        cosines = radians.cos() * self.attention_factor
+        sines = radians.sin() * self.attention_factor
+        return cosines, torch.cat([-sines, sines], dim=2)
 
 
 def rotate(x: Tensor, angles: Angles) -> Tensor:
     """`x` is [tokens, heads, head_dim]."""
-    halves, (cos, sin) = x.float().unflatten(-1, (2, -1)), angles
-    return (halves * cos + halves.flip(-2) * sin).flatten(-2).to(x.dtype)
+    cosines, sines = angles
+    halves = x.float().unflatten(-1, (2, -1))
+    rotated = halves * cosines + halves.flip(-2) * sines
+    return rotated.flatten(-2).to(x.dtype)

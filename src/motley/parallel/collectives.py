@@ -20,7 +20,8 @@ _NAMED: WeakValueDictionary[str, Group] = WeakValueDictionary()  # an operator's
 
 def name_of(group: Group) -> str:
     """What the operators call a group, while it exists. It shows the size, as compiled code is cached by it."""
-    name = next(name for serial in count() if _NAMED.get(name := f"{serial} of {group.size}", group) is group)
+    names = (f"{serial} of {group.size}" for serial in count())
+    name = next(name for name in names if _NAMED.get(name, group) is group)  # the first that is free, or its own
     _NAMED[name] = group
     return name
 
@@ -44,29 +45,35 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 @torch.library.custom_op("motley::all_gather", mutates_args=())
 def all_gather(x: Tensor, group: str) -> Tensor:
-    _all_gather(out := _gathered(x, group), x.contiguous(), group=_NAMED[group].handle)
+    out = _gathered(x, group)
+    _all_gather(out, x.contiguous(), group=_NAMED[group].handle)
     return out
 
 
 @torch.library.custom_op("motley::reduce_scatter", mutates_args=())
 def reduce_scatter(x: Tensor, group: str) -> Tensor:
-    _reduce_scatter(out := _scattered(x, group), x.contiguous(), group=_NAMED[group].handle)
+    out = _scattered(x, group)
+    _reduce_scatter(out, x.contiguous(), group=_NAMED[group].handle)
     return out
 
 
 @torch.library.custom_op("motley::all_reduce", mutates_args=())
 def all_reduce(x: Tensor, group: str) -> Tensor:
-    _NAMED[group].sum_([out := x.clone(memory_format=torch.contiguous_format)])
+    out = x.clone(memory_format=torch.contiguous_format)
+    _NAMED[group].sum_([out])
     return out
 
 
 @torch.library.custom_op("motley::all_to_all", mutates_args=())
 def all_to_all(x: Tensor, group: str) -> Tensor:
-    dist.all_to_all_single(out := _alike(x, group), x.contiguous(), group=_NAMED[group].handle)
+    out = _alike(x, group)
+    dist.all_to_all_single(out, x.contiguous(), group=_NAMED[group].handle)
     return out
 
 
-def _describe(operator: Any, result: Callable[[Tensor, str], Tensor], transpose: Any) -> None:
+def _register(operator: Any, result: Callable[[Tensor, str], Tensor], transpose: Any) -> None:
+    """Tells the compiler the shape of an operator's `result`, and autograd its backward pass."""
+
     def remember(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
         ctx.group = inputs[1]
 
@@ -74,7 +81,7 @@ def _describe(operator: Any, result: Callable[[Tensor, str], Tensor], transpose:
     operator.register_autograd(lambda ctx, gradient: (transpose(gradient, ctx.group), None), setup_context=remember)
 
 
-_describe(all_gather, _gathered, reduce_scatter)
-_describe(reduce_scatter, _scattered, all_gather)
-_describe(all_reduce, _alike, all_reduce)
-_describe(all_to_all, _alike, all_to_all)
+_register(all_gather, _gathered, reduce_scatter)
+_register(reduce_scatter, _scattered, all_gather)
+_register(all_reduce, _alike, all_reduce)
+_register(all_to_all, _alike, all_to_all)

@@ -9,14 +9,15 @@ from motley.models.linear import adopt_linears
 from motley.models.parallel_hooks import ParallelHooks
 from motley.parallel import collectives
 from motley.parallel.groups import Group
-from motley.parallel.shards import Shards, by_inputs, by_outputs
+from motley.parallel.shards import Shards, column_parallel, row_parallel
 
-HEAD_COUNTS = {"all_head_size", "num_attention_heads", "num_heads"}  # of attention that is not told by its projections
+HEAD_COUNTS = {"all_head_size", "num_attention_heads", "num_heads"}  # attributes of transformers' attention
 
 
 class AllReduceHooks(ParallelHooks):
     def __init__(self, group: Group) -> None:
-        self.group, self.name = group, collectives.name_of(group)
+        self.group = group  # its name is valid only while it lives
+        self.name = collectives.name_of(group)
 
     def scatter(self, partial: Tensor) -> Tensor:
         return collectives.all_reduce(partial, self.name)
@@ -24,13 +25,14 @@ class AllReduceHooks(ParallelHooks):
 
 def shard_tower(tower: Layered, blueprint: LayeredBlueprint, group: Group) -> Shards:
     shards: Shards = {}
-    hooks, family = AllReduceHooks(group), blueprint.family
+    hooks = AllReduceHooks(group)
     for layer in tower.blocks():
         for name, linear in adopt_linears(layer).items():
-            if re.search(family.by_outputs, stable := f".{blueprint.stable_name(name)}"):
-                shards |= by_outputs(linear, group)
-            elif re.search(family.by_inputs, stable):
-                shards |= by_inputs(linear, group, hooks)
+            stable_name = f".{blueprint.stable_name(name)}"
+            if re.search(blueprint.family.by_outputs, stable_name):
+                shards |= column_parallel(linear, group)
+            elif re.search(blueprint.family.by_inputs, stable_name):
+                shards |= row_parallel(linear, group, hooks)
         for module in layer.modules():
             for field in vars(module).keys() & HEAD_COUNTS:
                 setattr(module, field, getattr(module, field) // group.size)

@@ -14,32 +14,41 @@ from motley.parallel.mesh import Mesh
 
 class ExpertParallelHooks(ParallelHooks):
     def __init__(self, mesh: Mesh) -> None:
-        self.ep, self.slices = mesh.ep, mesh.slices
+        self.ep = mesh.ep
+        self.slices = mesh.slices
 
     def sum_over_slices(self, counts: Tensor) -> Tensor:
         self.slices.sum_([counts])
         return counts
 
-    def at_experts(self, experts: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
-        if (size := self.ep.size) == 1:
+    def run_experts(self, experts: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+        ranks = self.ep.size
+        if ranks == 1:
             return experts(rows, counts)
-        asked = counts.view(size, -1)  # [ranks, their experts]
-        arriving = self.ep.all_to_all(asked, [1] * size, [1] * size).wait()  # [ranks, this rank's experts]
-        sends, receives = torch.stack([asked.sum(dim=1), arriving.sum(dim=1)]).tolist()  # the one wait for the device
-        own = torch.arange(asked.shape[1], device=counts.device).repeat(size)
-        keys = own.repeat_interleave(arriving.flatten(), output_size=sum(receives))
-        order, inverse = sort_by_expert(keys, asked.shape[1])
-        arrived = _AllToAll.apply(rows, self.ep, sends, receives)
-        answers = experts(permute(arrived, order, inverse), arriving.sum(dim=0))
-        return _AllToAll.apply(permute(answers, inverse, order), self.ep, receives, sends)
+        outgoing = counts.view(ranks, -1)  # [ranks, their experts]
+        incoming = self.ep.all_to_all(outgoing, [1] * ranks, [1] * ranks).wait()  # [ranks, this rank's experts]
+        # The layer's one wait for the device.
+        send_counts, receive_counts = torch.stack([outgoing.sum(dim=1), incoming.sum(dim=1)]).tolist()
+
+        # Rows arrive rank by rank, and the experts take them expert by expert.
+        local_experts = incoming.shape[1]
+        expert_of_run = torch.arange(local_experts, device=counts.device).repeat(ranks)
+        expert_of_row = expert_of_run.repeat_interleave(incoming.flatten(), output_size=sum(receive_counts))
+        order, inverse = sort_by_expert(expert_of_row, local_experts)
+
+        arrived = _AllToAll.apply(rows, self.ep, send_counts, receive_counts)
+        outputs = experts(permute(arrived, order, inverse), incoming.sum(dim=0))
+        return _AllToAll.apply(permute(outputs, inverse, order), self.ep, receive_counts, send_counts)
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: Group, sends: list[int], receives: list[int]) -> Tensor:
-        ctx.group, ctx.back = group, (receives, sends)
-        return group.all_to_all(rows, sends, receives).wait()
+    def forward(ctx: Any, rows: Tensor, group: Group, send_counts: list[int], receive_counts: list[int]) -> Tensor:
+        ctx.group = group
+        ctx.counts = send_counts, receive_counts
+        return group.all_to_all(rows, send_counts, receive_counts).wait()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.group.all_to_all(gradient, *ctx.back).wait(), None, None, None
+        sent, received = ctx.counts
+        return ctx.group.all_to_all(gradient, received, sent).wait(), None, None, None

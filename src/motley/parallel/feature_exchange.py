@@ -18,8 +18,8 @@ class FeatureExchange:
     def __init__(self, group: Group, no_rows: Tensor, wait: Callable[[InFlight], Tensor]) -> None:
         """`no_rows` is [0, width], of the features' dtype and device. `wait` awaits a transfer, and may time that."""
         self.group = group
-        self._nothing = no_rows
-        self._waiting = wait
+        self._no_rows = no_rows
+        self._wait = wait
         self._arrivals: dict[int, InFlight] = {}  # by wave, as the next
         self._returns: dict[int, InFlight] = {}
 
@@ -28,29 +28,29 @@ class FeatureExchange:
         self._settle()
         if not keep_earlier:
             self._arrivals.clear()
-        outgoing = self._nothing if rows is None else rows
+        outgoing = self._no_rows if rows is None else rows
         self._arrivals[wave] = self.group.all_to_all(outgoing, route.send_counts, route.receive_counts)
 
     def features(self, wave: int, microbatch: int, route: Route, learns: bool) -> Features:
         """One pack's rows. Their gradients gather in the wave's buffer."""
-        buffer = self._waiting(self._arrivals[wave]).requires_grad_(learns)
+        buffer = self._wait(self._arrivals[wave]).requires_grad_(learns)
         taken = np.flatnonzero(route.microbatch == microbatch)
-        places = to_device(np.stack([taken, route.position[taken]]), buffer.device)
-        return Features(places[1], buffer.index_select(0, places[0]))
+        rows, positions = to_device(np.stack([taken, route.position[taken]]), buffer.device)
+        return Features(positions, buffer.index_select(0, rows))
 
     def send_back(self, wave: int, route: Route) -> None:
-        buffer = self._waiting(self._arrivals.pop(wave))
+        buffer = self._wait(self._arrivals.pop(wave))
         self._settle()
         gradient = torch.zeros_like(buffer) if buffer.grad is None else buffer.grad
         self._returns[wave] = self.group.all_to_all(gradient, route.receive_counts, route.send_counts)
 
     def gradient(self, wave: int) -> Tensor:
-        return self._waiting(self._returns.pop(wave))
+        return self._wait(self._returns.pop(wave))
 
     def _settle(self) -> None:
         """Let go of what was sent before, so that a rank that never reads its arrivals doesn't pile up its sends."""
         for flight in (*self._arrivals.values(), *self._returns.values()):
-            self._waiting(flight)
+            self._wait(flight)
 
     def close_step(self) -> None:
         self._settle()

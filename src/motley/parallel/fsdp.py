@@ -5,8 +5,7 @@ from typing import cast
 import torch
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from motley.models.blocks.moe import Experts
-from motley.models.blueprint import Network
+from motley.models.blueprint import Network, expert_modules
 from motley.parallel.mesh import Mesh
 
 
@@ -15,7 +14,7 @@ class FullSharding:
         self.reshard = mesh.grid.reshard and max(mesh.weights.shard.size, mesh.experts.shard.size) > 1
         device_mesh = mesh.weights.for_fsdp(device)
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for experts in [module for module in network.modules() if isinstance(module, Experts)]:
+        for experts in expert_modules(network):
             fully_shard(
                 experts, mesh=mesh.experts.for_fsdp(device), mp_policy=policy, reshard_after_forward=self.reshard
             )
@@ -30,7 +29,7 @@ class FullSharding:
             unit.set_force_sum_reduction_for_comms(True)
 
     def before_backward(self, last: bool) -> None:
-        """Whatever can wait for the step's last backward pass does."""
+        """Resharding and reducing wait for the step's last backward pass, wherever memory allows."""
         self.root.set_is_last_backward(last)
         self.root.set_reshard_after_backward(last or self.reshard)
         self.root.set_requires_gradient_sync(last or self.reshard)

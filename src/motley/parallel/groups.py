@@ -48,7 +48,8 @@ class Group:
         """Start to send each member its run of rows, and to receive a run from each."""
         if self.size == 1:
             return InFlight(outgoing)
-        outgoing, rows = outgoing.contiguous(), outgoing.new_empty((sum(receive_counts), *outgoing.shape[1:]))
+        outgoing = outgoing.contiguous()
+        rows = outgoing.new_empty((sum(receive_counts), *outgoing.shape[1:]))
         work = dist.all_to_all_single(rows, outgoing, list(receive_counts), list(send_counts), self.handle, True)
         return InFlight(rows, work, outgoing)
 
@@ -71,8 +72,8 @@ class GroupFactory:
             if self.rank in ranks:
                 mine = Group(ranks, ranks.index(self.rank), handle)
         # NCCL connects at first use and blocks while it does, which is safe only here, where all go in one order.
-        probe, ones = torch.zeros(mine.size, device=self.device), [1] * mine.size
+        probe = torch.zeros(mine.size, device=self.device)
         mine.sum_([probe])
         if for_all_to_all:
-            mine.all_to_all(probe, ones, ones).wait()
+            mine.all_to_all(probe, [1] * mine.size, [1] * mine.size).wait()
         return mine

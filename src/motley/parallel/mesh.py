@@ -1,5 +1,6 @@
 """One rank's groups within a module."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,12 +22,14 @@ class FsdpGroups:
 
     @property
     def connected(self) -> bool:
+        """Whether FSDP manages these weights."""
         return self.shard.handle is not None
 
-    def rows(self, total: int) -> range:
+    def rows(self, total: int) -> slice:
         """This rank's part of a weight's first axis, as FSDP cuts it."""
-        size, index = -(-total // self.shard.size), self.shard.index
-        return range(min(index * size, total), min((index + 1) * size, total))
+        rows_each = math.ceil(total / self.shard.size)
+        start = self.shard.index * rows_each
+        return slice(min(start, total), min(start + rows_each, total))
 
     def for_fsdp(self, device: torch.device) -> DeviceMesh:
         assert self.shard.handle is not None
@@ -65,29 +68,38 @@ class Needs:
 def connect(grid: Grid, factory: GroupFactory, needs: Needs) -> Mesh | None:
     """Every rank calls this for every module. None outside the module."""
     ranks = grid.array()  # [pp, dp, cp, tp]
-    pipelines, sharded = ranks.reshape(grid.pp, -1).T, grid.uses_fsdp(needs.trains, needs.experts)
+    stages = ranks.reshape(grid.pp, -1)
+    pipelines = stages.T
 
     tp = factory.group(ranks.reshape(-1, grid.tp))
     cp = factory.group(ranks.swapaxes(2, 3).reshape(-1, grid.cp), for_all_to_all=True)
     ep = factory.group(ranks.reshape(-1, grid.ep), for_all_to_all=True)
     slices = factory.group(ranks.reshape(-1, grid.slices) if needs.experts else [])
-    weights = _spread(ranks.transpose(0, 3, 1, 2).reshape(-1, grid.replicate, grid.shards), factory, sharded)
-    by_expert = ranks.reshape(grid.pp, -1, grid.ep).swapaxes(1, 2).reshape(-1, grid.expert_copies, grid.expert_shards)
-    experts = _spread(by_expert, factory, grid.spreads_experts(needs.experts))
-    stage = factory.group(pipelines.T if needs.projector or needs.experts else [])
-    pairs = (sorted([first, (first + 1) % grid.pp]) for first in range(min(grid.pp, grid.stages - 1)))
-    links = tuple(factory.group(pipelines[:, pair], for_all_to_all=True) for pair in pairs)
+
+    by_tensor_rank = ranks.transpose(0, 3, 1, 2).reshape(-1, grid.replicate, grid.shards)
+    weights = _fsdp_groups(by_tensor_rank, factory, used=grid.uses_fsdp(needs.trains, needs.experts))
+    by_expert_rank = ranks.reshape(grid.pp, -1, grid.ep).swapaxes(1, 2)
+    by_expert_rank = by_expert_rank.reshape(-1, grid.expert_copies, grid.expert_shards)
+    experts = _fsdp_groups(by_expert_rank, factory, used=grid.spreads_experts(needs.experts))
+
+    stage = factory.group(stages if needs.projector or needs.experts else [])
+    links = []
+    for place in range(min(grid.pp, grid.stages - 1)):
+        neighbours = sorted([place, (place + 1) % grid.pp])
+        links.append(factory.group(pipelines[:, neighbours], for_all_to_all=True))
     ends = factory.group(pipelines[:, [0, -1]] if needs.tied and grid.pp > 1 else [])
 
-    if (coord := grid.coord(factory.rank)) is None or weights is None or experts is None:
+    coord = grid.coord(factory.rank)
+    if coord is None or weights is None or experts is None:
         return None
-    return Mesh(grid, coord, tp, cp, ep, slices, weights, experts, stage, links, ends, factory.group([]))
+    return Mesh(grid, coord, tp, cp, ep, slices, weights, experts, stage, tuple(links), ends, alone=factory.group([]))
 
 
-def _spread(ranks: np.ndarray, factory: GroupFactory, used: bool) -> FsdpGroups | None:
-    """`ranks` is [sets of weights, copies, shards]."""
-    shard = factory.group(ranks.reshape(-1, ranks.shape[2]) if used else [], even_alone=True)
-    copies = factory.group(ranks.swapaxes(1, 2).reshape(-1, ranks.shape[1]) if used else [])
-    for own, copy, _ in np.argwhere(ranks == factory.rank):
-        return FsdpGroups(ranks[own], shard, copies, first_copy=not copy)
+def _fsdp_groups(ranks: np.ndarray, factory: GroupFactory, used: bool) -> FsdpGroups | None:
+    """`ranks` is [sets of weights, copies, shards]. None if this rank is not among them."""
+    _, copy_count, shard_count = ranks.shape
+    shard = factory.group(ranks.reshape(-1, shard_count) if used else [], even_alone=True)
+    copies = factory.group(ranks.swapaxes(1, 2).reshape(-1, copy_count) if used else [])
+    for weight_set, copy, _ in np.argwhere(ranks == factory.rank):
+        return FsdpGroups(ranks[weight_set], shard, copies, first_copy=bool(copy == 0))
     return None

@@ -4,7 +4,8 @@ import math
 
 from motley.errors import MotleyError, divisors, either
 from motley.models.assembly import Assembly
-from motley.models.blocks import AttentionShape, MambaShape
+from motley.models.blocks.shape import BlockShape
+from motley.models.blocks.splits import HeadSplit
 from motley.models.blueprint import Blueprint, Network
 from motley.models.encoders.layered import Layered, LayeredBlueprint
 from motley.models.families.family import DecoderBlueprint
@@ -35,9 +36,8 @@ def check_layouts(assembly: Assembly, topology: Topology) -> None:
 def check_llm(llm: LanguageBlueprint, grid: Grid) -> None:
     if isinstance(llm, DecoderBlueprint):
         for block in dict.fromkeys(llm.blocks()):
-            if isinstance(block, AttentionShape | MambaShape):
-                _check_heads(grid, block.heads, "attention" if isinstance(block, AttentionShape) else "Mamba")
-    elif size := next((size for size in ("tp", "cp", "pp", "ep") if getattr(grid, size) > 1), None):
+            _check_block(block, grid)
+    elif size := _first_in_use(grid, "tp", "cp", "pp", "ep"):
         raise MotleyError(
             f"llm.layout.{size}: {llm.config.model_type} trains through transformers, which takes dp and replicate "
             "only; leave it at 1"
@@ -45,6 +45,21 @@ def check_llm(llm: LanguageBlueprint, grid: Grid) -> None:
     if grid.ep > 1 and (not llm.experts() or llm.experts() % grid.ep):
         sizes = either(divisors(math.gcd(llm.experts() or 1, len(grid.stage(0)))))
         raise MotleyError(f"llm.layout.ep: {grid.ep} does not divide the model's {llm.experts()} experts; use {sizes}")
+
+
+def _first_in_use(grid: Grid, *sizes: str) -> str | None:
+    return next((size for size in sizes if getattr(grid, size) > 1), None)
+
+
+def _check_block(block: BlockShape, grid: Grid) -> None:
+    split = block.split()
+    if isinstance(split, HeadSplit):
+        _check_heads(grid, split.heads, split.kind)
+    elif split is None and not block.row_wise and (size := _first_in_use(grid, "tp", "cp")):
+        raise MotleyError(
+            f"llm.layout.{size}: the model's {block.name} block mixes tokens, and does not say how it splits; "
+            "leave it at 1"
+        )
 
 
 def _check_heads(grid: Grid, heads: int, kind: str) -> None:

@@ -18,6 +18,7 @@ from motley.engine.checkpoint.stored import StoredPart
 from motley.engine.inference import Run, RunLike
 from motley.errors import MotleyError, in_bytes
 from motley.exports import files as export_files
+from motley.exports import weights as export_weights
 from motley.exports.check import ExportDiffers, check_export
 from motley.exports.stock_class import why_no_stock_class
 from motley.models.assembly import assemble
@@ -62,7 +63,7 @@ def export(
         sizes = {name: 4 * sum(map(math.prod, part.shapes.values())) for name, part in stored.items()}
         if (size := sum(sizes.values())) > (free := shutil.disk_usage(draft).free):
             raise MotleyError(f"{folder}: the export takes {in_bytes(size)}, but only {in_bytes(free)} are free there")
-        large = sizes[LLM] > export_files.SHARD_BYTES and not full_check
+        large = sizes[LLM] > export_weights.SHARD_BYTES and not full_check
         checked = _shallow(opened) if large else opened
 
         needs_motley = None if parts else why_no_stock_class(opened.assembly)

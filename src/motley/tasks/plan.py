@@ -13,11 +13,11 @@ from motley import recipe as recipes
 from motley.engine.auto_layout import Planning, describe, placement_of
 from motley.engine.logging.reporter import Reporter
 from motley.errors import MotleyError, counted
+from motley.hardware.calibration import calibrated
+from motley.hardware.machine import Hardware, local_hardware, read_hardware
 from motley.output_files import check_replaceable, write_file
 from motley.paths import local_path
-from motley.planner.cost.calibration import calibrated
 from motley.planner.cost.prediction import Prediction
-from motley.planner.hardware import Hardware, local_hardware, read_hardware
 from motley.recipe import Recipe, RecipeLike
 from motley.recipe.files import as_lines, inline
 from motley.recipe.ranks import MAX_RANK

@@ -17,7 +17,7 @@ from motley import MotleyError
 from motley import recipe as recipes
 from motley.engine.input.collate import Collator
 from motley.engine.logging.reporter import Silent
-from motley.engine.model import part as parts
+from motley.engine.model import loading as loader
 from motley.engine.prepare import prepare
 from motley.engine.runtime import launch
 from motley.engine.runtime.consistency import check_ranks_alike
@@ -42,8 +42,8 @@ class Allocations(TorchDispatchMode):
 
 
 def loading(job, launch_info):
-    read, load = [], parts._load
-    parts._load = lambda weight, fill: load(weight, lambda box: read.append(piece := fill(box)) or piece)
+    read, load = [], loader._load
+    loader._load = lambda weight, fill: load(weight, lambda box: read.append(piece := fill(box)) or piece)
     with join(job.recipe.train, launch_info) as world, Allocations() as allocations:
         trainer = Trainer(job, world, Silent())
         held = sum(w.value().untyped_storage().nbytes() // 4 for w in trainer.rank.parts["llm"].weights)
@@ -64,7 +64,7 @@ def test_a_rank_reads_and_holds_only_its_share(init, recipe, shelf):
 def test_a_rank_that_only_encodes_gets_no_tokens_and_only_its_own_images(recipe):
     job, _ = prepare(recipes.load(recipe, ["encoders.image.layout.ranks=0-1", "llm.layout.ranks=[2]"]), 3, Silent())
     samples = job.order().samples(range(6))
-    steps = [Collator(job.train, job.planner(True), job.assembly.towers, rank)(samples) for rank in (2, 0, 1)]
+    steps = [Collator(job.train, job.scheduler(True), job.assembly.towers, rank)(samples) for rank in (2, 0, 1)]
     assert [bool(step.packs) for step in steps] == [True, False, False]
     assert steps[0].items == {}
     assert [sum(len(route.sent) for route in step.routes["image"].values()) for step in steps] == [0, 4 * 16, 4 * 16]

@@ -13,7 +13,8 @@ from motley.engine.logging.metrics import SKIPPED, read_log
 from motley.models.assembly import lost_parts
 from motley.models.families import FAMILIES
 from motley.models.linear import ADAPTERS
-from motley.models.llm.fallback import MEDIA_WEIGHTS, FallbackBlueprint
+from motley.models.llm.fallback import MEDIA_WEIGHTS
+from motley.models.llm.fallback_blueprint import FallbackBlueprint
 from motley.models.source import Source
 from motley.recipe import Recipe
 from motley.recipe.schema import LLM

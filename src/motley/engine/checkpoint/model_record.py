@@ -17,7 +17,7 @@ from motley import durable
 from motley.engine.checkpoint import migration
 from motley.errors import MotleyError, first_line
 from motley.models.assembly import Assembly, Pinned
-from motley.models.families.family import DecoderBlueprint
+from motley.models.families.mamba2 import version_dependent_function
 from motley.recipe.schema import LLM
 from motley.version import VERSION
 
@@ -39,7 +39,7 @@ class Record:
     motley: str  # the version that last trained the run
     libraries: dict[str, str]  # the versions that it last trained with
     day: str  # on which the run began; a chat template that writes a date keeps writing this one
-    mamba: dict[str, Any] | None = None  # see `DecoderBlueprint.mamba_function`
+    mamba: dict[str, Any] | None = None  # see `mamba2.version_dependent_function`
     kept_defaults: dict[str, Any] = field(default_factory=dict)  # by key: defaults that have changed since it began
 
     @staticmethod
@@ -48,7 +48,7 @@ class Record:
             motley=VERSION,
             libraries=installed_libraries(),
             day=assembly.pinned.day.isoformat(),
-            mamba=assembly.llm.mamba_function() if isinstance(assembly.llm, DecoderBlueprint) else None,
+            mamba=version_dependent_function(assembly.llm),
             kept_defaults=kept_defaults,
         )
 

@@ -15,7 +15,8 @@ from motley.data.index.indexer import cache_folder
 from motley.data.media.locations import stamp
 from motley.engine.checkpoint.format import Origin
 from motley.engine.checkpoint.pieces import THREADS
-from motley.models.assembly import Assembly, PartSpec
+from motley.models.assembly import Assembly
+from motley.models.part_spec import PartSpec
 from motley.models.source import Source
 
 SHA256_DIGITS = 64

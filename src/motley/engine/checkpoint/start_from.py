@@ -10,7 +10,7 @@ from motley.engine.checkpoint.origins import origins
 from motley.engine.checkpoint.resuming import open_run
 from motley.engine.checkpoint.stored import StoredPart, check_fit
 from motley.engine.logging.reporter import Reporter
-from motley.engine.model.part import Saved
+from motley.engine.model.loading import Saved
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError, counted
 from motley.models.assembly import Assembly

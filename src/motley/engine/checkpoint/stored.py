@@ -6,9 +6,10 @@ from transformers.pytorch_utils import Conv1D
 from motley.engine.checkpoint.format import Checkpoint
 from motley.engine.checkpoint.pieces import Pieces
 from motley.errors import MotleyError
-from motley.models.assembly import Assembly, PartSpec
+from motley.models.assembly import Assembly
 from motley.models.blueprint import Box, Fill, Shape
 from motley.models.linear import ADAPTERS, Linear
+from motley.models.part_spec import PartSpec
 from motley.recipe import Lora
 
 

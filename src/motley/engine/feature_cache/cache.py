@@ -21,7 +21,7 @@ from motley.engine.input.collate import StepInputs
 from motley.engine.input.items import HostItems, Lookup, decode_items
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
-from motley.engine.model.part import Saved
+from motley.engine.model.loading import Saved
 from motley.engine.runtime.world import World
 from motley.kernels.documents import to_device
 from motley.parallel.groups import Group

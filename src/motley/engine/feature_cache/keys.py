@@ -20,9 +20,11 @@ from motley.data.problems import BadSample
 from motley.data.sample import Item
 from motley.durable import sha256_of
 from motley.engine.input.items import read_item
-from motley.engine.model.part import LOADING_THREADS, Saved
+from motley.engine.model.loading import LOADING_THREADS
+from motley.engine.model.loading import Saved
 from motley.engine.runtime.world import World
-from motley.models.assembly import Assembly, PartSpec
+from motley.models.assembly import Assembly
+from motley.models.part_spec import PartSpec
 from motley.models.blueprint import Network, whole
 from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.encoders.pixels import PROCESSOR_FILES

@@ -13,10 +13,9 @@ from motley import durable
 from motley.engine.job import Job
 from motley.engine.logging.metrics import EXPERTS, TRACES, MetricsLog
 from motley.engine.runtime.world import World
-from motley.planner.cost.anatomy import Anatomy
-from motley.planner.cost.calibration import matmul_tflops
-from motley.planner.flops import Flops
-from motley.planner.hardware import card_preset, read_hardware
+from motley.hardware.calibration import matmul_tflops
+from motley.models.flops import ModelFlops
+from motley.hardware.machine import card_preset, read_hardware
 from motley.schedule.timeline import trace_text
 
 # Unless the recipe names steps to trace, a job with at most so many ranks traces this one, or a shorter run's last.
@@ -41,7 +40,7 @@ class Journal:
         self._unwritten: list[tuple[dict[str, Any], np.ndarray]] = []  # each step's metrics and experts' loads
         self._writing = threading.Lock()
         if world.rank == 0:
-            self._count_flops = Flops(Anatomy(job.assembly))
+            self._count_flops = ModelFlops(job.assembly)
             self._sustained_tflops = _sustained_tflops(job, world)
             for file in (run / TRACES).glob("step-*.json"):
                 if file.name > _trace_name(done):  # that step is about to run again

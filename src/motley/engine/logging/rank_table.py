@@ -2,7 +2,7 @@
 
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
-from motley.models.assembly import PartSpec
+from motley.models.part_spec import PartSpec
 from motley.recipe.ranks import format_ranks
 from motley.recipe.schema import LLM
 from motley.schedule.topology import Grid

@@ -10,19 +10,24 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from motley import private_apis
-from motley.models.blocks.mlp import FeedForward
+from motley.models.blueprint import Network, expert_modules
 
 Runner = Callable[..., Any]
 
 
-def tune_block(block: nn.Module, recompute: bool, compiled: bool) -> None:
-    """Only `forward` is replaced, so weight names stay and FSDP's hooks stay outside the compiled code."""
-    for module in block.modules():
-        if isinstance(module, FeedForward):
-            module.in_recomputed_layer = recompute
-    if recompute or compiled:
-        runner = _recomputed if recompute else _plain
-        block.forward = partial(_compiled(runner) if compiled else runner, type(block).forward, block)
+def tune_blocks(network: Network, recompute: bool, compile_blocks: bool, experts_communicate: bool) -> None:
+    """Only each block's `forward` is replaced, so weight names stay and FSDP's hooks stay outside compiled code."""
+    network.recomputed = recompute
+    for block in network.blocks():
+        # Experts on several ranks are gathered, and their rows counted on the host, in the middle of their layer.
+        is_interrupted = experts_communicate and bool(expert_modules(block))
+        is_compiled = compile_blocks and network.compilable and not is_interrupted
+        if not recompute and not is_compiled:
+            continue
+        runner: Runner = _recomputed if recompute else _plain
+        if is_compiled:
+            runner = _compiled(runner)
+        block.forward = partial(runner, type(block).forward, block)
 
 
 def _plain(forward: Runner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -36,8 +41,9 @@ def _recomputed(forward: Runner, block: nn.Module, hidden: Tensor, *args: Any, *
 
 @cache
 def _compiled(runner: Runner) -> Runner:
-    """Blocks of one kind share one program. In it, the first axis of each input may have any length, and all else is
-    fixed: with head counts and the like left open too, tracing a block takes several times as long.
+    """Blocks of one kind share one program, in which only the first axis of each input may have any length.
+
+    With head counts and the like left open too, tracing a block takes several times as long.
     """
     private_apis.allow_recompilations(64)  # kinds of block, twice
     program = torch.compile(runner, dynamic=False, options={"shape_padding": False})  # it would hinge on the rows
@@ -52,6 +58,9 @@ def _compiled(runner: Runner) -> Runner:
 def _open_first_axes(value: Any) -> None:
     if isinstance(value, Tensor):
         private_apis.maybe_mark_dynamic(value, 0)
-    elif isinstance(value, tuple) or is_dataclass(value):
-        for inner in value if isinstance(value, tuple) else vars(value).values():
+    elif isinstance(value, tuple):
+        for inner in value:
+            _open_first_axes(inner)
+    elif is_dataclass(value):
+        for inner in vars(value).values():
             _open_first_axes(inner)

@@ -3,13 +3,12 @@
 import numpy as np
 import torch
 
+from motley.engine.input.packs import build_pack
 from motley.engine.model.part import Part
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError, first_line
-from motley.kernels.documents import Documents, to_device
-from motley.models.llm.fallback import FallbackBlueprint
-from motley.models.llm.inputs import PackInputs
-from motley.schedule.sizes import ragged_range
+from motley.kernels.documents import to_device
+from motley.models.llm.fallback_blueprint import FallbackBlueprint
 
 LENGTHS = (11, 3, 6)
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.15}
@@ -18,12 +17,11 @@ TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.15}
 @torch.no_grad()
 def check_equals_stock(part: Part, llm: FallbackBlueprint, world: World) -> None:
     """All ranks of the LLM call this, with the same probe."""
-    lengths = np.array(LENGTHS)
-    ids = np.random.default_rng(0).integers(llm.vocabulary // 8, llm.vocabulary // 2, lengths.sum())
-    positions = to_device(ragged_range(lengths), world.device)
-    pack = PackInputs(Documents.of(LENGTHS, world.device), positions, np.repeat(lengths, lengths))
+    generator = np.random.default_rng(0)
+    samples = [generator.integers(llm.vocabulary // 8, llm.vocabulary // 2, length) for length in LENGTHS]
+    pack = build_pack(LENGTHS, [(ids, ()) for ids in samples])
     try:
-        packed, alone = part.network(to_device(ids, world.device), pack)
+        packed, alone = part.network(to_device(pack.ids, world.device), pack.on_device(world.device)).value
     except (MotleyError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:

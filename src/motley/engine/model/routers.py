@@ -1,74 +1,71 @@
-"""What a stage's routers do once a step: their balance loss is reported, and their selection biases move."""
+"""A stage's routers over one step: their loads are summed, their balance loss is reported, their biases move."""
 
-from typing import cast
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from motley.models.blocks.router import Router
+from motley.models.blueprint import Network
 from motley.models.llm.decoder import Decoder
-from motley.models.llm.fallback import Fallback
+from motley.models.llm.fallback import ALL_LAYERS, Fallback
 from motley.parallel.groups import Group
 
 
 class Routers:
-    def __init__(self, decoder: Decoder, stage: Group, balance: float, bias_rate: float) -> None:
-        self.loads, self.stage, self.bias_rate = decoder.loads, stage, bias_rate
-        self.by_layer = {
-            name: router
-            for name, layer in decoder.layers.items()
-            for router in layer.modules()
-            if isinstance(router, Router)
-        }
-        for router in self.by_layer.values():
-            router.balance = balance
+    def __init__(self, selection_biases: Mapping[int, Tensor], group: Group, bias_rate: float) -> None:
+        """`selection_biases` are by layer. The ranks of `group` sum their loads, and the first reports them."""
+        self._selection_biases = selection_biases if bias_rate else {}
+        self._group = group
+        self._bias_rate = bias_rate
+        self.loads: dict[int, Tensor] = {}  # by layer: each expert's tokens, and then the balance loss
+
+    def add(self, loads: Mapping[int, Tensor]) -> None:
+        """Those of one pack."""
+        for layer, load in loads.items():
+            self.loads[layer] = self.loads.get(layer, 0) + load.double()
 
     def finish(self) -> None:
-        """From here on, the loads are those of the whole step on all replicas."""
-        self.stage.sum_(list(self.loads.values()))
+        """From here on, the loads are those of the whole step on all ranks of the group."""
+        self._group.sum_(list(self.loads.values()))
 
     def balance_loss(self) -> Tensor | float:
-        """The stage's, on one of its ranks."""
-        return sum(load[-1] for load in self.loads.values()) if self.stage.index == 0 else 0.0
+        """This rank's term of the step's."""
+        return sum(load[-1] for load in self.loads.values()) if self._group.index == 0 else 0.0
 
     def tokens(self) -> dict[int, Tensor]:
-        """By layer, those of each expert; on one of the stage's ranks."""
-        return {int(name): load[:-1] for name, load in self.loads.items() if self.stage.index == 0}
+        """Each expert's, in the layers that this rank reports."""
+        if self._group.index > 0:
+            return {}
+        return {layer: load[:-1] for layer, load in self.loads.items() if layer != ALL_LAYERS}
 
-    def update(self, stop: Tensor) -> None:
+    def bias_loads(self) -> dict[int, Tensor]:
+        """Each expert's tokens, in the layers whose selection bias follows them."""
+        return {layer: load[:-1] for layer, load in self.loads.items() if layer in self._selection_biases}
+
+    def update(self, skip: Tensor) -> None:
         """An expert with more tokens than the mean becomes a little less likely to be chosen."""
-        for name, counts in self.bias_loads().items():
-            bias = cast(Tensor, self.by_layer[name].selection_bias)
-            bias += torch.where(stop, 0.0, self.bias_rate * (counts.sum() - counts * len(counts)).sign())
+        for layer, tokens in self.bias_loads().items():
+            below_mean = tokens.sum() - tokens * len(tokens)
+            self._selection_biases[layer].add_(torch.where(skip, 0.0, self._bias_rate * below_mean.sign()))
         self.forget_step()
-
-    def bias_loads(self) -> dict[str, Tensor]:
-        """By layer, the tokens of each expert, where a selection bias follows them."""
-        moving = (name for name in self.loads if self.bias_rate and self.by_layer[name].selection_bias is not None)
-        return {name: self.loads[name][:-1] for name in moving}
 
     def forget_step(self) -> None:
         self.loads.clear()
 
 
-class FallbackRouters:
-    """The same for a model that transformers runs, of whose routers only the balance loss is known."""
-
-    def __init__(self, model: Fallback, balance: float) -> None:
-        self.model = model
-        model.balance = balance
-
-    def finish(self) -> None:
-        """Each rank reports its own share."""
-
-    def balance_loss(self) -> Tensor | float:
-        return self.model.balance_loss
-
-    def tokens(self) -> dict[int, Tensor]:
-        return {}
-
-    def update(self, stop: Tensor) -> None:
-        self.forget_step()
-
-    def forget_step(self) -> None:
-        self.model.balance_loss = 0.0
+def routers_of(network: Network, stage: Group, balance_factor: float, bias_rate: float) -> Routers | None:
+    """Tells the network's routers the factor of their balance loss. None if it has none."""
+    if isinstance(network, Fallback) and network.top_k:
+        network.balance_factor = balance_factor
+        return Routers({}, stage, bias_rate)
+    if not isinstance(network, Decoder) or not network.has_experts:
+        return None
+    selection_biases = {}
+    for number, layer in network.layers.items():
+        for router in layer.modules():
+            if isinstance(router, Router):
+                router.balance_factor = balance_factor
+                if router.selection_bias is not None:
+                    selection_biases[int(number)] = router.selection_bias
+    return Routers(selection_biases, stage, bias_rate)

@@ -7,15 +7,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from motley.kernels.main_grad import MainGrad
-from motley.models.blueprint import Box, Shape
+from motley.models.blueprint import Box, Role, Shape
 from motley.parallel.groups import Group
 
 
 @dataclass(eq=False)
 class Weight:
     name: str  # no layout changes it
+    role: Role
     shape: Shape  # of the whole
-    box: Box
+    box: Box  # where this piece lies in the whole
     parameter: Tensor
     in_model_files: bool  # so a checkpoint needs it only if it trains
     is_primary_replica: bool  # of the ranks that hold this piece, this one counts and saves it
@@ -51,28 +52,28 @@ class Weight:
         """Let the model see a changed value."""
 
 
+@dataclass(eq=False)
 class MasterWeight(Weight):
     """The model computes with a bf16 copy, made once a step, of an fp32 master. Under FSDP, gathering does the same."""
 
-    def shadow(self) -> "MasterWeight":
+    def __post_init__(self) -> None:
         self._master = torch.empty_like(self.parameter, dtype=torch.float32)
-        self.sum = MainGrad(self.parameter)
-        return self
+        self.main_grad = MainGrad(self.parameter)
 
     def value(self) -> Tensor:
         return self._master
 
     def gradient(self) -> Tensor:
-        self.sum.total = self.gradient_as_held().float()
-        return self.sum.total
+        self.main_grad.total = self.gradient_as_held().float()
+        return self.main_grad.total
 
     def gradient_as_held(self) -> Tensor:
-        if self.sum.total is None:
-            self.sum.total = torch.zeros_like(self._master)
-        return self.sum.total
+        if self.main_grad.total is None:
+            self.main_grad.total = torch.zeros_like(self._master)
+        return self.main_grad.total
 
     def forget_gradient(self) -> None:
-        self.sum.total = None
+        self.main_grad.total = None
 
     def rounded(self) -> Tensor:
         return self.parameter.detach()

@@ -41,7 +41,7 @@ def _helpful_settings(job: Job) -> Iterator[str]:
             yield f"{key}.layout.reshard=true: gathers one layer at a time"
         if name != LLM and recipe.encoders[name].prefetch:
             yield f"{key}.prefetch=0: encodes nothing ahead"
-    wave = job.planner(training=True).wave_size if recipe.encoders else 1
+    wave = job.scheduler(training=True).wave_size if recipe.encoders else 1
     if wave > 1:
         yield f"train.wave=1 (now {wave}): encodes less at once"
     yield "more GPUs (--nproc), with llm.layout.tp, pp or ep for the weights, or cp for long samples"

@@ -1,7 +1,6 @@
 """An encoder's and its projector's share of a step, on one rank."""
 
 from collections.abc import Iterable
-from typing import cast
 
 import numpy as np
 import torch
@@ -13,22 +12,24 @@ from motley.engine.model.part import Part
 from motley.engine.runtime.world import World
 from motley.engine.step.prefetch import Prefetcher
 from motley.kernels.documents import to_device
-from motley.models.connectors.projector import Projector
-from motley.models.encoders.protocol import on_device
+from motley.models.tower import TowerModel
 
 
 class Encoding:
     def __init__(
         self, encoder: Part, projector: Part, prefetch: int, world: World, cache: FeatureCache | None = None
     ) -> None:
-        self.encoder, self.projector, self.device, self.cache = encoder, projector, world.device, cache
+        self.encoder = encoder
+        self.tower = TowerModel(encoder.network, projector.network)
+        self.device = world.device
+        self.cache = cache
         self.prefetcher = Prefetcher(self._features_of, prefetch, world.device) if prefetch else None
         self._features: dict[int, Tensor] = {}  # by wave, as the next
         self._projected: dict[int, Tensor] = {}
 
     def _run_encoder(self, items: HostItems) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.encoder.spec.trains):
-            return self.encoder.network(**on_device(items.arrays, self.device))
+            return self.tower.encode(items.arrays, self.device)
 
     def _features_of(self, items: HostItems) -> Tensor:
         return self.cache.features(items, self._run_encoder) if self.cache else self._run_encoder(items)
@@ -42,11 +43,11 @@ class Encoding:
 
     def project(self, wave: int, items: HostItems, sent: np.ndarray) -> None:
         """Only the rows that this rank sends are projected, in the order that it sends them. Blank items' never are."""
-        projector = cast(Projector, self.projector.network)
-        merged = projector.merge(self._features.pop(wave), items.grids)
-        self._projected[wave] = projector(merged.index_select(0, to_device(sent, self.device)))
+        rows = to_device(sent, self.device)
+        self._projected[wave] = self.tower.project(self._features.pop(wave), items.grids, rows)
 
     def outgoing(self, wave: int) -> Tensor:
+        """The projected rows. They are kept here only if their gradient is to come back."""
         rows = self._projected[wave]
         return rows.detach() if rows.requires_grad else self._projected.pop(wave)
 

@@ -25,7 +25,7 @@ class Executor:
     encodings: dict[str, Encoding]
     exchanges: dict[str, FeatureExchange]
     device: torch.device
-    note: Callable[[actions.Action], None] = lambda action: None
+    note: Callable[[actions.Action], None] = lambda action: None  # is told of each action as it begins
 
     def run(self, step: StepInputs, feed: Feed | None = None) -> Tensor:
         """Leaves finished gradients in the weights; returns this rank's share of the loss. Prefetch reads `feed`."""
@@ -34,8 +34,9 @@ class Executor:
             for action in step.actions:
                 self.note(action)
                 with record_function(type(action).__name__):
-                    if (share := self._perform(action, step, feed)) is not None:
-                        loss += share
+                    pack_loss = self._perform(action, step, feed)
+                    if pack_loss is not None:
+                        loss += pack_loss
         for stage in self.stages.values():
             stage.close_step()
         for exchange in self.exchanges.values():
@@ -61,8 +62,8 @@ class Executor:
             case actions.Backward(stage, microbatch):
                 self.stages[stage].backward(microbatch, last=microbatch == len(step.packs) - 1)
             case actions.Transfer():
-                for own in self.stages.values():
-                    own.transfer(action, step.packs)
+                for local_stage in self.stages.values():
+                    local_stage.transfer(action, step.packs)
             case actions.Return(name, wave):
                 self.exchanges[name].send_back(wave, step.routes[name][wave])
             case actions.EncoderBackward(name, wave):

@@ -6,84 +6,107 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from motley.engine.input.collate import HostPack, StepInputs
+from motley.engine.input.collate import StepInputs
+from motley.engine.input.packs import HostPack
 from motley.engine.model.part import Part
 from motley.engine.runtime.world import World
-from motley.kernels.documents import Documents, to_device
-from motley.models.llm.inputs import Features, PackInputs, Targets
+from motley.kernels.documents import to_device
+from motley.kernels.loss import unit_gradient
+from motley.models.llm.inputs import Features, Targets, TokenCounts
+from motley.objectives.objective import Objective
 from motley.parallel.groups import InFlight
 from motley.schedule.actions import Transfer
 from motley.schedule.timeline import PIPELINE
 
 
 class PipelineStage:
-    def __init__(self, part: Part, number: int, width: int, world: World) -> None:
-        self.part, self.number, self.mesh, self.device = part, number, part.mesh, world.device
-        self._waiting = partial(world.stopwatch.waiting, PIPELINE)
-        self._nothing = torch.empty((0, width), dtype=world.dtype, device=world.device)
+    def __init__(self, part: Part, number: int, width: int, objective: Objective, world: World) -> None:
+        self.part = part
+        self.number = number
+        self.mesh = part.mesh
+        self.device = world.device
+        self._objective = objective
+        self._is_last = number == self.mesh.grid.stages - 1
+        self._wait = partial(world.stopwatch.waiting, PIPELINE)
+        self._no_rows = torch.empty((0, width), dtype=world.dtype, device=world.device)
         self._inputs: dict[int, InFlight] = {}  # by microbatch, as the next three
         self._outputs: dict[int, Tensor] = {}
         self._output_gradients: dict[int, InFlight] = {}
         self._input_gradients: dict[int, Tensor] = {}
-        self._flights: dict[int, deque[InFlight]] = defaultdict(deque)  # by link
+        self._in_flight: dict[int, deque[InFlight]] = defaultdict(deque)  # by link
 
     def forward(self, microbatch: int, step: StepInputs, features: tuple[Features, ...]) -> Tensor | None:
-        """This rank's share of the step's loss, if it has one."""
+        """Returns this rank's share of the step's loss, if it has one."""
         pack = step.packs[microbatch]
+        training = torch.is_grad_enabled()
         if microbatch == 0:
-            self.part.expect(len(step.packs))
-        learning, targets = torch.is_grad_enabled(), None
-        if pack.targets is not None and self.number == self.mesh.grid.stages - 1:
-            rows, ids = to_device(pack.targets, self.device)
-            targets = Targets(rows, ids, 1 / max(step.supervised, 1))
-        documents, positions = Documents.of(pack.lengths, self.device), to_device(pack.positions, self.device)
-        if pack.ids is not None and self.number == 0:
-            inputs = to_device(pack.ids, self.device)
-        else:
-            arriving = self._inputs[microbatch] if learning else self._inputs.pop(microbatch)
-            inputs = self._waiting(arriving).requires_grad_(learning)
+            self.part.begin_step(len(step.packs))
+        targets = self._targets(pack, step) if self._is_last else None
+        token_counts = TokenCounts(pack.real, step.tokens) if training else None
+        pack_inputs = pack.on_device(self.device, features, targets, token_counts)
 
-        tokens = (pack.real, step.tokens) if learning else None
-        output = self.part.network(
-            inputs, PackInputs(documents, positions, pack.document_lengths, features, targets, tokens)
-        )
-        if learning or targets is None:
+        output, router_loads = self.part.network(self._input(microbatch, pack), pack_inputs)
+        if self.part.routers:
+            self.part.routers.add(router_loads)
+        if training or not self._is_last:
             self._outputs[microbatch] = output
-        return output.detach() if targets is not None and self.mesh.tp.index == 0 else None
+        return output.detach() if self._is_last and self.mesh.tp.index == 0 else None
 
     def backward(self, microbatch: int, last: bool) -> None:
-        arriving = self._output_gradients.pop(microbatch, None)
         self.part.before_backward(last)
-        self._outputs.pop(microbatch).backward(self._waiting(arriving) if arriving else None)
-        if (received := self._inputs.pop(microbatch, None)) is not None:
-            assert received.rows.grad is not None
-            self._input_gradients[microbatch] = received.rows.grad
+        gradient = unit_gradient(self.device) if self._is_last else self._wait(self._output_gradients.pop(microbatch))
+        self._outputs.pop(microbatch).backward(gradient)
+        if self.number > 0:
+            input_gradient = self._inputs.pop(microbatch).rows.grad
+            assert input_gradient is not None
+            self._input_gradients[microbatch] = input_gradient
 
     def transfer(self, action: Transfer, packs: list[HostPack]) -> None:
-        def rows(microbatch: int | None) -> int:
-            return 0 if microbatch is None else len(packs[microbatch].positions) // self.mesh.tp.size
-
+        """Takes part in a transfer between `action.stage` and the next: activations go on, and gradients come back."""
         if action.stage not in (self.number - 1, self.number):
             return
-        flights, grid = self._flights[action.stage], self.mesh.grid
-        if len(flights) == grid.transfers_ahead(action.stage):
-            self._waiting(flights.popleft())
-        link, outgoing = self.mesh.links[action.stage % grid.pp], self._nothing
+        grid = self.mesh.grid
+        in_flight = self._in_flight[action.stage]
+        if len(in_flight) == grid.transfers_ahead(action.stage):
+            self._wait(in_flight.popleft())
+
         if action.stage == self.number:
-            if action.forward is not None:
-                keep = self._outputs.__getitem__ if torch.is_grad_enabled() else self._outputs.pop
-                outgoing = keep(action.forward).detach()
-            expected, arrivals = action.backward, self._output_gradients
+            outgoing = self._activations_to_send(action.forward)
+            arriving, arrivals = action.backward, self._output_gradients
         else:
-            if action.backward is not None:
-                outgoing = self._input_gradients.pop(action.backward)
-            expected, arrivals = action.forward, self._inputs
-        sends, receives = ((0, count) if link.index == 0 else (count, 0) for count in (len(outgoing), rows(expected)))
-        flights.append(link.all_to_all(outgoing, sends, receives))
-        if expected is not None:
-            arrivals[expected] = flights[-1]
+            outgoing = self._no_rows if action.backward is None else self._input_gradients.pop(action.backward)
+            arriving, arrivals = action.forward, self._inputs
+        incoming_rows = 0 if arriving is None else len(packs[arriving].positions) // self.mesh.tp.size
+
+        link = self.mesh.links[action.stage % grid.pp]
+        peer = 1 - link.index
+        send_counts, receive_counts = [0, 0], [0, 0]
+        send_counts[peer] = len(outgoing)
+        receive_counts[peer] = incoming_rows
+        in_flight.append(link.all_to_all(outgoing, send_counts, receive_counts))
+        if arriving is not None:
+            arrivals[arriving] = in_flight[-1]
 
     def close_step(self) -> None:
-        while self._flights:
-            for flight in self._flights.popitem()[1]:
-                self._waiting(flight)
+        while self._in_flight:
+            _, transfers = self._in_flight.popitem()
+            for transfer in transfers:
+                self._wait(transfer)
+
+    def _targets(self, pack: HostPack, step: StepInputs) -> Targets:
+        rows, ids = to_device(pack.targets, self.device)
+        return Targets(rows, ids, self._objective, scale=1 / max(step.denominator, 1))
+
+    def _input(self, microbatch: int, pack: HostPack) -> Tensor:
+        if self.number == 0:
+            return to_device(pack.ids, self.device)
+        if torch.is_grad_enabled():  # it is kept for its gradient
+            return self._wait(self._inputs[microbatch]).requires_grad_()
+        return self._wait(self._inputs.pop(microbatch))
+
+    def _activations_to_send(self, microbatch: int | None) -> Tensor:
+        if microbatch is None:
+            return self._no_rows
+        if torch.is_grad_enabled():  # they are kept for the backward pass
+            return self._outputs[microbatch].detach()
+        return self._outputs.pop(microbatch)

@@ -21,7 +21,8 @@ class _Encoded(NamedTuple):
 
 class Prefetcher:
     def __init__(self, encode: Callable[[HostItems], Tensor], depth: int, device: torch.device) -> None:
-        self.encode, self.depth = encode, depth
+        self.encode = encode
+        self.depth = depth
         self.queue: list[_Encoded] = []
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._latest: torch.cuda.Event | None = None
@@ -37,7 +38,8 @@ class Prefetcher:
 
     def take(self, items: HostItems) -> Tensor:
         """Features for the main stream. Items that were never queued, as an evaluation's, leave the queue alone."""
-        entry = self.queue.pop(0) if self.queue and self.queue[0].items is items else self._launch(items)
+        is_next = bool(self.queue) and self.queue[0].items is items
+        entry = self.queue.pop(0) if is_next else self._launch(items)
         if entry.done:
             torch.cuda.current_stream().wait_event(entry.done)
             entry.features.record_stream(torch.cuda.current_stream())

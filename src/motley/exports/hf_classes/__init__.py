@@ -15,6 +15,8 @@ CONFIG = f"{__name__}.config"
 
 
 class _AfterImport:
+    """An import hook that registers the config once transformers' registry has been imported."""
+
     searching = False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:

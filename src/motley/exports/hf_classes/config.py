@@ -15,7 +15,8 @@ class MotleyConfig(PreTrainedConfig):
     ) -> None:
         """`encoders` holds each one's name and its settings in the recipe, in the order of their tokens."""
         super().__init__(**others)
-        self.encoders, self.placeholder_ids = encoders or [], placeholder_ids or {}
+        self.encoders = encoders or []
+        self.placeholder_ids = placeholder_ids or {}
         if self.encoders:
             for module in ("model", "processor"):
                 import_module(f"motley.exports.hf_classes.{module}")  # they register themselves

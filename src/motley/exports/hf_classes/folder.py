@@ -10,13 +10,13 @@ from huggingface_hub import snapshot_download
 from torch import nn
 
 from motley.exports.hf_classes.config import MotleyConfig
-from motley.models.assembly import Tower
 from motley.models.blueprint import Blueprint, Network, from_file, whole
 from motley.models.connectors.projector import ProjectorBlueprint
 from motley.models.encoders import encoder_blueprint
 from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.encoders.vision import ImageBlueprint
 from motley.models.source import Source
+from motley.models.tower import Tower
 from motley.recipe import Encoder
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
@@ -34,24 +34,27 @@ def towers_in(folder: Path, config: MotleyConfig) -> dict[str, Tower]:
     towers = {}
     for entry in map(dict, config.encoders):
         name = entry.pop("name")
-        sources = [Source.find(name, str(folder / name / part), None) for part in ("encoder", "projector")]
-        encoder = encoder_blueprint(sources[0], Encoder(**entry), entry["modality"])
-        shape = json.loads((sources[1].folder / "config.json").read_bytes())
+        encoder_source = Source.find(name, str(folder / name / "encoder"), None)
+        projector_source = Source.find(name, str(folder / name / "projector"), None)
+        encoder = encoder_blueprint(encoder_source, Encoder(**entry), entry["modality"])
+        shape = json.loads((projector_source.folder / "config.json").read_bytes())
         if isinstance(encoder, LayeredBlueprint):
             encoder.tap(shape.pop("hidden_states"))
         if isinstance(encoder, ImageBlueprint):
             encoder.dropped = shape.pop("dropped_tokens")
         encoder.fit(shape["merge"])
-        towers[name] = Tower(encoder, ProjectorBlueprint(**shape, source=sources[1]))
+        towers[name] = Tower(encoder, ProjectorBlueprint(**shape, source=projector_source))
     return towers
 
 
 def loaded(blueprint: Blueprint, source: Source | None, dtype: torch.dtype) -> Network:
+    """The network with the weights of an export's folder."""
     assert source is not None
-    network, values = blueprint.build(), {}
-    for name, blank in network.named_weights():
-        shape = tuple(blank.shape)
-        value = from_file(source, source.tensors, blueprint.stored(blueprint.stable_name(name), shape), shape)
-        values[name] = value(whole(shape)).to(dtype if isinstance(blank, nn.Parameter) else blank.dtype)
+    network = blueprint.build()
+    values = {}
+    for name, placeholder in network.named_weights():
+        shape = tuple(placeholder.shape)
+        fill = from_file(source, source.tensors, blueprint.stored(blueprint.stable_name(name), shape), shape)
+        values[name] = fill(whole(shape)).to(dtype if isinstance(placeholder, nn.Parameter) else placeholder.dtype)
     network.load_state_dict(values, assign=True)
     return network

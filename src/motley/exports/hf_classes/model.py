@@ -16,8 +16,8 @@ from transformers import (
 
 from motley.exports.hf_classes.config import MotleyConfig
 from motley.exports.hf_classes.folder import NOT_SAVED, loaded, local_folder, towers_in
-from motley.models.encoders.protocol import on_device
 from motley.models.llm.fallback import with_prompt_embeddings
+from motley.models.tower import TowerModel
 from motley.recipe.schema import LLM
 
 Media = dict[str, dict[str, Any]]  # by encoder: `inputs`, and each item's `grids` and `rows`
@@ -29,23 +29,27 @@ class MotleyForConditionalGeneration(PreTrainedModel):
 
     def __init__(self, config: MotleyConfig, language_model: Any, towers: dict[str, nn.Module]) -> None:
         super().__init__(config)
-        self.language_model, self.towers = language_model, nn.ModuleDict(towers)
+        self.language_model = language_model
+        self.towers = nn.ModuleDict(towers)
         self.generation_config = language_model.generation_config
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], *, config: Any = None, **options: Any) -> Any:
         """Options such as `dtype` and `device_map` go to the language model, and the encoders follow its embeddings."""
         folder = local_folder(name, options)
-        config, wants_report = config or MotleyConfig.from_pretrained(folder), options.pop("output_loading_info", False)
+        config = config or MotleyConfig.from_pretrained(folder)
+        wants_report = options.pop("output_loading_info", False)
         # These come from the Auto classes, and are about the outer folder.
         options = {key: value for key, value in options.items() if not key.startswith("_") and key != "adapter_kwargs"}
         if "llm_config" in options:
             options["config"] = options.pop("llm_config")
         llm, report = AutoModelForCausalLM.from_pretrained(folder / LLM, output_loading_info=True, **options)
-        table, towers = llm.get_input_embeddings().weight, dict[str, nn.Module]()
-        for own, tower in towers_in(folder, config).items():
-            encoder, projector = (loaded(part, part.source, table.dtype) for part in (tower.encoder, tower.projector))
-            towers[own] = nn.ModuleDict({"encoder": encoder, "projector": projector}).to(table.device)
+        embedding = llm.get_input_embeddings().weight
+        towers: dict[str, nn.Module] = {}
+        for tower_name, tower in towers_in(folder, config).items():
+            encoder = loaded(tower.encoder, tower.encoder.source, embedding.dtype)
+            projector = loaded(tower.projector, tower.projector.source, embedding.dtype)
+            towers[tower_name] = TowerModel(encoder, projector).to(embedding.device)
         model = cls(config, llm, towers).eval()
         return (model, report) if wants_report else model
 
@@ -64,40 +68,41 @@ class MotleyForConditionalGeneration(PreTrainedModel):
     ) -> Any:
         """As the language model's. `media` comes from the processor, and its places are never supervised."""
         if labels is not None:
-            others["labels"] = labels.masked_fill(self._places(input_ids), -100)
+            others["labels"] = labels.masked_fill(self._is_placeholder(input_ids), -100)
         with with_prompt_embeddings(self.language_model, self._embedded(input_ids, media)):
-            return self.language_model(input_ids=input_ids.masked_fill(self._places(input_ids), 0), **others)
+            return self.language_model(input_ids=input_ids.masked_fill(self._is_placeholder(input_ids), 0), **others)
 
     @torch.no_grad()
     def generate(self, input_ids: Tensor, media: Media | None = None, **others: Any) -> Any:
         length = input_ids.shape[1]
         features = with_prompt_embeddings(self.language_model, self._embedded(input_ids, media)) if media else None
         with features or nullcontext():
-            result = self.language_model.generate(input_ids.masked_fill(self._places(input_ids), 0), **others)
+            result = self.language_model.generate(input_ids.masked_fill(self._is_placeholder(input_ids), 0), **others)
         sequences = result if isinstance(result, Tensor) else result.sequences
         sequences[:, :length] = input_ids.repeat_interleave(len(sequences) // len(input_ids), dim=0)
         return result
 
-    def _places(self, input_ids: Tensor) -> Tensor:
+    def _is_placeholder(self, input_ids: Tensor) -> Tensor:
         """The placeholders need no rows in the vocabulary, so they must not be looked up there."""
         return torch.isin(input_ids, input_ids.new_tensor(list(self.config.placeholder_ids.values())))
 
     def _embedded(self, input_ids: Tensor, media: Media | None) -> Tensor:
-        embedded = self.get_input_embeddings()(input_ids.masked_fill(self._places(input_ids), 0))
+        embedded = self.get_input_embeddings()(input_ids.masked_fill(self._is_placeholder(input_ids), 0))
         for kind, token in self.config.placeholder_ids.items():
-            names = [own["name"] for own in self.config.encoders if own["modality"] == kind]
+            names = [encoder["name"] for encoder in self.config.encoders if encoder["modality"] == kind]
             by_encoder = [self._rows(name, media[name], embedded.device) for name in names if media and name in media]
-            rows = [own for item in zip(*by_encoder, strict=True) for own in item]
-            if (wanted := int((input_ids == token).sum())) != sum(map(len, rows)):
-                raise ValueError(f"the text has room for {wanted} {kind} tokens, but there are {sum(map(len, rows))}")
+            rows = [run for item in zip(*by_encoder, strict=True) for run in item]  # each item's, encoder by encoder
+            is_placeholder = input_ids == token
+            wanted, given = int(is_placeholder.sum()), sum(map(len, rows))
+            if wanted != given:
+                raise ValueError(f"the text has room for {wanted} {kind} tokens, but there are {given}")
             if rows:
-                embedded = embedded.masked_scatter((input_ids == token)[..., None], torch.cat(rows))
+                embedded = embedded.masked_scatter(is_placeholder[..., None], torch.cat(rows))
         return embedded
 
     def _rows(self, name: str, items: dict[str, Any], device: torch.device) -> tuple[Tensor, ...]:
-        tower: Any = self.towers[name]
-        features = tower.encoder(**on_device(items["inputs"], device))
-        return tower.projector(tower.projector.merge(features, items["grids"])).split(items["rows"])
+        """Each item's rows from one encoder."""
+        return self.towers[name](items["inputs"], items["grids"], device).split(items["rows"])
 
 
 for auto in (AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM):

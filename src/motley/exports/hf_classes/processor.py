@@ -18,8 +18,8 @@ from motley.data.rows.messages import PART_TYPES
 from motley.data.rows.references import PAYLOADS, reference_of
 from motley.exports.hf_classes.config import MotleyConfig
 from motley.exports.hf_classes.folder import NOT_SAVED, local_folder, towers_in
-from motley.models.assembly import Tower
 from motley.models.encoders.protocol import EncoderBlueprint
+from motley.models.tower import Tower
 
 
 class MotleyProcessor(ProcessorMixin):

@@ -1,12 +1,19 @@
-"""The output head and cross-entropy in one pass over chunks of rows, so that all logits never exist at once."""
+"""The output head and a loss on its log-probabilities, fused over chunks of rows, so all logits never exist at once.
+
+Gradients are worked out in the forward pass, while a chunk's logits are at hand. The softmax is left unnormalised:
+each row's divisor goes into the next matmul's other operand, which saves a pass over the logits.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
+from math import ceil
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from motley.kernels.main_grad import MainGrad
+from motley.kernels.main_grad import MainGrad, accumulate_product
 from motley.kernels.triton_operator import bf16_on_cuda, on_hopper
 
 CHUNK_LOGITS = {"cuda": 3 * 2**28, "cpu": 2**25}
@@ -15,18 +22,34 @@ WIDEST = 4096  # of a head whose matmul exponentiates too: cuBLAS's lead grows w
 
 # Turns [2, rows] of one slice of the vocabulary (log-sum-exp, the target's logit or 0) into those of the whole.
 Combine = Callable[[Tensor], Tensor]
+# From the targets' log-probabilities in some rows, and which rows these are, to each row's loss.
+RowLoss = Callable[[Tensor, slice], Tensor]
 
 
-def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, combine: Combine, widest: int) -> Tensor:
-    """`scale` times the summed cross-entropy of `hidden @ weight.T`, in fp32.
+def cross_entropy(log_probs: Tensor, _rows: slice) -> Tensor:
+    return -log_probs
+
+
+def head_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    scale: float,
+    combine: Combine,
+    widest: int,
+    row_loss: RowLoss = cross_entropy,
+) -> Tensor:
+    """`scale` times the summed loss of the rows of `hidden @ weight.T`, in fp32.
 
     `weight` may be a slice of the vocabulary. `targets` count from its first row and may lie outside it.
     `widest` is the size of the largest slice: from it, all slices cut the rows into the same chunks.
-    If `weight` has a `MainGrad`, its gradient joins that at once, so the result's own gradient must be 1.
+    The result takes any gradient, and is cheapest with `unit_gradient`.
     """
-    wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
-    chunks = max(-(-len(hidden) * widest // chunk_logits(hidden.device.type, wanted[1])), 1)
-    return _HeadLoss.apply(hidden, weight, targets, scale, combine, chunks, wanted)
+    hidden_trains = torch.is_grad_enabled() and hidden.requires_grad
+    weight_trains = torch.is_grad_enabled() and weight.requires_grad
+    chunks = max(ceil(len(hidden) * widest / chunk_logits(hidden.device.type, weight_trains)), 1)
+    problem = _Problem(targets, scale, combine, row_loss, chunks, hidden_trains, weight_trains)
+    return _HeadLoss.apply(hidden, weight, problem)
 
 
 def chunk_logits(device: str, trains: bool) -> int:
@@ -34,73 +57,136 @@ def chunk_logits(device: str, trains: bool) -> int:
     return CHUNK_LOGITS[device] * 5 // 3 if trains and device == "cuda" else CHUNK_LOGITS[device]
 
 
+@cache
+def unit_gradient(device: torch.device) -> Tensor:
+    """A gradient of 1 that the loss recognises by its address, and so without waiting for the device."""
+    return torch.ones((), device=device)
+
+
+@dataclass(frozen=True)
+class _Problem:
+    targets: Tensor
+    scale: float
+    combine: Combine
+    row_loss: RowLoss
+    chunks: int
+    hidden_trains: bool
+    weight_trains: bool
+
+
+class _Chunk(NamedTuple):
+    losses: Tensor  # [rows]
+    d_logits: Tensor  # [rows, vocabulary]: the logits' gradient, less its rows' factors
+    factors: Tensor  # [rows, 1]
+
+
 class _HeadLoss(torch.autograd.Function):
-    """Gradients are worked out in the forward pass, while a chunk's logits are at hand."""
+    """The weight's gradient waits in a buffer for the incoming gradient, unless the step has an fp32 sum of it already.
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        scale: float,
-        combine: Combine,
-        chunks: int,
-        wanted: list[bool],
-    ) -> Tensor:
-        total, joins = hidden.new_zeros((), dtype=torch.float32), MainGrad.of(weight)
-        d_hidden, d_weight = torch.empty_like(hidden), None
-        factors = hidden.new_empty((len(hidden), 1), dtype=torch.float32)
-        pieces = (tensor.tensor_split(chunks) for tensor in (hidden, targets, d_hidden, factors))
-        for rows, labels, d_rows, own_factors in zip(*pieces, strict=True):
-            losses, d_logits, wholes = _cross_entropy(rows, weight, labels, combine)
-            total += losses.sum()
-            own_factors.copy_(scale / wholes[:, None])
-            if wanted[0]:
-                torch.mm(d_logits, weight, out=d_rows)
-            if wanted[1]:
-                scaled = torch.mul(rows, own_factors, out=torch.empty_like(rows))
-                if joins:
-                    joins.add_product(d_logits, scaled)
-                else:
-                    d_weight = d_logits.T @ scaled if d_weight is None else d_weight.addmm_(d_logits.T, scaled)
-            del d_logits  # before the next chunk's are made
-        ctx.gradients = d_hidden if wanted[0] else None, factors, d_weight
-        return total * scale
-
-    @staticmethod
-    def backward(ctx: Any, *d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        (d_hidden, factors, d_weight), ctx.gradients = ctx.gradients, None
-        scalings = (d_hidden, factors * d_loss[0]), (d_weight, d_loss[0])
-        return *(None if part is None else part.mul_(by) for part, by in scalings), *[None] * 5
-
-
-def _cross_entropy(rows: Tensor, weight: Tensor, targets: Tensor, combine: Combine) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's loss; and its logits' gradient, as a matrix and a divisor a row.
-
-    Leaving the divisors to the next matmul's other operand saves a pass over the logits.
+    A second buffer of that size would cost much memory. So the gradient then joins the sum at once, as if the incoming
+    one were 1, and any other has the backward pass compute the logits again to add the difference.
     """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, problem: _Problem) -> Tensor:
+        main_grad = MainGrad.of(weight) if problem.weight_trains else None
+        running_sum = main_grad.total if main_grad else None
+        added_early = running_sum is not None and running_sum.dtype == torch.float32
+        d_weight = running_sum if added_early else None
+        d_weight_dtype = torch.float32 if main_grad and not main_grad.alone else weight.dtype
+
+        total = hidden.new_zeros((), dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden) if problem.hidden_trains else None
+        factors = hidden.new_empty((len(hidden), 1), dtype=torch.float32)
+        for rows in _chunk_rows(len(hidden), problem.chunks):
+            chunk = _chunk(hidden, weight, rows, problem)
+            total += chunk.losses.sum()
+            factors[rows] = chunk.factors
+            if d_hidden is not None:
+                torch.mm(chunk.d_logits, weight, out=d_hidden[rows])
+            if problem.weight_trains:
+                scaled = _scaled(hidden[rows], chunk.factors)
+                d_weight = accumulate_product(d_weight, chunk.d_logits, scaled, d_weight_dtype)
+            del chunk  # before the next one's logits are made
+
+        ctx.problem = problem
+        ctx.main_grad = main_grad
+        ctx.gradients = d_hidden, factors, None if added_early else d_weight
+        ctx.save_for_backward(*((hidden, weight) if added_early else ()))
+        return total * problem.scale
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (d_loss,) = incoming
+        d_hidden, factors, d_weight = ctx.gradients
+        ctx.gradients = None  # they are changed in place, so there can be no second backward pass
+        is_unit = d_loss.data_ptr() == unit_gradient(d_loss.device).data_ptr()
+
+        if d_hidden is not None:
+            d_hidden.mul_(factors * d_loss)
+        if ctx.saved_tensors and not is_unit:
+            hidden, weight = ctx.saved_tensors
+            _add_weight_gradient(ctx.main_grad, hidden, weight, ctx.problem, times=d_loss - 1)
+        if d_weight is not None and not is_unit:
+            d_weight.mul_(d_loss)
+        if d_weight is not None and ctx.main_grad:
+            ctx.main_grad.add(d_weight)  # autograd would round it to the weight's dtype
+            d_weight = None
+        return d_hidden, d_weight, None
+
+
+def _add_weight_gradient(main_grad: MainGrad, hidden: Tensor, weight: Tensor, problem: _Problem, times: Tensor) -> None:
+    for rows in _chunk_rows(len(hidden), problem.chunks):
+        chunk = _chunk(hidden, weight, rows, problem)
+        main_grad.add_product(chunk.d_logits, _scaled(hidden[rows], chunk.factors * times))
+        del chunk
+
+
+def _chunk_rows(count: int, chunks: int) -> list[slice]:
+    """As `tensor_split` cuts: the first chunks have one row more."""
+    size, longer = divmod(count, chunks)
+    edges = [number * size + min(number, longer) for number in range(chunks + 1)]
+    return [slice(edges[number], edges[number + 1]) for number in range(chunks)]
+
+
+def _scaled(rows: Tensor, factors: Tensor) -> Tensor:
+    """Multiplied in fp32, and rounded once."""
+    return torch.mul(rows, factors, out=torch.empty_like(rows))
+
+
+def _chunk(hidden: Tensor, weight: Tensor, rows: slice, problem: _Problem) -> _Chunk:
+    log_probs, d_logits, divisors = _log_probs(hidden[rows], weight, problem.targets[rows], problem.combine)
+    with torch.enable_grad():
+        losses = problem.row_loss(log_probs.requires_grad_(), rows)
+        (d_log_probs,) = torch.autograd.grad(losses.sum(), log_probs)
+    factors = divisors.reciprocal() * (d_log_probs * -problem.scale)
+    return _Chunk(losses.detach(), d_logits, factors[:, None])
+
+
+def _log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, combine: Combine) -> tuple[Tensor, Tensor, Tensor]:
+    """The targets' log-probabilities; and `softmax − one-hot`, as a matrix and a divisor for each row."""
     column = targets.clamp(0, len(weight) - 1)[:, None]
-    here = column[:, 0] == targets
-    powers, shifts, masses, picked = _powers(rows, weight, column)
-    log_sums, picked = combine(torch.stack([shifts + masses.log(), picked * here]))
-    wholes = (log_sums - shifts).clamp(max=FARTHEST_BEHIND).exp()
-    at_targets = (torch.expm1(picked - log_sums) * wholes).to(powers.dtype)
-    powers.scatter_(1, column, torch.where(here[:, None], at_targets[:, None], powers.gather(1, column)))
-    return log_sums - picked, powers, wholes
+    is_local = column[:, 0] == targets
+    exp_logits, shifts, row_sums, target_logits = _exp_logits(hidden, weight, column)
+    log_sums, target_logits = combine(torch.stack([shifts + row_sums.log(), target_logits * is_local]))
+    log_probs = target_logits - log_sums
+    divisors = (log_sums - shifts).clamp(max=FARTHEST_BEHIND).exp()
+    at_targets = (torch.expm1(log_probs) * divisors).to(exp_logits.dtype)
+    exp_logits.scatter_(1, column, torch.where(is_local[:, None], at_targets[:, None], exp_logits.gather(1, column)))
+    return log_probs, exp_logits, divisors
 
 
-def _powers(rows: Tensor, weight: Tensor, column: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The logits after `exponentiate`, what that returns, and each row's logit in its `column`."""
-    size, width = weight.shape
-    aligned = size % 8 == 0 and width % 8 == 0 and weight.data_ptr() % 16 == 0
-    if bf16_on_cuda(rows, weight) and on_hopper() and aligned and width <= WIDEST and len(rows):
+def _exp_logits(hidden: Tensor, weight: Tensor, column: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The logits after `exponentiate`, the shifts and sums that it returns, and each row's logit in its `column`."""
+    vocabulary, width = weight.shape
+    is_aligned = vocabulary % 8 == 0 and width % 8 == 0 and weight.data_ptr() % 16 == 0
+    if bf16_on_cuda(hidden, weight) and on_hopper() and is_aligned and width <= WIDEST and len(hidden):
         from motley.kernels.loss import loss_hopper  # Triton comes only with torch's GPU builds
 
-        return loss_hopper.powers(rows.contiguous(), weight.contiguous(), column)
-    logits = rows @ weight.T
-    picked = logits.gather(1, column)[:, 0].to(torch.float32)
-    return logits, *exponentiate(logits), picked
+        return loss_hopper.powers(hidden.contiguous(), weight.contiguous(), column)
+    logits = hidden @ weight.T
+    target_logits = logits.gather(1, column)[:, 0].to(torch.float32)
+    return logits, *exponentiate(logits), target_logits
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,21 +196,6 @@ def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
 
         return loss_triton.exponentiate(logits)
     shifts = logits.amax(dim=1).float()
-    powers = logits.float().sub_(shifts[:, None]).exp_()
-    logits.copy_(powers)
-    return shifts, powers.sum(dim=1)
-
-
-def measure_logits(logits: Tensor, targets: Tensor) -> Tensor:
-    """[2, rows], as `Combine` takes them. This and the next are the loss's two halves, for callers with own logits."""
-    inside = targets.clamp(0, logits.shape[1] - 1)
-    picked = logits.gather(1, inside[:, None])[:, 0].float() * (inside == targets)
-    return torch.stack([logits.float().logsumexp(dim=1), picked])
-
-
-def logits_to_gradient(logits: Tensor, targets: Tensor, log_sum: Tensor, scale: float) -> Tensor:
-    """`scale × (softmax − one-hot)`. May overwrite `logits`."""
-    inside = targets.clamp(0, logits.shape[1] - 1)
-    gradient = logits.float().sub_(log_sum[:, None]).exp_()
-    gradient.scatter_add_(1, inside[:, None], -(inside == targets).float()[:, None])
-    return gradient.mul_(scale).to(logits.dtype)
+    exp_logits = logits.float().sub_(shifts[:, None]).exp_()
+    logits.copy_(exp_logits)
+    return shifts, exp_logits.sum(dim=1)

@@ -50,12 +50,7 @@ class MainGrad:
 
     def add_product(self, dy: Tensor, x: Tensor) -> None:
         """Of a linear layer with these inputs, and these gradients of its outputs."""
-        if self.total is None:
-            self.total = dy.T @ x if self.alone else torch.mm(dy.T, x, out_dtype=torch.float32)
-        elif self.total.dtype == dy.dtype:
-            self.total.addmm_(dy.T, x)
-        else:
-            torch.addmm(self.total, dy.T, x, out_dtype=torch.float32, out=self.total)
+        self.total = accumulate_product(self.total, dy, x, dy.dtype if self.alone else torch.float32)
 
     def add_grouped(self, dy: Tensor, x: Tensor, ends: Tensor) -> None:
         """The same for experts, whose rows end at `ends`."""
@@ -67,6 +62,15 @@ class MainGrad:
             self.total = dy.new_empty((len(ends) * dy.shape[1], x.shape[1]), dtype=dtype)
         add = gated_triton.add_grouped if on_hopper() else sums_triton.add_grouped
         add(self.total, dy.contiguous(), x.contiguous(), ends, fresh)
+
+
+def accumulate_product(total: Tensor | None, dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`total + dy.T @ x`, in place. Without a `total`, the product alone, in `dtype`."""
+    if total is None:
+        return dy.T @ x if dtype == dy.dtype else torch.mm(dy.T, x, out_dtype=dtype)
+    if total.dtype == dy.dtype:
+        return total.addmm_(dy.T, x)
+    return torch.addmm(total, dy.T, x, out_dtype=total.dtype, out=total)
 
 
 def new_anchor(device: torch.device) -> Tensor:

@@ -1,6 +1,5 @@
 """Causal attention with grouped key/value heads."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,13 +9,17 @@ from motley.kernels.attention import attention
 from motley.kernels.rotary import split_rotated
 from motley.kernels.triton_operator import bf16_on_cuda
 from motley.models.blocks.common import Context, RmsNorm
-from motley.models.linear import Linear, jointly, run_as_one, side_by_side
+from motley.models.blocks.shape import AttentionSpan, BlockShape, Footprint
+from motley.models.blocks.splits import HeadSplit
+from motley.models.linear import Linear, can_join, joined_output, project_all
 from motley.models.parallel_hooks import ParallelHooks
 from motley.models.rotary import Angles, rotate
 
+FUSED_HEAD_DIMS = (64, 128)  # for which one kernel splits, normalises and rotates the heads
+
 
 @dataclass(frozen=True)
-class AttentionShape:
+class AttentionShape(BlockShape):
     heads: int
     kv_heads: int
     head_dim: int
@@ -25,40 +28,86 @@ class AttentionShape:
     qk_norm: bool = False
     window: int | None = None
 
+    name = "attention"
+    efficiency = 0.8
+    generates = True
+
+    def build(self, width: int, eps: float) -> "Attention":
+        return Attention(self, width, eps)
+
     def work(self, width: int) -> int:
-        """Multiply-adds for a token in matmuls with weights."""
         return 2 * width * (self.heads + self.kv_heads) * self.head_dim
+
+    def split(self) -> HeadSplit:
+        return HeadSplit(
+            kind="attention",
+            heads=self.heads,
+            head_dim=self.head_dim,
+            groups=self.kv_heads,
+            by_head=("q",),
+            by_group=("k", "v"),
+            row_parallel="out",
+            inputs_by_head=self.head_dim,
+            inputs_by_group=2 * self.head_dim,
+        )
+
+    def attention(self) -> AttentionSpan:
+        return AttentionSpan(self.heads * self.head_dim, self.window)
+
+    def last_matmul_inputs(self) -> int:
+        return self.heads * self.head_dim
+
+    def footprint(self, width: int, trains: bool) -> Footprint:
+        q = self.heads * self.head_dim
+        qkv = q + 2 * self.kv_heads * self.head_dim
+        before_norm = qkv if self.qk_norm else 0
+        return Footprint(forward=2 * qkv, backward=3 * qkv, saved=before_norm + qkv + q, transient=qkv + 4 * q)
 
 
 class Attention(nn.Module):
+    joined_linears = ("q", "k", "v")  # they run as one matmul, so a weight format may hold them as one
+
     def __init__(self, shape: AttentionShape, width: int, eps: float) -> None:
         super().__init__()
-        self.shape, self.hooks = shape, ParallelHooks()
+        self.head_dim = shape.head_dim
+        self.window = shape.window
+        self.hooks = ParallelHooks()
         self.norm = RmsNorm(width, eps)
         self.q = Linear.sized(width, shape.heads * shape.head_dim, shape.qkv_bias)
         self.k = Linear.sized(width, shape.kv_heads * shape.head_dim, shape.qkv_bias)
         self.v = Linear.sized(width, shape.kv_heads * shape.head_dim, shape.qkv_bias)
         self.out = Linear.sized(shape.heads * shape.head_dim, width, shape.out_bias)
-        self.q_norm, self.k_norm = (RmsNorm(shape.head_dim, eps) if shape.qk_norm else nn.Identity() for _ in "qk")
-        self.head_dim, self.window = shape.head_dim, shape.window
+        self.q_norm = RmsNorm(shape.head_dim, eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = RmsNorm(shape.head_dim, eps) if shape.qk_norm else nn.Identity()
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         hidden, normed = self.norm.with_residual(hidden)
-        q, k, v = self._projected(self.hooks.gather(normed), context.angles)
+        q, k, v = self._qkv(self.hooks.gather(normed), context.angles)
         if context.cache is None:
-            q, k, v = (x.contiguous() for x in self.hooks.to_heads((q,), (k, v)))
-            attended = attention(q, k, v, context.documents, self.window)
+            q, k, v = self.hooks.to_heads((q,), (k, v))
+            attended = attention(q.contiguous(), k.contiguous(), v.contiguous(), context.documents, self.window)
         else:
             attended = context.cache.attend(self, (q, k, v), context.positions, context.documents, self.window)
-        return hidden + self.out(self.hooks.to_sequence(attended).flatten(1))
+        attended = self.hooks.to_sequence(attended)
+        return hidden + self.out(attended.flatten(1))
 
-    def _projected(self, x: Tensor, angles: Angles | None) -> Sequence[Tensor]:
-        linears = self.q, self.k, self.v
-        if angles is not None and self.head_dim in (64, 128) and run_as_one(self.q) and bf16_on_cuda(x):
-            heads, kv_heads = (linear.weight.shape[0] // self.head_dim for linear in linears[:2])
-            gains = [norm.weight for norm in (self.q_norm, self.k_norm) if isinstance(norm, RmsNorm)]
-            stacked = torch.stack([*gains]) if gains else None
-            return split_rotated(jointly(x, *linears), *angles, heads, kv_heads, stacked, self.norm.eps)
-        q, k, v = (own.unflatten(-1, (-1, self.head_dim)) for own in side_by_side(x, *linears))
-        q, k = self.q_norm(q), self.k_norm(k)
-        return (q, k, v) if angles is None else (rotate(q, angles), rotate(k, angles), v)
+    def _qkv(self, x: Tensor, angles: Angles | None) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each [tokens, heads, head_dim], normalised and rotated."""
+        if angles is not None and self.head_dim in FUSED_HEAD_DIMS and can_join(self.q) and bf16_on_cuda(x):
+            return self._fused_qkv(x, angles)
+        projected = project_all(x, self.q, self.k, self.v)
+        q, k, v = (rows.unflatten(-1, (-1, self.head_dim)) for rows in projected)
+        q = self.q_norm(q)
+        k = self.k_norm(k)
+        if angles is None:
+            return q, k, v
+        return rotate(q, angles), rotate(k, angles), v
+
+    def _fused_qkv(self, x: Tensor, angles: Angles) -> tuple[Tensor, ...]:
+        heads = self.q.weight.shape[0] // self.head_dim  # on this tensor rank
+        kv_heads = self.k.weight.shape[0] // self.head_dim
+        gains = None
+        if isinstance(self.q_norm, RmsNorm) and isinstance(self.k_norm, RmsNorm):
+            gains = torch.stack([self.q_norm.weight, self.k_norm.weight])
+        qkv = joined_output(x, self.q, self.k, self.v)
+        return split_rotated(qkv, *angles, heads, kv_heads, gains, self.norm.eps)

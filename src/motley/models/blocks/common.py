@@ -7,38 +7,40 @@ from torch import Tensor, nn
 from motley.kernels.documents import Documents
 from motley.kernels.norm import norm_with_residual, rms_norm
 from motley.models.cache import Cache
-from motley.models.linear import blank
+from motley.models.linear import meta_parameter
 from motley.models.rotary import Angles
 
 
 @dataclass(frozen=True)
-class Shares:
-    """For the balance loss. Both are [tokens], of this rank's slice."""
+class BalanceWeights:
+    """How each token of this rank's slice counts in the routers' balance loss."""
 
-    document: Tensor
-    weight: Tensor  # one over its document's length and the step's tokens; 0 for a filler
+    document: Tensor  # [tokens]: the number of its document in the pack
+    weight: Tensor  # [tokens]: one over its document's length and the step's tokens; 0 in a filler
 
 
 @dataclass(frozen=True)
 class Context:
-    """What every block of a pass may need beside its input."""
+    """What a block may need beside its input."""
 
-    documents: Documents
-    positions: Tensor
-    angles: Angles | None
-    shares: Shares | None = None
-    cache: Cache | None = None
-    wanted: Tensor | None = None  # the only rows that are needed of a layer's closing MLP
+    documents: Documents  # a block that mixes tokens must not cross their bounds
+    positions: Tensor  # [tokens], within the document
+    angles: Angles | None  # of the rotary embedding
+    balance: BalanceWeights | None = None  # in training, if the stage has experts
+    cache: Cache | None = None  # in generation
+    recomputed: bool = False  # the whole layer runs again in the backward pass
+    wanted_rows: Tensor | None = None  # the layer's last block, which is row-wise, runs on these alone
 
 
 class RmsNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = blank(width), eps
+        self.weight = meta_parameter(width)
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
 
     def with_residual(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """What the residual takes, and what the block does."""
+        """`hidden` for the residual, and its norm for the block. One kernel then adds the two gradients."""
         return norm_with_residual(hidden, self.weight, self.eps)

@@ -1,24 +1,33 @@
 """Mamba-2. What files hold as one `in_proj` and one convolution is kept in pieces, each split by head or by group."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from motley.kernels.documents import Documents
 from motley.kernels.mamba.convolution import causal_convolution
 from motley.kernels.mamba.scan import scan
 from motley.models.blocks.common import Context, RmsNorm
+from motley.models.blocks.shape import BlockShape, Footprint
+from motley.models.blocks.splits import HeadSplit
 from motley.models.blueprint import Fill
 from motley.models.cache import Cache
-from motley.models.linear import Linear, blank, side_by_side
+from motley.models.linear import Linear, meta_parameter, project_all
 from motley.models.parallel_hooks import ParallelHooks
+
+# A scan with a state of 128 takes as long as moving its input so many times.
+SCAN_FORWARD_VALUES = 9
+SCAN_BACKWARD_VALUES = 28
 
 
 @dataclass(frozen=True)
-class MambaShape:
+class MambaShape(BlockShape):
     heads: int
     head_dim: int
     groups: int
@@ -30,107 +39,198 @@ class MambaShape:
     dt_limit: tuple[float, float]
     dt_start: tuple[float, float, float]  # new step sizes: the least, the most, and a floor
 
+    name = "mamba"
+    efficiency = 0.75
+    generates = True
+
     @property
     def inner(self) -> int:
+        """The channels of x, and of the gate z."""
         return self.heads * self.head_dim
 
+    @property
+    def grouped(self) -> int:
+        """The channels of B, and of C."""
+        return self.groups * self.state
+
+    def build(self, width: int, eps: float) -> "Mamba":
+        return Mamba(self, width, eps)
+
     def work(self, width: int) -> int:
-        return width * (3 * self.inner + 2 * self.groups * self.state + self.heads) + 2 * self.inner * self.state
+        return self.dense_work(width) + 2 * self.inner * self.state
 
-    def first_rows(self) -> dict[str, int]:
-        """Where each piece begins in the tensor that files hold."""
-        inner, shared = self.inner, self.groups * self.state
-        projections = {"z": 0, "x": inner, "b": 2 * inner, "c": 2 * inner + shared, "dt": 2 * (inner + shared)}
-        return projections | {"conv_x": 0, "conv_b": inner, "conv_c": inner + shared}
+    def split(self) -> HeadSplit:
+        return HeadSplit(
+            kind="Mamba",
+            heads=self.heads,
+            head_dim=self.head_dim,
+            groups=self.groups,
+            by_head=("z", "x", "dt", "conv_x"),
+            by_group=("b", "c", "conv_b", "conv_c"),
+            row_parallel="out",
+            inputs_by_head=self.head_dim + 1,  # x and the step size
+            inputs_by_group=2 * self.state,
+            parameters_by_head=("A_log", "D", "dt_bias", "gain"),
+            norm_width=self.norm_width,
+        )
 
-    def fresh(self, name: str, seed: int) -> Fill | None:
+    def stored_row(self, weight: str) -> int | None:
+        inner, grouped = self.inner, self.grouped
+        in_proj = {"z": 0, "x": inner, "b": 2 * inner, "c": 2 * inner + grouped, "dt": 2 * (inner + grouped)}
+        conv1d = {"conv_x": 0, "conv_b": inner, "conv_c": inner + grouped}
+        submodule = weight.partition(".")[0]
+        return (in_proj | conv1d).get(submodule)
+
+    def fresh(self, weight: str, seed: int) -> Fill | None:
         """Decay rates 1, 2, 3 … and step sizes spread evenly in their logarithm, as in transformers."""
-        if name == "A_log":
+        if weight == "A_log":
             return lambda box: torch.arange(1.0, self.heads + 1).log()[box]
-        if name == "dt_bias":
+        if weight == "dt_bias":
             least, most, floor = self.dt_start
-            steps = np.exp(np.random.default_rng(seed).uniform(math.log(least), math.log(most), self.heads))
-            return lambda box: torch.tensor(np.log(np.expm1(steps.clip(floor))), dtype=torch.float32)[box]
+            log_steps = np.random.default_rng(seed).uniform(math.log(least), math.log(most), self.heads)
+            inverse_softplus = np.log(np.expm1(np.exp(log_steps).clip(floor)))
+            return lambda box: torch.tensor(inverse_softplus, dtype=torch.float32)[box]
         return None
+
+    def dense_work(self, width: int) -> int:
+        return width * (3 * self.inner + 2 * self.grouped + self.heads)
+
+    def last_matmul_inputs(self) -> int:
+        return self.inner
+
+    def footprint(self, width: int, trains: bool) -> Footprint:
+        inner = self.inner
+        convolved = inner + 2 * self.grouped
+        scan_input = inner * (1 + self.state / 128) / 2
+        chunk_states = 2 * inner * self.state / 64
+        return Footprint(
+            forward=2 * convolved + 3 * inner + SCAN_FORWARD_VALUES * scan_input,
+            backward=3 * convolved + 5 * inner + 4 * width + SCAN_BACKWARD_VALUES * scan_input,
+            saved=2 * convolved + (3 if trains else 2) * inner,
+            transient=inner + chunk_states,
+        )
 
 
 class Convolution(nn.Module):
+    """The weights of a causal depthwise convolution."""
+
     def __init__(self, channels: int, shape: MambaShape) -> None:
         super().__init__()
-        self.weight, self.bias = blank(channels, 1, shape.kernel), blank(channels) if shape.conv_bias else None
+        self.weight = meta_parameter(channels, 1, shape.kernel)
+        self.bias = meta_parameter(channels) if shape.conv_bias else None
+
+    def apply_to(self, x: Tensor, local: Callable[[Tensor], Tensor], documents: Documents) -> Tensor:
+        """`x` is [tokens, heads or groups, channels], and `local` picks their part of a weight. SiLU follows."""
+        channels = x.shape[2]
+        weight = local(self.weight.unflatten(0, (-1, channels))).flatten(0, 2)
+        bias = None if self.bias is None else local(self.bias.unflatten(0, (-1, channels))).flatten()
+        return causal_convolution(x.flatten(1), weight, bias, documents).view(x.shape)
+
+
+class ScanInputs(NamedTuple):
+    x: Tensor  # [tokens, heads, head_dim]
+    b: Tensor  # [tokens, groups, state]
+    c: Tensor
+
+    def side_by_side(self) -> Tensor:
+        return torch.cat([value.flatten(1) for value in self], dim=1)
 
 
 class Mamba(nn.Module):
     def __init__(self, shape: MambaShape, width: int, eps: float) -> None:
         super().__init__()
-        self.shape, self.hooks, self.eps = shape, ParallelHooks(), eps
+        self.shape = shape
+        self.eps = eps
+        self.hooks = ParallelHooks()
         self.norm = RmsNorm(width, eps)
-        inner, shared = shape.inner, shape.groups * shape.state
-        sizes = (inner, inner, shared, shared, shape.heads)
-        self.z, self.x, self.b, self.c, self.dt = (Linear.sized(width, size, shape.bias) for size in sizes)
-        self.conv_x, self.conv_b, self.conv_c = (Convolution(size, shape) for size in sizes[1:4])
-        self.A_log, self.D, self.dt_bias = (blank(shape.heads) for _ in range(3))
-        self.gain = blank(inner)  # of the gated norm
-        self.out = Linear.sized(inner, width, shape.bias)
+        self.z = Linear.sized(width, shape.inner, shape.bias)
+        self.x = Linear.sized(width, shape.inner, shape.bias)
+        # A scan carries the errors of these three far.
+        self.b = Linear.sized(width, shape.grouped, shape.bias, quantizable=False)
+        self.c = Linear.sized(width, shape.grouped, shape.bias, quantizable=False)
+        self.dt = Linear.sized(width, shape.heads, shape.bias, quantizable=False)
+        self.conv_x = Convolution(shape.inner, shape)
+        self.conv_b = Convolution(shape.grouped, shape)
+        self.conv_c = Convolution(shape.grouped, shape)
+        self.A_log = meta_parameter(shape.heads)
+        self.D = meta_parameter(shape.heads)
+        self.dt_bias = meta_parameter(shape.heads)
+        self.gain = meta_parameter(shape.inner)  # of the gated norm
+        self.out = Linear.sized(shape.inner, width, shape.bias)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        shape, hooks, cache = self.shape, self.hooks, context.cache
+        shape, hooks = self.shape, self.hooks
         hidden, normed = self.norm.with_residual(hidden)
         normed = hooks.gather(normed)
-        b, c, dt = side_by_side(normed, self.b, self.c, self.dt)
-        by_head = self.x(normed).unflatten(1, (-1, shape.head_dim)), dt[:, :, None]
-        x, dt, b, c = hooks.to_heads(by_head, tuple(shared.unflatten(1, (-1, shape.state)) for shared in (b, c)))
-        if cache and self in cache.held:
-            y = self._step((x, b, c), dt[:, :, 0], cache)
+        b, c, dt = project_all(normed, self.b, self.c, self.dt)
+        x = self.x(normed).unflatten(1, (-1, shape.head_dim))
+        by_head = x, dt[:, :, None]
+        by_group = b.unflatten(1, (-1, shape.state)), c.unflatten(1, (-1, shape.state))
+        x, dt, b, c = hooks.to_heads(by_head, by_group)
+
+        if context.cache and self in context.cache.held:
+            y = self._decode_step(ScanInputs(x, b, c), dt[:, :, 0], context.cache)
         else:
-            y = self._scan((x, b, c), dt[:, :, 0], context)
+            y = self._scan(ScanInputs(x, b, c), dt[:, :, 0], context)
         gated = hooks.gated_norm(hooks.to_sequence(y), self.z(normed), self.gain, shape.norm_width, self.eps)
         return hidden + self.out(gated)
 
-    def _scan(self, raw: tuple[Tensor, ...], dt: Tensor, context: Context) -> Tensor:
-        """`raw` is x, B and C before their convolutions, each [tokens, heads or groups, channels]."""
-        hooks, mixed = self.hooks, []
-        owners = hooks.local_heads, hooks.local_groups, hooks.local_groups
-        for value, conv, own in zip(raw, (self.conv_x, self.conv_b, self.conv_c), owners, strict=True):
-            weight = own(conv.weight.unflatten(0, (-1, value.shape[2]))).flatten(0, 2)
-            bias = None if conv.bias is None else own(conv.bias.unflatten(0, (-1, value.shape[2]))).flatten()
-            mixed.append(causal_convolution(value.flatten(1), weight, bias, context.documents).view(value.shape))
-        x, b, c = mixed
-        log_rate, skip, dt_bias = (hooks.local_heads(weight).float() for weight in (self.A_log, self.D, self.dt_bias))
+    def _scan(self, raw: ScanInputs, dt: Tensor, context: Context) -> Tensor:
+        """`raw` has not been through the convolutions yet."""
+        hooks, documents = self.hooks, context.documents
+        x = self.conv_x.apply_to(raw.x, hooks.local_heads, documents)
+        b = self.conv_b.apply_to(raw.b, hooks.local_groups, documents)
+        c = self.conv_c.apply_to(raw.c, hooks.local_groups, documents)
+        log_rate = hooks.local_heads(self.A_log).float()
+        skip = hooks.local_heads(self.D).float()
+        dt_bias = hooks.local_heads(self.dt_bias).float()
         if context.cache:
-            context.cache.held[self] = self._after_prompts(raw, x, b, dt, context.documents.lengths)
-        return scan(x, dt, -log_rate.exp(), b, c, skip, dt_bias, context.documents, self.shape.dt_limit)
+            context.cache.held[self] = self._state_after_prompts(raw, x, b, dt, documents.lengths)
+        return scan(x, dt, -log_rate.exp(), b, c, skip, dt_bias, documents, self.shape.dt_limit)
 
-    def _steps_and_decays(self, dt: Tensor) -> tuple[Tensor, Tensor]:
+    # The rest is for generation.
+
+    def _steps_and_log_decays(self, dt: Tensor) -> tuple[Tensor, Tensor]:
         steps = F.softplus(dt.float() + self.dt_bias).clamp(*self.shape.dt_limit)
         return steps, -self.A_log.float().exp() * steps
 
-    def _by_head(self, shared: Tensor) -> Tensor:
-        return shared.float().repeat_interleave(self.shape.heads // self.shape.groups, dim=1)
+    def _for_each_head(self, by_group: Tensor) -> Tensor:
+        return by_group.float().repeat_interleave(self.shape.heads // self.shape.groups, dim=1)
 
-    def _after_prompts(
-        self, raw: tuple[Tensor, ...], x: Tensor, b: Tensor, dt: Tensor, lengths: tuple[int, ...]
+    def _state_after_prompts(
+        self, raw: ScanInputs, x: Tensor, b: Tensor, dt: Tensor, lengths: tuple[int, ...]
     ) -> tuple[Tensor, Tensor]:
-        """By document: the convolution's last inputs, and the scan's state."""
-        kernel, tails, states = self.shape.kernel, [], []
-        pieces = (torch.cat([value.flatten(1) for value in raw], dim=1), x, b, *self._steps_and_decays(dt))
-        for inputs, own_x, own_b, steps, decays in zip(*(p.split(list(lengths)) for p in pieces), strict=True):
-            tails.append(F.pad(inputs, (0, 0, kernel, 0))[-kernel:])
-            later = F.pad(decays[1:], (0, 0, 0, 1)).flip(0).cumsum(0).flip(0)
-            states.append(torch.einsum("thp,thn->hpn", own_x * (steps * later.exp())[:, :, None], self._by_head(own_b)))
-        return torch.stack(tails), torch.stack(states)
+        """By document: the convolutions' last inputs, and the scan's state."""
+        kernel = self.shape.kernel
+        conv_inputs = raw.side_by_side()
+        steps, log_decays = self._steps_and_log_decays(dt)
+        conv_tails, states = [], []
+        start = 0
+        for length in lengths:
+            rows = slice(start, start + length)
+            start += length
+            conv_tails.append(F.pad(conv_inputs[rows], (0, 0, kernel, 0))[-kernel:])
+            next_log_decays = F.pad(log_decays[rows][1:], (0, 0, 0, 1))
+            decay_to_end = next_log_decays.flip(0).cumsum(0).flip(0).exp()
+            weighted = x[rows] * (steps[rows] * decay_to_end)[:, :, None]
+            states.append(torch.einsum("thp,thn->hpn", weighted, self._for_each_head(b[rows])))
+        return torch.stack(conv_tails), torch.stack(states)
 
-    def _step(self, raw: tuple[Tensor, ...], dt: Tensor, cache: Cache) -> Tensor:
+    def _decode_step(self, raw: ScanInputs, dt: Tensor, cache: Cache) -> Tensor:
         """One more token of every document, by the recurrence itself."""
-        (tail, state), convs = cache.held[self], (self.conv_x, self.conv_b, self.conv_c)
-        tail = torch.cat([tail[:, 1:], torch.cat([value.flatten(1) for value in raw], dim=1)[:, None]], dim=1)
-        mixed = (tail.float() * torch.cat([conv.weight for conv in convs])[:, 0].T).sum(dim=1)
+        conv_tail, state = cache.held[self]
+        conv_tail = torch.cat([conv_tail[:, 1:], raw.side_by_side()[:, None]], dim=1)
+        convs = (self.conv_x, self.conv_b, self.conv_c)
+        conv_weight = torch.cat([conv.weight for conv in convs])[:, 0].T
+        convolved = (conv_tail.float() * conv_weight).sum(dim=1)
         if self.shape.conv_bias:
-            mixed += torch.cat([conv.bias for conv in convs if conv.bias is not None])
-        pieces = F.silu(mixed).split([value[0].numel() for value in raw], dim=1)
+            convolved += torch.cat([conv.bias for conv in convs if conv.bias is not None])
+        pieces = F.silu(convolved).split([value[0].numel() for value in raw], dim=1)
         x, b, c = (piece.reshape(value.shape) for piece, value in zip(pieces, raw, strict=True))
-        steps, decays = self._steps_and_decays(dt)
-        written = (steps[:, :, None] * x)[..., None] * self._by_head(b)[:, :, None]
-        state = decays.exp()[:, :, None, None] * state + written
-        cache.held[self] = tail, state
-        return (torch.einsum("dhpn,dhn->dhp", state, self._by_head(c)) + self.D[:, None] * x).to(raw[0].dtype)
+
+        steps, log_decays = self._steps_and_log_decays(dt)
+        written = (steps[:, :, None] * x)[..., None] * self._for_each_head(b)[:, :, None]
+        state = log_decays.exp()[:, :, None, None] * state + written
+        cache.held[self] = conv_tail, state
+        y = torch.einsum("dhpn,dhn->dhp", state, self._for_each_head(c)) + self.D[:, None] * x
+        return y.to(raw.x.dtype)

@@ -11,59 +11,98 @@ from transformers.activations import ACT2FN
 from motley.kernels.mlp import gated
 from motley.kernels.mlp.activations import squared_relu
 from motley.models.blocks.common import Context, RmsNorm
+from motley.models.blocks.shape import BlockShape, Footprint
+from motley.models.blocks.splits import ChannelSplit
 from motley.models.linear import Linear
 from motley.models.parallel_hooks import ParallelHooks
 
 
 @dataclass(frozen=True)
-class MlpShape:
+class MlpShape(BlockShape):
     inner: int
     activation: str
     bias: bool = False
     gated: bool = True
 
+    name = "mlp"
+    efficiency = 0.9
+    row_wise = True
+
+    def build(self, width: int, eps: float) -> "Mlp":
+        return Mlp(self, width, eps)
+
     def work(self, width: int) -> int:
-        return (2 + self.gated) * width * self.inner
+        matrices = 3 if self.gated else 2
+        return matrices * width * self.inner
+
+    def split(self) -> ChannelSplit:
+        return ChannelSplit(column_parallel=("gate", "up") if self.gated else ("up",), row_parallel="down")
+
+    def last_matmul_inputs(self) -> int:
+        return self.inner
+
+    def footprint(self, width: int, trains: bool) -> Footprint:
+        inner = self.inner
+        if self.activation == "relu2" and not self.gated:  # its gradient follows from its result alone
+            return Footprint(forward=2 * inner, backward=3 * inner, saved=inner, transient=inner)
+        inputs = 2 * inner if self.gated else inner  # of the activation
+        result = inner if trains else 0  # only the gradient of `down` needs it
+        return Footprint(forward=inputs + inner, backward=2 * inputs + inner, saved=inputs + result, transient=inputs)
+
+    def remade_values(self) -> int:
+        return self.inner if self.gated else 0
 
 
 def activation_named(name: str) -> Callable[[Tensor], Tensor]:
     return squared_relu if name == "relu2" else ACT2FN[name]
 
 
-class FeedForward(nn.Module):
+class FusedGradients(nn.Module):
+    """A module whose kernels can add its weights' gradients straight to their `MainGrad`s.
+
+    They do once the engine has given it an anchor, which `kernels/main_grad` explains.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.anchor: Tensor | None = None
+
+
+class FeedForward(FusedGradients):
+    """The MLP without norm and residual. It is also a shared expert."""
+
     def __init__(self, shape: MlpShape, width: int) -> None:
         super().__init__()
         self.gate = Linear.sized(width, shape.inner, shape.bias) if shape.gated else None
         self.up = Linear.sized(width, shape.inner, shape.bias)
         self.down = Linear.sized(shape.inner, width, shape.bias)
-        self.activation, self.silu = activation_named(shape.activation), shape.activation == "silu"
-        self.anchor: Tensor | None = None  # see `kernels.sums`
-        self.in_recomputed_layer = False
+        self.activation = activation_named(shape.activation)
+        self.is_silu = shape.activation == "silu"
 
-    def transform(self, x: Tensor) -> Tensor:
-        if not self.gate:
+    def transform(self, x: Tensor, context: Context) -> Tensor:
+        if self.gate is None:
             return self.down(self.activation(self.up(x)))
         weights = self.gate.weight, self.up.weight, self.down.weight
-        if self.silu and self.down.is_bare() and x.shape[1] <= gated.WIDEST and gated.fits(x, *weights):
+        if self.is_silu and self.down.is_plain_matmul() and x.shape[1] <= gated.WIDEST and gated.fits(x, *weights):
             return self.down.hooks.scatter(gated.gated_feed_forward(x, *weights, anchor=self.anchor))
-        gate, up = self.gate(x), self.up(x)
-        if torch.compiler.is_compiling() and not self.down.fp8 and not self.in_recomputed_layer:
+        gate = self.gate(x)
+        up = self.up(x)
+        if torch.compiler.is_compiling() and self.down.format.is_plain and not context.recomputed:
             # The backward pass reads both anyway and makes their product again, so a third less is kept. The compiler
             # always keeps a checkpoint's inputs, so this one would defeat a checkpoint around the whole layer.
-            return checkpoint(self._from_both, gate, up, use_reentrant=False)
-        return self._from_both(gate, up)
+            return checkpoint(self._down_of_product, gate, up, use_reentrant=False)
+        return self._down_of_product(gate, up)
 
-    def _from_both(self, gate: Tensor, up: Tensor) -> Tensor:
+    def _down_of_product(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.down(self.activation(gate) * up)
 
 
 class Mlp(FeedForward):
     def __init__(self, shape: MlpShape, width: int, eps: float) -> None:
         super().__init__(shape, width)
-        self.norm, self.hooks = RmsNorm(width, eps), ParallelHooks()
+        self.norm = RmsNorm(width, eps)
+        self.hooks = ParallelHooks()
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        hidden, normed = self.norm.with_residual(
-            hidden if context.wanted is None else hidden.index_select(0, context.wanted)
-        )
-        return hidden + self.transform(self.hooks.gather(normed))
+        hidden, normed = self.norm.with_residual(hidden)
+        return hidden + self.transform(self.hooks.gather(normed), context)

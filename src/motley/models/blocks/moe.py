@@ -8,70 +8,116 @@ from torch import Tensor, nn
 from motley.kernels.mlp import gated
 from motley.kernels.moe import combine, dispatch, grouped_linear, sort_by_expert
 from motley.models.blocks.common import Context, RmsNorm
-from motley.models.blocks.mlp import FeedForward, MlpShape, activation_named
+from motley.models.blocks.mlp import FeedForward, FusedGradients, MlpShape, activation_named
 from motley.models.blocks.router import Router, RouterShape
-from motley.models.linear import Linear, blank
+from motley.models.blocks.shape import BlockShape, Footprint
+from motley.models.blocks.splits import ExpertSplit
+from motley.models.blueprint import Role
+from motley.models.linear import Linear, meta_parameter
 from motley.models.parallel_hooks import ParallelHooks
+
+ROUTING_VALUES = 40  # that scoring, choosing and sorting move, for each token and expert
 
 
 @dataclass(frozen=True)
-class MoeShape:
+class MoeShape(BlockShape):
     router: RouterShape
     expert: MlpShape
     shared: MlpShape | None = None
     latent: int | None = None  # a narrower width that the routed experts work in
     latent_bias: bool = False
 
+    name = "moe"
+    efficiency = 0.45
+    generates = True  # only its balance loss spans tokens
+
+    def build(self, width: int, eps: float) -> "Moe":
+        return Moe(self, width, eps)
+
     def work(self, width: int) -> int:
-        routed = self.router.top_k * self.expert.work(self.latent or width) + 2 * width * (self.latent or 0)
-        return routed + (self.shared.work(width) if self.shared else 0)
+        return self.router.top_k * self.expert_work(width) + self.dense_work(width)
+
+    def split(self) -> ExpertSplit:
+        return ExpertSplit(experts="experts", router="router", top_k=self.router.top_k, routed_width=self.latent)
+
+    def experts(self) -> int:
+        return self.router.experts
+
+    def dense_work(self, width: int) -> int:
+        latent_projections = 2 * width * (self.latent or 0)
+        shared_expert = self.shared.work(width) if self.shared else 0
+        return latent_projections + shared_expert
+
+    def expert_work(self, width: int) -> int:
+        return self.expert.work(self.latent or width)
+
+    def footprint(self, width: int, trains: bool) -> Footprint:
+        row = self.latent or width
+        expert = self.expert.footprint(row, trains)
+        each_choice = Footprint(
+            forward=2 * row + expert.forward,
+            backward=4 * row + expert.backward,
+            saved=(2 if trains else 1) * row + expert.saved,
+            transient=2 * row,
+        )
+        shared = self.shared.footprint(width, trains) if self.shared else Footprint(0, 0, 0, 0)
+        scores = ROUTING_VALUES * self.router.experts
+        routing = Footprint(forward=width + scores, backward=4 * width + scores, saved=0, transient=0)
+        fields = zip(each_choice, shared, routing, strict=True)
+        return Footprint(*(self.router.top_k * choice + once + more for choice, once, more in fields))
 
 
-class Experts(nn.Module):
+class Experts(FusedGradients):
     """Each weight is all experts' stacked by rows, which FSDP can cut evenly however few the experts are."""
+
+    parameter_roles = (("gate", Role.EXPERT), ("up", Role.EXPERT), ("down", Role.EXPERT))
 
     def __init__(self, shape: MlpShape, count: int, width: int) -> None:
         super().__init__()
-        self.gate = blank(count * shape.inner, width) if shape.gated else None
-        self.up, self.down = blank(count * shape.inner, width), blank(count * width, shape.inner)
-        self.activation, self.silu = activation_named(shape.activation), shape.activation == "silu"
-        self.anchor: Tensor | None = None  # see `kernels.sums`
-
-    @property
-    def anchors(self) -> dict[str, Tensor]:
-        """By weight."""
-        return {} if self.anchor is None else {name: self.anchor for name, _ in self.named_parameters()}
+        self.gate = meta_parameter(count * shape.inner, width) if shape.gated else None
+        self.up = meta_parameter(count * shape.inner, width)
+        self.down = meta_parameter(count * width, shape.inner)
+        self.activation = activation_named(shape.activation)
+        self.is_silu = shape.activation == "silu"
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        if self.gate is not None and self.silu and gated.fits(rows, self.gate, self.up, self.down):
+        """`rows` are sorted by expert, and each expert has `counts` of them."""
+        if self.gate is not None and self.is_silu and gated.fits(rows, self.gate, self.up, self.down):
             ends = counts.cumsum(0, dtype=torch.int32)
             return gated.gated_feed_forward(rows, self.gate, self.up, self.down, ends, self.anchor)
-        inner = grouped_linear(rows, self.up, counts, self.anchor)
+        up = grouped_linear(rows, self.up, counts, self.anchor)
         if self.gate is None:
-            inner = self.activation(inner)
+            activated = self.activation(up)
         else:
-            inner = self.activation(grouped_linear(rows, self.gate, counts, self.anchor)) * inner
-        return grouped_linear(inner, self.down, counts, self.anchor)
+            activated = self.activation(grouped_linear(rows, self.gate, counts, self.anchor)) * up
+        return grouped_linear(activated, self.down, counts, self.anchor)
 
 
 class Moe(nn.Module):
     def __init__(self, shape: MoeShape, width: int, eps: float) -> None:
         super().__init__()
-        self.shape, self.hooks = shape, ParallelHooks()
-        self.norm, self.router = RmsNorm(width, eps), Router(shape.router, width)
+        self.expert_count = shape.router.experts
+        self.hooks = ParallelHooks()
+        self.norm = RmsNorm(width, eps)
+        self.router = Router(shape.router, width)
         self.experts = Experts(shape.expert, shape.router.experts, shape.latent or width)
         self.shared = FeedForward(shape.shared, width) if shape.shared else None
         self.narrow = Linear.sized(width, shape.latent, shape.latent_bias) if shape.latent else nn.Identity()
         self.widen = Linear.sized(shape.latent, width, shape.latent_bias) if shape.latent else nn.Identity()
 
     def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
-        hidden, x = self.norm.with_residual(hidden)
-        choices, weights, load = self.router(x, context)
-        keys = choices.flatten()
-        order, inverse = sort_by_expert(keys, self.shape.router.experts)
-        counts = torch.searchsorted(keys[order], torch.arange(self.shape.router.experts + 1, device=x.device)).diff()
+        hidden, normed = self.norm.with_residual(hidden)
+        choices, weights, load = self.router(normed, context)
 
-        places = order, inverse.view(choices.shape)
-        answers = self.hooks.at_experts(self.experts, dispatch(self.narrow(x), *places), counts)
-        mixed = self.widen(combine(answers, weights, *places))
-        return hidden + (mixed + self.shared.transform(x) if self.shared else mixed), load
+        flat_choices = choices.flatten()
+        order, inverse = sort_by_expert(flat_choices, self.expert_count)
+        inverse = inverse.view(choices.shape)
+        experts = torch.arange(self.expert_count + 1, device=hidden.device)
+        counts = torch.searchsorted(flat_choices[order], experts).diff()
+
+        rows = dispatch(self.narrow(normed), order, inverse)
+        outputs = self.hooks.run_experts(self.experts, rows, counts)
+        mixed = self.widen(combine(outputs, weights, order, inverse))
+        if self.shared is not None:
+            mixed = mixed + self.shared.transform(normed, context)
+        return hidden + mixed, load

@@ -6,10 +6,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from motley.kernels.documents import Documents
 from motley.kernels.moe import fp32_linear, top_k_experts
-from motley.models.blocks.common import Context
-from motley.models.linear import blank
+from motley.models.blocks.common import BalanceWeights, Context
+from motley.models.linear import meta_parameter
 from motley.models.parallel_hooks import ParallelHooks
+
+TINY = 1e-20  # keeps a sum of sigmoid scores from being zero
 
 
 @dataclass(frozen=True)
@@ -29,33 +32,35 @@ class Router(nn.Module):
 
     def __init__(self, shape: RouterShape, width: int) -> None:
         super().__init__()
-        self.shape, self.hooks = shape, ParallelHooks()
-        self.weight = blank(shape.experts, width)
+        self.shape = shape
+        self.hooks = ParallelHooks()
+        self.weight = meta_parameter(shape.experts, width)
         self.register_buffer("selection_bias", torch.zeros(shape.experts) if shape.selection_bias else None)
-        self.balance = 0.0  # the factor of the balance loss
+        self.balance_factor = 0.0  # the coefficient of the auxiliary balance loss
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Choices and their weights, both [tokens, top_k]; and the load: tokens by expert, then the balance loss."""
-        shape, logits = self.shape, fp32_linear(x, self.weight)
+        """The chosen experts and their weights, both [tokens, top_k], and in training the load.
+
+        The load is [experts + 1]: each expert's tokens, and then the balance loss.
+        """
+        shape = self.shape
+        logits = fp32_linear(x, self.weight)
         scores = logits.softmax(dim=1) if shape.scores == "softmax" else logits.sigmoid()
         choices = self._choose(scores.detach())
         weights = scores.gather(1, choices)
         if shape.normalise:
-            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
-        if context.shares is None:
+            weights = weights / (weights.sum(dim=1, keepdim=True) + TINY)
+        if context.balance is None:
             return choices, weights * shape.scale, None
 
-        shares = context.shares
-        chosen = torch.zeros_like(logits).scatter(1, choices, 1.0) * (shares.weight > 0)[:, None]
+        is_real_token = (context.balance.weight > 0)[:, None]
+        chosen = torch.zeros_like(logits).scatter(1, choices, 1.0) * is_real_token  # [tokens, experts]
         loss = logits.new_zeros(())
-        if self.balance:
-            counts = logits.new_zeros((context.documents.starts.shape[0], shape.experts))
-            counts = self.hooks.sum_over_slices(counts.index_add(0, shares.document, chosen))
-            probabilities = scores / (scores.sum(dim=1, keepdim=True) + 1e-20)
-            by_token = (counts[shares.document] * probabilities).sum(dim=1)
-            loss = (by_token * shares.weight).sum() * (self.balance * shape.experts / shape.top_k)
+        if self.balance_factor:
+            loss = self._balance_loss(scores, chosen, context.balance, context.documents)
             weights = _WithLoss.apply(weights, loss)
-        return choices, weights * shape.scale, torch.cat([chosen.sum(dim=0), loss.detach()[None]])
+        load = torch.cat([chosen.sum(dim=0), loss.detach()[None]])
+        return choices, weights * shape.scale, load
 
     def _choose(self, scores: Tensor) -> Tensor:
         shape = self.shape
@@ -63,10 +68,20 @@ class Router(nn.Module):
             scores = scores + self.selection_bias
         if shape.top_groups < shape.groups:  # a group is as good as its two best experts
             grouped = scores.unflatten(1, (shape.groups, -1))
-            merits = grouped.topk(2, dim=2).values.sum(dim=2)
-            kept = torch.zeros_like(merits).scatter(1, merits.topk(shape.top_groups, dim=1).indices, 1.0)
+            group_scores = grouped.topk(2, dim=2).values.sum(dim=2)
+            best_groups = group_scores.topk(shape.top_groups, dim=1).indices
+            kept = torch.zeros_like(group_scores).scatter(1, best_groups, 1.0)
             scores = grouped.masked_fill(kept[:, :, None] == 0, -torch.inf).flatten(1)
         return top_k_experts(scores, shape.top_k)
+
+    def _balance_loss(self, scores: Tensor, chosen: Tensor, balance: BalanceWeights, documents: Documents) -> Tensor:
+        """Switch Transformer's loss within each document, so that it does not depend on what shares a pack."""
+        shape = self.shape
+        counts = scores.new_zeros((documents.starts.shape[0], shape.experts))
+        counts = self.hooks.sum_over_slices(counts.index_add(0, balance.document, chosen))
+        probabilities = scores / (scores.sum(dim=1, keepdim=True) + TINY)
+        by_token = (counts[balance.document] * probabilities).sum(dim=1)
+        return (by_token * balance.weight).sum() * (self.balance_factor * shape.experts / shape.top_k)
 
 
 @torch.compiler.allow_in_graph

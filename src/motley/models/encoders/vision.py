@@ -21,7 +21,6 @@ from motley.models.encoders.pixels import Pixels
 from motley.models.encoders.protocol import Patches
 from motley.models.encoders.resolution import grid
 from motley.models.source import Source, StoredTensor
-from motley.models.vlms.stock import STOCK_TYPES
 from motley.recipe import Encoder
 
 
@@ -80,10 +79,6 @@ class ImageBlueprint(LayeredBlueprint):
         count = family.class_tokens
         self.class_tokens: int = getattr(config, count) if isinstance(count, str) else count
         self.dropped = self.class_tokens  # leading features; a stock model's projector was trained on its own choice
-        if (outer := source.config).model_type in STOCK_TYPES:
-            self.dropped = int(outer.vision_feature_select_strategy == "default")
-            if settings.feature_layer is None:
-                self.tap(np.atleast_1d(outer.vision_feature_layer).tolist())
 
     def save_processor(self, folder: Path) -> None:
         self.pixels.processor.save_pretrained(folder)

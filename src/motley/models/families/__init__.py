@@ -4,7 +4,7 @@ from transformers import PreTrainedConfig
 
 from motley.models.families import llama, mamba2, mistral, nemotron_h, qwen2, qwen3, qwen3_moe
 from motley.models.families.family import DecoderBlueprint, Family
-from motley.models.llm.fallback import FallbackBlueprint
+from motley.models.llm.fallback_blueprint import FallbackBlueprint
 from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.source import Source
 

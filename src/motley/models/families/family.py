@@ -1,13 +1,12 @@
 """What a family says about its models, and the blueprint that follows from it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from transformers import PreTrainedConfig
 
-from motley.models.blocks import PACES, AttentionShape, BlockShape, MambaShape, MoeShape
+from motley.models.blocks.shape import BlockShape
 from motley.models.blueprint import Fill, Shape, Stored, from_file, renamed
 from motley.models.llm.decoder import Architecture, Decoder
 from motley.models.llm.protocol import LanguageBlueprint
@@ -30,11 +29,11 @@ LLAMA_NAMES: Names = (
 
 @dataclass(frozen=True)
 class Family:
-    layers: Callable[[PreTrainedConfig], Iterator[tuple[BlockShape, ...]]]  # the blocks of each
+    layers: Callable[[PreTrainedConfig], Iterator[tuple[BlockShape, ...]]]  # yields each layer's blocks
     names: Names = LLAMA_NAMES  # `{}` stands for an expert's number
-    body: str = "model."
-    eps: str = "rms_norm_eps"  # the config's field
-    rotary: bool = True
+    body: str = "model."  # what the stored keys of all but the head begin with
+    eps: str = "rms_norm_eps"  # the config's field for the norms' epsilon
+    rotary: bool = True  # whether attention has rotary positions
 
 
 def head_dim(config: PreTrainedConfig) -> int:
@@ -47,81 +46,81 @@ def heads(config: PreTrainedConfig) -> tuple[int, int, int]:
 
 
 def windows(config: PreTrainedConfig) -> Iterator[int | None]:
+    """Each layer's sliding window, if it has one."""
     return (config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
 
 
 class DecoderBlueprint(LanguageBlueprint):
     def __init__(self, family: Family, source: Source, config: PreTrainedConfig, pretrained: bool) -> None:
-        self.family, self.source, self.config, self.from_files = family, source, config, pretrained
-        self.width, self.vocabulary, self.depth = config.hidden_size, config.vocab_size, config.num_hidden_layers
-        self._configured_limit = list(getattr(config, "time_step_limit", None) or ())
-        self.init_std, self.body = config.initializer_range, family.body
-        # Only the attention-only families tell their embedding of a padding token.
-        padding = config.pad_token_id % self.vocabulary if family.rotary and config.pad_token_id is not None else None
-        tied, eps = config.tie_word_embeddings, getattr(config, family.eps)
-        self.architecture = Architecture(self.width, self.vocabulary, tied, eps, padding, tuple(family.layers(config)))
+        self.family = family
+        self.source = source
+        self.config = config
+        self.from_files = pretrained
+        self.width = config.hidden_size
+        self.vocabulary = config.vocab_size
+        self.depth = config.num_hidden_layers
+        self.init_std = config.initializer_range
+        self.body = family.body
+        self.configured_dt_limit = list(getattr(config, "time_step_limit", None) or ())  # see `mamba2.pin_function`
+
+        padding = None
+        if family.rotary and config.pad_token_id is not None:  # only these families tell their embedding of it
+            padding = config.pad_token_id % self.vocabulary
+        self.architecture = Architecture(
+            width=self.width,
+            vocabulary=self.vocabulary,
+            tied=config.tie_word_embeddings,
+            norm_eps=getattr(config, family.eps),
+            padding=padding,
+            layers=tuple(family.layers(config)),
+        )
 
     def blocks(self) -> list[BlockShape]:
-        return [block for layer in self.architecture.layers for block in layer]
-
-    def mamba_function(self) -> dict[str, Any] | None:
-        """What versions of transformers disagree on in a Mamba block, with the config's values that it follows from."""
-        shape = next((block for block in self.blocks() if isinstance(block, MambaShape)), None)
-        if shape is None:
-            return None
-        given = repr((shape.inner, shape.groups, shape.dt_start[0], self._configured_limit))
-        return {"given": given, "dt_limit": list(map(str, shape.dt_limit)), "norm_width": shape.norm_width}
-
-    def pin_mamba_function(self, pinned: Mapping[str, Any]) -> None:
-        """Computes what a run began with, unless the config has been edited since."""
-        installed = self.mamba_function()
-        if installed is None or installed == pinned or installed["given"] != pinned["given"]:
-            return
-        least, most = map(float, pinned["dt_limit"])
-        changes = {"dt_limit": (least, most), "norm_width": pinned["norm_width"]}
-        layers = tuple(
-            tuple(replace(block, **changes) if isinstance(block, MambaShape) else block for block in layer)
-            for layer in self.architecture.layers
-        )
-        self.architecture = replace(self.architecture, layers=layers)
-        self.differs_from_transformers = True
-        if installed["dt_limit"] != pinned["dt_limit"]:
-            self.config.time_step_limit = [least, most]  # for an export, where the installed version heeds it
+        return self.architecture.blocks()
 
     def experts(self) -> int:
-        return next((block.router.experts for block in self.blocks() if isinstance(block, MoeShape)), 0)
+        return max(block.experts() for block in self.blocks())
 
     def routed_layers(self) -> list[int]:
         layers = enumerate(self.architecture.layers)
-        return [number for number, blocks in layers if any(isinstance(block, MoeShape) for block in blocks)]
+        return [number for number, blocks in layers if any(block.experts() for block in blocks)]
 
     def build(self, layers: range | None = None) -> Decoder:
         rotary = Rotary(self.config, head_dim(self.config)) if self.family.rotary else None
         return Decoder(self.architecture, rotary, layers or range(self.depth))
 
     def packing(self, micro_tokens: int) -> Packing:
-        per_pair = sum(block.heads * block.head_dim for block in self.blocks() if isinstance(block, AttentionShape))
-        in_layers = sum(block.work(self.width) / PACES[type(block)] for block in self.blocks())
-        in_head = self.width * self.vocabulary
-        layers, head = (int(work * ATTENTION_PACE / max(per_pair, 1)) for work in (in_layers, in_head))
-        return Packing(micro_tokens, layers, head_parity=head)
+        """Packs are balanced by cost, so they must know at which length attention costs as much as the rest."""
+        spans = [span for block in self.blocks() if (span := block.attention())]
+        attention_channels = max(sum(span.channels for span in spans), 1)
+        layers_work = sum(block.work(self.width) / block.efficiency for block in self.blocks())
+        head_work = self.width * self.vocabulary
+        layers_parity = int(layers_work * ATTENTION_PACE / attention_channels)
+        head_parity = int(head_work * ATTENTION_PACE / attention_channels)
+        return Packing(micro_tokens, layers_parity, head_parity=head_parity)
 
-    def _mamba(self, name: str) -> tuple[MambaShape, str] | None:
-        """The Mamba block that a weight is in, and its piece of that block."""
-        match name.split("."):
-            case ["layers", number, "mamba", piece, *_]:
-                return next(b for b in self.architecture.layers[int(number)] if isinstance(b, MambaShape)), piece
+    def _block_of(self, name: str) -> tuple[BlockShape, str] | None:
+        """The block that a weight is in, and the weight's name within that block."""
+        match name.split(".", 3):
+            case ["layers", number, block_name, weight]:
+                blocks = {block.name: block for block in self.architecture.layers[int(number)]}
+                return blocks[block_name], weight
         return None
 
     def stored(self, name: str, shape: Shape) -> Stored:
         key = HEAD if name == "head" else self.body + renamed(name, self.family.names)
-        if (found := self._mamba(name)) and found[1] in found[0].first_rows():
-            return Stored(key, found[0].first_rows()[found[1]], partial=True)
+        if found := self._block_of(name):
+            block, weight = found
+            if (row := block.stored_row(weight)) is not None:
+                return Stored(key, row, partial=True)
         return Stored(key, pieces=self.experts() if "{}" in key else 1)
 
     def fresh(self, name: str, shape: Shape, seed: int) -> Fill:
-        found = self._mamba(name)
-        return (found and found[0].fresh(found[1], seed)) or super().fresh(name, shape, seed)
+        if found := self._block_of(name):
+            block, weight = found
+            if fill := block.fresh(weight, seed):
+                return fill
+        return super().fresh(name, shape, seed)
 
     def vocabulary_keys(self) -> set[str]:
         return {self.stored(name, ()).key for name in ("embed", "head")}

@@ -1,6 +1,8 @@
 """Mamba-2 without attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,7 +10,8 @@ from transformers import PreTrainedConfig
 
 from motley.errors import MotleyError
 from motley.models.blocks import BlockShape, MambaShape
-from motley.models.families.family import Family
+from motley.models.families.family import DecoderBlueprint, Family
+from motley.models.llm.protocol import LanguageBlueprint
 
 NAMES = (
     (r"^embed$", "embeddings.weight"),
@@ -51,3 +54,33 @@ def layers(config: PreTrainedConfig) -> Iterator[tuple[BlockShape, ...]]:
 
 
 FAMILY = Family(layers, NAMES, body="backbone.", eps="layer_norm_epsilon", rotary=False)
+
+
+def version_dependent_function(llm: LanguageBlueprint) -> dict[str, Any] | None:
+    """What versions of transformers disagree on in a model's Mamba blocks, and the config's values behind that."""
+    if not isinstance(llm, DecoderBlueprint):
+        return None
+    shape = next((block for block in llm.blocks() if isinstance(block, MambaShape)), None)
+    if shape is None:
+        return None
+    given = repr((shape.inner, shape.groups, shape.dt_start[0], llm.configured_dt_limit))
+    return {"given": given, "dt_limit": list(map(str, shape.dt_limit)), "norm_width": shape.norm_width}
+
+
+def pin_function(llm: DecoderBlueprint, pinned: Mapping[str, Any]) -> None:
+    """Makes the model compute what its run began with, unless the config has been edited since."""
+    installed = version_dependent_function(llm)
+    if installed is None or installed == pinned or installed["given"] != pinned["given"]:
+        return
+    least, most = map(float, pinned["dt_limit"])
+
+    def as_pinned(block: BlockShape) -> BlockShape:
+        if isinstance(block, MambaShape):
+            return replace(block, dt_limit=(least, most), norm_width=pinned["norm_width"])
+        return block
+
+    layers = tuple(tuple(map(as_pinned, layer)) for layer in llm.architecture.layers)
+    llm.architecture = replace(llm.architecture, layers=layers)
+    llm.differs_from_transformers = True
+    if installed["dt_limit"] != pinned["dt_limit"]:
+        llm.config.time_step_limit = [least, most]  # for an export, where the installed version heeds it

@@ -20,9 +20,11 @@ def layers(config: PreTrainedConfig) -> Iterator[tuple[BlockShape, ...]]:
     attention = AttentionShape(*heads(config), qkv_bias=bias, out_bias=bias, qk_norm=True, window=config.sliding_window)
     router = RouterShape(config.num_experts, config.num_experts_per_tok, "softmax", config.norm_topk_prob)
     moe = MoeShape(router, MlpShape(config.moe_intermediate_size, config.hidden_act))
+    mlp = MlpShape(config.intermediate_size, config.hidden_act)
     for number in range(config.num_hidden_layers):
-        dense = not router.experts or number in config.mlp_only_layers or (number + 1) % config.decoder_sparse_step
-        yield attention, MlpShape(config.intermediate_size, config.hidden_act) if dense else moe
+        is_sparse_step = (number + 1) % config.decoder_sparse_step == 0
+        has_experts = router.experts > 0 and is_sparse_step and number not in config.mlp_only_layers
+        yield attention, moe if has_experts else mlp
 
 
 FAMILY = Family(layers, NAMES)

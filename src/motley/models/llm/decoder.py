@@ -3,25 +3,23 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from motley.kernels.loss import head_loss
-from motley.models.blocks import BlockShape, Layer, MlpShape, MoeShape
-from motley.models.blocks.common import Context, RmsNorm, Shares
+from motley.errors import MotleyError
+from motley.models.blocks.common import BalanceWeights, Context, RmsNorm
+from motley.models.blocks.layer import Layer
+from motley.models.blocks.shape import BlockShape
+from motley.models.blueprint import Role
 from motley.models.cache import Cache
-from motley.models.linear import blank
+from motley.models.linear import meta_parameter
+from motley.models.llm.generation import generate_greedily
+from motley.models.llm.heads import FusedHead
 from motley.models.llm.inputs import PackInputs, with_features
-from motley.models.llm.protocol import LanguageModel
+from motley.models.llm.protocol import LanguageModel, StageOutput
 from motley.models.parallel_hooks import ParallelHooks
 from motley.models.rotary import Rotary
-
-
-def takes_fp8(weight: str) -> bool:
-    """Of a linear layer. Mamba's narrow projections do not, since a scan carries their errors far."""
-    return not weight.endswith((".mamba.b.weight", ".mamba.c.weight", ".mamba.dt.weight"))
 
 
 @dataclass(frozen=True)
@@ -33,25 +31,34 @@ class Architecture:
     padding: int | None  # as in transformers, looking this token up gives its row no gradient
     layers: tuple[tuple[BlockShape, ...], ...]
 
+    def blocks(self) -> list[BlockShape]:
+        return [block for layer in self.layers for block in layer]
+
 
 class Decoder(LanguageModel):
+    parameter_roles = (("embed", Role.EMBEDDING),)
+
     def __init__(self, architecture: Architecture, rotary: Rotary | None, layers: range) -> None:
         super().__init__()
-        self.architecture, self.rotary, self.hooks = architecture, rotary, ParallelHooks()
-        self.first, self.last = layers.start == 0, layers.stop == len(architecture.layers)
-        self.routes = any(isinstance(block, MoeShape) for at in layers for block in architecture.layers[at])
+        self.architecture = architecture
+        self.rotary = rotary
+        self.is_first_stage = layers.start == 0
+        self.is_last_stage = layers.stop == len(architecture.layers)
+        self.has_experts = any(block.experts() for number in layers for block in architecture.layers[number])
+
+        # Sharding and the engine set these.
+        self.hooks = ParallelHooks()
         self.dtype = torch.float32
-        self.multiple = 1  # of the rows that its matmuls can take
-        self.slice = 0  # which of a pack's slices this rank holds
-        self.loads: dict[str, Tensor] = {}  # by layer: its router's, summed over the step's packs
+        self.slice_index = 0  # which of a pack's `cp × tp` slices this rank holds
+
         width, eps = architecture.width, architecture.norm_eps
-        if self.first or (self.last and architecture.tied):
-            self.embed = blank(architecture.vocabulary, width)
-        self.layers = nn.ModuleDict({str(at): Layer(architecture.layers[at], width, eps) for at in layers})
-        if self.last:
+        if self.is_first_stage or (self.is_last_stage and architecture.tied):
+            self.embed = meta_parameter(architecture.vocabulary, width)
+        self.layers = nn.ModuleDict({str(number): Layer(architecture.layers[number], width, eps) for number in layers})
+        if self.is_last_stage:
             self.norm = RmsNorm(width, eps)
-        if self.last and not architecture.tied:
-            self.head = blank(architecture.vocabulary, width)
+        if self.is_last_stage and not architecture.tied:
+            self.head = meta_parameter(architecture.vocabulary, width)
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers.values())
@@ -61,67 +68,76 @@ class Decoder(LanguageModel):
         self.dtype = dtype
         return set() if self.architecture.tied else {"embed"}
 
-    def forward(self, inputs: Tensor, pack: PackInputs) -> Tensor:
-        if not self.last:
-            return self._hidden(inputs, pack)
-        assert pack.targets is not None
-        head, hooks, targets = self._head(), self.hooks, pack.targets
-        if isinstance(self.architecture.layers[-1][-1], MlpShape) and type(hooks) is ParallelHooks:
-            spare = 2 + -(len(targets.rows) + 2) % self.multiple  # the compiler treats 0 and 1 rows as special cases
-            supervised = self.norm(self._hidden(inputs, pack, wanted=F.pad(targets.rows, (0, spare)))[:-spare])
-        else:
-            supervised = self.norm(hooks.gather(self._hidden(inputs, pack)).index_select(0, targets.rows))
-        widest = hooks.widest_vocabulary(len(head))
-        return head_loss(
-            supervised, head, hooks.local_targets(targets.ids), targets.scale, hooks.combine_logits, widest
-        )
-
-    def _head(self) -> Tensor:
-        return self.embed if self.architecture.tied else self.head
-
-    def _hidden(
-        self, hidden: Tensor, pack: PackInputs, cache: Cache | None = None, wanted: Tensor | None = None
-    ) -> Tensor:
-        """With `wanted`, only these rows pass the last MLP."""
-        if self.first:
-            embedded = self.hooks.embedding_lookup(hidden, self.embed, self.architecture.padding)
-            hidden = with_features(embedded.to(self.dtype), pack.features)
-        angles = self.rotary.angles(pack.positions, pack.document_lengths) if self.rotary else None
-        context = Context(pack.documents, pack.positions, angles, self._shares(pack, len(hidden)), cache)
-        for name, layer in self.layers.items():
-            closing = int(name) == len(self.architecture.layers) - 1
-            hidden, load = layer(hidden, replace(context, wanted=wanted) if closing else context)
-            if load is not None:
-                self.loads[name] = self.loads.get(name, 0) + load.double()
-        return hidden
-
-    def _shares(self, pack: PackInputs, rows: int) -> Shares | None:
-        if not self.routes or pack.tokens is None:
-            return None
-        starts, (real, in_step) = pack.documents.starts, pack.tokens
-        at = torch.arange(self.slice * rows, (self.slice + 1) * rows, device=starts.device, dtype=starts.dtype)
-        document = torch.searchsorted(starts, at, right=True) - 1
-        return Shares(document, (at < real) / starts.diff()[document].float() / in_step)
+    def forward(self, inputs: Tensor, pack: PackInputs) -> StageOutput:
+        if not self.is_last_stage:
+            return self._run_layers(inputs, pack)
+        targets = pack.targets
+        assert targets is not None
+        supervised, router_loads = self._supervised_rows(inputs, pack, targets.rows)
+        head = FusedHead(self.norm(supervised), self._head_weight(), targets, self.hooks)
+        return StageOutput(targets.objective.loss(head), router_loads)
 
     def logits(self, ids: Tensor, pack: PackInputs) -> Tensor:
-        return self.norm(self._hidden(ids, pack)) @ self._head().T
+        return self._logits_of(self._run_layers(ids, pack).value)
 
-    @torch.no_grad()
     def generate(self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]) -> list[list[int]]:
-        lengths = np.array(pack.documents.lengths)
-        cache = Cache(lengths.tolist(), limit, ids.device)
-        hidden = self._hidden(ids, pack, cache)[pack.documents.starts[1:].long() - 1]
-        answers: list[list[int]] = [[] for _ in lengths]
-        going = set(range(len(lengths)))
-        for count in range(1, limit + 1):
-            chosen = (self.norm(hidden) @ self._head().T).argmax(dim=-1)
-            for document, token in enumerate(chosen.tolist()):
-                if token in stop:
-                    going.discard(document)
-                elif document in going:
-                    answers[document].append(token)
-            if not going or count == limit:
-                break
-            positions = torch.as_tensor(lengths + count - 1, device=ids.device)
-            hidden = self._hidden(chosen, PackInputs(pack.documents, positions, lengths + count), cache)
-        return answers
+        for block in self.architecture.blocks():
+            if not (block.row_wise or block.generates):
+                raise MotleyError(f"llm.model: its {block.name} block keeps no cache, so it cannot generate")
+        return generate_greedily(self._next_logits, ids, pack, limit, stop)
+
+    def _next_logits(self, ids: Tensor, pack: PackInputs, cache: Cache, rows: Tensor) -> Tensor:
+        return self._logits_of(self._run_layers(ids, pack, cache).value[rows])
+
+    def _logits_of(self, hidden: Tensor) -> Tensor:
+        return self.norm(hidden) @ self._head_weight().T
+
+    def _head_weight(self) -> Tensor:
+        return self.embed if self.architecture.tied else self.head
+
+    def _supervised_rows(self, inputs: Tensor, pack: PackInputs, rows: Tensor) -> StageOutput:
+        """These rows of the last layer's result. No other is ever read, so a row-wise last block skips the rest."""
+        last_block = self.architecture.layers[-1][-1]
+        if not last_block.row_wise or self.hooks.splits_rows:
+            hidden, router_loads = self._run_layers(inputs, pack)
+            return StageOutput(self.hooks.gather(hidden).index_select(0, rows), router_loads)
+        spare = 2 + -(len(rows) + 2) % self.row_multiple  # the compiler treats 0 and 1 rows as special cases
+        hidden, router_loads = self._run_layers(inputs, pack, wanted_rows=F.pad(rows, (0, spare)))
+        return StageOutput(hidden[:-spare], router_loads)
+
+    def _run_layers(
+        self, inputs: Tensor, pack: PackInputs, cache: Cache | None = None, wanted_rows: Tensor | None = None
+    ) -> StageOutput:
+        hidden = self._embedded(inputs, pack) if self.is_first_stage else inputs
+        context = Context(
+            documents=pack.documents,
+            positions=pack.positions,
+            angles=self.rotary.angles(pack.positions, pack.document_lengths) if self.rotary else None,
+            balance=self._balance_weights(pack, len(hidden)),
+            cache=cache,
+            recomputed=self.recomputed,
+        )
+        router_loads = {}
+        for name, layer in self.layers.items():
+            number = int(name)
+            if number == len(self.architecture.layers) - 1:
+                context = replace(context, wanted_rows=wanted_rows)
+            hidden, load = layer(hidden, context)
+            if load is not None:
+                router_loads[number] = load
+        return StageOutput(hidden, router_loads)
+
+    def _embedded(self, ids: Tensor, pack: PackInputs) -> Tensor:
+        embedded = self.hooks.embedding_lookup(ids, self.embed, self.architecture.padding)
+        return with_features(embedded.to(self.dtype), pack.features)
+
+    def _balance_weights(self, pack: PackInputs, rows: int) -> BalanceWeights | None:
+        if not self.has_experts or pack.token_counts is None:
+            return None
+        starts = pack.documents.starts
+        first_row = self.slice_index * rows
+        row_in_pack = torch.arange(first_row, first_row + rows, device=starts.device, dtype=starts.dtype)
+        document = torch.searchsorted(starts, row_in_pack, right=True) - 1
+        is_real = row_in_pack < pack.token_counts.in_pack
+        document_length = starts.diff()[document].float()
+        return BalanceWeights(document, is_real / document_length / pack.token_counts.in_step)

@@ -1,15 +1,19 @@
 """A pack on the device, as a language model takes it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from motley.kernels.documents import Documents
+from motley.objectives.objective import Objective
 
 
 @dataclass(frozen=True)
 class Features:
+    """An encoder's rows, which take the place of tokens' embeddings."""
+
     positions: Tensor  # [rows], in this rank's slice of the pack
     rows: Tensor  # [rows, width]
 
@@ -18,7 +22,15 @@ class Features:
 class Targets:
     rows: Tensor  # [supervised], of the tokens that predict them
     ids: Tensor  # [supervised]
-    scale: float  # one over the supervised tokens of the whole step
+    objective: Objective
+    scale: float  # one over the objective's denominator for the whole step
+
+
+class TokenCounts(NamedTuple):
+    """What the balance loss is normalised by."""
+
+    in_pack: int  # without its filler
+    in_step: int
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,7 @@ class PackInputs:
     document_lengths: np.ndarray  # [tokens], on the host
     features: tuple[Features, ...] = ()
     targets: Targets | None = None
-    tokens: tuple[int, int] | None = None  # in training: the pack's without its filler, and the whole step's
+    token_counts: TokenCounts | None = None  # in training
 
 
 def with_features(embedded: Tensor, features: tuple[Features, ...]) -> Tensor:

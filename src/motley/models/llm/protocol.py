@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection
+from typing import NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -12,10 +13,15 @@ from motley.models.source import Source
 from motley.schedule.packs import Packing
 
 
+class StageOutput(NamedTuple):
+    value: Tensor  # hidden states, or on the last stage the pack's share of the loss
+    router_loads: dict[int, Tensor]  # in training, by layer: each expert's tokens, and then the balance loss
+
+
 class LanguageModel(Network):
     @abstractmethod
-    def forward(self, inputs: Tensor, pack: PackInputs) -> Tensor:
-        """Token ids in (or, past the first stage, hidden states); the pack's loss out (or hidden states)."""
+    def forward(self, inputs: Tensor, pack: PackInputs) -> StageOutput:
+        """`inputs` are token ids on the first stage, and hidden states on the others."""
 
     @abstractmethod
     def logits(self, ids: Tensor, pack: PackInputs) -> Tensor:
@@ -49,9 +55,12 @@ class LanguageBlueprint(Blueprint):
         text = self.config.get_text_config()
         positions = getattr(text, "max_position_embeddings", None) or 0
         rope = getattr(text, "rope_parameters", None) or {}
-        stretched = (rope.get("original_max_position_embeddings") or positions) * (rope.get("factor") or 1)
-        is_stretched = rope.get("rope_type") in ("yarn", "dynamic")  # others' configs give the stretched length
-        return int(max(positions, stretched if is_stretched else 0)) if positions > 0 else None
+        if positions <= 0:
+            return None
+        if rope.get("rope_type") not in ("yarn", "dynamic"):  # the configs of other scalings give the stretched length
+            return positions
+        original = rope.get("original_max_position_embeddings") or positions
+        return int(max(positions, original * (rope.get("factor") or 1)))
 
     def tied(self) -> bool:
         """Whether the head is the embedding table."""
@@ -61,10 +70,12 @@ class LanguageBlueprint(Blueprint):
         return self.experts() > 0
 
     def routed_layers(self) -> list[int]:
+        """The numbers of the layers that Motley routes itself."""
         return []
 
     @abstractmethod
-    def packing(self, micro_tokens: int) -> Packing: ...
+    def packing(self, micro_tokens: int) -> Packing:
+        """How samples are to be packed for this model."""
 
     @abstractmethod
     def vocabulary_keys(self) -> set[str]:

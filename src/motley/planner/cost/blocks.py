@@ -1,15 +1,16 @@
 """What one rank's share of a block takes: seconds on the device, and bytes kept for the backward pass.
 
-A kernel is bound by arithmetic or by memory. The counts of values moved and kept are those of the compiled blocks, and
-the paces are fitted to an H200 by `benchmarks/prediction.py`.
+A kernel is bound by arithmetic or by memory. Each block's shape counts the values that it moves and keeps when
+compiled. The paces, or efficiencies, are fitted to an H200 by `benchmarks/prediction.py`.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from motley.models.blocks import AttentionShape, BlockShape, MambaShape, MlpShape, MoeShape
+from motley.hardware.machine import Hardware
+from motley.models.blocks.shape import BlockShape, Footprint
+from motley.models.blocks.splits import ExpertSplit, HeadSplit
 from motley.planner.cost.loads import LONG_PAIRS, NEAR_PAIRS, NOTHING, ONE, PAIRS, TOKENS, Form
-from motley.planner.hardware import Hardware
 from motley.recipe.schema import Training
 from motley.schedule.topology import Grid
 
@@ -20,7 +21,6 @@ MEMORY_PACE = 0.82
 LONG_PACE = 1.25  # of attention on one long document, against that on packs
 IDLE_ROWS = 150  # a matmul takes as long as if it had these too, since its last tiles leave the card half empty
 IDLE_KEYS = 260  # and a query as if it saw these too
-SCAN_VALUES = (9, 28)  # a scan with a state of 128 takes as long as moving its input so often: forward, backward
 EAGER_VALUES = 3.0  # without the compiler, so many times more values move
 EAGER_KEPT = 1.5
 HOST_SECONDS = {True: 3e-4, False: 7e-4}  # to launch a block's pass, compiled or not
@@ -49,93 +49,63 @@ class Device:
         return size / (MEMORY_PACE * 1e9 * self.hardware.memory_gbps)
 
 
-class Values(NamedTuple):
-    """For each token of a block: values read and written outside matmuls, and those kept."""
-
-    forward: float
-    backward: float
-    kept: float
-    passing: float  # alive beside those while the backward pass is in the block
-
-
-class Effort(NamedTuple):
-    forward: Form
+class BlockCost(NamedTuple):
+    forward: Form  # seconds, as the next two
     backward: Form
     last_matmul: Form  # recomputation stops before a layer's
-    kept: Form
-    passing: Form
+    saved: Form  # bytes, as the next
+    transient: Form
 
 
-def block_effort(block: BlockShape, width: int, grid: Grid, device: Device, train: Training, sliced: bool) -> Effort:
-    """`sliced`: it is the LLM's, so between blocks the tensor ranks share out the rows."""
-    trains, mixer = train != "frozen", isinstance(block, AttentionShape | MambaShape)
-    parts = grid.cp * (grid.tp if grid.splits_heads or not mixer else 1)
-    rows, outer = TOKENS / parts, TOKENS / (grid.slices if sliced else 1)
-    gathered = NOTHING if isinstance(block, MoeShape) else TOKENS / grid.cp
-    idle = IDLE_ROWS * ONE * grid.cp / parts
-    inner, pace = _inner_values(block, width, trains), FP8_PACE if device.fp8 else 1
-    matmuls = device.matmul(_dense_work(block, width) * (rows + idle)) / pace
-    core, last = NOTHING, device.matmul(_last_width(block) * width * rows) / pace
-    if device.fp8:  # each matmul's input and its output's gradient are read for their range, and written twice
-        ends = 2 * _last_width(block) + 2 * width
-        inner = Values(inner.forward + 2 * ends, inner.backward + 3 * ends, inner.kept - ends / 4, inner.passing + ends)
-    elif isinstance(block, MlpShape) and block.gated and trains and device.compiled:
-        product = block.inner  # of gate and value, which is made again and not kept
-        inner = Values(inner.forward, inner.backward + product, inner.kept - product, inner.passing + product)
-    if isinstance(block, AttentionShape):
-        pairs = NEAR_PAIRS if block.window else PAIRS + LONG_PAIRS / LONG_PACE
-        idle_pairs = (IDLE_KEYS if sliced else IDLE_KEYS / 1.2) * TOKENS  # an encoder's items are whole tiles
-        core = device.attention(2 * block.heads * block.head_dim * (pairs + idle_pairs) / parts)
-    elif isinstance(block, MoeShape):
-        routed = block.router.top_k * rows + IDLE_ROWS * block.router.experts / grid.ep * ONE
-        matmuls = matmuls + device.matmul(block.expert.work(block.latent or width) * routed) / GROUPED_PACE
+def block_cost(block: BlockShape, width: int, grid: Grid, device: Device, train: Training, in_llm: bool) -> BlockCost:
+    """Between the blocks of the LLM the tensor ranks share out the rows. In an encoder, each has them all."""
+    trains = train != "frozen"
+    split = block.split()
+    is_whole_on_tensor_ranks = isinstance(split, HeadSplit) and not grid.splits_heads
+    sharers = grid.cp if is_whole_on_tensor_ranks else grid.cp * grid.tp  # the ranks that share the block's work
+    rows = TOKENS / sharers
+    residual_rows = TOKENS / (grid.slices if in_llm else 1)
+    gathered_rows = NOTHING if isinstance(split, ExpertSplit) else TOKENS / grid.cp
 
-    more, size = 1 if device.compiled else EAGER_VALUES, device.itemsize
-    kept = inner.kept * rows + width * (outer + trains * gathered)
-    moving_onward = device.moving(more * size * (inner.forward * rows + 5 * width * outer))
-    moving_back = device.moving(more * size * (inner.backward * rows + 7 * width * outer))
-    return Effort(
-        forward=matmuls + core + moving_onward,
-        backward=(1 + (train == "full")) * matmuls + 2.5 * core + moving_back,
-        last_matmul=last,
-        kept=size * kept * (1 if device.compiled else EAGER_KEPT),
-        passing=size * (inner.passing * rows + 2 * width * (outer + gathered)),
+    matmul_pace = FP8_PACE if device.fp8 else 1
+    idle_rows = IDLE_ROWS * ONE * grid.cp / sharers
+    matmuls = device.matmul(block.dense_work(width) * (rows + idle_rows)) / matmul_pace
+    if isinstance(split, ExpertSplit):
+        routed_rows = split.top_k * rows + IDLE_ROWS * block.experts() / grid.ep * ONE
+        matmuls = matmuls + device.matmul(block.expert_work(width) * routed_rows) / GROUPED_PACE
+    attention = _attention_seconds(block, device, sharers, in_llm)
+
+    footprint = _footprint(block, width, device, trains)
+    bytes_moved = device.itemsize * (1 if device.compiled else EAGER_VALUES)
+    forward_moves = device.moving(bytes_moved * (footprint.forward * rows + 5 * width * residual_rows))
+    backward_moves = device.moving(bytes_moved * (footprint.backward * rows + 7 * width * residual_rows))
+    saved = footprint.saved * rows + width * (residual_rows + trains * gathered_rows)
+    backward_matmuls = 2 * matmuls if train == "full" else matmuls
+    return BlockCost(
+        forward=matmuls + attention + forward_moves,
+        backward=backward_matmuls + 2.5 * attention + backward_moves,
+        last_matmul=device.matmul(block.last_matmul_inputs() * width * rows) / matmul_pace,
+        saved=device.itemsize * saved * (1 if device.compiled else EAGER_KEPT),
+        transient=device.itemsize * (footprint.transient * rows + 2 * width * (residual_rows + gathered_rows)),
     )
 
 
-def _dense_work(block: BlockShape, width: int) -> float:
-    """Multiply-adds for a token in plain matmuls."""
-    if isinstance(block, MambaShape):
-        return block.work(width) - 2 * block.inner * block.state
-    if isinstance(block, MoeShape):
-        return block.work(width) - block.router.top_k * block.expert.work(block.latent or width)
-    return block.work(width)
+def _attention_seconds(block: BlockShape, device: Device, sharers: int, in_llm: bool) -> Form:
+    """Of the forward pass."""
+    span = block.attention()
+    if span is None:
+        return NOTHING
+    pairs = NEAR_PAIRS if span.window else PAIRS + LONG_PAIRS / LONG_PACE
+    idle_keys = IDLE_KEYS if in_llm else IDLE_KEYS / 1.2  # an encoder's items are whole tiles
+    return device.attention(2 * span.channels * (pairs + idle_keys * TOKENS) / sharers)
 
 
-def _last_width(block: BlockShape) -> int:
-    if isinstance(block, AttentionShape):
-        return block.heads * block.head_dim
-    return 0 if isinstance(block, MoeShape) else block.inner
-
-
-def _inner_values(block: BlockShape, width: int, trains: bool) -> Values:
-    match block:
-        case AttentionShape(heads, kv_heads, head_dim):
-            q, qkv = heads * head_dim, (heads + 2 * kv_heads) * head_dim
-            return Values(2 * qkv, 3 * qkv, (1 + block.qk_norm) * qkv + q, qkv + 4 * q)
-        case MlpShape(inner, "relu2", gated=False):  # only its result is kept
-            return Values(2 * inner, 3 * inner, inner, inner)
-        case MlpShape(inner, gated=gated):
-            return Values(*(times * inner for times in (2 + gated, 3 + 2 * gated, 1 + gated + trains, 1 + gated)))
-        case MambaShape(inner=inner, groups=groups, state=state):
-            mixed, scale = inner + 2 * groups * state, inner * (1 + state / 128) / 2
-            forward, backward = 2 * mixed + 3 * inner, 3 * mixed + 5 * inner + 4 * width
-            states = 2 * inner * state / 64
-            kept = 2 * mixed + (2 + trains) * inner
-            return Values(forward + SCAN_VALUES[0] * scale, backward + SCAN_VALUES[1] * scale, kept, inner + states)
-    router, sent = block.router, block.latent or width
-    expert = _inner_values(block.expert, sent, trains)
-    routed = Values(2 * sent + expert.forward, 4 * sent + expert.backward, (1 + trains) * sent + expert.kept, 2 * sent)
-    shared = _inner_values(block.shared, width, trains) if block.shared else Values(0, 0, 0, 0)
-    routing = Values(width + 40 * router.experts, 4 * width + 40 * router.experts, 0, 0)
-    return Values(*(router.top_k * a + b + c for a, b, c in zip(routed, shared, routing, strict=True)))
+def _footprint(block: BlockShape, width: int, device: Device, trains: bool) -> Footprint:
+    forward, backward, saved, transient = block.footprint(width, trains)
+    if device.fp8:  # each matmul's input and its output's gradient are read for their range, and written twice
+        quantized = 2 * block.last_matmul_inputs() + 2 * width
+        return Footprint(
+            forward + 2 * quantized, backward + 3 * quantized, saved - quantized / 4, transient + quantized
+        )
+    remade = block.remade_values() if trains and device.compiled else 0
+    return Footprint(forward, backward + remade, saved - remade, transient + remade)

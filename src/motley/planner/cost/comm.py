@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from motley.models.blocks import AttentionShape, BlockShape, MambaShape, MoeShape
+from motley.models.blocks.shape import BlockShape
+from motley.models.blocks.splits import ExpertSplit, HeadSplit
 from motley.parallel.heads import group_repeats
 from motley.planner.cost.links import ALL_TO_ALL, GATHER, SCATTER, SILENCE, SUM, Traffic, message
 from motley.planner.cost.loads import DOCUMENTS, ONE, TOKENS
@@ -28,28 +29,36 @@ def encoder_comm(width: int, itemsize: int) -> Comm:
 
 def decoder_comm(block: BlockShape, width: int, grid: Grid, itemsize: int, balanced: bool) -> Comm:
     """Groups of one rank are not left out here. They cost nothing, and are not counted."""
-    if isinstance(block, MoeShape):
-        experts, rows = block.router.experts, block.router.top_k * TOKENS / grid.slices
-        trades = 2 * message(ALL_TO_ALL, "ep", (block.latent or width) * itemsize * rows)
-        counts = balanced * message(SUM, "slices", 4 * experts * (DOCUMENTS + ONE))
-        return Comm(trades + counts + message(ALL_TO_ALL, "ep", 8 * experts * ONE), trades)
+    split = block.split()
+    if split is None:
+        return Comm(SILENCE, SILENCE)
+    if isinstance(split, ExpertSplit):
+        return _expert_comm(split, block.experts(), width, grid, itemsize, balanced)
     gather, scatter = sequence_comm(width, grid, itemsize)
-    if not isinstance(block, AttentionShape | MambaShape):
-        return Comm(gather + scatter, gather + scatter, scatter)
-    inside = _mixer_comm(block, grid, itemsize)
+    if not isinstance(split, HeadSplit):
+        return Comm(gather + scatter, gather + scatter, closing=scatter)
+    inside = _head_traffic(split, grid, itemsize)
     if not grid.splits_heads:
         return Comm(gather + inside, scatter + inside)
-    return Comm(gather + inside + scatter, gather + inside + scatter, scatter)
+    return Comm(gather + inside + scatter, gather + inside + scatter, closing=scatter)
 
 
-def _mixer_comm(block: AttentionShape | MambaShape, grid: Grid, itemsize: int) -> Traffic:
-    tp, rows, channels = grid.tp if grid.splits_heads else 1, TOKENS / grid.cp, block.heads * block.head_dim
-    if isinstance(block, AttentionShape):
-        groups, by_head, by_group = block.kv_heads, channels, 2 * block.head_dim
-    else:
-        groups, by_head, by_group = block.groups, channels + block.heads, 2 * block.state
-    traded = by_head + by_group * groups * group_repeats(block.heads, groups, tp * grid.cp)
-    traffic = message(ALL_TO_ALL, "cp", (traded + channels) / tp * itemsize * rows, 2 * ONE)
-    if isinstance(block, MambaShape) and channels // tp % block.norm_width:
-        traffic += message(SUM, "tp", 4 * block.heads * rows)
+def _expert_comm(split: ExpertSplit, experts: int, width: int, grid: Grid, itemsize: int, balanced: bool) -> Comm:
+    rows = split.top_k * TOKENS / grid.slices
+    there_and_back = 2 * message(ALL_TO_ALL, "ep", (split.routed_width or width) * itemsize * rows)
+    row_counts = message(ALL_TO_ALL, "ep", 8 * experts * ONE)
+    balance_counts = message(SUM, "slices", 4 * experts * (DOCUMENTS + ONE)) if balanced else SILENCE
+    return Comm(there_and_back + balance_counts + row_counts, there_and_back)
+
+
+def _head_traffic(split: HeadSplit, grid: Grid, itemsize: int) -> Traffic:
+    """The two all-to-alls of context parallelism, and the all-reduce of a norm that spans tensor ranks."""
+    tp = grid.tp if grid.splits_heads else 1
+    rows = TOKENS / grid.cp
+    groups = split.groups * group_repeats(split.heads, split.groups, tp * grid.cp)
+    inputs = split.heads * split.inputs_by_head + groups * split.inputs_by_group
+    outputs = split.heads * split.head_dim
+    traffic = message(ALL_TO_ALL, "cp", (inputs + outputs) / tp * itemsize * rows, 2 * ONE)
+    if split.norm_width and (outputs // tp) % split.norm_width:
+        traffic += message(SUM, "tp", 4 * split.heads * rows)
     return traffic

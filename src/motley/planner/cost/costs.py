@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from motley.kernels.loss import chunk_logits
-from motley.models.blocks import MlpShape, MoeShape
-from motley.planner.cost.anatomy import Anatomy, Blocks, Unit
-from motley.planner.cost.blocks import HOST_SECONDS, IDLE_ROWS, Device, block_effort
+from motley.models.blocks.shape import BlockShape
+from motley.models.blueprint import Role
+from motley.models.stack import Blocks
+from motley.models.weight_formats import Fp8Format
+from motley.planner.cost.anatomy import Anatomy, Unit
+from motley.planner.cost.blocks import HOST_SECONDS, IDLE_ROWS, Device, block_cost
 from motley.planner.cost.comm import Comm, decoder_comm, encoder_comm, sequence_comm
 from motley.planner.cost.links import GATHER, SCATTER, SILENCE, SUM, Traffic, message
 from motley.planner.cost.loads import LOGIT_CHUNKS, NOTHING, ONE, ROWS, TOKENS, Form
@@ -115,7 +118,7 @@ class CostModel:
         self.blueprint = anatomy.assembly.llm
         self.row_bytes = anatomy.llm.width * device.itemsize  # of one token's hidden state in the LLM
         self.logits_per_chunk = math.inf  # transformers makes all logits at once
-        if anatomy.llm.own:
+        if anatomy.llm.is_native:
             self.logits_per_chunk = chunk_logits(device.hardware.device, anatomy.llm.spec.train == "full")
         # A search asks for the same few costs thousands of times.
         self.projector = cache(self._projector_cost)
@@ -180,13 +183,13 @@ class CostModel:
         blocks = body.layers[layer]
         dense_weights, expert_weights = body.layer(layer, grid)
         # Each router's tokens for each expert, and its balance loss, are summed over the stage once a step.
-        router_values = sum(block.router.experts + 1 for block in blocks if isinstance(block, MoeShape))
+        router_values = sum(block.experts() + 1 for block in blocks if block.experts())
 
-        runs_eagerly = (module == LLM and not body.own) or (router_values > 0 and settings.fsdp)
-        device = replace(self.device, compiled=self.device.compiled and not runs_eagerly, fp8=body.spec.fp8)
-        block_costs = [
-            block_effort(block, body.width, grid, device, body.spec.train, module == LLM) for block in blocks
-        ]
+        runs_eagerly = (module == LLM and not body.is_native) or (router_values > 0 and settings.fsdp)
+        device = replace(
+            self.device, compiled=self.device.compiled and not runs_eagerly, fp8=body.spec.weight_format is Fp8Format
+        )
+        block_costs = [block_cost(block, body.width, grid, device, body.spec.train, module == LLM) for block in blocks]
         block_comms = self._block_comms(module, blocks, grid)
 
         lora_seconds = device.moving(device.itemsize * dense_weights.adapted * TOKENS / grid.slices)
@@ -202,13 +205,13 @@ class CostModel:
             forward_traffic=sum((comm.forward for comm in block_comms), SILENCE),
             backward_traffic=sum((comm.backward for comm in block_comms), SILENCE),
             finish_traffic=message(SUM, "stage", 8 * router_values * ONE, calls=NOTHING),
-            activations=sum((block.kept for block in block_costs), NOTHING),
+            activations=sum((block.saved for block in block_costs), NOTHING),
         )
         if device.fp8 and not settings.fsdp:  # each weight is kept in fp8 too, plain and transposed
             weights = dense_weights.held(grid.tp, 1, 1)
             cost = cost._replace(state=2 * (weights.trained + weights.frozen))
 
-        transient = np.max([block.passing for block in block_costs], axis=0)
+        transient = np.max([block.transient for block in block_costs], axis=0)
         if settings.recompute:
             transient = transient + cost.activations
             backward = cost.backward + cost.forward
@@ -281,7 +284,7 @@ class CostModel:
             return OuterCost(cost.plus(Cost(forward=stem, backward=backward, launch=EAGER_LAUNCH_SECONDS)))
 
         if self.blueprint.tied() and trains_all and first != last:  # the two ends of the pipeline sum its gradient
-            embedding = unit.only("embed").held(grid.tp, 1, 1).trained / (grid.shards if settings.fsdp else 1)
+            embedding = unit.only(Role.EMBEDDING).held(grid.tp, 1, 1).trained / (grid.shards if settings.fsdp else 1)
             cost = cost.plus(Cost(finish_traffic=message(SUM, "ends", FP32 * embedding * ONE)))
         outer = OuterCost(cost)
         if first:
@@ -300,7 +303,7 @@ class CostModel:
         table = self._table_size(grid)
         trains_all = llm.spec.train == "full"
         # Such a table has no copy in the compute dtype: rows are looked up in its master weights.
-        fp32_only = llm.own and trains_all and not self.blueprint.tied() and not settings.fsdp
+        fp32_only = llm.is_native and trains_all and not self.blueprint.tied() and not settings.fsdp
         itemsize = FP32 if fp32_only else self.device.itemsize
 
         gradient_bytes = table * itemsize if trains_all else 0.0
@@ -326,13 +329,13 @@ class CostModel:
         rows = ROWS / grid.cp
 
         matmuls = 3 if trains_all else 2
-        bytes_per_logit = device.itemsize if llm.own else 40
+        bytes_per_logit = device.itemsize if llm.is_native else 40
         forward = matmuls * device.matmul(table * (rows + IDLE_ROWS * LOGIT_CHUNKS))
         forward = forward + device.moving(bytes_per_logit * table / llm.width * rows + 10 * llm.width * rows)
 
         # Bytes of the head's gradient, where that is a tensor of its own before it is accumulated.
         separate_gradient = NOTHING
-        if trains_all and (settings.fsdp or not llm.own):
+        if trains_all and (settings.fsdp or not llm.is_native):
             separate_gradient = device.itemsize * table * ONE
         later_chunks = 8 * table * (LOGIT_CHUNKS - ONE) if trains_all else NOTHING  # each adds to the fp32 gradient
         backward = device.moving(20 * llm.width * rows + 2 * separate_gradient + later_chunks)
@@ -349,7 +352,7 @@ class CostModel:
         )
         cost = outer.cost.plus(head)
         last_block = llm.layers[-1][-1]
-        if llm.own and grid.tp == 1 and isinstance(last_block, MlpShape):
+        if llm.is_native and grid.tp == 1 and last_block.row_wise:
             cost = cost.plus(self._last_mlp_saving(last_block, settings))
         return outer._replace(
             cost=cost,
@@ -357,18 +360,18 @@ class CostModel:
             vocabulary=-(-self.blueprint.vocabulary // grid.tp),
         )
 
-    def _last_mlp_saving(self, block: MlpShape, settings: LayerSettings) -> Cost:
+    def _last_mlp_saving(self, block: BlockShape, settings: LayerSettings) -> Cost:
         """A negative cost: the last layer's MLP runs on the supervised rows alone."""
         llm = self.anatomy.llm
-        device = replace(self.device, fp8=llm.spec.fp8)
-        mlp = block_effort(block, llm.width, settings.grid, device, llm.spec.train, True)
+        device = replace(self.device, fp8=llm.spec.weight_format is Fp8Format)
+        mlp = block_cost(block, llm.width, settings.grid, device, llm.spec.train, True)
 
         def saved(cost: Form) -> Form:
             return (cost @ TOKENS) * (ROWS - TOKENS)
 
         if settings.recompute:
             return Cost(forward=saved(mlp.forward), backward=saved(mlp.backward + (mlp.forward - mlp.last_matmul)))
-        return Cost(forward=saved(mlp.forward), backward=saved(mlp.backward), activations=saved(mlp.kept))
+        return Cost(forward=saved(mlp.forward), backward=saved(mlp.backward), activations=saved(mlp.saved))
 
     def _projector_cost(self, encoder: str, tp: int) -> Cost:
         """Each of the encoder's ranks has the whole projector, and projects a share of the rows."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from motley.hardware.machine import Hardware
 from motley.planner.cost.loads import ONE, Form
-from motley.planner.hardware import Hardware
 from motley.schedule.topology import Grid
 
 GATHER = "all_gather"

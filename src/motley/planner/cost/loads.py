@@ -11,7 +11,8 @@ for each count, and one matrix product prices all the packs of a step:
 import numpy as np
 
 from motley.kernels.attention.hopper import LONG
-from motley.models.assembly import Tower
+from motley.models.flops import Work
+from motley.models.tower import Tower
 from motley.schedule.packs import Packs
 from motley.schedule.sizes import Sizes
 
@@ -31,6 +32,13 @@ Form = np.ndarray  # [counts]
 NOTHING = 0 * ONE
 
 
+def as_form(rates: Work) -> Form:
+    """FLOPs as a cost."""
+    return (
+        rates.tokens * TOKENS + rates.pairs * (PAIRS + LONG_PAIRS) + rates.window_pairs * NEAR_PAIRS + rates.rows * ROWS
+    )
+
+
 def documents_load(lengths: np.ndarray, supervised: np.ndarray, window: int | None) -> Counts:
     """[documents, counts], for documents of the LLM, whose attention is causal."""
     window_lengths = np.minimum(lengths, window or 0)
@@ -42,8 +50,7 @@ def documents_load(lengths: np.ndarray, supervised: np.ndarray, window: int | No
 
 def items_load(tower: Tower, rows: np.ndarray) -> Counts:
     """[items, counts], for an encoder's items that take so many of the LLM's tokens."""
-    projector = tower.projector
-    sequences, length = tower.encoder.sequences(rows * projector.merge**projector.axes)
+    sequences, length = tower.sequences(rows)
     columns = np.stack([sequences * length, sequences * length**2, rows], axis=-1)
     return columns @ np.stack([TOKENS, PAIRS, ROWS])
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from motley.parallel.setup import Setup
 from motley.planner.cost.costs import FP32, StageCost
 from motley.planner.cost.loads import ONE, ROWS, TOKENS, Counts
 from motley.planner.cost.passes import ModuleCost
-from motley.planner.setup import Setup
 from motley.recipe.schema import LLM
 
 WORKSPACE_BYTES = 2**27  # of cuBLAS and the like
@@ -129,7 +129,7 @@ def _llm_memory(module: ModuleCost, pp_rank: int, peak: PeakCounts) -> MemoryUse
     logits = peak.longest_pack @ ROWS / module.grid.cp * last.vocabulary
     logits /= max(math.ceil(logits / module.model.logits_per_chunk), 1)  # one chunk of them
     head = last.head_transient @ peak.longest_pack
-    loss = head + logits * (itemsize if llm.own else FALLBACK_LOGIT_BYTES)
+    loss = head + logits * (itemsize if llm.is_native else FALLBACK_LOGIT_BYTES)
     if not module.settings.fsdp and peak.microbatches == 1 and llm.spec.train == "full":
         head_gradient = itemsize * last.vocabulary * llm.width  # the fused loss makes it before any other
         loss += head_gradient

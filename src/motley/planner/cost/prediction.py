@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from motley.hardware.machine import Hardware
+from motley.models.flops import ModelFlops
+from motley.parallel.setup import Setup
 from motley.planner.cost.anatomy import Anatomy
 from motley.planner.cost.blocks import Device
 from motley.planner.cost.costs import CostModel, StageCost
@@ -26,9 +29,6 @@ from motley.planner.cost.memory import PeakCounts, peak_memory
 from motley.planner.cost.passes import ModuleCost, PassKind
 from motley.planner.cost.simulator import STEP_OVERHEAD, StepSimulator, StepWork, WaveWork
 from motley.planner.cost.workload import Workload
-from motley.planner.flops import Flops
-from motley.planner.hardware import Hardware
-from motley.planner.setup import Setup
 from motley.recipe import Train
 from motley.recipe.schema import LLM
 from motley.schedule.packs import Packs, microbatches_needed, pack
@@ -94,7 +94,7 @@ class Predictor:
 
         steps = workload.steps
         self.samples = len(steps[0].tokens)  # in a step
-        self._flops = sum(map(Flops(anatomy), steps))
+        self._flops = sum(map(ModelFlops(anatomy.assembly), steps))
         self._mean_longest_sample = float(np.mean([step.tokens.max() for step in steps]))
         totals = [documents_load(step.tokens, step.supervised, anatomy.llm.window).sum(axis=0) for step in steps]
         self.mean_step: Counts = np.sum(totals, axis=0) / len(steps)  # of the LLM
@@ -261,7 +261,7 @@ class Predictor:
     def _step_work(self, setup: Setup, step: int) -> StepWork:
         """One of the workload's steps, planned as training would plan it."""
         packs, counts = self._packs(step, setup.micro_tokens, _packing_grid(setup.topology.llm))
-        plan = setup.planner(self.anatomy.assembly).plan(self.workload.steps[step], packs)
+        plan = setup.scheduler(self.anatomy.assembly).plan(self.workload.steps[step], packs)
         waves = {}
         for name, placements in plan.placements.items():
             items = self._items[name][step]

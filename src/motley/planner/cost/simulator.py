@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from motley.parallel.setup import Setup
 from motley.planner.cost.links import ALL_TO_ALL, COLLECTIVES, SILENCE, SUM, Interconnect
 from motley.planner.cost.loads import NOTHING, ONE, ROWS, TOKENS, Counts
 from motley.planner.cost.memory import as_index
 from motley.planner.cost.passes import ModuleCost, PassCost, PassKind
-from motley.planner.setup import Setup
 from motley.recipe.schema import LLM
 from motley.schedule import actions
 from motley.schedule.plan import Plan

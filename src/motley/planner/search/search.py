@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from motley.parallel.setup import Setup
 from motley.planner.cost.prediction import Prediction, Predictor
 from motley.planner.search.space import PLACEMENTS, Candidate, Options, Space
-from motley.planner.setup import Setup
 from motley.recipe.schema import LLM
 
 MAX_SHAPES = 16  # that fit, of each placement

@@ -21,12 +21,11 @@ from typing import Any
 from motley.errors import MotleyError, divisors
 from motley.kernels.fp8 import MULTIPLE
 from motley.models.encoders.layered import LayeredBlueprint
-from motley.models.llm.decoder import takes_fp8
+from motley.models.flops import ModelFlops, layer_costs
+from motley.parallel.setup import Setup
 from motley.parallel.sharding import check_layouts, check_llm
-from motley.planner.cost.loads import TOKENS
+from motley.planner.cost.loads import TOKENS, as_form
 from motley.planner.cost.prediction import Predictor
-from motley.planner.flops import layer_costs, tower_flops
-from motley.planner.setup import Setup
 from motley.recipe.schema import LLM, key_of
 from motley.schedule.stages import balanced_stages, split_layers
 from motley.schedule.topology import Grid, Topology, arrange, grid_of
@@ -73,8 +72,8 @@ class Space:
 
         first_step = predictor.workload.steps[0]
         self.layer_costs = layer_costs(self.anatomy.llm, first_step.tokens, first_step.supervised)
-        towers = self.anatomy.towers.items()
-        encoder_flops = sum(predictor.mean_encoder_step[name] @ tower_flops(tower) for name, tower in towers)
+        tower_rates = ModelFlops(self.anatomy.assembly).tower_rates.items()
+        encoder_flops = sum(predictor.mean_encoder_step[name] @ as_form(rates) for name, rates in tower_rates)
         self.encoders_cost = encoder_flops / (predictor.mean_step @ TOKENS)  # as the layers' costs: FLOPs a token
 
     def _is_open(self, module: str, setting: str) -> bool:
@@ -130,7 +129,7 @@ class Space:
                 check_llm(self.anatomy.assembly.llm, grid)
             except MotleyError:
                 continue
-            if not self.anatomy.llm.spec.fp8 or self._suits_fp8(grid):
+            if self.anatomy.llm.spec.weight_format.is_plain or self._suits_fp8(grid):
                 return plan
         return None
 
@@ -141,8 +140,7 @@ class Space:
         for layer in range(len(self.layer_costs)):
             dense_weights, _ = self.anatomy.llm.layer(layer, grid)
             for piece in dense_weights.pieces:
-                in_fp8 = piece.name.endswith(".weight") and len(piece.shape) == 2 and takes_fp8(piece.name)
-                if in_fp8 and piece.axis is not None and piece.shape[piece.axis] % (MULTIPLE * grid.tp):
+                if piece.quantizable and piece.axis is not None and piece.shape[piece.axis] % (MULTIPLE * grid.tp):
                     return False
         return True
 

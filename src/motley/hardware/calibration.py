@@ -7,9 +7,9 @@ from time import perf_counter
 
 import torch
 
+from motley.hardware.machine import Hardware
 from motley.kernels.attention import attention
 from motley.kernels.documents import Documents
-from motley.planner.hardware import Hardware
 
 SECONDS = {"cuda": 1.5, "cpu": 0.2}  # for each figure, after as long again for a card to reach its power limit
 

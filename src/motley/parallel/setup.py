@@ -10,14 +10,17 @@ from motley.recipe.schema import LLM, key_of
 from motley.schedule.plan import StepScheduler
 from motley.schedule.topology import Grid, Topology
 
-FROZEN_WAVE = 4
+FROZEN_WAVE = 4  # microbatches
 
 
 def usual_wave(recipe: Recipe, topology: Topology) -> int:
-    """A frozen encoder keeps little, and on few items the host cannot launch its layers as fast as they run."""
-    encoders = recipe.encoders.items()
-    plain = all(own.train == "frozen" and not topology.has_own_ranks(name) for name, own in encoders)
-    return max(topology.llm.pp, FROZEN_WAVE if plain else 1)
+    """How many microbatches' media are encoded at once.
+
+    A frozen encoder takes more: it keeps little, and on few items the host cannot launch its layers fast enough.
+    """
+    all_frozen = all(encoder.train == "frozen" for encoder in recipe.encoders.values())
+    all_on_llm_ranks = not any(topology.has_own_ranks(name) for name in recipe.encoders)
+    return max(topology.llm.pp, FROZEN_WAVE if all_frozen and all_on_llm_ranks else 1)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Setup:
         wave = recipe.train.wave or usual_wave(recipe, topology)
         return Setup(topology, stages, recomputed, prefetch, recipe.train.micro_tokens, wave)
 
-    def planner(self, assembly: Assembly, training: bool = True) -> StepScheduler:
+    def scheduler(self, assembly: Assembly, training: bool = True) -> StepScheduler:
         learners = frozenset(part.module for part in assembly.parts().values() if part.trains and training)
         prefetchers = frozenset(name for name, depth in self.prefetch.items() if depth and training)
         parities = {name: tower.encoder.attention_parity for name, tower in assembly.towers.items()}

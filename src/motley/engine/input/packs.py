@@ -1,0 +1,68 @@
+"""Building a pack from samples' tokens, and moving it to the device. Training, evaluation and generation share this."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from motley.kernels.documents import Documents, to_device
+from motley.models.llm.inputs import Features, PackInputs, Targets, TokenCounts
+from motley.schedule.sizes import ragged_range
+
+UNSUPERVISED = -1
+EVERY_ROW = slice(None)
+Tokens = tuple[
+    Sequence[int] | np.ndarray, Iterable[Sequence[int]]
+]  # a sample's ids, and where its answers begin and end
+
+
+@dataclass(frozen=True)
+class HostPack:
+    """A context rank's part of a pack, as in `PackInputs`."""
+
+    lengths: tuple[int, ...]  # of the whole pack's documents, with the filler last
+    real: int  # tokens of the whole pack, less its filler
+    positions: np.ndarray
+    document_lengths: np.ndarray
+    ids: np.ndarray
+    targets: np.ndarray  # [2, supervised]: the rows that predict, and the ids that they are to predict
+
+    def on_device(
+        self,
+        device: torch.device,
+        features: tuple[Features, ...] = (),
+        targets: Targets | None = None,
+        token_counts: TokenCounts | None = None,
+    ) -> PackInputs:
+        documents = Documents.of(self.lengths, device)
+        positions = to_device(self.positions, device)
+        return PackInputs(documents, positions, self.document_lengths, features, targets, token_counts)
+
+
+def build_pack(
+    sample_lengths: Sequence[int], tokens: Iterable[Tokens], filler: int = 0, rows: slice = EVERY_ROW
+) -> HostPack:
+    """These `rows` of the samples, one after the other, and of a filler document of so many tokens.
+
+    `tokens` may be empty for a pipeline stage that needs neither ids nor targets.
+    """
+    lengths = np.array([*sample_lengths, filler] if filler else sample_lengths, dtype=np.int64)
+    ids = np.zeros(lengths.sum(), dtype=np.int64)
+    labels = np.full_like(ids, UNSUPERVISED)
+    start = 0
+    for sample_ids, answers in tokens:
+        ids[start : start + len(sample_ids)] = sample_ids
+        for begin, end in answers:  # labels shift here, before the pack is cut
+            labels[start + begin - 1 : start + end - 1] = sample_ids[begin:end]
+        start += len(sample_ids)
+
+    supervised = np.flatnonzero(labels[rows] != UNSUPERVISED)
+    return HostPack(
+        lengths=tuple(lengths.tolist()),
+        real=len(ids) - filler,
+        positions=ragged_range(lengths)[rows],
+        document_lengths=np.repeat(lengths, lengths)[rows],
+        ids=ids[rows],
+        targets=np.stack([supervised, labels[rows][supervised]]),
+    )

@@ -1,0 +1,42 @@
+"""Greedy generation with the decoder, for a pack of prompts at once."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from motley.models.cache import Cache
+from motley.models.llm.inputs import PackInputs
+
+
+class NextLogits(Protocol):
+    def __call__(self, ids: Tensor, pack: PackInputs, cache: Cache, rows: Tensor) -> Tensor:
+        """Runs these tokens behind those in the cache, and returns the logits of `rows`."""
+
+
+@torch.no_grad()
+def generate_greedily(
+    next_logits: NextLogits, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]
+) -> list[list[int]]:
+    lengths = np.array(pack.documents.lengths)
+    cache = Cache(lengths.tolist(), limit, ids.device)
+    last_rows = pack.documents.starts[1:].long() - 1
+    every_row = torch.arange(len(lengths), device=ids.device)
+    logits = next_logits(ids, pack, cache, last_rows)
+
+    answers: list[list[int]] = [[] for _ in lengths]
+    unfinished = set(range(len(lengths)))
+    for generated in range(1, limit + 1):
+        chosen = logits.argmax(dim=-1)
+        for prompt, token in enumerate(chosen.tolist()):
+            if token in stop:
+                unfinished.discard(prompt)
+            elif prompt in unfinished:
+                answers[prompt].append(token)
+        if not unfinished or generated == limit:
+            break
+        positions = torch.as_tensor(lengths + generated - 1, device=ids.device)
+        logits = next_logits(chosen, PackInputs(pack.documents, positions, lengths + generated), cache, every_row)
+    return answers

@@ -1,0 +1,1 @@
+"""What is minimised. An objective sees the model only through its head."""

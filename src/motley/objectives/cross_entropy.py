@@ -1,0 +1,15 @@
+"""Next-token prediction: the mean cross-entropy over all supervised tokens of a step."""
+
+from torch import Tensor
+
+from motley.kernels.loss import cross_entropy
+from motley.objectives.objective import Head
+from motley.schedule.sizes import Sizes
+
+
+class CrossEntropy:
+    def denominator(self, sizes: Sizes) -> int:
+        return int(sizes.supervised.sum())
+
+    def loss(self, head: Head) -> Tensor:
+        return head.token_loss(cross_entropy)

@@ -160,7 +160,7 @@ def test_a_model_that_fits_no_stock_class_is_warned_of_and_exported_whole_or_in_
 
 def test_an_export_that_computes_something_else_is_not_kept(recipe, tmp_path, monkeypatch):
     run = trained(recipe, "llm.train=lora")
-    monkeypatch.setattr(export_files.StoredPart, "adapters", lambda part, name: [])
+    monkeypatch.setattr(export_weights.StoredPart, "adapters", lambda part, name: [])
     with pytest.raises(MotleyError, match="its outputs differ"):
         motley.export(run, tmp_path / "export")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
@@ -175,7 +175,7 @@ def test_a_large_model_is_checked_on_its_first_layers(kind, layers, recipe, shel
     assert motley.export(run, tmp_path / "parts", parts=True).checked_layers == layers
     assert motley.export(run, tmp_path / "some").checked_layers == layers
     assert motley.export(run, tmp_path / "all", full_check=True).checked_layers is None
-    monkeypatch.setattr(export_files.StoredPart, "adapters", lambda part, name: [])
+    monkeypatch.setattr(export_weights.StoredPart, "adapters", lambda part, name: [])
     with pytest.raises(MotleyError, match="outputs differ"):
         motley.export(run, tmp_path / "wrong")
 

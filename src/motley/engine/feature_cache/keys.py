@@ -20,15 +20,14 @@ from motley.data.problems import BadSample
 from motley.data.sample import Item
 from motley.durable import sha256_of
 from motley.engine.input.items import read_item
-from motley.engine.model.loading import LOADING_THREADS
-from motley.engine.model.loading import Saved
+from motley.engine.model.loading import LOADING_THREADS, Saved
 from motley.engine.runtime.world import World
 from motley.models.assembly import Assembly
-from motley.models.part_spec import PartSpec
 from motley.models.blueprint import Network, whole
 from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.encoders.pixels import PROCESSOR_FILES
 from motley.models.encoders.protocol import EncoderBlueprint
+from motley.models.part_spec import PartSpec
 from motley.version import VERSION
 
 FORMAT = 1  # of the entries on disk

@@ -14,8 +14,8 @@ from motley.engine.job import Job
 from motley.engine.logging.metrics import EXPERTS, TRACES, MetricsLog
 from motley.engine.runtime.world import World
 from motley.hardware.calibration import matmul_tflops
-from motley.models.flops import ModelFlops
 from motley.hardware.machine import card_preset, read_hardware
+from motley.models.flops import ModelFlops
 from motley.schedule.timeline import trace_text
 
 # Unless the recipe names steps to trace, a job with at most so many ranks traces this one, or a shorter run's last.

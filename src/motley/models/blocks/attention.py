@@ -110,4 +110,4 @@ class Attention(nn.Module):
         if isinstance(self.q_norm, RmsNorm) and isinstance(self.k_norm, RmsNorm):
             gains = torch.stack([self.q_norm.weight, self.k_norm.weight])
         qkv = joined_output(x, self.q, self.k, self.v)
-        return split_rotated(qkv, *angles, heads, kv_heads, gains, self.norm.eps)
+        return tuple(split_rotated(qkv, *angles, heads, kv_heads, gains, self.norm.eps))

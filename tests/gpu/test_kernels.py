@@ -8,7 +8,7 @@ from motley.kernels import fp8
 from motley.kernels.attention import attention
 from motley.kernels.attention.hopper import LONG
 from motley.kernels.documents import Documents
-from motley.kernels.main_grad import LARGE, MainGrad, new_anchor
+from motley.kernels.main_grad import TRITON_MIN_NUMEL, MainGrad, new_anchor
 from motley.kernels.main_grad.embedding import embedding_lookup
 from motley.kernels.mlp.gated import gated_feed_forward
 from motley.kernels.moe import combine, dispatch, sort_by_expert, top_k_experts
@@ -64,7 +64,7 @@ def test_a_sum_of_gradients_equals_float64(kind, packs, monkeypatch):
     counts = [70, 0, 1, 229] if "grouped" in kind else [300]
     if "other cards" in kind:
         monkeypatch.setattr("motley.kernels.main_grad.on_hopper", lambda: False)
-    weight = torch.nn.Parameter(noise(len(counts) * 1096, LARGE // 1024 + 8))
+    weight = torch.nn.Parameter(noise(len(counts) * 1096, TRITON_MIN_NUMEL // 1024 + 8))
     total, expected = MainGrad(weight), 0
     total.alone = packs == 1
     for _ in range(packs):

@@ -99,7 +99,7 @@ def test_the_triton_adamw_equals_torchs_in_float64(dtype):
         optimizer.step()
     for slot, weight, start in zip(slots, exact, starts, strict=True):
         assert error(slot.value - start, weight - start) <= 1e-5
-        assert torch.equal(slot.rounded, slot.value.bfloat16()) and slot.updates == 3
+        assert torch.equal(slot.bf16_copy, slot.value.bfloat16()) and slot.step == 3
 
 
 def test_a_background_save_holds_the_step_that_it_is_named_for(recipe, tmp_path):

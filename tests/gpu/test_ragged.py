@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import motley
 from motley.engine.logging.reporter import Silent
-from motley.kernels.attention import attention_both_ways
+from motley.kernels.attention import bidirectional_attention
 from motley.kernels.documents import Documents
 from tests.gpu.checks import GPU, assert_agrees_with_the_cpu
 from tests.oracle import BF16, error, trainer_of
@@ -28,7 +28,7 @@ def test_attention_both_ways_stays_within_each_item():
     lengths, generator = [1, 300, 17, 2, 1025], torch.Generator("cuda").manual_seed(0)
     inputs = torch.randn(4, sum(lengths), 4, 64, device="cuda", generator=generator).bfloat16()
     *qkv, outer = (own.clone().requires_grad_() for own in inputs)
-    got = attention_both_ways(*qkv, Documents.of(lengths, inputs.device))
+    got = bidirectional_attention(*qkv, Documents.of(lengths, inputs.device))
     pieces = zip(*(own.double().transpose(0, 1).split(lengths, dim=1) for own in qkv), strict=True)
     expected = torch.cat([F.softmax(q @ k.mT / 8, dim=-1) @ v for q, k, v in pieces], dim=1).transpose(0, 1)
     assert error(got, expected) <= 2 * BF16

@@ -15,7 +15,7 @@ def beside_float64(lengths, heads, kv_heads, channels, window=None, causal=True)
     torch.manual_seed(0)
     inputs = [torch.randn(sum(lengths), count, channels, requires_grad=True) for count in (heads, kv_heads, kv_heads)]
     documents = Documents.of(lengths, torch.device("cpu"))
-    got = kernel.attention(*inputs, documents, window) if causal else kernel.attention_both_ways(*inputs, documents)
+    got = kernel.attention(*inputs, documents, window) if causal else kernel.bidirectional_attention(*inputs, documents)
 
     q, k, v = (x.double().repeat_interleave(heads // x.shape[1], dim=1) for x in inputs)
     rows, owner = torch.arange(sum(lengths)), torch.repeat_interleave(torch.tensor(lengths))

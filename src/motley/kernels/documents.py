@@ -9,35 +9,50 @@ from torch import Tensor
 
 from motley.schedule.sizes import ragged_range
 
-TILE = 64  # rows that attention takes together
+TILE_TOKENS = 64  # the tokens of one document that a program of the attention kernel takes
 
 
 def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """A host array on the device. The copy to a GPU goes through pinned memory, so the host does not wait."""
+    """Copies a host array to the device. The copy to a GPU goes through pinned memory, so the host does not wait."""
     tensor = torch.as_tensor(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)
 class Documents:
     lengths: tuple[int, ...]
-    starts: Tensor  # [documents + 1], int32
-    span: Tensor  # [longest, 0]: as a size, it can vary without the compiler making a new program
-    tiles: Tensor  # [tiles, 3], int32: a document's first row, its length, and a tile's position in it; late ones first
+    starts: Tensor  # [documents + 1], int32: flash-attention's `cu_seqlens`
+    longest_as_shape: Tensor  # [longest, 0]: a size, unlike an integer, can vary without a recompilation
+    tiles: Tensor  # [tiles, 3], int32: see `_tile_table`
 
     @staticmethod
     def of(lengths: Sequence[int], device: torch.device) -> "Documents":
-        sizes = np.array(lengths, dtype=np.int64)
-        edges, counts = np.cumsum([0, *lengths], dtype=np.int32), -(-sizes // TILE)
-        tiles = np.stack([edges[:-1].repeat(counts), sizes.repeat(counts), TILE * ragged_range(counts)], axis=1)
-        tiles = np.pad(tiles[np.argsort(-tiles[:, 2], kind="stable")], ((0, 1), (0, 0)))  # so there is never just 1
-        longest = max([2, *lengths])  # the compiler would treat 1 as a special case
-        starts = to_device(edges, device)
+        host_starts = np.cumsum([0, *lengths], dtype=np.int32)
+        starts = to_device(host_starts, device)
+        longest = max([2, *lengths])  # the compiler would specialise on a size of 1
         return Documents(
-            tuple(lengths), starts, starts.new_empty((longest, 0)), to_device(tiles.astype(np.int32), device)
+            lengths=tuple(lengths),
+            starts=starts,
+            longest_as_shape=starts.new_empty((longest, 0)),
+            tiles=to_device(_tile_table(host_starts[:-1], np.array(lengths, dtype=np.int64)), device),
         )
 
     @property
     def longest(self) -> int:
-        """An upper bound."""
-        return self.span.shape[0]
+        """An upper bound on the documents' lengths: flash-attention's `max_seqlen`."""
+        return self.longest_as_shape.shape[0]
+
+
+def _tile_table(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """A row for each tile: its document's start, that document's length, and the tile's offset in the document.
+
+    Tiles with the largest offsets come first, since they have the most keys to attend to.
+    """
+    tile_counts = -(-lengths // TILE_TOKENS)
+    offsets = TILE_TOKENS * ragged_range(tile_counts)
+    table = np.stack([starts.repeat(tile_counts), lengths.repeat(tile_counts), offsets], axis=1)
+    table = table[np.argsort(-offsets, kind="stable")]
+    # One empty tile is added, since the compiler would specialise on a table of a single row.
+    return np.pad(table, ((0, 1), (0, 0))).astype(np.int32)

@@ -1,11 +1,10 @@
-"""Triton kernels as operators, which autograd and the compiler treat as one step.
+"""Triton kernels as torch operators, which autograd and the compiler treat as one step; and tests for the device.
 
 An `autograd.Function` inside a block needs `torch.compiler.allow_in_graph`. Without it, torch 2.11 keeps the function's
-results where the block is to be recomputed.
+results even where the block is to be recomputed.
 """
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -19,75 +18,88 @@ def bf16_on_cuda(*tensors: Tensor) -> bool:
 
 
 def nvidia_capability() -> tuple[int, int]:
-    """(0, 0) on AMD cards, for which torch reports numbers of another meaning, such as (9, 4)."""
+    """The GPU's compute capability. It is (0, 0) on AMD cards, whose numbers, such as (9, 4), mean something else."""
     return (0, 0) if torch.version.hip else torch.cuda.get_device_capability()
 
 
 @torch.compiler.assume_constant_result
 def on_hopper() -> bool:
-    """Some kernels' tiles are sized for its shared memory, of which later cards may have less."""
+    """Whether the GPU is a Hopper card. Later ones do not count, since they may have less shared memory for tiles."""
     return nvidia_capability()[0] == 9
 
 
-def plain_operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """One without a gradient, which takes the host less time than a `custom_op`. `fake` makes empty results."""
+def nondifferentiable_operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator that makes a function an operator without a gradient, which takes less host time than a `custom_op`.
 
-    def define(run: Callable[..., Any]) -> Callable[..., Any]:
-        name = run.__name__.lstrip("_")
-        _LIBRARY.define(name + torch.library.infer_schema(run, mutates_args=()))
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    `fake` takes the same arguments and returns empty results of the right shapes, for the compiler.
+    """
+
+    def define(function: Callable[..., Any]) -> Callable[..., Any]:
+        name = function.__name__.lstrip("_")
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"motley::{name}", fake, lib=_LIBRARY)
         return getattr(torch.ops.motley, name).default
 
     return define
 
 
-def triton_operator(name: str, arguments: str, forward_in: str, backward_in: str) -> Callable[..., Tensor]:
-    """Joins `forward(*arguments)` and `backward(dy, *arguments)` of the two modules. `arguments` is a schema.
+def differentiable_operator(
+    name: str, schema: str, forward: Callable[..., Tensor], backward: Callable[..., list[Tensor]]
+) -> Callable[..., Tensor]:
+    """Joins `forward(*arguments)` and `backward(dy, *arguments)` into one operator. `schema` lists the arguments.
 
-    Tensors come first, and the result is shaped like the first of them. `backward` returns the gradients of all
-    floating-point tensors. Results are contiguous, and both passes are given tensors with dense rows.
+    Tensors come first among the arguments, and the result has the shape of the first. `backward` returns the gradients
+    of all floating-point tensors. Both functions are given tensors with contiguous rows, and return contiguous ones.
     """
-
-    def launcher(module: str, function: str) -> Callable[..., Any]:
-        def launch(*values: Any) -> Any:
-            # Imported late, since Triton comes only with torch's GPU builds.
-            run = getattr(import_module(f"motley.kernels.{module}"), function)
-            with torch.cuda.device_of(values[0]):
-                return run(*(_dense(value) if isinstance(value, Tensor) else value for value in values))
-
-        return launch
-
-    forward = torch.library.custom_op(
-        f"motley::{name}", launcher(forward_in, "forward"), mutates_args=(), schema=f"({arguments}) -> Tensor"
+    forward_operator = torch.library.custom_op(
+        f"motley::{name}", _launcher(forward), mutates_args=(), schema=f"({schema}) -> Tensor"
     )
-    backward = torch.library.custom_op(
-        f"motley::{name}_backward",
-        launcher(backward_in, "backward"),
-        mutates_args=(),
-        schema=f"(Tensor dy, {arguments}) -> Tensor[]",
+    backward_operator = torch.library.custom_op(
+        f"motley::{name}_backward", _launcher(backward), mutates_args=(), schema=f"(Tensor dy, {schema}) -> Tensor[]"
     )
-    forward.register_fake(lambda x, *_: x.new_empty(x.shape))
-    backward.register_fake(lambda _, *values: [v.new_empty(v.shape) for v in values if _has_gradient(v)])
-
-    def keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        tensors = [value for value in inputs if value is None or isinstance(value, Tensor)]
-        ctx.save_for_backward(*tensors)
-        ctx.settings = inputs[len(tensors) :]
+    forward_operator.register_fake(_fake_result)
+    backward_operator.register_fake(_fake_gradients)
 
     def differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = (*ctx.saved_tensors, *ctx.settings)
-        gradients = iter(backward(dy, *inputs))
-        return tuple(next(gradients) if _has_gradient(value) else None for value in inputs)
+        arguments = (*ctx.saved_tensors, *ctx.scalars)
+        gradients = iter(backward_operator(dy, *arguments))
+        return tuple(next(gradients) if _has_gradient(argument) else None for argument in arguments)
 
-    forward.register_autograd(differentiate, setup_context=keep)
-    return forward
+    forward_operator.register_autograd(differentiate, setup_context=_save_inputs)
+    return forward_operator
+
+
+def _launcher(function: Callable[..., Any]) -> Callable[..., Any]:
+    def launch(*arguments: Any) -> Any:
+        with torch.cuda.device_of(arguments[0]):
+            return function(*map(_with_contiguous_rows, arguments))
+
+    return launch
+
+
+def _with_contiguous_rows(argument: Any) -> Any:
+    """The kernels take any stride between rows, so only gaps within a row or within a vector call for a copy."""
+    if not isinstance(argument, Tensor):
+        return argument
+    if argument.dim() > 1 and argument[:1].is_contiguous():
+        return argument
+    return argument.contiguous()
+
+
+def _fake_result(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _fake_gradients(dy: Tensor, *arguments: Any) -> list[Tensor]:
+    return [argument.new_empty(argument.shape) for argument in arguments if _has_gradient(argument)]
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    tensors = [value for value in inputs if value is None or isinstance(value, Tensor)]
+    ctx.save_for_backward(*tensors)
+    ctx.scalars = inputs[len(tensors) :]
 
 
 def _has_gradient(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    """The kernels take any distance between rows, so only gaps within a row or a vector call for a copy."""
-    return tensor if tensor.dim() > 1 and tensor[:1].is_contiguous() else tensor.contiguous()

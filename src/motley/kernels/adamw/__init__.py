@@ -1,54 +1,40 @@
 """AdamW on fp32 values. Whether to update, and how far to scale the gradients down, is read on the device."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 
-
-class AdamwTensors(NamedTuple):
-    """One weight's tensors."""
-
-    value: Tensor
-    gradient: Tensor  # in fp32 or bf16
-    mean: Tensor
-    square: Tensor
-    updates: Tensor  # so far
-    rounded: Tensor | None  # a bf16 copy of the value, to keep up to date
+from motley.kernels.adamw.arguments import AdamwSettings, AdamwTensors
 
 
-class AdamwSettings(NamedTuple):
-    lr: float
-    weight_decay: float
-    betas: tuple[float, float]
-    eps: float
+def adamw(weights: Sequence[AdamwTensors], settings: AdamwSettings, clip_divisor: Tensor, skip: Tensor) -> None:
+    """Updates the weights in place, by their gradients over `clip_divisor`.
 
+    `skip` is 1 to leave everything as it is, or else 0.
+    """
+    if weights and clip_divisor.is_cuda:
+        from motley.kernels.adamw import adamw_triton
 
-def adamw(slots: Sequence[AdamwTensors], rule: AdamwSettings, divisor: Tensor, stop: Tensor) -> None:
-    """`stop` is 1 to leave everything as it is, or else 0."""
-    if slots and divisor.is_cuda:
-        from motley.kernels.adamw import adamw_triton  # Triton comes only with torch's GPU builds
-
-        return adamw_triton.adamw(slots, rule, divisor, stop)
+        return adamw_triton.adamw(weights, settings, clip_divisor, skip)
     torch_adamw(
-        [slot.value for slot in slots],
-        [slot.gradient.float() for slot in slots],
-        [slot.mean for slot in slots],
-        [slot.square for slot in slots],
-        [],
-        [slot.updates for slot in slots],
+        params=[weight.value for weight in weights],
+        grads=[weight.gradient.float() for weight in weights],
+        exp_avgs=[weight.exp_avg for weight in weights],
+        exp_avg_sqs=[weight.exp_avg_sq for weight in weights],
+        max_exp_avg_sqs=[],
+        state_steps=[weight.step for weight in weights],
         fused=True,
-        grad_scale=divisor,
-        found_inf=stop,
+        grad_scale=clip_divisor,
+        found_inf=skip,
         amsgrad=False,
-        beta1=rule.betas[0],
-        beta2=rule.betas[1],
-        lr=rule.lr,
-        weight_decay=rule.weight_decay,
-        eps=rule.eps,
+        beta1=settings.betas[0],
+        beta2=settings.betas[1],
+        lr=settings.lr,
+        weight_decay=settings.weight_decay,
+        eps=settings.eps,
         maximize=False,
     )
-    for slot in slots:
-        if slot.rounded is not None:
-            slot.rounded.copy_(slot.value)
+    for weight in weights:
+        if weight.bf16_copy is not None:
+            weight.bf16_copy.copy_(weight.value)

@@ -1,4 +1,5 @@
-"""AdamW in one pass over memory, which also widens the gradient and rounds the new value."""
+# mypy: disable-error-code="no-untyped-def"
+"""AdamW in one pass over memory, which also casts the gradient to fp32 and the new value to bf16."""
 
 from collections.abc import Sequence
 
@@ -8,41 +9,55 @@ import triton.language as tl
 from torch import Tensor
 
 from motley import private_apis
-from motley.kernels.adamw import AdamwSettings, AdamwTensors
+from motley.kernels.adamw.arguments import AdamwSettings, AdamwTensors
 
 BLOCK = 2048
 
 
-@triton.jit(do_not_specialize=["slot"])
-def _update(  # type: ignore[no-untyped-def]
-    values, gradients, means, squares, rounded, corrections, divisor, stop, slot, size,
-    lr, kept, gain1, gain2, eps, ROUNDS: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["weight_index"])
+def _adamw_kernel(
+    value_ptr, gradient_ptr, exp_avg_ptr, exp_avg_sq_ptr, bf16_copy_ptr,
+    bias_corrections_ptr, clip_divisor_ptr, skip_ptr, weight_index, numel,
+    lr, decay_factor, one_minus_beta1, one_minus_beta2, eps,
+    HAS_BF16_COPY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    if tl.load(stop) == 0:
-        at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        inside = at < size
-        gradient = tl.load(gradients + at, mask=inside).to(tl.float32) / tl.load(divisor)
-        mean, square = tl.load(means + at, mask=inside), tl.load(squares + at, mask=inside)
-        mean += gain1 * (gradient - mean)
-        square += gain2 * (gradient * gradient - square)
-        spread = tl.sqrt(square / tl.load(corrections + 2 * slot + 1)) + eps
-        value = tl.load(values + at, mask=inside) * kept - lr / tl.load(corrections + 2 * slot) * mean / spread
-        tl.store(means + at, mean, mask=inside)
-        tl.store(squares + at, square, mask=inside)
-        tl.store(values + at, value, mask=inside)
-        if ROUNDS:
-            tl.store(rounded + at, value.to(rounded.dtype.element_ty), mask=inside)
+    if tl.load(skip_ptr) == 0:
+        offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        mask = offsets < numel
+        gradient = tl.load(gradient_ptr + offsets, mask=mask).to(tl.float32) / tl.load(clip_divisor_ptr)
+        exp_avg = tl.load(exp_avg_ptr + offsets, mask=mask)
+        exp_avg_sq = tl.load(exp_avg_sq_ptr + offsets, mask=mask)
+
+        exp_avg += one_minus_beta1 * (gradient - exp_avg)
+        exp_avg_sq += one_minus_beta2 * (gradient * gradient - exp_avg_sq)
+        bias_correction2 = tl.load(bias_corrections_ptr + 2 * weight_index + 1)
+        denominator = tl.sqrt(exp_avg_sq / bias_correction2) + eps
+        value = tl.load(value_ptr + offsets, mask=mask) * decay_factor
+        bias_correction1 = tl.load(bias_corrections_ptr + 2 * weight_index)
+        value -= lr / bias_correction1 * exp_avg / denominator
+
+        tl.store(exp_avg_ptr + offsets, exp_avg, mask=mask)
+        tl.store(exp_avg_sq_ptr + offsets, exp_avg_sq, mask=mask)
+        tl.store(value_ptr + offsets, value, mask=mask)
+        if HAS_BF16_COPY:
+            tl.store(bf16_copy_ptr + offsets, value.to(bf16_copy_ptr.dtype.element_ty), mask=mask)
 
 
-def adamw(slots: Sequence[AdamwTensors], rule: AdamwSettings, divisor: Tensor, stop: Tensor) -> None:
-    counts = [slot.updates for slot in slots]
-    private_apis.foreach_add_(counts, [1 - stop] * len(counts))
-    updates = torch.stack(counts).double()
-    corrections = torch.stack([1 - beta**updates for beta in rule.betas], dim=1).float()
-    scalars = (rule.lr, 1 - rule.lr * rule.weight_decay, 1 - rule.betas[0], 1 - rule.betas[1], rule.eps)
-    for number, (value, gradient, mean, square, _, rounded) in enumerate(slots):
-        tensors = (value, gradient.contiguous(), mean, square, value if rounded is None else rounded)
-        _update[(triton.cdiv(value.numel(), BLOCK),)](
-            *tensors, corrections, divisor, stop, number, value.numel(), *map(float, scalars),
-            rounded is not None, BLOCK, num_warps=8,
+def adamw(weights: Sequence[AdamwTensors], settings: AdamwSettings, clip_divisor: Tensor, skip: Tensor) -> None:
+    steps = [weight.step for weight in weights]
+    private_apis.foreach_add_(steps, [1 - skip] * len(steps))
+    exponents = torch.stack(steps).double()
+    bias_corrections = torch.stack([1 - beta**exponents for beta in settings.betas], dim=1).float()  # [weights, 2]
+
+    beta1, beta2 = settings.betas
+    decay_factor = 1 - settings.lr * settings.weight_decay
+    scalars = [float(scalar) for scalar in (settings.lr, decay_factor, 1 - beta1, 1 - beta2, settings.eps)]
+    for index, weight in enumerate(weights):
+        numel = weight.value.numel()
+        has_bf16_copy = weight.bf16_copy is not None
+        bf16_copy = weight.bf16_copy if has_bf16_copy else weight.value  # an unused pointer
+        _adamw_kernel[(triton.cdiv(numel, BLOCK),)](
+            weight.value, weight.gradient.contiguous(), weight.exp_avg, weight.exp_avg_sq, bf16_copy,
+            bias_corrections, clip_divisor, skip, index, numel, *scalars,
+            HAS_BF16_COPY=has_bf16_copy, BLOCK=BLOCK, num_warps=8,
         )  # fmt: skip

@@ -1,4 +1,8 @@
-"""Attention within each document of a pack."""
+"""Attention within each document of a pack.
+
+In bf16 on a GPU it takes the whole pack at once: in `hopper.py` where that applies, and else in torch's `varlen_attn`.
+Everywhere else, `scaled_dot_product_attention` takes the documents apart.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -10,71 +14,86 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from motley.kernels.attention import hopper as attention_hopper
+from motley.kernels.attention import hopper
 from motley.kernels.documents import Documents
 from motley.kernels.triton_operator import on_hopper
 
-QUERY_BLOCK = 512  # rows of a sliding window's mask
+QUERY_BLOCK = 512  # the queries that share one mask, where the PyTorch version has a sliding window
+UNLIMITED = -1  # as one side of `varlen_attn`'s window
 
-# Before this flag existed, grouped heads went through to the kernel unasked.
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+# Versions of torch without this flag take grouped-query attention unasked.
+_GQA_FLAG = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [documents, heads, length, head_dim]
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
-    """All are [tokens, heads, head_dim]; `k` and `v` may have fewer heads. A token sees `window` tokens, itself too."""
-    if _has_kernel(q):
-        if window is None and q.shape[-1] in (64, 128) and on_hopper():
-            return attention_hopper.forward(q, k, v, documents.starts, documents.tiles)[0]
-        starts, longest = documents.starts, documents.longest
-        reach = (-1 if window is None else window - 1, 0)
-        return varlen_attn(q, k, v, starts, starts, longest, longest, window_size=reach, **_GROUPED)  # type: ignore
-    return _by_document(q, k, v, documents, partial(_causal, window=window))
+    """Causal attention on [tokens, heads, head_dim]. `k` and `v` may have fewer heads than `q`.
+
+    With a sliding `window`, a token sees so many tokens, itself included.
+    """
+    if not _fits_varlen_kernel(q):
+        return _by_document(q, k, v, documents, partial(_causal_sdpa, window=window))
+    if window is None and q.shape[-1] in hopper.HEAD_DIMS and on_hopper():
+        out, _ = hopper.causal_attention(q, k, v, documents.starts, documents.tiles)
+        return out
+    starts, longest = documents.starts, documents.longest
+    window_size = (UNLIMITED if window is None else window - 1, 0)
+    return varlen_attn(q, k, v, starts, starts, longest, longest, window_size=window_size, **_GQA_FLAG)  # type: ignore
 
 
-def attention_both_ways(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
-    """For encoders: a token sees its whole document."""
-    if _has_kernel(q):
-        starts, longest = documents.starts, documents.longest
-        return varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(-1, -1))  # type: ignore
-    return _by_document(q, k, v, documents, F.scaled_dot_product_attention)
+def bidirectional_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
+    """Attention for encoders, in which a token sees its whole document."""
+    if not _fits_varlen_kernel(q):
+        return _by_document(q, k, v, documents, F.scaled_dot_product_attention)
+    starts, longest = documents.starts, documents.longest
+    return varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(UNLIMITED, UNLIMITED))  # type: ignore
 
 
-def _has_kernel(q: Tensor) -> bool:
-    return q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
+def _fits_varlen_kernel(q: Tensor) -> bool:
+    head_dim = q.shape[-1]
+    return q.is_cuda and q.dtype == torch.bfloat16 and head_dim % 8 == 0 and head_dim <= 256
 
 
 @torch.compiler.disable
-def _by_document(q: Tensor, k: Tensor, v: Tensor, documents: Documents, attend: Callable[..., Tensor]) -> Tensor:
+def _by_document(q: Tensor, k: Tensor, v: Tensor, documents: Documents, attend: Attend) -> Tensor:
     if not q.is_cuda:
-        return _in_batches(q, k, v, documents, attend)
-    # The memory-linear fp32 kernel of a GPU takes no grouped heads.
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        return _in_batches_of_equal_length(q, k, v, documents, attend)
+    # A GPU's memory-efficient kernel, which serves fp32, takes no grouped queries.
+    group_size = q.shape[1] // k.shape[1]
+    k = k.repeat_interleave(group_size, dim=1)
+    v = v.repeat_interleave(group_size, dim=1)
     pieces = (x.transpose(0, 1).unsqueeze(0).split(list(documents.lengths), dim=2) for x in (q, k, v))
-    outputs = [attend(q, k, v) for q, k, v in zip(*pieces, strict=True)]
+    outputs = [attend(*qkv) for qkv in zip(*pieces, strict=True)]
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 
-def _in_batches(q: Tensor, k: Tensor, v: Tensor, documents: Documents, attend: Callable[..., Tensor]) -> Tensor:
-    """Neighbours of one length share a call, which on the CPU costs more than a short document's arithmetic."""
-    runs = [(len(list(run)), length) for length, run in groupby(documents.lengths)]
-    pieces = (x.split([count * length for count, length in runs]) for x in (q, k, v))
-    outputs = [
-        attend(*(x.unflatten(0, run).transpose(1, 2) for x in qkv)) for run, *qkv in zip(runs, *pieces, strict=True)
-    ]
+def _in_batches_of_equal_length(q: Tensor, k: Tensor, v: Tensor, documents: Documents, attend: Attend) -> Tensor:
+    """Neighbours of one length share a call, since on the CPU a call costs more than a short document's arithmetic."""
+    batch_shapes = [(len(list(run)), length) for length, run in groupby(documents.lengths)]
+    batch_tokens = [count * length for count, length in batch_shapes]
+    pieces = (x.split(batch_tokens) for x in (q, k, v))
+    outputs = []
+    for batch_shape, *qkv in zip(batch_shapes, *pieces, strict=True):
+        batched = (x.unflatten(0, batch_shape).transpose(1, 2) for x in qkv)
+        outputs.append(attend(*batched))
     return torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs])
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-    """All are [documents, heads, length, head_dim]."""
-    length, grouped = q.shape[2], q.shape[1] != k.shape[1]
+def _causal_sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """Causal attention on [documents, heads, length, head_dim]."""
+    length = q.shape[2]
+    is_gqa = q.shape[1] != k.shape[1]
     if window is None or length <= window:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
-    positions, blocks = torch.arange(length, device=q.device), []
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=is_gqa)
+    positions = torch.arange(length, device=q.device)
+    blocks = []
     for start in range(0, length, QUERY_BLOCK):
-        queries, keys = slice(start, start + QUERY_BLOCK), slice(max(start - window + 1, 0), start + QUERY_BLOCK)
-        behind = positions[queries, None] - positions[keys]
-        seen = (behind >= 0) & (behind < window)
+        queries = slice(start, start + QUERY_BLOCK)
+        keys = slice(max(start - window + 1, 0), start + QUERY_BLOCK)
+        distance = positions[queries, None] - positions[keys]
+        mask = (distance >= 0) & (distance < window)
         blocks.append(
-            F.scaled_dot_product_attention(q[:, :, queries], k[:, :, keys], v[:, :, keys], seen, enable_gqa=grouped)
+            F.scaled_dot_product_attention(q[:, :, queries], k[:, :, keys], v[:, :, keys], mask, enable_gqa=is_gqa)
         )
     return torch.cat(blocks, dim=2)

@@ -1,9 +1,12 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Causal attention within the documents of a pack, for Hopper.
+"""FlashAttention for Hopper, causal and within the documents of a pack.
 
-A program takes one tile of one document for one head, the longest walks first. It holds its own tile and streams the
-others through the copy engine, which reads on past a document's end; the masks give those rows no weight.
-Sizes: H heads of D channels, GROUP of which share their keys and values.
+A program takes one tile of one document for one head, and the tiles with the most work start first. It holds its tile
+and streams the other operands through TMA, which reads on past a document's end; the masks give those rows no weight.
+
+Names follow Triton's tutorial on fused attention: `m` counts queries and `n` keys, `qk` holds scores and `p`
+probabilities, `m_i` and `l_i` are a row's running maximum and sum, and `lse` is its log-sum-exp.
+GROUP_SIZE of the HEADS query heads share a key/value head.
 """
 
 import math
@@ -15,144 +18,213 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from motley.kernels import documents
+from motley.kernels.documents import TILE_TOKENS
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-FORWARD: dict[str, Any] = {"STEP": 64, "num_warps": 4, "num_stages": 3}
-QUERIES: dict[str, Any] = {"STEP": 64, "num_warps": 4, "num_stages": 2}
-KEYS: dict[str, Any] = {"STEP": 64, "num_warps": 4, "num_stages": 2}
-MOST_HEADS = 4  # of queries, in one program of `_keys`. More would write less, but share the work out worse
+FORWARD_CONFIG: dict[str, Any] = {"BLOCK_M": TILE_TOKENS, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3}
+DQ_CONFIG: dict[str, Any] = {"BLOCK_M": TILE_TOKENS, "BLOCK_N": 64, "num_warps": 4, "num_stages": 2}
+DKDV_CONFIG: dict[str, Any] = {"BLOCK_N": TILE_TOKENS, "BLOCK_M": 64, "num_warps": 4, "num_stages": 2}
+MAX_HEADS_PER_PROGRAM = 4  # of the kernel for dk and dv. More would write less, but balance the work worse
+SUM_BLOCK_ROWS = 16
 
 
 @triton.jit
-def _place(tiles, H: tl.constexpr):
-    """The head; the document's first row and its length; and the tile's first position in it."""
-    entry = tiles + tl.program_id(0) // H * 3
-    return tl.program_id(0) % H, tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+def _this_programs_tile(tiles_ptr, HEADS: tl.constexpr):
+    """Returns the head, and the tile's row of `Documents.tiles`: its document's start and length, and its offset."""
+    entry_ptr = tiles_ptr + tl.program_id(0) // HEADS * 3
+    head = tl.program_id(0) % HEADS
+    return head, tl.load(entry_ptr), tl.load(entry_ptr + 1), tl.load(entry_ptr + 2)
 
 
 @triton.jit
-def _cells(start, positions, head, HEADS: tl.constexpr, D: tl.constexpr):
-    return (start.to(tl.int64) * HEADS + head) * D + (positions[:, None] * (HEADS * D) + tl.arange(0, D)[None, :])
+def _tile_offsets(doc_start, positions, head, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
+    """The offsets of one head's [positions, HEAD_DIM] in a tensor of [tokens, HEADS, HEAD_DIM]."""
+    base = (doc_start.to(tl.int64) * HEADS + head) * HEAD_DIM
+    return base + (positions[:, None] * (HEADS * HEAD_DIM) + tl.arange(0, HEAD_DIM)[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _forward(
-    q, k, v, out, log_sums, tiles, scale, tokens,
-    H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+def _attention_forward_kernel(
+    q_ptr, k_desc, v_desc, out_ptr, lse_ptr, tiles_ptr, sm_scale, tokens,
+    HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    head, start, length, first = _place(tiles, H)
-    rows, column = first + tl.arange(0, TILE), head // GROUP * D
-    cells, inside = _cells(start, rows, head, H, D), rows < length
-    query = tl.load(q + cells, mask=inside[:, None], other=0.0)
-    total, mass = tl.zeros((TILE, D), tl.float32), tl.zeros((TILE,), tl.float32)
-    peak, factor = tl.full((TILE,), -float("inf"), tl.float32), scale * LOG2_E
-    for at in tl.range(0, tl.minimum(first + TILE, length), STEP):
-        scores = tl.dot(query, tl.trans(k.load([start + at, column])))
-        if at + STEP > first:
-            scores = tl.where(rows[:, None] >= at + tl.arange(0, STEP)[None, :], scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1) * factor)
-        weights, kept = tl.exp2(scores * factor - higher[:, None]), tl.exp2(peak - higher)
-        mass, peak = mass * kept + tl.sum(weights, 1), higher
-        total = tl.dot(weights.to(query.dtype), v.load([start + at, column]), total * kept[:, None])
-    tl.store(out + cells, (total / mass[:, None]).to(query.dtype), mask=inside[:, None])
-    tl.store(log_sums + head * tokens + start + rows, (peak + tl.log2(mass)) / LOG2_E, mask=inside)
+    head, doc_start, doc_length, start_m = _this_programs_tile(tiles_ptr, HEADS)
+    offs_m = start_m + tl.arange(0, BLOCK_M)
+    kv_column = head // GROUP_SIZE * HEAD_DIM
+    q_offsets = _tile_offsets(doc_start, offs_m, head, HEADS, HEAD_DIM)
+    mask_m = offs_m < doc_length
+    q = tl.load(q_ptr + q_offsets, mask=mask_m[:, None], other=0.0)
+
+    acc = tl.zeros((BLOCK_M, HEAD_DIM), tl.float32)
+    l_i = tl.zeros((BLOCK_M,), tl.float32)
+    m_i = tl.full((BLOCK_M,), -float("inf"), tl.float32)
+    qk_scale = sm_scale * LOG2_E
+    for start_n in tl.range(0, tl.minimum(start_m + BLOCK_M, doc_length), BLOCK_N):
+        k = k_desc.load([doc_start + start_n, kv_column])
+        qk = tl.dot(q, tl.trans(k))
+        if start_n + BLOCK_N > start_m:  # only a block on the diagonal needs the causal mask
+            qk = tl.where(offs_m[:, None] >= start_n + tl.arange(0, BLOCK_N)[None, :], qk, -float("inf"))
+        m_ij = tl.maximum(m_i, tl.max(qk, 1) * qk_scale)
+        p = tl.exp2(qk * qk_scale - m_ij[:, None])
+        alpha = tl.exp2(m_i - m_ij)  # rescales what was summed under the earlier maximum
+        l_i = l_i * alpha + tl.sum(p, 1)
+        m_i = m_ij
+        acc = tl.dot(p.to(q.dtype), v_desc.load([doc_start + start_n, kv_column]), acc * alpha[:, None])
+
+    tl.store(out_ptr + q_offsets, (acc / l_i[:, None]).to(q.dtype), mask=mask_m[:, None])
+    tl.store(lse_ptr + head * tokens + doc_start + offs_m, (m_i + tl.log2(l_i)) / LOG2_E, mask=mask_m)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _queries(
-    q, k, v, out, dy, log_sums, means, dq, tiles, scale, tokens,
-    H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+def _attention_dq_kernel(
+    q_ptr, k_desc, v_desc, out_ptr, d_out_ptr, lse_ptr, delta_ptr, dq_ptr, tiles_ptr, sm_scale, tokens,
+    HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """Also leaves each query's weighted mean of its weights' gradients, for `_keys`."""
-    head, start, length, first = _place(tiles, H)
-    rows, column = first + tl.arange(0, TILE), head // GROUP * D
-    cells, inside, by_head = _cells(start, rows, head, H, D), rows < length, head * tokens + start + rows
-    query, d_out = tl.load(q + cells, inside[:, None], 0.0), tl.load(dy + cells, inside[:, None], 0.0)
-    mean = tl.sum(tl.load(out + cells, inside[:, None], 0.0).to(tl.float32) * d_out.to(tl.float32), 1)
-    tl.store(means + by_head, mean, mask=inside)
-    total, log_sum = tl.zeros((TILE, D), tl.float32), tl.load(log_sums + by_head, inside, 0.0) * LOG2_E
-    for at in tl.range(0, tl.minimum(first + TILE, length), STEP):
-        keys = k.load([start + at, column])
-        scores, d_weights = tl.dot(query, tl.trans(keys)), tl.dot(d_out, tl.trans(v.load([start + at, column])))
-        weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
-        if at + STEP > first:
-            weights = tl.where(rows[:, None] >= at + tl.arange(0, STEP)[None, :], weights, 0.0)
-        total = tl.dot((weights * (d_weights - mean[:, None])).to(keys.dtype), keys, total)
-    tl.store(dq + cells, (total * scale).to(query.dtype), mask=inside[:, None])
+    """Besides dq, it stores each query's `delta`, the sum of `out × d_out`, for the kernel that follows."""
+    head, doc_start, doc_length, start_m = _this_programs_tile(tiles_ptr, HEADS)
+    offs_m = start_m + tl.arange(0, BLOCK_M)
+    kv_column = head // GROUP_SIZE * HEAD_DIM
+    q_offsets = _tile_offsets(doc_start, offs_m, head, HEADS, HEAD_DIM)
+    mask_m = offs_m < doc_length
+    lse_offsets = head * tokens + doc_start + offs_m
+    q = tl.load(q_ptr + q_offsets, mask=mask_m[:, None], other=0.0)
+    d_out = tl.load(d_out_ptr + q_offsets, mask=mask_m[:, None], other=0.0)
+    out = tl.load(out_ptr + q_offsets, mask=mask_m[:, None], other=0.0)
+    delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
+    tl.store(delta_ptr + lse_offsets, delta, mask=mask_m)
+
+    dq = tl.zeros((BLOCK_M, HEAD_DIM), tl.float32)
+    lse = tl.load(lse_ptr + lse_offsets, mask=mask_m, other=0.0) * LOG2_E
+    for start_n in tl.range(0, tl.minimum(start_m + BLOCK_M, doc_length), BLOCK_N):
+        k = k_desc.load([doc_start + start_n, kv_column])
+        qk = tl.dot(q, tl.trans(k))
+        v = v_desc.load([doc_start + start_n, kv_column])
+        dp = tl.dot(d_out, tl.trans(v))
+        p = tl.exp2(qk * (sm_scale * LOG2_E) - lse[:, None])
+        if start_n + BLOCK_N > start_m:
+            p = tl.where(offs_m[:, None] >= start_n + tl.arange(0, BLOCK_N)[None, :], p, 0.0)
+        ds = p * (dp - delta[:, None])
+        dq = tl.dot(ds.to(k.dtype), k, dq)
+
+    tl.store(dq_ptr + q_offsets, (dq * sm_scale).to(q.dtype), mask=mask_m[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _keys(
-    q, k, v, dy, log_sums, means, dk, dv, tiles, scale, tokens,
-    H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, HEADS: tl.constexpr,
+def _attention_dkdv_kernel(
+    q_desc, k_ptr, v_ptr, d_out_desc, lse_ptr, delta_ptr, dk_ptr, dv_ptr, tiles_ptr, sm_scale, tokens,
+    HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    HEADS_PER_PROGRAM: tl.constexpr,
 ):  # fmt: skip
-    """The share of `HEADS` query heads. Tiles are mirrored, since here a document's first has most to do."""
-    share, start, length, mirrored = _place(tiles, H // HEADS)
-    first = tl.maximum(length - 1, 0) // TILE * TILE - mirrored
-    rows, steps = first + tl.arange(0, TILE), tl.cdiv(length - first, STEP)
-    shared, inside = _cells(start, rows, share * HEADS // GROUP, H // GROUP, D), rows[:, None] < length
-    keys, values = tl.load(k + shared, inside, 0.0), tl.load(v + shared, inside, 0.0)
-    d_keys, d_values = tl.zeros((TILE, D), tl.float32), tl.zeros((TILE, D), tl.float32)
-    for step in tl.range(0, steps * HEADS):
-        head, at = share * HEADS + step % HEADS, first + step // HEADS * STEP
-        query, d_out = q.load([start + at, head * D]), dy.load([start + at, head * D])
-        readers, by_head = at + tl.arange(0, STEP), head * tokens + start
-        log_sum = tl.load(log_sums + by_head + readers, readers < length, float("inf")) * LOG2_E
-        weights = tl.exp2(tl.dot(keys, tl.trans(query)) * (scale * LOG2_E) - log_sum[None, :])  # [keys, queries]
-        if at < first + TILE:
-            weights = tl.where(rows[:, None] <= readers[None, :], weights, 0.0)
-        d_values = tl.dot(weights.to(keys.dtype), d_out, d_values)
-        mean = tl.load(means + by_head + readers, readers < length, 0.0)
-        d_keys = tl.dot((weights * (tl.dot(values, tl.trans(d_out)) - mean[None, :])).to(keys.dtype), query, d_keys)
-    cells = _cells(start, rows, share, H // HEADS, D)
-    tl.store(dk + cells, (d_keys * scale).to(dk.dtype.element_ty), mask=inside)
-    tl.store(dv + cells, d_values.to(dv.dtype.element_ty), mask=inside)
+    """The part of dk and dv from HEADS_PER_PROGRAM query heads. Its blocks are transposed: [keys, queries]."""
+    head_block, doc_start, doc_length, tile_offset = _this_programs_tile(tiles_ptr, HEADS // HEADS_PER_PROGRAM)
+    # Here a document's first tile has the most work, so the offset counts back from its last tile.
+    start_n = tl.maximum(doc_length - 1, 0) // BLOCK_N * BLOCK_N - tile_offset
+    offs_n = start_n + tl.arange(0, BLOCK_N)
+    query_blocks = tl.cdiv(doc_length - start_n, BLOCK_M)
+    kv_head = head_block * HEADS_PER_PROGRAM // GROUP_SIZE
+    kv_offsets = _tile_offsets(doc_start, offs_n, kv_head, HEADS // GROUP_SIZE, HEAD_DIM)
+    mask_n = offs_n[:, None] < doc_length
+    k = tl.load(k_ptr + kv_offsets, mask=mask_n, other=0.0)
+    v = tl.load(v_ptr + kv_offsets, mask=mask_n, other=0.0)
 
+    dk = tl.zeros((BLOCK_N, HEAD_DIM), tl.float32)
+    dv = tl.zeros((BLOCK_N, HEAD_DIM), tl.float32)
+    for step in tl.range(0, query_blocks * HEADS_PER_PROGRAM):
+        head = head_block * HEADS_PER_PROGRAM + step % HEADS_PER_PROGRAM
+        start_m = start_n + step // HEADS_PER_PROGRAM * BLOCK_M
+        q = q_desc.load([doc_start + start_m, head * HEAD_DIM])
+        d_out = d_out_desc.load([doc_start + start_m, head * HEAD_DIM])
+        offs_m = start_m + tl.arange(0, BLOCK_M)
+        lse_base = head * tokens + doc_start
+        # An infinite lse gives the queries past the document's end a probability of 0.
+        lse = tl.load(lse_ptr + lse_base + offs_m, mask=offs_m < doc_length, other=float("inf")) * LOG2_E
+        qkT = tl.dot(k, tl.trans(q))
+        pT = tl.exp2(qkT * (sm_scale * LOG2_E) - lse[None, :])
+        if start_m < start_n + BLOCK_N:
+            pT = tl.where(offs_n[:, None] <= offs_m[None, :], pT, 0.0)
+        dv = tl.dot(pT.to(k.dtype), d_out, dv)
+        delta = tl.load(delta_ptr + lse_base + offs_m, mask=offs_m < doc_length, other=0.0)
+        dpT = tl.dot(v, tl.trans(d_out))
+        dsT = pT * (dpT - delta[None, :])
+        dk = tl.dot(dsT.to(k.dtype), q, dk)
 
-def _streamed(rows: Tensor, settings: dict[str, Any]) -> TensorDescriptor:
-    tokens, heads, channels = rows.shape
-    return TensorDescriptor(rows, [tokens, heads * channels], [heads * channels, 1], [settings["STEP"], channels])
-
-
-def _launch(kernel: Any, q: Tensor, k: Tensor, tiles: Tensor, settings: dict[str, Any], *tensors: Any) -> None:
-    tokens, heads, channels = q.shape
-    sizes = (tokens, heads, heads // k.shape[1], channels, documents.TILE)
-    kernel[(len(tiles) * heads // settings.get("HEADS", 1),)](*tensors, tiles, channels**-0.5, *sizes, **settings)
-
-
-def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
-    """All are contiguous. Beside the result, the log-sum-exp of each query's scores, [heads, tokens]."""
-    out, log_sums = torch.empty_like(q), q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
-    _launch(_forward, q, k, tiles, FORWARD, q, _streamed(k, FORWARD), _streamed(v, FORWARD), out, log_sums)
-    return out, log_sums
-
-
-def backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, tiles: Tensor) -> list[Tensor]:
-    """The gradients of `k` and `v` come in shares, for `over_groups` to sum."""
-    together = max(heads for heads in range(1, MOST_HEADS + 1) if q.shape[1] // k.shape[1] % heads == 0)
-    means, dq = torch.empty_like(log_sums), torch.empty_like(q)
-    dk, dv = (q.new_empty((len(q), q.shape[1] // together, q.shape[2])) for _ in "kv")
-    keys, values = _streamed(k, QUERIES), _streamed(v, QUERIES)
-    _launch(_queries, q, k, tiles, QUERIES, q, keys, values, out, dy, log_sums, means, dq)
-    queries, d_out = _streamed(q, KEYS), _streamed(dy, KEYS)
-    _launch(_keys, q, k, tiles, KEYS | {"HEADS": together}, queries, k, v, d_out, log_sums, means, dk, dv)
-    return [dq, dk, dv]
+    out_offsets = _tile_offsets(doc_start, offs_n, head_block, HEADS // HEADS_PER_PROGRAM, HEAD_DIM)
+    tl.store(dk_ptr + out_offsets, (dk * sm_scale).to(dk_ptr.dtype.element_ty), mask=mask_n)
+    tl.store(dv_ptr + out_offsets, dv.to(dv_ptr.dtype.element_ty), mask=mask_n)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _over_groups(shares, totals, rows, GROUP: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
-    row, channel = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, D)[None, :]
-    total = tl.zeros((ROWS, D), tl.float32)
-    for member in tl.static_range(GROUP):
-        total += tl.load(shares + (row * GROUP + member) * D + channel, mask=row < rows).to(tl.float32)
-    tl.store(totals + row * D + channel, total.to(totals.dtype.element_ty), mask=row < rows)
+def _attention_sum_partials_kernel(
+    partials_ptr, out_ptr, rows, PARTIALS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_ROWS: tl.constexpr
+):
+    """Sums [rows, PARTIALS, HEAD_DIM] over its middle axis."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    channel = tl.arange(0, HEAD_DIM)[None, :]
+    acc = tl.zeros((BLOCK_ROWS, HEAD_DIM), tl.float32)
+    for index in tl.static_range(PARTIALS):
+        acc += tl.load(partials_ptr + (row * PARTIALS + index) * HEAD_DIM + channel, mask=row < rows).to(tl.float32)
+    tl.store(out_ptr + row * HEAD_DIM + channel, acc.to(out_ptr.dtype.element_ty), mask=row < rows)
 
 
-def over_groups(shares: Tensor, groups: int) -> Tensor:
-    tokens, heads, channels = shares.shape
-    if heads == groups:
-        return shares
-    totals = shares.new_empty((tokens, groups, channels))
-    _over_groups[(triton.cdiv(tokens * groups, 16),)](shares, totals, tokens * groups, heads // groups, channels, 16)
-    return totals
+def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the result, and the log-sum-exp of each query's scores as [heads, tokens]. Inputs are contiguous."""
+    tokens, heads, head_dim = q.shape
+    out = torch.empty_like(q)
+    lse = q.new_empty((heads, tokens), dtype=torch.float32)
+    k_desc = _descriptor(k, FORWARD_CONFIG["BLOCK_N"])
+    v_desc = _descriptor(v, FORWARD_CONFIG["BLOCK_N"])
+    _attention_forward_kernel[(len(tiles) * heads,)](
+        q, k_desc, v_desc, out, lse, tiles, head_dim**-0.5, tokens,
+        HEADS=heads, GROUP_SIZE=heads // k.shape[1], HEAD_DIM=head_dim, **FORWARD_CONFIG,
+    )  # fmt: skip
+    return out, lse
+
+
+def backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, tiles: Tensor) -> list[Tensor]:
+    """Returns dq, dk and dv."""
+    tokens, heads, head_dim = q.shape
+    kv_heads = k.shape[1]
+    group_size = heads // kv_heads
+    sm_scale = head_dim**-0.5
+    heads_per_program = max(count for count in range(1, MAX_HEADS_PER_PROGRAM + 1) if group_size % count == 0)
+    head_blocks = heads // heads_per_program
+
+    delta = torch.empty_like(lse)
+    dq = torch.empty_like(q)
+    dk_partials = q.new_empty((tokens, head_blocks, head_dim))
+    dv_partials = q.new_empty((tokens, head_blocks, head_dim))
+
+    k_desc = _descriptor(k, DQ_CONFIG["BLOCK_N"])
+    v_desc = _descriptor(v, DQ_CONFIG["BLOCK_N"])
+    _attention_dq_kernel[(len(tiles) * heads,)](
+        q, k_desc, v_desc, out, d_out, lse, delta, dq, tiles, sm_scale, tokens,
+        HEADS=heads, GROUP_SIZE=group_size, HEAD_DIM=head_dim, **DQ_CONFIG,
+    )  # fmt: skip
+
+    q_desc = _descriptor(q, DKDV_CONFIG["BLOCK_M"])
+    d_out_desc = _descriptor(d_out, DKDV_CONFIG["BLOCK_M"])
+    _attention_dkdv_kernel[(len(tiles) * head_blocks,)](
+        q_desc, k, v, d_out_desc, lse, delta, dk_partials, dv_partials, tiles, sm_scale, tokens,
+        HEADS=heads, GROUP_SIZE=group_size, HEAD_DIM=head_dim, HEADS_PER_PROGRAM=heads_per_program, **DKDV_CONFIG,
+    )  # fmt: skip
+    del delta  # makes room for the sums
+    return [dq, _sum_partials(dk_partials, kv_heads), _sum_partials(dv_partials, kv_heads)]
+
+
+def _descriptor(x: Tensor, block_tokens: int) -> TensorDescriptor:
+    """Views [tokens, heads, head_dim] as a matrix, from which a load takes so many tokens of one head."""
+    tokens, heads, head_dim = x.shape
+    return TensorDescriptor(x, [tokens, heads * head_dim], [heads * head_dim, 1], [block_tokens, head_dim])
+
+
+def _sum_partials(partials: Tensor, kv_heads: int) -> Tensor:
+    """Sums the parts of dk or dv that belong to one key/value head."""
+    tokens, head_blocks, head_dim = partials.shape
+    if head_blocks == kv_heads:
+        return partials
+    out = partials.new_empty((tokens, kv_heads, head_dim))
+    rows = tokens * kv_heads
+    _attention_sum_partials_kernel[(triton.cdiv(rows, SUM_BLOCK_ROWS),)](
+        partials, out, rows, PARTIALS=head_blocks // kv_heads, HEAD_DIM=head_dim, BLOCK_ROWS=SUM_BLOCK_ROWS
+    )
+    return out

@@ -1,6 +1,7 @@
-"""Causal attention on Hopper, as two operators that choose their kernel by the pack's shape.
+"""Causal attention on Hopper: Motley's Triton kernel for a pack of documents, and cuDNN for one long document.
 
-The choice is made as they run, so a pack of another kind needs no new program.
+torch's own kernel for packs takes over twice as long as the Triton kernel on short documents. The choice between Triton
+and cuDNN is made inside the operators, as they run, so a pack of the other kind causes no recompilation.
 """
 
 from typing import Any
@@ -10,60 +11,100 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from motley import private_apis
-from motley.kernels.triton_operator import plain_operator
+from motley.kernels.triton_operator import nondifferentiable_operator
 
-LONG = 8192  # from here on, a pack of one document goes to cuDNN
-PLANNED_LENGTHS = 1024  # cuDNN plans anew for each length, so it is given only multiples of this
-
-
-def _for_cudnn(rows: Tensor) -> Tensor:
-    """[1, heads, tokens, channels], filled up with zeros."""
-    missing = -len(rows) % PLANNED_LENGTHS
-    return (F.pad(rows, (0, 0, 0, 0, 0, missing)) if missing else rows)[None].transpose(1, 2)
-
-
-def _from_cudnn(rows: Tensor, tokens: int) -> Tensor:
-    return rows[0].transpose(0, 1)[:tokens].contiguous()
-
-
-def _is_one_long(q: Tensor, starts: Tensor) -> bool:
-    return len(starts) == 2 and len(q) >= LONG and torch.backends.cudnn.is_available()
+HEAD_DIMS = (64, 128)  # that the Triton kernel takes
+LONG = 8192  # a pack that is one document of at least so many tokens goes to cuDNN
+CUDNN_LENGTH_MULTIPLE = 1024  # cuDNN plans anew for each length, so a document is padded to a multiple of this
 
 
 @torch.library.custom_op("motley::attention", mutates_args=())
-def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
-    from motley.kernels.attention import attention_triton  # Triton comes only with torch's GPU builds
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the result, and the log-sum-exp of each query's scores as [heads, tokens]."""
+    from motley.kernels.attention import attention_triton
 
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    if not _is_one_long(q, starts):
-        return attention_triton.forward(q, k, v, tiles)
-    out, log_sums, *_ = private_apis.cudnn_attention(*map(_for_cudnn, (q, k, v)), None, True, 0.0, True)
-    return _from_cudnn(out, len(q)), log_sums.view(q.shape[1], -1)[:, : len(q)].contiguous()
+    q, k, v = (x.contiguous() for x in (q, k, v))
+    if _is_for_cudnn(q, starts):
+        return _cudnn_forward(q, k, v)
+    return attention_triton.forward(q, k, v, tiles)
 
 
-@plain_operator(lambda _, q, k, v, *__: [rows.new_empty(rows.shape) for rows in (q, k, v)])
+@causal_attention.register_fake
+def _fake_results(q: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
+
+
+def _fake_gradients(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (q, k, v)]
+
+
+@nondifferentiable_operator(_fake_gradients)
 def _attention_backward(
-    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, starts: Tensor, tiles: Tensor
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, tiles: Tensor
 ) -> list[Tensor]:
     from motley.kernels.attention import attention_triton
 
-    dy, q, k, v = (rows.contiguous() for rows in (dy, q, k, v))
-    if not _is_one_long(q, starts):
-        dq, *shares = attention_triton.backward(dy, q, k, v, out, log_sums, tiles)
-        return [dq, *(attention_triton.over_groups(share, k.shape[1]) for share in shares)]
-    inputs, unused = [_for_cudnn(rows) for rows in (dy, q, k, v, out)], q.new_empty((), dtype=torch.int64)
-    room = inputs[0].shape[2]
-    log_sums = F.pad(log_sums, (0, room - len(q)))[None, :, :, None]
-    gradients = private_apis.cudnn_attention_backward(
-        *inputs, log_sums, unused, unused, None, None, None, room, room, 0.0, True
+    d_out, q, k, v = (x.contiguous() for x in (d_out, q, k, v))
+    if _is_for_cudnn(q, starts):
+        return _cudnn_backward(d_out, q, k, v, out, lse)
+    return attention_triton.backward(d_out, q, k, v, out, lse, tiles)
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, starts, tiles = inputs
+    out, lse = output
+    ctx.save_for_backward(q, k, v, out, lse, starts, tiles)
+
+
+def _backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+    dq, dk, dv = _attention_backward(d_out, *ctx.saved_tensors)
+    return dq, dk, dv, None, None
+
+
+causal_attention.register_autograd(_backward, setup_context=_save_for_backward)
+
+
+def _is_for_cudnn(q: Tensor, starts: Tensor) -> bool:
+    is_one_document = len(starts) == 2
+    return is_one_document and len(q) >= LONG and torch.backends.cudnn.is_available()
+
+
+def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, heads, _ = q.shape
+    out, lse, *_ = private_apis.cudnn_attention(
+        *map(_to_cudnn_layout, (q, k, v)), attn_bias=None, compute_log_sumexp=True, dropout_p=0.0, is_causal=True
     )
-    return [_from_cudnn(gradient, len(q)) for gradient in gradients]
+    return _from_cudnn_layout(out, tokens), lse.view(heads, -1)[:, :tokens].contiguous()
 
 
-def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:])
+def _cudnn_backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
+    tokens = len(q)
+    padded = [_to_cudnn_layout(x) for x in (d_out, q, k, v, out)]
+    padded_tokens = padded[0].shape[2]
+    no_dropout_state = q.new_empty((), dtype=torch.int64)
+    gradients = private_apis.cudnn_attention_backward(
+        *padded,
+        logsumexp=F.pad(lse, (0, padded_tokens - tokens))[None, :, :, None],
+        philox_seed=no_dropout_state,
+        philox_offset=no_dropout_state,
+        attn_bias=None,
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=padded_tokens,
+        max_k=padded_tokens,
+        dropout_p=0.0,
+        is_causal=True,
+    )
+    return [_from_cudnn_layout(gradient, tokens) for gradient in gradients]
 
 
-backward = _attention_backward
-forward.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)))
-forward.register_autograd(lambda ctx, dy, _: (*backward(dy, *ctx.saved_tensors), None, None), setup_context=_keep)
+def _to_cudnn_layout(x: Tensor) -> Tensor:
+    """From [tokens, heads, head_dim] to [1, heads, padded tokens, head_dim]. The padding is zeros."""
+    padding = -len(x) % CUDNN_LENGTH_MULTIPLE
+    if padding:
+        x = F.pad(x, (0, 0, 0, 0, 0, padding))
+    return x[None].transpose(1, 2)
+
+
+def _from_cudnn_layout(x: Tensor, tokens: int) -> Tensor:
+    return x[0].transpose(0, 1)[:tokens].contiguous()

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Rounding to fp8 in both of the layouts that its matmuls need, from one reading."""
+"""A cast to fp8 that reads a matrix once, and writes it and its transpose."""
 
 from typing import Any
 
@@ -8,26 +8,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILING: dict[str, Any] = {"ROWS": 128, "COLUMNS": 128, "num_warps": 8}
+CONFIG: dict[str, Any] = {"BLOCK_M": 128, "BLOCK_N": 128, "num_warps": 8}
 
 
 @triton.jit
-def _round(
-    x, unit, plain, turned, rows, WIDTH: tl.constexpr, TURNS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
-    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    cells, inside = row[:, None] * WIDTH + column[None, :], (row[:, None] < rows) & (column[None, :] < WIDTH)
-    values = (tl.load(x + cells, mask=inside).to(tl.float32) * (1 / tl.load(unit))).to(plain.dtype.element_ty)
-    tl.store(plain + cells, values, mask=inside)
-    if TURNS:
-        inside_turned = (column[:, None] < WIDTH) & (row[None, :] < rows)
-        tl.store(turned + column[:, None] * rows + row[None, :], tl.trans(values), mask=inside_turned)
+def _fp8_cast_kernel(
+    x_ptr, scale_ptr, out_ptr, transposed_ptr, M,
+    N: tl.constexpr, WITH_TRANSPOSE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    offs_m = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_n = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    offsets = offs_m[:, None] * N + offs_n[None, :]
+    mask = (offs_m[:, None] < M) & (offs_n[None, :] < N)
+    x = tl.load(x_ptr + offsets, mask=mask).to(tl.float32)
+    out = (x * (1 / tl.load(scale_ptr))).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + offsets, out, mask=mask)
+    if WITH_TRANSPOSE:
+        transposed_mask = (offs_n[:, None] < N) & (offs_m[None, :] < M)
+        tl.store(transposed_ptr + offs_n[:, None] * M + offs_m[None, :], tl.trans(out), mask=transposed_mask)
 
 
-def rounded(x: Tensor, unit: Tensor, dtype: torch.dtype, turns: bool) -> tuple[Tensor, Tensor]:
-    rows, width = x.shape
-    plain, turned = torch.empty_like(x, dtype=dtype), x.new_empty((width * turns, rows), dtype=dtype)
-    grid = (triton.cdiv(width, TILING["COLUMNS"]), triton.cdiv(rows, TILING["ROWS"]))
-    _round[grid](x, unit, plain, turned if turns else plain, rows, width, turns, **TILING)
-    return plain, turned
+def cast_to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype, with_transpose: bool) -> tuple[Tensor, Tensor]:
+    M, N = x.shape
+    out = torch.empty_like(x, dtype=dtype)
+    transposed = x.new_empty((N if with_transpose else 0, M), dtype=dtype)
+    transposed_or_unused = transposed if with_transpose else out
+    grid = (triton.cdiv(N, CONFIG["BLOCK_N"]), triton.cdiv(M, CONFIG["BLOCK_M"]))
+    _fp8_cast_kernel[grid](x, scale, out, transposed_or_unused, M, N, WITH_TRANSPOSE=with_transpose, **CONFIG)
+    return out, transposed

@@ -183,7 +183,7 @@ def _exp_logits(hidden: Tensor, weight: Tensor, column: Tensor) -> tuple[Tensor,
     if bf16_on_cuda(hidden, weight) and on_hopper() and is_aligned and width <= WIDEST and len(hidden):
         from motley.kernels.loss import loss_hopper  # Triton comes only with torch's GPU builds
 
-        return loss_hopper.powers(hidden.contiguous(), weight.contiguous(), column)
+        return loss_hopper.exp_logits(hidden.contiguous(), weight.contiguous(), column)
     logits = hidden @ weight.T
     target_logits = logits.gather(1, column)[:, 0].to(torch.float32)
     return logits, *exponentiate(logits), target_logits

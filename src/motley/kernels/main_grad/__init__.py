@@ -1,8 +1,9 @@
-"""A bf16 weight's gradients from all packs of a step, summed in fp32.
+"""A bf16 weight's gradients from all packs of a step, summed in fp32, like Megatron's `main_grad`.
 
-The largest matmuls add their weights' gradients to the sum as they compute them, which saves a pass over both.
-Compiled code reaches a sum through an operator that finds it by the weight's address. The operator's result is the
-gradient of an `anchor`, a tensor without meaning, so it is not dropped.
+The largest matmuls add their weights' gradients to that sum as they compute them (gradient accumulation fusion), which
+saves a pass over both. Compiled code reaches a sum through an operator that finds it by the weight's address. The
+compiler would drop an operator whose result is unused, so that result is the gradient of an *anchor*: a tensor of one
+element, whose value means nothing.
 """
 
 from typing import Any
@@ -11,57 +12,61 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from motley.kernels.triton_operator import on_hopper, plain_operator
+from motley.kernels.triton_operator import nondifferentiable_operator, on_hopper
 
-LARGE = 2**20  # elements
+TRITON_MIN_NUMEL = 2**20  # smaller gradients are added by torch
 
 _BY_ADDRESS: "WeakValueDictionary[int, MainGrad]" = WeakValueDictionary()
 
 
 class MainGrad:
+    """The sum of one weight's gradients. It takes over whatever autograd leaves in `weight.grad`."""
+
     def __init__(self, weight: Tensor) -> None:
-        """It must not lead back to the weight, whose hook holds it: that cycle would never be collected."""
+        # The weight's hook holds this object, so a reference to the weight would make a cycle that is never collected.
         self.total: Tensor | None = None
         self.alone = True  # the step has one pack, so the gradient stays in bf16
-        weight.register_post_accumulate_grad_hook(self._collect)
+        weight.register_post_accumulate_grad_hook(self._take_grad)
         if weight.is_cuda:
             _BY_ADDRESS[weight.data_ptr()] = self
 
     @staticmethod
     def of(weight: Tensor) -> "MainGrad | None":
-        return _BY_ADDRESS.get(weight.data_ptr()) if weight.is_cuda and type(weight) is nn.Parameter else None
+        """The sum that a kernel may add this weight's gradient to. Only plain parameters on a GPU have one."""
+        if weight.is_cuda and type(weight) is nn.Parameter:
+            return _BY_ADDRESS.get(weight.data_ptr())
+        return None
 
-    def _collect(self, weight: Tensor) -> None:
-        gradient, weight.grad = weight.grad, None
+    def _take_grad(self, weight: Tensor) -> None:
+        gradient = weight.grad
+        weight.grad = None
         if gradient is not None:  # it is None where a matmul has added it already
             self.add(gradient)
 
     def add(self, gradient: Tensor) -> None:
         if self.total is None:
             self.total = gradient
-        elif gradient.is_cuda and gradient.numel() >= LARGE:
-            from motley.kernels.main_grad import (
-                main_grad_triton as sums_triton,
-            )  # Triton comes only with torch's GPU builds
+        elif gradient.is_cuda and gradient.numel() >= TRITON_MIN_NUMEL:
+            from motley.kernels.main_grad import main_grad_triton
 
-            self.total = sums_triton.add(self.total.contiguous(), gradient.contiguous())
+            self.total = main_grad_triton.add(self.total.contiguous(), gradient.contiguous())
         else:
             self.total = self.total.float().add_(gradient)
 
     def add_product(self, dy: Tensor, x: Tensor) -> None:
-        """Of a linear layer with these inputs, and these gradients of its outputs."""
+        """Adds `dy.T @ x`, the weight gradient of a linear layer with inputs `x` and output gradients `dy`."""
         self.total = accumulate_product(self.total, dy, x, dy.dtype if self.alone else torch.float32)
 
     def add_grouped(self, dy: Tensor, x: Tensor, ends: Tensor) -> None:
-        """The same for experts, whose rows end at `ends`."""
-        from motley.kernels.main_grad import main_grad_triton as sums_triton
-        from motley.kernels.mlp import gated_triton
+        """Adds `dy.T @ x` for each expert. Rows are sorted by expert, and each expert's end at its entry of `ends`."""
+        from motley.kernels.main_grad import main_grad_hopper, main_grad_triton
 
-        fresh, dtype = self.total is None, dy.dtype if self.alone else torch.float32
+        overwrite = self.total is None
         if self.total is None:
+            dtype = dy.dtype if self.alone else torch.float32
             self.total = dy.new_empty((len(ends) * dy.shape[1], x.shape[1]), dtype=dtype)
-        add = gated_triton.add_grouped if on_hopper() else sums_triton.add_grouped
-        add(self.total, dy.contiguous(), x.contiguous(), ends, fresh)
+        grouped_wgrad = main_grad_hopper.grouped_wgrad if on_hopper() else main_grad_triton.grouped_wgrad
+        grouped_wgrad(self.total, dy.contiguous(), x.contiguous(), ends, overwrite)
 
 
 def accumulate_product(total: Tensor | None, dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -75,27 +80,39 @@ def accumulate_product(total: Tensor | None, dy: Tensor, x: Tensor, dtype: torch
 
 def new_anchor(device: torch.device) -> Tensor:
     anchor = torch.zeros(1, device=device, requires_grad=True)
-    anchor.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
+    anchor.register_post_accumulate_grad_hook(_discard_grad)
     return anchor
 
 
-@plain_operator(lambda dy, *_: dy.new_empty(1, dtype=torch.float32))
-def add_gradient(dy: Tensor, x: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
-    """To the sum of a linear layer's weight, or with `ends` of experts'. Returns an anchor's gradient."""
-    if ends is None:
-        _BY_ADDRESS[weight.data_ptr()].add_product(dy, x)
-    else:
-        _BY_ADDRESS[weight.data_ptr()].add_grouped(dy, x, ends)
+def _discard_grad(anchor: Tensor) -> None:
+    anchor.grad = None
+
+
+def _anchor_gradient(dy: Tensor, *_: Tensor | None) -> Tensor:
     return dy.new_empty(1, dtype=torch.float32)
 
 
-def summing(y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor) -> Tensor:
-    """`y`, made from `x` and the experts' detached `weight`. When its gradient comes, the weight's joins its sum."""
-    return _Summing.apply(y, x.detach(), weight, anchor, ends)
+@nondifferentiable_operator(_anchor_gradient)
+def add_to_main_grad(dy: Tensor, x: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
+    """Adds to the sum of a linear layer's weight, or with `ends` of experts' weights. Returns an anchor's gradient."""
+    main_grad = _BY_ADDRESS[weight.data_ptr()]
+    if ends is None:
+        main_grad.add_product(dy, x)
+    else:
+        main_grad.add_grouped(dy, x, ends)
+    return _anchor_gradient(dy)
+
+
+def with_main_grad(y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor) -> Tensor:
+    """Returns `y`, which was computed from `x` and the experts' detached `weight`.
+
+    When the gradient of `y` arrives, that of the weight is added to its sum.
+    """
+    return _WithMainGrad.apply(y, x.detach(), weight, anchor, ends)
 
 
 @torch.compiler.allow_in_graph
-class _Summing(torch.autograd.Function):
+class _WithMainGrad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight, ends)
@@ -103,4 +120,6 @@ class _Summing(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return dy, None, None, add_gradient(dy, *ctx.saved_tensors), None
+        x, weight, ends = ctx.saved_tensors
+        d_anchor = add_to_main_grad(dy, x, weight, ends)
+        return dy, None, None, d_anchor, None

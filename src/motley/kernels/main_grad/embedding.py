@@ -1,4 +1,7 @@
-"""Looking tokens up. On a GPU, later packs add to their own rows of the table's gradient, and make no whole one."""
+"""An embedding lookup. On a GPU, packs after the first add to their tokens' rows of the table's gradient in place.
+
+torch's own backward pass would make a gradient of the whole table for every pack.
+"""
 
 from typing import Any
 
@@ -8,23 +11,30 @@ from torch import Tensor
 
 from motley.kernels.main_grad import MainGrad
 
-
-def embedding_lookup(ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
-    """The `padding` token's row gets no gradient."""
-    return _LookUp.apply(ids, table, padding) if table.is_cuda and table.is_leaf else F.embedding(ids, table, padding)
+NO_PADDING = -1  # as torch's backward operator spells it
 
 
-class _LookUp(torch.autograd.Function):
+def embedding_lookup(ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
+    """`table[ids]`. The row `padding_idx` gets no gradient."""
+    if table.is_cuda and table.is_leaf:
+        return _EmbeddingLookup.apply(ids, table, padding_idx)
+    return F.embedding(ids, table, padding_idx)
+
+
+class _EmbeddingLookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
-        ctx.ids, ctx.table, ctx.padding = ids, table, -1 if padding is None else padding % len(table)
+    def forward(ctx: Any, ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.ids = ids
+        ctx.table = table
+        ctx.padding_idx = NO_PADDING if padding_idx is None else padding_idx % len(table)
         return F.embedding(ids, table)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor | None, None]:
-        ids, table = ctx.ids, ctx.table
-        so_far = joins.total if (joins := MainGrad.of(table)) else table.grad
-        if so_far is None or so_far.dtype != torch.float32:
-            return None, torch.ops.aten.embedding_dense_backward(dy, ids, len(table), ctx.padding, False), None
-        so_far.index_add_(0, ids, dy * (ids != ctx.padding).float()[:, None])
+        main_grad = MainGrad.of(ctx.table)
+        accumulated = main_grad.total if main_grad else ctx.table.grad
+        if accumulated is None or accumulated.dtype != torch.float32:
+            d_table = torch.ops.aten.embedding_dense_backward(dy, ctx.ids, len(ctx.table), ctx.padding_idx, False)
+            return None, d_table, None
+        accumulated.index_add_(0, ctx.ids, dy * (ctx.ids != ctx.padding_idx).float()[:, None])
         return None, None, None

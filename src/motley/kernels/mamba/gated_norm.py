@@ -1,26 +1,42 @@
 """Mamba-2's gate and the RMS norm that follows it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from motley.kernels.mamba.rows import widened
-from motley.kernels.triton_operator import bf16_on_cuda, triton_operator
+from motley.kernels.mamba.common import at_least_fp32
+from motley.kernels.triton_operator import bf16_on_cuda, differentiable_operator
 
-_in_triton = triton_operator(
-    "gated_norm",
-    "Tensor x, Tensor gate, Tensor weight, int group_width, float eps",
-    forward_in="mamba.gated_norm_triton",
-    backward_in="mamba.gated_norm_triton",
-)
+TRITON_MAX_GROUP_WIDTH = 16384
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group_width: int, eps: float) -> Tensor:
-    """`weight × rms_norm(x × silu(gate))` over each run of `group_width` channels. Both are [tokens, channels]."""
-    if x.shape[1] % group_width:
-        raise ValueError(f"{x.shape[1]} channels are not whole groups of {group_width}")
-    if bf16_on_cuda(x, gate) and group_width <= 16384:
+    """`weight × rms_norm(x × silu(gate))` on [tokens, channels], with a norm for each `group_width` channels."""
+    channels = x.shape[1]
+    if channels % group_width:
+        raise ValueError(f"{channels} channels are not whole groups of {group_width}")
+    if bf16_on_cuda(x, gate) and group_width <= TRITON_MAX_GROUP_WIDTH:
         return _in_triton(x, gate, weight, group_width, eps)
-    gated = (widened(x) * F.silu(widened(gate))).unflatten(1, (x.shape[1] // group_width, group_width))
-    normed = gated * torch.rsqrt(gated.square().mean(-1, keepdim=True) + eps)
+    gated = at_least_fp32(x) * F.silu(at_least_fp32(gate))
+    groups = gated.unflatten(1, (channels // group_width, group_width))
+    normed = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps)
     return (normed.flatten(1) * weight).to(x.dtype)
+
+
+def _triton_forward(*arguments: Any) -> Tensor:
+    from motley.kernels.mamba import gated_norm_triton
+
+    return gated_norm_triton.forward(*arguments)
+
+
+def _triton_backward(*arguments: Any) -> list[Tensor]:
+    from motley.kernels.mamba import gated_norm_triton
+
+    return gated_norm_triton.backward(*arguments)
+
+
+_in_triton = differentiable_operator(
+    "gated_norm", "Tensor x, Tensor gate, Tensor weight, int group_width, float eps", _triton_forward, _triton_backward
+)

@@ -1,89 +1,111 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The gated norm's two passes. A program holds whole groups, of one row or of a few."""
+"""The gated norm's two passes. A program holds one whole group of channels, for one token or for a few."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 2048  # elements that a program holds at once, unless a group is wider
-PER_WARP = 512
-RUN = 64  # rows whose gradients of the weight one program adds up
+TILE_ELEMENTS = 2048  # that a program holds at once, unless a group is wider
+ELEMENTS_PER_WARP = 512
+BACKWARD_TOKENS = 64  # over which one program sums the weight's gradient
 STAGES = 3
+MAX_PIPELINED_WIDTH = 8192  # several stages of a wider group would overfill shared memory
 
 
 @triton.jit
-def _load(rows, token, channel, mask, ROW: tl.constexpr):
-    return tl.load(rows + token * ROW + channel, mask=mask, other=0.0).to(tl.float32)
+def _load_fp32(ptr, token, channel, mask, STRIDE: tl.constexpr):
+    return tl.load(ptr + token * STRIDE + channel, mask=mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _place(CHANNELS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Which of the runs of rows this program has, its channels, and which of those exist."""
-    groups: tl.constexpr = CHANNELS // WIDTH
-    column = tl.arange(0, BLOCK)[None, :]
-    return (tl.program_id(0) // groups).to(tl.int64), tl.program_id(0) % groups * WIDTH + column, column < WIDTH
+def _this_programs_block(CHANNELS: tl.constexpr, GROUP_WIDTH: tl.constexpr, BLOCK_CHANNELS: tl.constexpr):
+    """Returns the index of the block of tokens, the group's channels, and their mask."""
+    groups: tl.constexpr = CHANNELS // GROUP_WIDTH
+    column = tl.arange(0, BLOCK_CHANNELS)[None, :]
+    token_block = (tl.program_id(0) // groups).to(tl.int64)
+    channel = tl.program_id(0) % groups * GROUP_WIDTH + column
+    return token_block, channel, column < GROUP_WIDTH
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _forward(
-    x, gate, weight, y, eps, tokens, X_ROW: tl.constexpr, GATE_ROW: tl.constexpr,
-    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+def _gated_norm_forward_kernel(
+    x_ptr, gate_ptr, weight_ptr, y_ptr, eps, tokens,
+    X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, CHANNELS: tl.constexpr, GROUP_WIDTH: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    run, channel, exists = _place(CHANNELS, WIDTH, BLOCK)
-    token = run * ROWS + tl.arange(0, ROWS)[:, None]
-    mask = exists & (token < tokens)
-    z = _load(gate, token, channel, mask, GATE_ROW)
-    gated = _load(x, token, channel, mask, X_ROW) * z * tl.sigmoid(z)
-    normed = gated * tl.rsqrt(tl.sum(gated * gated, 1, keep_dims=True) / WIDTH + eps)
-    out = normed * tl.load(weight + channel, mask=exists, other=0.0).to(tl.float32)
-    tl.store(y + token * CHANNELS + channel, out.to(y.dtype.element_ty), mask=mask)
+    token_block, channel, channel_mask = _this_programs_block(CHANNELS, GROUP_WIDTH, BLOCK_CHANNELS)
+    token = token_block * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    mask = channel_mask & (token < tokens)
+    gate = _load_fp32(gate_ptr, token, channel, mask, GATE_STRIDE)
+    x = _load_fp32(x_ptr, token, channel, mask, X_STRIDE)
+    gated = x * gate * tl.sigmoid(gate)
+    normed = gated * tl.rsqrt(tl.sum(gated * gated, 1, keep_dims=True) / GROUP_WIDTH + eps)
+    y = normed * tl.load(weight_ptr + channel, mask=channel_mask, other=0.0).to(tl.float32)
+    tl.store(y_ptr + token * CHANNELS + channel, y.to(y_ptr.dtype.element_ty), mask=mask)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _backward(
-    dy, x, gate, weight, dx, d_gate, by_run, eps, tokens,
-    DY_ROW: tl.constexpr, X_ROW: tl.constexpr, GATE_ROW: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
-    RUN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+def _gated_norm_backward_kernel(
+    dy_ptr, x_ptr, gate_ptr, weight_ptr, dx_ptr, d_gate_ptr, d_weight_partials_ptr, eps, tokens,
+    DY_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr, GROUP_WIDTH: tl.constexpr, TOKENS_PER_PROGRAM: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    run, channel, exists = _place(CHANNELS, WIDTH, BLOCK)
-    scale = tl.load(weight + channel, mask=exists, other=0.0).to(tl.float32)
-    d_scale = tl.zeros((ROWS, BLOCK), tl.float32)
-    for row in tl.range(0, RUN, ROWS, num_stages=STAGES):
-        token = run * RUN + row + tl.arange(0, ROWS)[:, None]
-        mask = exists & (token < tokens)
-        value, z = _load(x, token, channel, mask, X_ROW), _load(gate, token, channel, mask, GATE_ROW)
-        d_out, opening = _load(dy, token, channel, mask, DY_ROW), tl.sigmoid(z)
-        gated = value * z * opening
-        inverse = tl.where(token < tokens, tl.rsqrt(tl.sum(gated * gated, 1, keep_dims=True) / WIDTH + eps), 0.0)
-        normed, d_normed = gated * inverse, d_out * scale
-        d_scale += d_out * normed
-        d_gated = (d_normed - normed * (tl.sum(d_normed * normed, 1, keep_dims=True) / WIDTH)) * inverse
-        d_z = d_gated * value * opening * (1 + z * (1 - opening))
-        tl.store(dx + token * CHANNELS + channel, (d_gated * z * opening).to(dx.dtype.element_ty), mask=mask)
-        tl.store(d_gate + token * CHANNELS + channel, d_z.to(d_gate.dtype.element_ty), mask=mask)
-    tl.store(by_run + run * CHANNELS + channel, tl.sum(d_scale, 0, keep_dims=True), mask=exists)
+    token_block, channel, channel_mask = _this_programs_block(CHANNELS, GROUP_WIDTH, BLOCK_CHANNELS)
+    weight = tl.load(weight_ptr + channel, mask=channel_mask, other=0.0).to(tl.float32)
+    d_weight = tl.zeros((BLOCK_TOKENS, BLOCK_CHANNELS), tl.float32)
+    for start in tl.range(0, TOKENS_PER_PROGRAM, BLOCK_TOKENS, num_stages=STAGES):
+        token = token_block * TOKENS_PER_PROGRAM + start + tl.arange(0, BLOCK_TOKENS)[:, None]
+        mask = channel_mask & (token < tokens)
+        x = _load_fp32(x_ptr, token, channel, mask, X_STRIDE)
+        gate = _load_fp32(gate_ptr, token, channel, mask, GATE_STRIDE)
+        dy = _load_fp32(dy_ptr, token, channel, mask, DY_STRIDE)
+
+        sigmoid = tl.sigmoid(gate)
+        gated = x * gate * sigmoid
+        rstd = tl.where(token < tokens, tl.rsqrt(tl.sum(gated * gated, 1, keep_dims=True) / GROUP_WIDTH + eps), 0.0)
+        normed = gated * rstd
+
+        d_normed = dy * weight
+        d_weight += dy * normed
+        d_gated = (d_normed - normed * (tl.sum(d_normed * normed, 1, keep_dims=True) / GROUP_WIDTH)) * rstd
+        d_gate = d_gated * x * sigmoid * (1 + gate * (1 - sigmoid))
+        tl.store(dx_ptr + token * CHANNELS + channel, (d_gated * gate * sigmoid).to(dx_ptr.dtype.element_ty), mask=mask)
+        tl.store(d_gate_ptr + token * CHANNELS + channel, d_gate.to(d_gate_ptr.dtype.element_ty), mask=mask)
+    partial_ptrs = d_weight_partials_ptr + token_block * CHANNELS + channel
+    tl.store(partial_ptrs, tl.sum(d_weight, 0, keep_dims=True), mask=channel_mask)
 
 
-def _tiling(width: int) -> dict[str, int]:
-    block = triton.next_power_of_2(width)
-    rows = min(max(TILE // block, 1), RUN)
-    return {"ROWS": rows, "BLOCK": block, "num_warps": min(max(rows * block // PER_WARP, 1), 16)}
+def _config(group_width: int) -> dict[str, int]:
+    block_channels = triton.next_power_of_2(group_width)
+    block_tokens = min(max(TILE_ELEMENTS // block_channels, 1), BACKWARD_TOKENS)
+    num_warps = min(max(block_tokens * block_channels // ELEMENTS_PER_WARP, 1), 16)
+    return {"BLOCK_TOKENS": block_tokens, "BLOCK_CHANNELS": block_channels, "num_warps": num_warps}
 
 
-def forward(x: Tensor, gate: Tensor, weight: Tensor, width: int, eps: float) -> Tensor:
-    (tokens, channels), y, tiling = x.shape, x.new_empty(x.shape), _tiling(width)
-    grid = (triton.cdiv(tokens, tiling["ROWS"]) * (channels // width),)
-    _forward[grid](x, gate, weight, y, eps, tokens, x.stride(0), gate.stride(0), channels, width, **tiling)
+def forward(x: Tensor, gate: Tensor, weight: Tensor, group_width: int, eps: float) -> Tensor:
+    tokens, channels = x.shape
+    config = _config(group_width)
+    token_blocks = triton.cdiv(tokens, config["BLOCK_TOKENS"])
+    y = x.new_empty(x.shape)
+    _gated_norm_forward_kernel[(token_blocks * (channels // group_width),)](
+        x, gate, weight, y, eps, tokens,
+        X_STRIDE=x.stride(0), GATE_STRIDE=gate.stride(0), CHANNELS=channels, GROUP_WIDTH=group_width, **config,
+    )  # fmt: skip
     return y
 
 
-def backward(dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, width: int, eps: float) -> list[Tensor]:
-    (tokens, channels), runs = x.shape, triton.cdiv(len(x), RUN)
-    dx, d_gate, by_run = x.new_empty(x.shape), gate.new_empty(x.shape), x.new_empty(runs, channels, dtype=torch.float32)
-    shape = (tokens, dy.stride(0), x.stride(0), gate.stride(0), channels, width)
-    stages = STAGES if width <= 8192 else 1  # wider rows would overfill shared memory
-    _backward[(runs * (channels // width),)](
-        dy, x, gate, weight, dx, d_gate, by_run, eps, *shape, RUN, stages, **_tiling(width)
-    )
-    return [dx, d_gate, by_run.sum(0).to(weight.dtype)]
+def backward(dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, group_width: int, eps: float) -> list[Tensor]:
+    tokens, channels = x.shape
+    token_blocks = triton.cdiv(tokens, BACKWARD_TOKENS)
+    stages = STAGES if group_width <= MAX_PIPELINED_WIDTH else 1
+    dx = x.new_empty(x.shape)
+    d_gate = gate.new_empty(x.shape)
+    d_weight_partials = x.new_empty((token_blocks, channels), dtype=torch.float32)
+    _gated_norm_backward_kernel[(token_blocks * (channels // group_width),)](
+        dy, x, gate, weight, dx, d_gate, d_weight_partials, eps, tokens,
+        DY_STRIDE=dy.stride(0), X_STRIDE=x.stride(0), GATE_STRIDE=gate.stride(0), CHANNELS=channels,
+        GROUP_WIDTH=group_width, TOKENS_PER_PROGRAM=BACKWARD_TOKENS, STAGES=stages, **_config(group_width),
+    )  # fmt: skip
+    return [dx, d_gate, d_weight_partials.sum(0).to(weight.dtype)]

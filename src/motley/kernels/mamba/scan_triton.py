@@ -1,10 +1,15 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The scan's forward pass. Only the states at the chunks' edges are found in sequence; the rest is matmuls.
+"""The scan's forward pass, in three kernels that are named after their counterparts in mamba-ssm.
 
-Chunks ignore documents: a document's first token has a decay of exactly zero, so no other kernel needs to know.
-Sizes: H heads of P channels, G groups, a state of N. BP and BN are P and N padded to whole blocks.
+`chunk_cumsum` computes each token's decays within its chunk. `state_passing` computes the state that enters each chunk,
+which is the only sequential work. `chunk_scan` computes the outputs from those by matmuls.
+
+Chunks ignore documents: a document's first token has a decay of exactly zero, so no other kernel needs to know of them.
+Sizes are those of the Mamba-2 paper: H heads of P channels, G groups, and a state of N. BLOCK_P and BLOCK_N are P and N
+padded to powers of 2. A `slot` is `chunk × H + head`, the index of one head's data for one chunk.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -13,17 +18,21 @@ import triton.language as tl
 from torch import Tensor
 
 CHUNK = tl.constexpr(64)
-LOG2_E = tl.constexpr(1.4426950408889634)
-# 2 to this power is zero in fp32. As a floor it also keeps running sums small enough to subtract.
-FORGET = tl.constexpr(-160.0)
+LOG2_E = tl.constexpr(math.log2(math.e))
+# 2 to this power is zero in fp32. As each token's floor, it also keeps running sums small enough to subtract.
+MIN_LOG_DECAY = tl.constexpr(-160.0)
 
-# The table of steps is [chunks, H, FIELDS, CHUNK]. Its fields are the step, log2 of the decay since the
-# chunk's start, that decay itself, and the step times the decay until the chunk's end.
-STEP, LOG_KEPT, KEPT, WRITTEN, FIELDS = (tl.constexpr(index) for index in range(5))
+# The table of decays is [chunks, H, TABLE_FIELDS, CHUNK], with these fields for each token.
+DELTA = tl.constexpr(0)  # the step size: dt after its bias, softplus and clamp
+LOG_DECAY = tl.constexpr(1)  # log2 of the decay since the chunk's start
+DECAY = tl.constexpr(2)  # that decay itself
+DELTA_TO_END = tl.constexpr(3)  # the step size times the decay until the chunk's end
+TABLE_FIELDS = tl.constexpr(4)
 
-HEAD_BLOCK = 16  # heads of one program, at most
-CARRY: dict[str, Any] = {"SLICE": 64, "STAGES": 4, "num_warps": 4}
-OUTPUT_STAGES = 3
+MAX_HEADS_PER_PROGRAM = 16
+STATE_PASSING_CONFIG: dict[str, Any] = {"TILE_P": 64, "TILE_N": 64, "STAGES": 4, "num_warps": 4}
+CHUNK_SCAN_STAGES = 3
+MAX_PIPELINED_STATE = 64 * 128  # elements: several stages of a larger state would overfill shared memory
 
 
 class ScanSizes(NamedTuple):
@@ -32,164 +41,222 @@ class ScanSizes(NamedTuple):
     P: int
     G: int
     N: int
-    BP: int
-    BN: int
-    TEAM: int  # heads that one program takes in turn, all of one group
+    BLOCK_P: int
+    BLOCK_N: int
+    HEADS_PER_PROGRAM: int  # a block of heads that one program takes in turn, all of one group
 
     @staticmethod
     def of(x: Tensor, B: Tensor) -> "ScanSizes":
-        (tokens, H, P), (_, G, N) = x.shape, B.shape
-        BP, BN = (max(1 << (size - 1).bit_length(), 64) for size in (P, N))
-        team = max(count for count in range(1, HEAD_BLOCK + 1) if H // G % count == 0)
-        return ScanSizes(-(-tokens // CHUNK.value), H, P, G, N, BP, BN, team)
+        tokens, H, P = x.shape
+        _, G, N = B.shape
+        heads_per_group = H // G
+        return ScanSizes(
+            chunks=triton.cdiv(tokens, CHUNK.value),
+            H=H,
+            P=P,
+            G=G,
+            N=N,
+            BLOCK_P=max(triton.next_power_of_2(P), 64),
+            BLOCK_N=max(triton.next_power_of_2(N), 64),
+            HEADS_PER_PROGRAM=max(n for n in range(1, MAX_HEADS_PER_PROGRAM + 1) if heads_per_group % n == 0),
+        )
 
-    def stages(self, wanted: int) -> int:
-        """The depth of a pipeline that fits in shared memory."""
-        return wanted if self.BP * self.BN <= 64 * 128 else 1
+    @property
+    def head_blocks(self) -> int:
+        return self.H // self.HEADS_PER_PROGRAM
+
+    def constants(self, stages: int) -> dict[str, int]:
+        """The compile-time arguments of a kernel that takes a chunk and a block of heads, with at most `stages`."""
+        constants = self._asdict()
+        del constants["chunks"]
+        constants["STAGES"] = stages if self.BLOCK_P * self.BLOCK_N <= MAX_PIPELINED_STATE else 1
+        return constants
 
 
 @triton.jit
-def tile(rows, chunk, tokens, ROW: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Pointers to [CHUNK, BLOCK] of rows that lie ROW apart, and their mask. `chunk` has 64 bits."""
-    t, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK)[None, :]
+def _chunk_pointers(ptr, chunk, tokens, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns pointers to a chunk's [CHUNK, BLOCK] in rows of WIDTH that lie STRIDE apart, and their mask.
+
+    `chunk` is an int64.
+    """
+    t = tl.arange(0, CHUNK)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
     mask = t < (tokens - chunk * CHUNK).to(tl.int32)
     if WIDTH < BLOCK:
         mask = mask & (column < WIDTH)
-    return rows + chunk * CHUNK * ROW + (t * ROW + column), mask
+    return ptr + chunk * CHUNK * STRIDE + (t * STRIDE + column), mask
 
 
 @triton.jit
-def load_tile(rows, chunk, tokens, ROW: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    pointers, mask = tile(rows, chunk, tokens, ROW, WIDTH, BLOCK)
-    return tl.load(pointers, mask=mask, other=0.0)
+def load_chunk(ptr, chunk, tokens, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    ptrs, mask = _chunk_pointers(ptr, chunk, tokens, STRIDE, WIDTH, BLOCK)
+    return tl.load(ptrs, mask=mask, other=0.0)
 
 
 @triton.jit
-def store_tile(rows, values, chunk, tokens, ROW: tl.constexpr, WIDTH: tl.constexpr):
-    pointers, mask = tile(rows, chunk, tokens, ROW, WIDTH, values.shape[1])
-    tl.store(pointers, values.to(rows.dtype.element_ty), mask=mask)
+def store_chunk(ptr, values, chunk, tokens, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+    ptrs, mask = _chunk_pointers(ptr, chunk, tokens, STRIDE, WIDTH, values.shape[1])
+    tl.store(ptrs, values.to(ptr.dtype.element_ty), mask=mask)
 
 
 @triton.jit
-def load_state(states, cell, BP: tl.constexpr, BN: tl.constexpr):
-    """`cell` is chunk × H + head, here and elsewhere."""
-    return tl.load(states + cell * (BP * BN) + (tl.arange(0, BP)[:, None] * BN + tl.arange(0, BN)[None, :]))
+def load_state(states_ptr, slot, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr):
+    state_ptr = states_ptr + slot * (BLOCK_P * BLOCK_N)
+    return tl.load(state_ptr + (tl.arange(0, BLOCK_P)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]))
 
 
 @triton.jit
-def field(table, cell, FIELD: tl.constexpr):
-    return table + (cell * FIELDS + FIELD) * CHUNK + tl.arange(0, CHUNK)
+def load_field(table_ptr, slot, FIELD: tl.constexpr):
+    """Loads one field of the table of decays, for all tokens of a chunk."""
+    return tl.load(table_ptr + (slot * TABLE_FIELDS + FIELD) * CHUNK + tl.arange(0, CHUNK))
 
 
 @triton.jit
-def place(H: tl.constexpr, G: tl.constexpr, TEAM: tl.constexpr):
-    """This program's chunk, its team of heads, and their group."""
-    team = tl.program_id(0) % (H // TEAM)
-    return (tl.program_id(0) // (H // TEAM)).to(tl.int64), team, team * TEAM // (H // G)
+def field_at_end(table_ptr, slot, FIELD: tl.constexpr):
+    """Points at one field of the table of decays, for a chunk's last token."""
+    return table_ptr + (slot * TABLE_FIELDS + FIELD) * CHUNK + (CHUNK - 1)
+
+
+@triton.jit
+def this_programs_block(H: tl.constexpr, G: tl.constexpr, HEADS_PER_PROGRAM: tl.constexpr):
+    """Returns the chunk, the index of the block of heads, and the group of those heads."""
+    head_blocks: tl.constexpr = H // HEADS_PER_PROGRAM
+    head_block = tl.program_id(0) % head_blocks
+    chunk = (tl.program_id(0) // head_blocks).to(tl.int64)
+    group = head_block * HEADS_PER_PROGRAM // (H // G)
+    return chunk, head_block, group
 
 
 @triton.jit
 def softplus(z):
-    small = tl.exp(-tl.abs(z))  # 1 + small would round a tiny step away
+    """Where `small` is tiny, `log(1 + small)` would round it away, so its Taylor series is used."""
+    small = tl.exp(-tl.abs(z))
     series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
     return tl.maximum(z, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _steps(dt, A, dt_bias, positions, table, low, high, tokens, DT: tl.constexpr, H: tl.constexpr, BH: tl.constexpr):
-    chunk, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BH + tl.arange(0, BH)[:, None]
+def _chunk_cumsum_kernel(
+    dt_ptr, A_ptr, dt_bias_ptr, positions_ptr, table_ptr, dt_min, dt_max, tokens,
+    DT_STRIDE: tl.constexpr, H: tl.constexpr, BLOCK_H: tl.constexpr,
+):  # fmt: skip
+    chunk = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     t = tl.arange(0, CHUNK)[None, :]
     token = chunk * CHUNK + t
-    inside = (head < H) & (token < tokens)
-    raw = tl.load(dt + token * DT + head, mask=inside, other=0.0).to(tl.float32)
-    step = softplus(raw + tl.load(dt_bias + head, mask=head < H, other=0.0).to(tl.float32))
-    step = tl.where(inside, tl.clamp(step, low, high, propagate_nan=tl.PropagateNan.ALL), 0.0)
-    rate = tl.load(A + head, mask=head < H, other=0.0).to(tl.float32) * LOG2_E
-    first = tl.load(positions + token, mask=token < tokens, other=1) == 0
-    log_kept = tl.cumsum(tl.where(first, FORGET, tl.maximum(step * rate, FORGET)), 1)
-    at_end = tl.sum(tl.where(t == CHUNK - 1, log_kept, 0.0), 1, keep_dims=True)
-    table += (chunk * H + head) * FIELDS * CHUNK + t
-    tl.store(table + STEP * CHUNK, step, mask=head < H)
-    tl.store(table + LOG_KEPT * CHUNK, log_kept, mask=head < H)
-    tl.store(table + KEPT * CHUNK, tl.exp2(log_kept), mask=head < H)
-    tl.store(table + WRITTEN * CHUNK, step * tl.exp2(at_end - log_kept), mask=head < H)
+    mask = (head < H) & (token < tokens)
+
+    dt = tl.load(dt_ptr + token * DT_STRIDE + head, mask=mask, other=0.0).to(tl.float32)
+    dt += tl.load(dt_bias_ptr + head, mask=head < H, other=0.0).to(tl.float32)
+    delta = tl.where(mask, tl.clamp(softplus(dt), dt_min, dt_max, propagate_nan=tl.PropagateNan.ALL), 0.0)
+    A_log2 = tl.load(A_ptr + head, mask=head < H, other=0.0).to(tl.float32) * LOG2_E
+    starts_document = tl.load(positions_ptr + token, mask=token < tokens, other=1) == 0
+    terms = tl.where(starts_document, MIN_LOG_DECAY, tl.maximum(delta * A_log2, MIN_LOG_DECAY))
+    log_decay = tl.cumsum(terms, 1)
+    log_decay_at_end = tl.sum(tl.where(t == CHUNK - 1, log_decay, 0.0), 1, keep_dims=True)
+
+    table_ptrs = table_ptr + ((chunk * H + head) * TABLE_FIELDS * CHUNK + t)
+    tl.store(table_ptrs + DELTA * CHUNK, delta, mask=head < H)
+    tl.store(table_ptrs + LOG_DECAY * CHUNK, log_decay, mask=head < H)
+    tl.store(table_ptrs + DECAY * CHUNK, tl.exp2(log_decay), mask=head < H)
+    tl.store(table_ptrs + DELTA_TO_END * CHUNK, delta * tl.exp2(log_decay_at_end - log_decay), mask=head < H)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _carry(
-    values, keys, table, states, tokens, VALUES: tl.constexpr, KEYS: tl.constexpr, BACKWARD: tl.constexpr,
-    H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
-    SLICE: tl.constexpr, STAGES: tl.constexpr,
+def _state_passing_kernel(
+    values_ptr, keys_ptr, table_ptr, states_ptr, tokens,
+    VALUES_STRIDE: tl.constexpr, KEYS_STRIDE: tl.constexpr, BACKWARD: tl.constexpr,
+    H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
+    TILE_P: tl.constexpr, TILE_N: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """One program takes 64 channels and SLICE columns of one head's state through all chunks."""
-    head, t = tl.program_id(2), tl.arange(0, CHUNK)
-    n, p = tl.program_id(0) * SLICE + tl.arange(0, SLICE), tl.program_id(1) * 64 + tl.arange(0, 64)
-    values += head * P + (p[:, None] + t[None, :] * VALUES)
-    keys += head // (H // G) * N + (t[:, None] * KEYS + n[None, :])
-    states += p[:, None] * BN + n[None, :]
-    state, chunks = tl.zeros((64, SLICE), tl.float32), tl.cdiv(tokens, CHUNK)
-    for turn in tl.range(chunks, num_stages=STAGES):
-        index = chunks - 1 - turn if BACKWARD else turn
-        chunk, inside = tl.cast(index, tl.int64), t < tokens - index * CHUNK
-        cell = chunk * H + head
-        value = tl.load(values + chunk * CHUNK * VALUES, mask=inside[None, :] & (p[:, None] < P), other=0.0)
-        key = tl.load(keys + chunk * CHUNK * KEYS, mask=inside[:, None] & (n[None, :] < N), other=0.0)
-        weight = tl.load(field(table, cell, KEPT if BACKWARD else WRITTEN))
-        kept = tl.load(table + (cell * FIELDS + KEPT) * CHUNK + (CHUNK - 1))
-        tl.store(states + cell * (BP * BN), state.to(key.dtype))
-        state = tl.dot((value * weight[None, :]).to(key.dtype), key, state * kept)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _output(
-    x, B, C, D, table, states, y, tokens, X_ROW: tl.constexpr, B_ROW: tl.constexpr, C_ROW: tl.constexpr,
-    H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
-    TEAM: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    chunk, team, group = place(H, G, TEAM)
+    """One program carries a [TILE_P, TILE_N] tile of one head's state through all chunks."""
+    head = tl.program_id(2)
     t = tl.arange(0, CHUNK)
-    b = load_tile(B + group * N, chunk, tokens, B_ROW, N, BN)
-    c = load_tile(C + group * N, chunk, tokens, C_ROW, N, BN)
-    scores = tl.where(t[:, None] >= t[None, :], tl.dot(c, tl.trans(b)), 0.0)  # [reader, writer]
-    for member in tl.range(TEAM, num_stages=STAGES):
-        head = team * TEAM + member
-        cell = chunk * H + head
-        value = load_tile(x + head * P, chunk, tokens, X_ROW, P, BP)
-        step, log_kept = tl.load(field(table, cell, STEP)), tl.load(field(table, cell, LOG_KEPT))
-        out = tl.dot(c, tl.trans(load_state(states, cell, BP, BN))) * tl.exp2(log_kept)[:, None]
-        decay = tl.exp2(tl.minimum(log_kept[:, None] - log_kept[None, :], 0.0))
-        out = tl.dot((scores * decay * step[None, :]).to(value.dtype), value, out)
-        store_tile(y + head * P, out + tl.load(D + head).to(tl.float32) * value, chunk, tokens, H * P, P)
+    n = tl.program_id(0) * TILE_N + tl.arange(0, TILE_N)
+    p = tl.program_id(1) * TILE_P + tl.arange(0, TILE_P)
+    value_ptrs = values_ptr + (head * P + (p[:, None] + t[None, :] * VALUES_STRIDE))  # [TILE_P, CHUNK]
+    key_ptrs = keys_ptr + (head // (H // G) * N + (t[:, None] * KEYS_STRIDE + n[None, :]))  # [CHUNK, TILE_N]
+    state_ptrs = states_ptr + (p[:, None] * BLOCK_N + n[None, :])
+
+    state = tl.zeros((TILE_P, TILE_N), tl.float32)
+    chunks = tl.cdiv(tokens, CHUNK)
+    for step in tl.range(chunks, num_stages=STAGES):
+        chunk_int32 = chunks - 1 - step if BACKWARD else step
+        chunk = tl.cast(chunk_int32, tl.int64)
+        mask_t = t < tokens - chunk_int32 * CHUNK
+        slot = chunk * H + head
+        values = tl.load(value_ptrs + chunk * CHUNK * VALUES_STRIDE, mask=mask_t[None, :] & (p[:, None] < P), other=0.0)
+        keys = tl.load(key_ptrs + chunk * CHUNK * KEYS_STRIDE, mask=mask_t[:, None] & (n[None, :] < N), other=0.0)
+        token_weights = load_field(table_ptr, slot, DECAY if BACKWARD else DELTA_TO_END)
+        chunk_decay = tl.load(field_at_end(table_ptr, slot, DECAY))
+        tl.store(state_ptrs + slot * (BLOCK_P * BLOCK_N), state.to(keys.dtype))
+        state = tl.dot((values * token_weights[None, :]).to(keys.dtype), keys, state * chunk_decay)
 
 
-def table_of_steps(
-    dt: Tensor, A: Tensor, dt_bias: Tensor, positions: Tensor, low: float, high: float, sizes: ScanSizes
+@triton.jit(do_not_specialize=["tokens"])
+def _chunk_scan_kernel(
+    x_ptr, B_ptr, C_ptr, D_ptr, table_ptr, states_ptr, y_ptr, tokens,
+    X_STRIDE: tl.constexpr, B_STRIDE: tl.constexpr, C_STRIDE: tl.constexpr,
+    H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
+    HEADS_PER_PROGRAM: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    chunk, head_block, group = this_programs_block(H, G, HEADS_PER_PROGRAM)
+    t = tl.arange(0, CHUNK)
+    B = load_chunk(B_ptr + group * N, chunk, tokens, B_STRIDE, N, BLOCK_N)
+    C = load_chunk(C_ptr + group * N, chunk, tokens, C_STRIDE, N, BLOCK_N)
+    scores = tl.where(t[:, None] >= t[None, :], tl.dot(C, tl.trans(B)), 0.0)  # [target token, source token]
+    for index in tl.range(HEADS_PER_PROGRAM, num_stages=STAGES):
+        head = head_block * HEADS_PER_PROGRAM + index
+        slot = chunk * H + head
+        x = load_chunk(x_ptr + head * P, chunk, tokens, X_STRIDE, P, BLOCK_P)
+        delta = load_field(table_ptr, slot, DELTA)
+        log_decay = load_field(table_ptr, slot, LOG_DECAY)
+        state = load_state(states_ptr, slot, BLOCK_P, BLOCK_N)
+
+        y = tl.dot(C, tl.trans(state)) * tl.exp2(log_decay)[:, None]  # from earlier chunks
+        pair_decay = tl.exp2(tl.minimum(log_decay[:, None] - log_decay[None, :], 0.0))
+        y = tl.dot((scores * pair_decay * delta[None, :]).to(x.dtype), x, y)  # and from this one
+        store_chunk(y_ptr + head * P, y + tl.load(D_ptr + head).to(tl.float32) * x, chunk, tokens, H * P, P)
+
+
+def decay_table(
+    dt: Tensor, A: Tensor, dt_bias: Tensor, positions: Tensor, dt_min: float, dt_max: float, sizes: ScanSizes
 ) -> Tensor:
-    table = dt.new_empty((sizes.chunks, sizes.H, FIELDS.value, CHUNK.value), dtype=torch.float32)
-    grid = (sizes.chunks, -(-sizes.H // HEAD_BLOCK))
-    _steps[grid](dt, A, dt_bias, positions, table, low, high, len(dt), dt.stride(0), sizes.H, HEAD_BLOCK)
+    table = dt.new_empty((sizes.chunks, sizes.H, TABLE_FIELDS.value, CHUNK.value), dtype=torch.float32)
+    _chunk_cumsum_kernel[(sizes.chunks, triton.cdiv(sizes.H, MAX_HEADS_PER_PROGRAM))](
+        dt, A, dt_bias, positions, table, dt_min, dt_max, len(dt),
+        DT_STRIDE=dt.stride(0), H=sizes.H, BLOCK_H=MAX_HEADS_PER_PROGRAM,
+    )  # fmt: skip
     return table
 
 
-def carry(values: Tensor, keys: Tensor, table: Tensor, sizes: ScanSizes, backward: bool) -> Tensor:
-    """[chunks, H, BP, BN]. From x and B, the state that enters each chunk.
+def pass_states(values: Tensor, keys: Tensor, table: Tensor, sizes: ScanSizes, backward: bool) -> Tensor:
+    """Returns [chunks, H, BLOCK_P, BLOCK_N].
 
-    Backward, from dy and C, the gradient of the state that leaves it.
+    Forward, with x and B as values and keys, that is the state that enters each chunk. Backward, with dy and C, it is
+    the gradient of the state that leaves each chunk.
     """
-    chunks, H, P, G, N, BP, BN, _ = sizes
-    states, rows = values.new_empty((chunks, H, BP, BN)), (values.stride(0), keys.stride(0))
-    grid = (BN // CARRY["SLICE"], BP // 64, H)
-    _carry[grid](values, keys, table, states, len(values), *rows, backward, H, P, G, N, BP, BN, **CARRY)
+    states = values.new_empty((sizes.chunks, sizes.H, sizes.BLOCK_P, sizes.BLOCK_N))
+    grid = (sizes.BLOCK_N // STATE_PASSING_CONFIG["TILE_N"], sizes.BLOCK_P // STATE_PASSING_CONFIG["TILE_P"], sizes.H)
+    _state_passing_kernel[grid](
+        values, keys, table, states, len(values),
+        VALUES_STRIDE=values.stride(0), KEYS_STRIDE=keys.stride(0), BACKWARD=backward,
+        H=sizes.H, P=sizes.P, G=sizes.G, N=sizes.N, BLOCK_P=sizes.BLOCK_P, BLOCK_N=sizes.BLOCK_N,
+        **STATE_PASSING_CONFIG,
+    )  # fmt: skip
     return states
 
 
 def forward(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor,
-    positions: Tensor, low: float, high: float,
+    positions: Tensor, dt_min: float, dt_max: float,
 ) -> Tensor:  # fmt: skip
     sizes = ScanSizes.of(x, B)
-    table = table_of_steps(dt, A, dt_bias, positions, low, high, sizes)
-    states, y = carry(x, B, table, sizes, backward=False), x.new_empty(x.shape)
-    rows, grid = (x.stride(0), B.stride(0), C.stride(0)), (sizes.chunks * sizes.H // sizes.TEAM,)
-    _output[grid](x, B, C, D, table, states, y, len(x), *rows, *sizes[1:], sizes.stages(OUTPUT_STAGES))
+    table = decay_table(dt, A, dt_bias, positions, dt_min, dt_max, sizes)
+    states = pass_states(x, B, table, sizes, backward=False)
+    y = x.new_empty(x.shape)
+    _chunk_scan_kernel[(sizes.chunks * sizes.head_blocks,)](
+        x, B, C, D, table, states, y, len(x),
+        X_STRIDE=x.stride(0), B_STRIDE=B.stride(0), C_STRIDE=C.stride(0), **sizes.constants(CHUNK_SCAN_STAGES),
+    )  # fmt: skip
     return y

@@ -1,4 +1,4 @@
-"""A squared ReLU whose backward pass works from its result, which the next matmul keeps anyway."""
+"""A squared ReLU whose backward pass works from its result, which the next matmul saves anyway."""
 
 from typing import Any
 
@@ -14,9 +14,11 @@ def squared_relu(x: Tensor) -> Tensor:
 class _SquaredRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(y := x.relu().square_())
+        y = x.relu().square_()
+        ctx.save_for_backward(y)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tensor:
-        return ctx.saved_tensors[0].sqrt().mul_(2).mul_(dy)
+        (y,) = ctx.saved_tensors
+        return y.sqrt().mul_(2).mul_(dy)

@@ -1,4 +1,8 @@
-"""Dropless mixture of experts: rows sorted by expert, then one grouped matmul."""
+"""The steps of a dropless mixture of experts: choose experts, sort rows by expert, run a grouped matmul, and combine.
+
+Each token has `top_k` choices. `order` lists all choices sorted by expert, as indices into the flattened
+[tokens, top_k]. `positions` is its inverse, shaped [tokens, top_k]: the sorted row that each choice went to.
+"""
 
 from typing import Any
 
@@ -6,50 +10,72 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from motley.kernels.main_grad import summing
-from motley.kernels.triton_operator import bf16_on_cuda, plain_operator
+from motley.kernels.main_grad import with_main_grad
+from motley.kernels.triton_operator import bf16_on_cuda, nondifferentiable_operator
 
-MOST = 2048  # scores that a program of the Triton kernel holds in its registers
-
-
-def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, anchor: Tensor | None = None) -> Tensor:
-    """`rows` are sorted by expert, `counts` of each. `weight` is the experts' `[outputs, inputs]`, stacked by rows."""
-    weights = weight.unflatten(0, (len(counts), -1))
-    aligned = weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0
-    if not (bf16_on_cuda(rows) and aligned and len(rows)):
-        return _one_by_one(rows, weights, counts)
-    ends = counts.cumsum(0, dtype=torch.int32)
-    if anchor is None:
-        return F.grouped_mm(rows, weights.mT, offs=ends)
-    return summing(F.grouped_mm(rows, weights.detach().mT, offs=ends), rows, weight.detach(), anchor, ends)
+TOP_K_BLOCK = 2048  # the scores that a program of the Triton kernel holds in its registers
 
 
-@torch.compiler.disable
-def _one_by_one(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """An expert without rows runs too, so that it stays in the graph."""
-    return torch.cat([F.linear(own, weight) for own, weight in zip(rows.split(counts.tolist()), weights, strict=True)])
+def fp32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """A linear layer whose result is in fp32, for a router's scores."""
+    if bf16_on_cuda(x, weight):
+        return _linear_with_fp32_output(x, weight)
+    return F.linear(x.float(), weight.float())
 
 
-def top_k_experts(scores: Tensor, count: int) -> Tensor:
+@torch.library.custom_op("motley::linear_with_fp32_output", mutates_args=())
+def _linear_with_fp32_output(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+
+@_linear_with_fp32_output.register_fake
+def _fake_fp32_output(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+    x, weight = ctx.saved_tensors
+    dx = dy.to(x.dtype) @ weight
+    d_weight = dy.to(x.dtype).T @ x
+    return dx, d_weight
+
+
+_linear_with_fp32_output.register_autograd(_linear_backward, setup_context=_save_inputs)
+
+
+def top_k_experts(scores: Tensor, top_k: int) -> Tensor:
     """The columns of each row's highest scores, from the highest down."""
-    return _best(scores, count) if scores.is_cuda and scores.shape[1] <= MOST else scores.topk(count, dim=1).indices
+    if scores.is_cuda and scores.shape[1] <= TOP_K_BLOCK:
+        return _top_k_in_triton(scores, top_k)
+    return scores.topk(top_k, dim=1).indices
 
 
-@plain_operator(lambda scores, count: scores.new_empty((scores.shape[0], count), dtype=torch.int64))
-def _best(scores: Tensor, count: int) -> Tensor:
-    from motley.kernels.moe import experts_triton  # Triton comes only with torch's GPU builds
+def _fake_choices(scores: Tensor, top_k: int) -> Tensor:
+    return scores.new_empty((scores.shape[0], top_k), dtype=torch.int64)
 
-    return experts_triton.top_k_experts(scores.contiguous(), count, MOST)
+
+@nondifferentiable_operator(_fake_choices)
+def _top_k_in_triton(scores: Tensor, top_k: int) -> Tensor:
+    from motley.kernels.moe import moe_triton
+
+    return moe_triton.top_k_experts(scores.contiguous(), top_k, TOP_K_BLOCK)
 
 
 def sort_by_expert(keys: Tensor, limit: int | None = None) -> tuple[Tensor, Tensor]:
-    """The permutation that sorts these keys, and the one that undoes it. Keys below a low `limit` sort faster."""
-    order = (keys.short() if limit is not None and limit <= 2**15 else keys).argsort(stable=True)
-    return order, torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
+    """The permutation that sorts these keys, and its inverse. Keys known to be below a low `limit` sort faster."""
+    if limit is not None and limit <= 2**15:
+        keys = keys.short()
+    order = keys.argsort(stable=True)
+    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
+    return order, inverse
 
 
 def permute(rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    """`rows[order]`. Knowing the inverse, its backward pass is a gather too, and needs no atomic additions."""
+    """`rows[order]`. Given the inverse, the backward pass is a gather too, and needs no atomic additions."""
     return _Permute.apply(rows, order, inverse)
 
 
@@ -60,84 +86,107 @@ class _Permute(torch.autograd.Function):
         return rows.index_select(0, order)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient.index_select(0, *ctx.saved_tensors), None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        (inverse,) = ctx.saved_tensors
+        return dy.index_select(0, inverse), None, None
 
 
-def dispatch(rows: Tensor, order: Tensor, places: Tensor) -> Tensor:
-    """A copy of each row for each of its choices, sorted by expert. `places` is [tokens, top_k]: where each went."""
-    return _Dispatch.apply(rows, order, places)
-
-
-def combine(answers: Tensor, weights: Tensor, order: Tensor, places: Tensor) -> Tensor:
-    """Each token's answers, weighted and summed in fp32."""
-    return _Combine.apply(answers, weights, order, places)
-
-
-def _summed(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
-    """Choice by choice: the compiler makes a far faster kernel of that than of a sum along an axis."""
-    terms = [rows.index_select(0, column).float() for column in places.unbind(1)]
-    if weights is not None:
-        terms = [term * weight for term, weight in zip(terms, weights.split(1, 1), strict=True)]
-    return sum(terms[1:], terms[0]).to(rows.dtype)
-
-
-def _spread_out(rows: Tensor, places: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
-    return rows.new_empty((places.numel(), rows.shape[1])), rows.new_empty(places.shape, dtype=torch.float32)
-
-
-@plain_operator(_spread_out)
-def _spread(rows: Tensor, places: Tensor, weights: Tensor | None, answers: Tensor | None) -> tuple[Tensor, Tensor]:
-    """With `weights`, the copies are scaled by them, and each row's products with its `answers` come too."""
-    from motley.kernels.moe import experts_triton  # Triton comes only with torch's GPU builds
-
-    weights, answers = (own if own is None else own.contiguous() for own in (weights, answers))
-    return experts_triton.spread(rows.contiguous(), places.contiguous(), weights, answers)
+def dispatch(rows: Tensor, order: Tensor, positions: Tensor) -> Tensor:
+    """A copy of each token's row for each of its choices, sorted by expert."""
+    return _Dispatch.apply(rows, order, positions)
 
 
 @torch.compiler.allow_in_graph
 class _Dispatch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(places)
-        return _spread(rows, places, None, None)[0] if bf16_on_cuda(rows) else rows[order // places.shape[1]]
+    def forward(ctx: Any, rows: Tensor, order: Tensor, positions: Tensor) -> Tensor:
+        ctx.save_for_backward(positions)
+        if bf16_on_cuda(rows):
+            copies, _ = _scatter_to_experts(rows, positions, None, None)
+            return copies
+        top_k = positions.shape[1]
+        return rows[order // top_k]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _summed(gradient, ctx.saved_tensors[0], None), None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        (positions,) = ctx.saved_tensors
+        return _sum_over_choices(dy, positions, None), None, None
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, anchor: Tensor | None = None) -> Tensor:
+    """Each expert's linear layer on its rows, which are sorted by expert with `counts` for each.
+
+    `weight` holds the experts' [outputs, inputs], stacked by rows. With an `anchor`, its gradient is added straight to
+    its `MainGrad`.
+    """
+    weights = weight.unflatten(0, (len(counts), -1))
+    aligned = weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0
+    if not (bf16_on_cuda(rows) and aligned and len(rows)):
+        return _expert_by_expert(rows, weights, counts)
+    ends = counts.cumsum(0, dtype=torch.int32)
+    if anchor is None:
+        return F.grouped_mm(rows, weights.mT, offs=ends)
+    outputs = F.grouped_mm(rows, weights.detach().mT, offs=ends)
+    return with_main_grad(outputs, rows, weight.detach(), anchor, ends)
+
+
+@torch.compiler.disable
+def _expert_by_expert(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """An expert without rows runs too, so that it stays in the autograd graph."""
+    rows_by_expert = rows.split(counts.tolist())
+    return torch.cat([F.linear(x, weight) for x, weight in zip(rows_by_expert, weights, strict=True)])
+
+
+def combine(expert_outputs: Tensor, weights: Tensor, order: Tensor, positions: Tensor) -> Tensor:
+    """Each token's outputs from its experts, times the router's `weights` of [tokens, top_k], summed in fp32."""
+    return _Combine.apply(expert_outputs, weights, order, positions)
 
 
 @torch.compiler.allow_in_graph
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, answers: Tensor, weights: Tensor, order: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(answers, weights, order, places)
-        return _summed(answers, places, weights)
+    def forward(ctx: Any, expert_outputs: Tensor, weights: Tensor, order: Tensor, positions: Tensor) -> Tensor:
+        ctx.save_for_backward(expert_outputs, weights, order, positions)
+        return _sum_over_choices(expert_outputs, positions, weights)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        answers, weights, order, places = ctx.saved_tensors
-        if bf16_on_cuda(gradient):
-            d_answers, d_weights = _spread(gradient, places, weights, answers)
-            return d_answers, d_weights, None, None
-        own = gradient.index_select(0, order // places.shape[1]).float()
-        return (own * weights.flatten()[order, None]).to(answers.dtype), (own * answers).sum(dim=1)[places], None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        expert_outputs, weights, order, positions = ctx.saved_tensors
+        if bf16_on_cuda(dy):
+            d_outputs, d_weights = _scatter_to_experts(dy, positions, weights, expert_outputs)
+        else:
+            top_k = positions.shape[1]
+            sorted_dy = dy.index_select(0, order // top_k).float()
+            d_outputs = (sorted_dy * weights.flatten()[order, None]).to(expert_outputs.dtype)
+            d_weights = (sorted_dy * expert_outputs).sum(dim=1)[positions]
+        return d_outputs, d_weights, None, None
 
 
-def fp32_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """With a result in fp32, for a router's scores."""
-    return _wide_linear(x, weight) if bf16_on_cuda(x, weight) else F.linear(x.float(), weight.float())
+def _sum_over_choices(rows: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+    """Adds one choice after another: the compiler makes a far faster kernel of that than of a sum along an axis."""
+    terms = [rows.index_select(0, column).float() for column in positions.unbind(1)]
+    if weights is not None:
+        terms = [term * weight for term, weight in zip(terms, weights.split(1, dim=1), strict=True)]
+    return sum(terms[1:], terms[0]).to(rows.dtype)
 
 
-@torch.library.custom_op("motley::wide_linear", mutates_args=())
-def _wide_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.mm(x, weight.T, out_dtype=torch.float32)
+def _fake_scatter(rows: Tensor, positions: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
+    return rows.new_empty((positions.numel(), rows.shape[1])), rows.new_empty(positions.shape, dtype=torch.float32)
 
 
-def _wide_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    x, weight = ctx.saved_tensors
-    return gradient.to(x.dtype) @ weight, gradient.to(x.dtype).T @ x
+@nondifferentiable_operator(_fake_scatter)
+def _scatter_to_experts(
+    rows: Tensor, positions: Tensor, weights: Tensor | None, expert_outputs: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Copies each token's row to its `positions`. This serves `dispatch`, and the backward pass of `combine`.
 
+    For the latter, the copies are scaled by `weights`, and the second result holds the dot products of each row with
+    its `expert_outputs`.
+    """
+    from motley.kernels.moe import moe_triton
 
-_wide_linear.register_fake(lambda x, weight: x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32))
-_wide_linear.register_autograd(_wide_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+    if weights is not None:
+        weights = weights.contiguous()
+    if expert_outputs is not None:
+        expert_outputs = expert_outputs.contiguous()
+    return moe_triton.scatter_to_experts(rows.contiguous(), positions.contiguous(), weights, expert_outputs)

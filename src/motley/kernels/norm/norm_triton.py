@@ -1,5 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The norm's backward pass. A program takes every so-manyth row, and keeps the weight's gradient in its registers."""
+"""The RMS norm's backward pass, fused with the addition of the residual's gradient.
+
+A fixed number of programs stride over the rows. Each sums its part of the weight's gradient in its registers.
+"""
 
 import torch
 import triton
@@ -7,32 +10,42 @@ import triton.language as tl
 from torch import Tensor
 
 PROGRAMS = 264
-PER_WARP = 256
+ELEMENTS_PER_WARP = 256
 STAGES = 3
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _backward(
-    d_residual, dy, x, weight, dx, shares, eps, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr
-):
-    column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    gain, d_gain = tl.load(weight + column, inside, 0.0).to(tl.float32), tl.zeros((BLOCK,), tl.float32)
+def _rms_norm_backward_kernel(
+    d_residual_ptr, dy_ptr, x_ptr, weight_ptr, dx_ptr, d_weight_partials_ptr, eps, rows,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    mask = columns < WIDTH
+    weight = tl.load(weight_ptr + columns, mask=mask, other=0.0).to(tl.float32)
+    d_weight = tl.zeros((BLOCK,), tl.float32)
     for row in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=STAGES):
-        cells = tl.cast(row, tl.int64) * WIDTH + column
-        value, d_out = tl.load(x + cells, inside, 0.0).to(tl.float32), tl.load(dy + cells, inside, 0.0).to(tl.float32)
-        passed = tl.load(d_residual + cells, inside, 0.0).to(tl.float32)
-        inverse = tl.rsqrt(tl.sum(value * value) / WIDTH + eps)
-        normed, d_normed = value * inverse, d_out * gain
-        d_gain += d_out * normed
-        own = (d_normed - normed * (tl.sum(d_normed * normed) / WIDTH)) * inverse
-        tl.store(dx + cells, (passed + own).to(dx.dtype.element_ty), inside)
-    tl.store(shares + tl.program_id(0) * WIDTH + column, d_gain, inside)
+        offsets = tl.cast(row, tl.int64) * WIDTH + columns
+        x = tl.load(x_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+        dy = tl.load(dy_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+        d_residual = tl.load(d_residual_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+        rstd = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        normed = x * rstd
+        d_normed = dy * weight
+        d_weight += dy * normed
+        dx = (d_normed - normed * (tl.sum(d_normed * normed) / WIDTH)) * rstd
+        tl.store(dx_ptr + offsets, (d_residual + dx).to(dx_ptr.dtype.element_ty), mask=mask)
+    tl.store(d_weight_partials_ptr + tl.program_id(0) * WIDTH + columns, d_weight, mask=mask)
 
 
 def backward(d_residual: Tensor, dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    (rows, width), block = x.shape, triton.next_power_of_2(x.shape[1])
-    dx, shares = torch.empty_like(x), x.new_empty((PROGRAMS, width), dtype=torch.float32)
-    warps = min(max(block // PER_WARP, 1), 16)
-    _backward[(PROGRAMS,)](d_residual, dy, x, weight, dx, shares, eps, rows, width, block, STAGES, num_warps=warps)
-    return dx, shares.sum(0).to(weight.dtype)
+    """Returns the gradients of `x` and of `weight`."""
+    rows, width = x.shape
+    dx = torch.empty_like(x)
+    d_weight_partials = x.new_empty((PROGRAMS, width), dtype=torch.float32)
+    block = triton.next_power_of_2(width)
+    num_warps = min(max(block // ELEMENTS_PER_WARP, 1), 16)
+    _rms_norm_backward_kernel[(PROGRAMS,)](
+        d_residual, dy, x, weight, dx, d_weight_partials, eps, rows,
+        WIDTH=width, BLOCK=block, STAGES=STAGES, num_warps=num_warps,
+    )  # fmt: skip
+    return dx, d_weight_partials.sum(0).to(weight.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from motley.kernels.attention import attention_both_ways
+from motley.kernels.attention import bidirectional_attention
 from motley.kernels.documents import Documents
 
 PROJECTIONS = (  # as the families and versions of transformers call them
@@ -31,7 +31,7 @@ class PackedLayer(nn.Module):
     def attend(self, hidden: Tensor, documents: Documents) -> Tensor:
         *inputs, output = (self._projection(path) for path in self.paths)
         q, k, v = (projection(hidden).unflatten(1, (-1, self.head_width)) for projection in inputs)
-        return output(attention_both_ways(q, k, v, documents).flatten(1))
+        return output(bidirectional_attention(q, k, v, documents).flatten(1))
 
     def _projection(self, path: tuple[str, ...]) -> Any:
         """Looked up at each call, since adapters and splits replace it."""

@@ -9,7 +9,7 @@ from motley.data.formats import coco, columnar, json_rows, prose, sidecars, tabl
 from motley.data.formats.file import DataFile, Row
 from motley.errors import MotleyError, first_line
 
-REFUSED = {
+REFUSED = {  # by a file's first bytes
     b"PK\x03\x04": "is a zip archive or an Excel workbook; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "is an Excel workbook; save it as CSV",
     b"\x28\xb5\x2f\xfd": "is compressed with Zstandard; unpack it, or compress it with gzip",
@@ -18,7 +18,7 @@ REFUSED = {
 
 
 class Format(Protocol):
-    """A module with these two functions will do."""
+    """A kind of data file. A module with these two functions will do."""
 
     def recognises(self, file: DataFile) -> bool: ...
 
@@ -29,7 +29,7 @@ FORMATS: list[Format] = [columnar, tar, prose, coco, json_rows, table]  # the fi
 
 
 def register(kind: Format) -> None:
-    """It is asked before the others."""
+    """Adds a format, which is asked before all others whether it recognises a file."""
     FORMATS.insert(0, kind)
 
 
@@ -38,9 +38,11 @@ def read_rows(file: DataFile) -> Iterator[Row]:
         if file.path.is_dir():
             yield from sidecars.rows(file)
             return
-        if problem := next((problem for mark, problem in REFUSED.items() if file.head.startswith(mark)), None):
-            raise file.error(problem)
-        yield from next(kind for kind in FORMATS if kind.recognises(file)).rows(file)
+        for magic, problem in REFUSED.items():
+            if file.head.startswith(magic):
+                raise file.error(problem)
+        reader = next(kind for kind in FORMATS if kind.recognises(file))
+        yield from reader.rows(file)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise MotleyError(f"{file.path}: cannot be read: {first_line(error)}") from None
     finally:

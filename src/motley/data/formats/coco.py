@@ -9,7 +9,8 @@ from motley.data import limits
 from motley.data.formats.file import BLANK, DataFile, Row, undecoded
 from motley.data.problems import BadSample
 
-LOOKED_AT = 2**20  # characters
+LOOKED_AT = 2**20  # characters, to recognise a file
+ROW_SIZE = 256  # about a row's bytes in memory
 _FIRST_KEY = re.compile(rf'[{BLANK}]*\{{\s*"(info|licenses|images|annotations|categories|type)"')
 _LIST_OF_OBJECTS = re.compile(r'"(images|annotations)"\s*:\s*\[\s*\{')
 
@@ -34,10 +35,11 @@ def _is_coco(content: dict[str, Any]) -> bool:
 def rows(file: DataFile) -> Iterator[Row]:
     content = _whole(file)
     images = {str(image.get("id")): image for image in content["images"] if isinstance(image, dict)}
-    annotations, number = content["annotations"], 0
+    annotations = content["annotations"]
+    number = 0
     file.share = lambda: number / len(annotations)
     for number, annotation in enumerate(annotations, 1):
-        yield Row(f"annotation {number}", _row(annotation, images), 256)
+        yield Row(f"annotation {number}", _row(annotation, images), ROW_SIZE)
 
 
 def _whole(file: DataFile) -> dict[str, Any]:

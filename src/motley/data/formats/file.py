@@ -17,7 +17,7 @@ from motley.data.media.locations import Slice
 from motley.data.problems import BadSample
 from motley.errors import MotleyError
 
-HEAD = 4096
+HEAD = 4096  # bytes by which a format may know its files
 UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\x00": lzma.open}
 BOMS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -40,13 +40,16 @@ class Row(NamedTuple):
 class DataFile:
     def __init__(self, path: Path, columns: Collection[str], media: Path, encoding: str | None = None) -> None:
         """`columns` are the names worth reading. Media that cannot be read in place are copied to `media`."""
-        self.path, self.columns, self._media = path, columns, media
+        self.path = path
+        self.columns = columns
         self.encoding = encoding
-        self.share: Callable[[], float] = lambda: 0.0  # that has been read
+        self.share: Callable[[], float] = lambda: 0.0  # of the file, that has been read
+        self._media = media
         self._open = ExitStack()
 
     def error(self, problem: str, place: str = "") -> MotleyError:
-        return MotleyError(f"{self.path}{', ' * bool(place)}{place}: {problem}")
+        where = f"{self.path}, {place}" if place else str(self.path)
+        return MotleyError(f"{where}: {problem}")
 
     @cached_property
     def _unpacker(self) -> Callable[..., Any] | None:
@@ -63,23 +66,25 @@ class DataFile:
         return self.stream().read(HEAD)
 
     def stream(self) -> BinaryIO:
-        """Unpacked, from the beginning."""
-        raw, size = self._open.enter_context(self.path.open("rb")), max(self.path.stat().st_size, 1)
+        """The file's bytes from the beginning, unpacked."""
+        raw = self._open.enter_context(self.path.open("rb"))
+        size = max(self.path.stat().st_size, 1)
         self.share = lambda: 1.0 if raw.closed else raw.tell() / size
         return self._open.enter_context(self._unpacker(raw)) if self._unpacker else raw
 
     def text(self) -> TextIO:
-        """Bytes that don't fit its encoding come through as surrogates, for `undecoded` to find."""
+        """The file's text. Bytes that don't fit its encoding come through as surrogates, for `undecoded` to find."""
         encoding = encoding_of(self.head, self.encoding)
         return self._open.enter_context(io.TextIOWrapper(self.stream(), encoding, errors="surrogateescape"))
 
     @cached_property
     def _store(self) -> BinaryIO:
         # Never emptied first: the same bytes go to the same places, and another job may be reading them.
-        flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-        return self._open.enter_context(os.fdopen(os.open(self._media, flags, 0o666), "wb"))
+        descriptor = os.open(self._media, os.O_WRONLY | os.O_CREAT, 0o666)
+        return self._open.enter_context(os.fdopen(descriptor, "wb"))
 
     def keep(self, content: bytes) -> Slice:
+        """Copies an embedded medium into the cache, and returns its location there."""
         try:
             self._store.write(content)
             self._store.flush()
@@ -94,11 +99,12 @@ class DataFile:
 
 
 def encoding_of(head: bytes, named: str | None) -> str:
-    """The one that a byte-order mark names, or else the recipe. Nothing is guessed."""
+    """The encoding that a byte-order mark names, or else the recipe. Nothing is guessed."""
     return next((name for bom, name in BOMS.items() if head.startswith(bom)), named or "utf-8")
 
 
 def undecoded(text: str) -> BadSample | None:
+    """The fault of a text in which a byte did not fit the encoding, if there is one."""
     if not text.isascii() and (stray := _UNDECODED.search(text)):
         return BadSample("wrong encoding", f"byte 0x{ord(stray[0]) - 0xDC00:02x} does not fit it. {ENCODING_CURE}")
     return None

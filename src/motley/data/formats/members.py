@@ -3,8 +3,8 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from motley.data import limits
 from motley.data.formats.file import BLANK, DataFile, Row, encoding_of, undecoded
@@ -15,77 +15,112 @@ from motley.data.sources.files import CAPTION_ENDINGS
 from motley.recipe.columns import COLUMNS, column_name
 
 UNOPENED = "(a file)"  # the value of a member that is of no known kind
-Member = tuple[str, int] | BadSample | None  # its location and its size; None if it is not opened
+MEDIA_KINDS = frozenset(MEDIA_ENDINGS.values())
+
+
+class Contents(NamedTuple):
+    location: str
+    size: int
+
+
+Member = Contents | BadSample | None  # None if it is not opened
+Group = dict[str, Member]  # the members that share a key, by their suffixes
+Groups = dict[str, Group]  # by key
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """A name up to its first dot, and the rest. A hidden file, such as macOS adds, has no rest."""
+    """A file's key, which ends at its name's first dot, and its suffix. Hidden files, as macOS adds, have no suffix."""
     folder, base = posixpath.split(posixpath.normpath(name))
-    stem, _, kind = base.partition(".")
-    return posixpath.join(folder, stem), kind.lower() if stem else ""
+    stem, _, suffix = base.partition(".")
+    return posixpath.join(folder, stem), suffix.lower() if stem else ""
 
 
-def is_read(kind: str, file: DataFile) -> bool:
-    return _ending(kind) in (*MEDIA_ENDINGS, *CAPTION_ENDINGS) or kind in file.columns
+def is_read(suffix: str, file: DataFile) -> bool:
+    return _ending(suffix) in (*MEDIA_ENDINGS, *CAPTION_ENDINGS) or suffix in file.columns
 
 
-def rows_of(groups: dict[str, dict[str, Member]], file: DataFile) -> Iterator[Row]:
-    """`groups` holds the members by `split_name`."""
+def rows_of(groups: Groups, file: DataFile) -> Iterator[Row]:
     done = 0
     file.share = lambda: done / max(len(groups), 1)
     for key, group in groups.items():
         done += 1
-        for name, members in _samples(key, group) if any(group.values()) else ():
+        if not any(group.values()):
+            continue
+        for name, members in _samples(key, group).items():
             try:
                 yield Row(f"sample {name}", *_fields(members, file.encoding))
             except BadSample as bad:
                 yield Row(f"sample {name}", bad, 0)
 
 
-def _samples(key: str, group: dict[str, Member]) -> Iterable[tuple[str, dict[str, Member]]]:
-    """One, unless names with further dots each have a text of their own, as `cat.01.png` and `cat.01.txt`."""
-    by_stem: dict[str, dict[str, Member]] = defaultdict(dict)
-    for kind, member in group.items():
-        stem, _, ending = kind.rpartition(".")
-        by_stem[f"{key}.{stem}".rstrip(".")][ending] = member
-    whole = {stem for stem, own in by_stem.items() if own.keys() & MEDIA_ENDINGS and own.keys() & CAPTION_ENDINGS}
-    shares_a_text = key not in whole and by_stem.get(key, {}).keys() & CAPTION_ENDINGS
-    return by_stem.items() if whole - {key} and not shares_a_text else [(key, group)]
+def _samples(key: str, group: Group) -> Groups:
+    """A group is one sample, unless names with further dots have texts of their own, as `a.01.png` and `a.01.txt`."""
+    by_stem: Groups = defaultdict(dict)
+    for suffix, member in group.items():
+        middle, _, ending = suffix.rpartition(".")
+        by_stem[f"{key}.{middle}".rstrip(".")][ending] = member
+    complete = {stem for stem, members in by_stem.items() if _has_medium(members) and _has_text(members)}
+    shares_a_text = key not in complete and _has_text(by_stem.get(key, {}))
+    return by_stem if complete - {key} and not shares_a_text else {key: group}
 
 
-def _ending(kind: str) -> str:
-    return kind.rpartition(".")[2]
+def _has_medium(members: Group) -> bool:
+    return not members.keys().isdisjoint(MEDIA_ENDINGS)
 
 
-def _fields(members: dict[str, Member], encoding: str | None) -> tuple[dict[str, Any], int]:
-    """The members take the place of what the JSON says of them."""
-    fields, own, size = dict[str, Any](), dict[str, Any](), 0
-    for kind in sorted(members, key=lambda kind: re.sub(r"\d+", lambda digits: digits[0].zfill(9), kind)):
-        if isinstance(member := members[kind], BadSample):
+def _has_text(members: Group) -> bool:
+    return not members.keys().isdisjoint(CAPTION_ENDINGS)
+
+
+def _ending(suffix: str) -> str:
+    return suffix.rpartition(".")[2]
+
+
+def _natural_order(suffix: str) -> str:
+    """A key by which `2.jpg` comes before `10.jpg`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), suffix)
+
+
+def _fields(members: Group, encoding: str | None) -> tuple[dict[str, Any], int]:
+    """A sample's columns, and the bytes of its texts. Members take the place of what its JSON says of them."""
+    from_json: dict[str, Any] = {}
+    from_files: dict[str, Any] = {}
+    size = 0
+    for suffix in sorted(members, key=_natural_order):
+        member = members[suffix]
+        if isinstance(member, BadSample):
             raise member
         if member is None:
-            own[kind] = UNOPENED
-            continue
-        if medium := MEDIA_ENDINGS.get(_ending(kind)):
-            own.setdefault(medium, []).append(member[0])
-            continue
-        size += member[1]
-        if _ending(kind) != "json":
-            name = "text" if kind in CAPTION_ENDINGS and "text" not in own else kind.partition(".")[0]
-            own[name] = _text(*member, encoding).replace("\r\n", "\n").strip(BLANK)
-            continue
-        text = _text(*member, encoding)
-        if isinstance(value := parsed(text) if text.strip(BLANK) else {}, BadSample):
-            raise value
-        fields |= value if isinstance(value, dict) else {"messages" if kind == "json" else kind[:-5]: value}
-    replaced = {name for meaning in own if meaning in MEDIA_ENDINGS.values() for name in COLUMNS[meaning]}
-    return {name: value for name, value in fields.items() if column_name(name) not in replaced} | own, size
+            from_files[suffix] = UNOPENED
+        elif kind := MEDIA_ENDINGS.get(_ending(suffix)):
+            from_files.setdefault(kind, []).append(member.location)
+        elif _ending(suffix) == "json":
+            from_json |= _json_fields(suffix, _text(member, encoding))
+            size += member.size
+        else:
+            is_caption = suffix in CAPTION_ENDINGS and "text" not in from_files
+            column = "text" if is_caption else suffix.partition(".")[0]
+            from_files[column] = _text(member, encoding).replace("\r\n", "\n").strip(BLANK)
+            size += member.size
+    replaced = {name for kind in MEDIA_KINDS & from_files.keys() for name in COLUMNS[kind]}
+    kept = {name: value for name, value in from_json.items() if column_name(name) not in replaced}
+    return kept | from_files, size
 
 
-def _text(location: str, size: int, encoding: str | None) -> str:
-    if size > limits.ROW_BYTES:
+def _json_fields(suffix: str, text: str) -> dict[str, Any]:
+    """An object's keys are columns. Any other value is the messages, or the column that `a.answers.json` names."""
+    value = parsed(text) if text.strip(BLANK) else {}
+    if isinstance(value, BadSample):
+        raise value
+    if isinstance(value, dict):
+        return value
+    return {"messages" if suffix == "json" else suffix.removesuffix(".json"): value}
+
+
+def _text(member: Contents, encoding: str | None) -> str:
+    if member.size > limits.ROW_BYTES:
         raise BadSample("row too large", limits.LONG_ROW)
-    with opened(location) as stream:
+    with opened(member.location) as stream:
         content = stream.read()
     text = content.decode(encoding_of(content, encoding), errors="surrogateescape")
     if bad := undecoded(text):

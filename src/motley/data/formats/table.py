@@ -2,10 +2,9 @@
 
 import csv
 import re
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 from motley.data import limits
@@ -24,12 +23,19 @@ _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 @dataclass(frozen=True)
 class _Header:
     line: int
-    cells: list[str]
-    names: list[str]
-    dialect: dict[str, Any]
+    cells: list[str]  # as they are written
+    names: list[str]  # see `column_name`
+    dialect: dict[str, Any]  # for `csv.reader`
+
+
+class _Misquoted(Exception):
+    def __init__(self, line: int, cause: csv.Error) -> None:
+        super().__init__(cause)
+        self.line = line
 
 
 def recognises(file: DataFile) -> bool:
+    """This format is asked last, and says what is wrong with a file that is no table either."""
     return True
 
 
@@ -44,82 +50,95 @@ def rows(file: DataFile) -> Iterator[Row]:
                 yield Row(f"line {line}", _value(cells, header.names), sum(map(len, cells)))
     except _Misquoted as error:
         cure = 'a cell that begins with " must end with one, and double those inside'
-        raise file.error(f"invalid CSV: {error.args[1]}; {cure}", f"line {error.args[0]}") from None
-
-
-class _Misquoted(Exception):
-    pass
-
-
-def _names(cells: list[str]) -> list[str]:
-    return [column_name(cell) for cell in cells]
+        raise file.error(f"invalid CSV: {error}; {cure}", f"line {error.line}") from None
 
 
 def _header(file: DataFile) -> _Header:
-    text, seen = file.text(), list[str]()
-    # Where one column does not show the delimiter, the file's name decides.
-    delimiters = "\t" + DELIMITERS if ".tsv" in file.path.name.lower() else DELIMITERS
+    text = file.text()
+    first_line = ""
     for number in range(1, TITLE_LINES + 2):
         line = text.readline(HEADER_CHARACTERS).strip("\n\ufeff")
         if "\0" in line:
             raise file.error("is none of JSON, JSON Lines, CSV, TSV, Parquet, Arrow or tar")
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in delimiters}
-        known = {mark: [name for name in _names(cells) if name in file.columns] for mark, cells in splits.items()}
-        best = max(splits, key=lambda mark: (len(known[mark]), len(splits[mark])))
-        if known[best]:
-            if bad := undecoded(line):
-                raise file.error(str(bad), f"line {number}")
-            if twice := next((name for name in known[best] if known[best].count(name) > 1), None):
-                raise file.error(f"the column {twice} is there twice; rename one", f"line {number}")
-            spaced = best != "\t" and f"{best} " in line
-            return _Header(number, splits[best], _names(splits[best]), {"delimiter": best, "skipinitialspace": spaced})
-        seen += [line] * bool(line.strip(BLANK))
+        if header := _as_header(line, number, file):
+            return header
+        if not first_line and line.strip(BLANK):
+            first_line = line
     raise file.error(
-        f"is no JSON, and as a table it has no known column; it begins {excerpt(''.join(seen[:1]), 80)}. "
+        f"is no JSON, and as a table it has no known column; it begins {excerpt(first_line, 80)}. "
         "If that is its header, say what the columns hold in data.columns"
     )
 
 
+def _as_header(line: str, number: int, file: DataFile) -> _Header | None:
+    """The line, split at the delimiter that gives the most known columns. None if it names no known column."""
+
+    def split(delimiter: str) -> list[str]:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+    def known_names(cells: list[str]) -> list[str]:
+        return [name for name in map(column_name, cells) if name in file.columns]
+
+    # Where one column does not show the delimiter, the file's name decides.
+    delimiters = "\t" + DELIMITERS if ".tsv" in file.path.name.lower() else DELIMITERS
+    delimiter = max(delimiters, key=lambda mark: (len(known_names(split(mark))), len(split(mark))))
+    cells = split(delimiter)
+    known = known_names(cells)
+    if not known:
+        return None
+    if bad := undecoded(line):
+        raise file.error(str(bad), f"line {number}")
+    for name in known:
+        if known.count(name) > 1:
+            raise file.error(f"the column {name} is there twice; rename one", f"line {number}")
+    is_spaced = delimiter != "\t" and f"{delimiter} " in line
+    dialect = {"delimiter": delimiter, "skipinitialspace": is_spaced}
+    return _Header(number, cells, list(map(column_name, cells)), dialect)
+
+
 def _records(file: DataFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with the line it begins on."""
-    text, size, line = file.text(), 0, header.line + 1
+    """The records below the header that are not blank, each with the line that it begins on."""
+    text = file.text()
+    record_size = 0
+    record_line = header.line + 1
 
     def lines() -> Iterator[str]:
-        nonlocal size
-        for own in islice(iter(lambda: text.readline(limits.ROW_BYTES + 1), ""), header.line, None):
-            if (size := size + len(own)) > limits.ROW_BYTES:
-                raise file.error(f"row too large: {limits.LONG_ROW}", f"line {line}")
-            yield own.lstrip("\ufeff")
+        nonlocal record_size
+        every_line = iter(lambda: text.readline(limits.ROW_BYTES + 1), "")
+        for line in islice(every_line, header.line, None):
+            record_size += len(line)
+            if record_size > limits.ROW_BYTES:
+                raise file.error(f"row too large: {limits.LONG_ROW}", f"line {record_line}")
+            yield line.lstrip("\ufeff")
 
     reader = csv.reader(lines(), strict=True, **header.dialect)
     try:
         for cells in reader:
             if any(cell.strip(BLANK) for cell in cells):
-                yield line, cells
-            size, line = 0, header.line + reader.line_num + 1
+                yield record_line, cells
+            record_size = 0
+            record_line = header.line + reader.line_num + 1
     except csv.Error as error:
-        raise _Misquoted(line, error) from None
+        raise _Misquoted(record_line, error) from None
 
 
 def _is_quoted(file: DataFile, header: _Header) -> bool:
-    """Many TSV files have no quoting, so that a cell may begin with a quotation mark of its own."""
+    """Whether a TSV file uses quoting. Many don't, so that a cell may begin with a quotation mark of its own."""
+    doubtful_line = None  # where quotation marks would make one cell of what looks like several rows
     try:
-        doubt = next((line for line, cells in _records(file, header) if any(map(_holds_a_row, cells))), None)
-        if doubt is None:
+        for line, cells in _records(file, header):
+            if doubtful_line is None and any("\t" in cell and "\n" in cell for cell in cells):
+                doubtful_line = line
+        if doubtful_line is None:
             return True
-        deque(_records(file, header), 0)
     except _Misquoted:
-        doubt = None
+        doubtful_line = None
     if any(len(cells) != len(header.names) for _, cells in _records(file, _unquoted(header))):
         return True
-    if doubt:
+    if doubtful_line:
         problem = 'its " may open a cell of several lines, or be text; save the file as CSV or JSON Lines'
-        raise file.error(problem, f"line {doubt}")
+        raise file.error(problem, f"line {doubtful_line}")
     return False
-
-
-def _holds_a_row(cell: str) -> bool:
-    return "\t" in cell and "\n" in cell
 
 
 def _unquoted(header: _Header) -> _Header:
@@ -127,12 +146,14 @@ def _unquoted(header: _Header) -> _Header:
 
 
 def _value(cells: list[str], names: list[str]) -> Any:
-    width = max(at for at, name in enumerate(names, 1) if name)
+    """A record as a row, or a `BadSample`."""
+    width = max(number for number, name in enumerate(names, 1) if name)
     if any(cell.strip(BLANK) for cell in cells[width:]):
         detail = f"it has {len(cells)} cells, and the header {width}; put quotes around a cell that holds the delimiter"
         return BadSample("too many cells", detail)
-    values = (decoded(cell) if _MESSAGES.match(cell) else cell for cell in cells + [""] * (width - len(cells)))
     row: dict[str, Any] = {}
-    for number, (name, value) in enumerate(zip(names[:width], values, strict=False), 1):
-        row[name if name and name not in row else f"{name or 'column'}_{number}"] = value  # so that none is lost
+    for number, (name, cell) in enumerate(zip_longest(names[:width], cells[:width], fillvalue=""), 1):
+        if not name or name in row:  # so that no cell is lost
+            name = f"{name or 'column'}_{number}"
+        row[name] = decoded(cell) if _MESSAGES.match(cell) else cell
     return undecoded("".join(cells)) or row

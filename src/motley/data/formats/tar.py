@@ -6,12 +6,10 @@ from collections.abc import Iterator
 
 from motley.data import limits
 from motley.data.formats.file import DataFile, Row
-from motley.data.formats.members import Member, is_read, rows_of, split_name
+from motley.data.formats.members import Contents, Groups, Member, is_read, rows_of, split_name
 from motley.data.media.locations import Slice
 from motley.data.problems import BadSample, caught
 from motley.errors import first_line
-
-Groups = dict[str, dict[str, Member]]  # by `split_name`
 
 
 def recognises(file: DataFile) -> bool:
@@ -27,7 +25,7 @@ def rows(file: DataFile) -> Iterator[Row]:
 
 
 class _Strict(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the archive's end."""
+    """A member whose damaged or missing header is an error. `tarfile` would take it for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> "_Strict":
@@ -45,22 +43,22 @@ def _groups(file: DataFile) -> Groups:
     with tarfile.TarFile(fileobj=file.stream(), tarinfo=_Strict, errors="replace") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
-            key, kind = split_name(member.name)
-            if kind and not member.isdir():
-                groups[key][kind] = caught(_member, member, archive, file, groups) if is_read(kind, file) else None
+            key, suffix = split_name(member.name)
+            if suffix and not member.isdir():
+                groups[key][suffix] = caught(_member, member, archive, file, groups) if is_read(suffix, file) else None
     return groups
 
 
 def _member(member: tarfile.TarInfo, archive: tarfile.TarFile, file: DataFile, earlier: Groups) -> Member:
-    key, kind = split_name(member.name)
-    if kind in earlier.get(key, ()):
+    key, suffix = split_name(member.name)
+    if suffix in earlier.get(key, ()):
         raise BadSample("repeated member", f"{member.name} is in the archive twice")
-    key, kind = split_name(member.linkname)
-    if member.islnk() and kind in earlier.get(key, ()):
-        return earlier[key][kind]
+    linked_key, linked_suffix = split_name(member.linkname)
+    if member.islnk() and linked_suffix in earlier.get(linked_key, ()):
+        return earlier[linked_key][linked_suffix]
     if not member.isfile() or member.issparse():
         raise BadSample("not a file", f"{member.name} is a link or a special file; make the tar with --dereference")
     limits.check_media_bytes(member.size, member.name)
     if file.compressed:
-        return file.keep(archive.extractfile(member).read()), member.size  # type: ignore[union-attr]
-    return Slice.of(file.path, member.offset_data, member.size), member.size
+        return Contents(file.keep(archive.extractfile(member).read()), member.size)  # type: ignore[union-attr]
+    return Contents(Slice.of(file.path, member.offset_data, member.size), member.size)

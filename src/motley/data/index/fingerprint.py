@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,7 +28,8 @@ class Fingerprint:
     @staticmethod
     def of(index: Index) -> "Fingerprint":
         numbers = index.with_items()
-        watched = numbers[:: max(-(-len(numbers) // WATCHED), 1)].astype(np.int64)
+        stride = max(math.ceil(len(numbers) / WATCHED), 1)
+        watched = numbers[::stride].astype(np.int64)
         media = np.array([_media_digest(index, number) for number in watched], dtype=np.int64)
         return Fingerprint(np.array(index.digests()), watched, media, _shares(index))
 
@@ -39,21 +41,30 @@ class Fingerprint:
         return Fingerprint(**safetensors.numpy.load(content))
 
     def differences(self, index: Index, known_bad: Collection[int]) -> Iterator[str]:
-        """From this data to the index's. The files of samples that are known to be bad may have been mended."""
+        """How the index differs from this data. The files of samples that are known to be bad may have been mended."""
         shares = _shares(index)
         if self.mixture.shape != shares.shape or not np.allclose(self.mixture, shares, rtol=1e-12, atol=0):
             yield f"the mixture: {_described(self.mixture)} → {_described(shares)}"
-        before, now = self.samples, index.digests()
-        if np.array_equal(before, now):
-            pairs = zip(self.watched.tolist(), self.media.tolist(), strict=True)
-            if changed := [at for at, old in pairs if at not in known_bad and _media_digest(index, at) != old]:
-                yield f"the media of {counted(len(changed), 'sample')} changed, first at {index.place(changed[0])}"
+        if not np.array_equal(self.samples, index.digests()):
+            yield self._edit_of_samples(index)
             return
+        watched = zip(self.watched.tolist(), self.media.tolist(), strict=True)
+        changed = [
+            number for number, digest in watched if number not in known_bad and _media_digest(index, number) != digest
+        ]
+        if changed:
+            yield f"the media of {counted(len(changed), 'sample')} changed, first at {index.place(changed[0])}"
+
+    def _edit_of_samples(self, index: Index) -> str:
+        before = self.samples
+        now = index.digests()
         shared = min(len(before), len(now))
-        first = int(np.append(before[:shared] != now[:shared], True).argmax())
-        added, removed = int(np.isin(now, before, invert=True).sum()), int(np.isin(before, now, invert=True).sum())
+        differing = np.flatnonzero(before[:shared] != now[:shared])
+        first = int(differing[0]) if len(differing) else shared
+        added = int(np.isin(now, before, invert=True).sum())
+        removed = int(np.isin(before, now, invert=True).sum())
         where = f"at {index.place(first)}" if first < len(now) else f"after {index.place(len(now) - 1)}"
-        yield (
+        return (
             f"{len(before):,} → {counted(len(now), 'sample')}, with {added:,} new or edited and {removed:,} gone or "
             f"edited; as tokens, they first differ {where}"
         )
@@ -69,7 +80,7 @@ def _described(shares: np.ndarray) -> str:
 
 
 def _media_digest(index: Index, number: int) -> int:
-    """Of each file's size and beginning."""
+    """A hash of the size and the beginning of each of a sample's files."""
     digest = hashlib.blake2b(digest_size=8)
     for location in dict.fromkeys(item.location for item in index.items_of(number)):
         if not location.startswith("data:"):

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
@@ -30,7 +30,8 @@ from motley.recipe import Data
 from motley.recipe.files import inline
 
 VERSION = 7  # of the cache; raise it when the same input comes to be read differently
-CHUNK_ROWS, CHUNK_BYTES = 512, 2**21
+CHUNK_ROWS = 512  # that a process is given at once
+CHUNK_BYTES = 2**21
 THINKS = ".thinks"  # the ending of a file that stands in for the table of data that has a thought
 FEWEST_ENDED = 5  # rows that must end in the end token before that is taken for a habit
 LOCK_POLL = 1.0  # seconds
@@ -48,6 +49,8 @@ class IndexedFile:
 
 
 class _Chunk(NamedTuple):
+    """Consecutive rows of one file: a task for a process."""
+
     table: Path
     source: RowSource
     rows: list[Row]
@@ -56,6 +59,8 @@ class _Chunk(NamedTuple):
 
 
 class _Recorded(NamedTuple):
+    """What a process has made of a chunk."""
+
     table: Path
     records: pa.RecordBatch
     findings: Findings
@@ -71,55 +76,80 @@ def _hashed(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
+def _settings_key(recorder: Recorder) -> str:
+    """A hash of all that an index depends on, apart from its own file."""
+    builder = recorder.builder
+    settings = recorder.settings
+    encoders = [
+        (encoder.kind, encoder.settings, [encoder.rows(*size) for size in PROBES]) for encoder in builder.encoders
+    ]
+    lengths = (settings.max_length, settings.too_long, recorder.context, recorder.text_length)
+    rules = (settings.on_bad_sample, settings.allow_downloads, settings.special_tokens, recorder.assumes_no_thoughts)
+    return _hashed(VERSION, builder.chat.fingerprint(), builder.vocabulary, encoders, lengths, rules)
+
+
 class Indexer:
-    def __init__(self, record: Recorder, patience: float) -> None:
+    def __init__(self, recorder: Recorder, patience: float) -> None:
         """`patience` is how many seconds to wait for another process that holds the lock and makes no progress."""
-        builder, settings = record.builder, record.settings
-        self.record, self.patience, self.folder = record, patience, cache_folder(settings)
-        self.processes = min(cores(), MOST_PROCESSES) if settings.workers is None else settings.workers
-        encoders = [(kind, how, [rows(*size) for size in PROBES]) for kind, rows, how in builder.encoders]
-        rules = (settings.max_length, settings.too_long, settings.on_bad_sample, settings.allow_downloads)
-        more_rules = (settings.special_tokens, record.context, record.text_length, record.assumes_no_thoughts)
-        self._key = _hashed(VERSION, builder.chat.fingerprint(), builder.vocabulary, encoders, rules, more_rules)
+        workers = recorder.settings.workers
+        self.recorder = recorder
+        self.patience = patience
+        self.folder = cache_folder(recorder.settings)
+        self.processes = min(cores(), MOST_PROCESSES) if workers is None else workers
+        self._key = _settings_key(recorder)
 
     def index(self, sources: Sequence[RowSource], progress: Progress = lambda share, rows: None) -> list[IndexedFile]:
-        """From the cache, but for files that changed. Processes that ask together wait for the first."""
-        tables = [
-            self.folder / f"{_hashed(self._key, source, contents_stamp(source.path))}.arrow" for source in sources
-        ]
+        """Each file's table: from the cache, unless it has changed. Processes that ask together wait for the first."""
+        tables = [self._table_of(source) for source in sources]
         if any(table.with_suffix(THINKS).exists() for table in tables):
             raise ThoughtFound
-        watched = max(WATCHED_MEDIA // max(len(tables), 1), 1)
-        found = {table: _cached(table, watched) for table in tables}
         try:
-            if None in found.values():
-                self.folder.mkdir(parents=True, exist_ok=True)
-                with self._turn():
-                    found = {table: findings or _cached(table, watched) for table, findings in found.items()}
-                    stale = {table: source for table, source in zip(tables, sources, strict=True) if not found[table]}
-                    found |= self._build(stale, progress)
+            findings = self._cached_or_built(dict(zip(tables, sources, strict=True)), progress)
         except OSError as error:
             raise MotleyError(f"data.cache: cannot write the index to {self.folder}: {error}") from None
         except BrokenExecutor:
             raise MotleyError("data.workers: a process died while indexing; if memory ran out, use fewer") from None
-        pairs = zip(sources, tables, strict=True)
-        files = [IndexedFile(source.path, table, found[table] or Findings()) for source, table in pairs]
+        files = [
+            IndexedFile(source.path, table, findings[table]) for source, table in zip(sources, tables, strict=True)
+        ]
         _refuse_unread_keys(files)
         return files
 
+    def _table_of(self, source: RowSource) -> Path:
+        return self.folder / f"{_hashed(self._key, source, contents_stamp(source.path))}.arrow"
+
+    def _cached_or_built(self, sources: dict[Path, RowSource], progress: Progress) -> dict[Path, Findings]:
+        """Both the sources and their findings are by table."""
+        watched = max(WATCHED_MEDIA // max(len(sources), 1), 1)
+        found: dict[Path, Findings] = {}
+
+        def still_stale() -> dict[Path, RowSource]:
+            for table in sources:
+                if table not in found and (findings := _cached(table, watched)):
+                    found[table] = findings
+            return {table: source for table, source in sources.items() if table not in found}
+
+        if still_stale():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._lock():
+                found.update(self._build(still_stale(), progress))  # another process may have built some meanwhile
+        return found
+
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _lock(self) -> Iterator[None]:
         """Holds the lock of this cache. Its holder may take any time, as long as it keeps touching `_heartbeat`."""
         lock = self.folder / f"{self._key}.lock"
-        last_beat, deadline = stamp(self._heartbeat), time.monotonic() + self.patience
+        last_beat = stamp(self._heartbeat)
+        deadline = time.monotonic() + self.patience
         with ExitStack() as held:
             while True:
                 try:
                     held.enter_context(locked(lock, LOCK_POLL))
                     break
                 except Timeout:
-                    if stamp(self._heartbeat) != last_beat:
-                        last_beat, deadline = stamp(self._heartbeat), time.monotonic() + self.patience
+                    if (beat := stamp(self._heartbeat)) != last_beat:
+                        last_beat = beat
+                        deadline = time.monotonic() + self.patience
                 if time.monotonic() > deadline:
                     raise MotleyError(
                         f"data.cache: another process holds {lock}, and has indexed nothing for {self.patience:g} s "
@@ -132,32 +162,21 @@ class Indexer:
         return self.folder / f"{self._key}.progress"
 
     def _build(self, stale: dict[Path, RowSource], progress: Progress) -> dict[Path, Findings]:
-        built, rows = {}, 0
+        def reported(results: Iterator[_Recorded]) -> Iterator[_Recorded]:
+            rows = 0
+            for result in results:
+                yield result
+                self._heartbeat.touch()
+                rows += result.findings.count(notes.ROWS)
+                progress(result.done, rows)
+
         with closing(in_order(self._recorded, _chunks(stale), self.processes)) as results:
-            for table, parts in groupby(results, key=lambda part: part.table):
-                findings, draft, kept = Findings(), durable.draft_of(table), 0
-                try:
-                    with pa.OSFile(str(draft), "wb") as sink, pa.ipc.new_file(sink, SCHEMA) as writer:
-                        for part in parts:
-                            writer.write_batch(part.records)
-                            self._heartbeat.touch()
-                            kept += len(part.records)
-                            findings.add(part.findings)
-                            rows += part.findings.count(notes.ROWS)
-                            progress(part.done, rows)
-                    _check(stale[table], findings, kept)
-                    durable.sync(draft)
-                    table.with_suffix(".json").unlink(missing_ok=True)  # the notes, written last, mark it as whole
-                    draft.replace(table)
-                    durable.replace(table.with_suffix(".json"), json.dumps(asdict(findings)))
-                finally:
-                    draft.unlink(missing_ok=True)
-                built[table] = findings
-        return built
+            by_table = groupby(reported(results), key=lambda result: result.table)
+            return {table: _write_table(table, stale[table], parts) for table, parts in by_table}
 
     def _recorded(self, chunk: _Chunk) -> _Recorded:
         try:
-            records, findings = self.record(chunk.source, chunk.rows)
+            records, findings = self.recorder(chunk.source, chunk.rows)
         except ThoughtFound:
             chunk.table.with_suffix(THINKS).touch()  # so that the next start need not read so far again
             raise
@@ -166,8 +185,29 @@ class Indexer:
         return _Recorded(chunk.table, records, findings, chunk.done)
 
 
+def _write_table(table: Path, source: RowSource, parts: Iterable[_Recorded]) -> Findings:
+    """Writes one file's table, and then its findings, whose presence marks the table as whole."""
+    findings = Findings()
+    samples = 0
+    draft = durable.draft_of(table)
+    try:
+        with pa.OSFile(str(draft), "wb") as sink, pa.ipc.new_file(sink, SCHEMA) as writer:
+            for part in parts:
+                writer.write_batch(part.records)
+                samples += len(part.records)
+                findings.add(part.findings)
+        _check_whole_file(source, findings, samples)
+        durable.sync(draft)
+        table.with_suffix(".json").unlink(missing_ok=True)
+        draft.replace(table)
+        durable.replace(table.with_suffix(".json"), json.dumps(asdict(findings)))
+    finally:
+        draft.unlink(missing_ok=True)
+    return findings
+
+
 def _cached(table: Path, watched: int) -> Findings | None:
-    """None unless the table is whole, and its faulty media and `watched` of its others are as they were."""
+    """A table's findings, if it is whole, and its faulty media and `watched` of its others are as they were."""
     try:
         findings = Findings(**json.loads(table.with_suffix(".json").read_bytes()))
         with pa.OSFile(str(table)) as file:
@@ -179,38 +219,41 @@ def _cached(table: Path, watched: int) -> Findings | None:
 
 
 def _chunks(stale: dict[Path, RowSource]) -> Iterator[_Chunk]:
-    """Each file begins with an empty one, so that the file before it is complete before any of its own can fail."""
+    """Each file begins with an empty chunk, so that the file before it is complete before any of its rows can fail."""
     sizes = [source.path.stat().st_size for source in stale.values()]
-    total, before = max(sum(sizes), 1), 0
+    total_bytes = max(sum(sizes), 1)
+    done_bytes = 0
     for (table, source), size in zip(stale.items(), sizes, strict=True):
-        file, rows, held = (
-            DataFile(source.path, source.schema.names(), table.with_suffix(".media"), source.encoding),
-            list[Row](),
-            0,
-        )
-        yield _Chunk(table, source, [], before / total)
+        file = DataFile(source.path, source.schema.names(), table.with_suffix(".media"), source.encoding)
+        yield _Chunk(table, source, [], done_bytes / total_bytes)
+        rows: list[Row] = []
+        chunk_bytes = 0
         try:
             for row in read_rows(file):
                 rows.append(row)
-                if len(rows) == CHUNK_ROWS or (held := held + row.size) > CHUNK_BYTES:
-                    yield _Chunk(table, source, rows, (before + size * file.share()) / total)
-                    rows, held = [], 0
+                chunk_bytes += row.size
+                if len(rows) == CHUNK_ROWS or chunk_bytes > CHUNK_BYTES:
+                    yield _Chunk(table, source, rows, (done_bytes + size * file.share()) / total_bytes)
+                    rows = []
+                    chunk_bytes = 0
         except MotleyError as fault:
             yield _Chunk(table, source, rows, 1.0, fault)
             return
-        yield _Chunk(table, source, rows, (before := before + size) / total)
+        done_bytes += size
+        yield _Chunk(table, source, rows, done_bytes / total_bytes)
 
 
-def _check(source: RowSource, findings: Findings, kept: int) -> None:
-    """What only a whole file shows."""
-    if findings.count(notes.UNTITLED) >= kept > 0:
+def _check_whole_file(source: RowSource, findings: Findings, samples: int) -> None:
+    """Refuses a file for what no single row shows."""
+    if findings.count(notes.UNTITLED) >= samples > 0:
         raise MotleyError(
             f"{source.path}: its media have no text, since no row has a column such as `text` or `caption`. "
             "Name the one that holds it, as in data.columns: {text: label}"
         )
-    rendered, ended = findings.count(notes.RENDERED), findings.count(notes.ENDED)
-    marked = rendered + (ended if ended >= FEWEST_ENDED else 0)
-    if 2 * marked > findings.count(notes.ROWS):
+    rendered = findings.count(notes.RENDERED)
+    ended = findings.count(notes.ENDED)
+    with_special_tokens = rendered + (ended if ended >= FEWEST_ENDED else 0)
+    if 2 * with_special_tokens > findings.count(notes.ROWS):
         how = "are chats that have been through a template" if rendered >= ended else "end in the model's end token"
         raise MotleyError(
             f"{source.path}: most rows {how}, so their special tokens may be meant as tokens or as text. "
@@ -219,7 +262,7 @@ def _check(source: RowSource, findings: Findings, kept: int) -> None:
 
 
 def _refuse_unread_keys(files: Sequence[IndexedFile]) -> None:
-    """All at once, so that one line of the recipe settles them."""
+    """Lists the unread keys of all files at once, so that one line of the recipe settles them."""
     places: dict[str, str] = {}
     for file in files:
         for key, place in file.findings.unread_keys.items():

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +14,18 @@ from motley.data.sample import Item, Sample
 from motley.schedule.sizes import Sizes, ragged_range
 
 
+class _ItemColumns(NamedTuple):
+    starts: np.ndarray  # [samples + 1]: where each sample's items start in the others
+    encoder: np.ndarray  # [items]
+    position: np.ndarray
+    rows: np.ndarray
+
+
 class Index:
     def __init__(self, files: Sequence[IndexedFile], sets: Sequence[tuple[int, float]] = ()) -> None:
         """In a mixture, `sets` holds each data set's count of files and its weight."""
-        self.files, self.sets = tuple(files), tuple(sets)
+        self.files = tuple(files)
+        self.sets = tuple(sets)
         self._batches: list[tuple[IndexedFile, pa.RecordBatch]] = []
         self.lengths: list[int] = []  # of each file
         for file in files:
@@ -24,35 +33,35 @@ class Index:
                 table = pa.ipc.open_file(mapped).read_all()
             self._batches += [(file, batch) for batch in table.to_batches() if len(batch)]
             self.lengths.append(len(table))
-        self._starts = np.cumsum([0, *(len(batch) for _, batch in self._batches)])
-        self._whole = pa.Table.from_batches([batch for _, batch in self._batches], SCHEMA)
+        self._batch_starts = np.cumsum([0, *(len(batch) for _, batch in self._batches)])
+        self._table = pa.Table.from_batches([batch for _, batch in self._batches], SCHEMA)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self.files, self.sets)
 
     def __len__(self) -> int:
-        return len(self._whole)
+        return len(self._table)
 
     @property
     def mixture(self) -> tuple[tuple[int, float], ...]:
         """Each data set's count of samples and its weight; empty if the files are read as one."""
-        ends = np.cumsum([0, *(files for files, _ in self.sets)])
-        return tuple((sum(self.lengths[ends[at] : ends[at + 1]]), weight) for at, (_, weight) in enumerate(self.sets))
+        lengths = iter(self.lengths)
+        return tuple((sum(islice(lengths, file_count)), weight) for file_count, weight in self.sets)
 
     @cached_property
     def tokens(self) -> np.ndarray:
-        return self._whole["tokens"].to_numpy()
+        return self._table["tokens"].to_numpy()
 
     @cached_property
     def supervised(self) -> np.ndarray:
-        return self._whole["supervised"].to_numpy()
+        return self._table["supervised"].to_numpy()
 
     def digests(self) -> np.ndarray:
-        return self._whole["digest"].to_numpy()
+        return self._table["digest"].to_numpy()
 
     def with_items(self) -> np.ndarray:
         """The numbers of the samples that have media."""
-        return np.flatnonzero(np.diff(self._items[0]))
+        return np.flatnonzero(np.diff(self._items.starts))
 
     def count(self, what: str) -> int:
         """One of the findings' counts, over all files."""
@@ -63,26 +72,35 @@ class Index:
 
     def skipped(self) -> Iterator[tuple[str, str]]:
         """The rows that indexing left out: their places, and why."""
-        return ((f"{file.source}, {place}", why) for file in self.files for place, _, why in file.findings.skipped)
+        for file in self.files:
+            for place, _, message in file.findings.skipped:
+                yield f"{file.source}, {place}", message
 
     @cached_property
-    def _items(self) -> tuple[np.ndarray, ...]:
-        """Where each sample's items start; then every item's encoder, position and rows."""
-        chunks = self._whole["items"].chunks
-        starts = np.concatenate([[0], *(chunk.value_lengths().to_numpy() for chunk in chunks)]).cumsum()
-        fields = ([chunk.flatten().field(name).to_numpy() for chunk in chunks] for name in Item._fields[:3])
-        return starts, *map(np.concatenate, fields)
+    def _items(self) -> _ItemColumns:
+        chunks = self._table["items"].chunks
+
+        def column(name: str) -> np.ndarray:
+            return np.concatenate([chunk.flatten().field(name).to_numpy() for chunk in chunks])
+
+        counts = np.concatenate([[0], *(chunk.value_lengths().to_numpy() for chunk in chunks)])
+        return _ItemColumns(counts.cumsum(), column("encoder"), column("position"), column("rows"))
 
     def sizes(self, numbers: np.ndarray) -> Sizes:
-        starts, *fields = self._items
-        counts = starts[numbers + 1] - starts[numbers]
-        items = np.repeat(starts[numbers], counts) + ragged_range(counts)
-        columns = (self.tokens[numbers], self.supervised[numbers], np.repeat(np.arange(len(numbers)), counts))
-        return Sizes(*(column.astype(np.int64) for column in (*columns, *(field[items] for field in fields))))
+        """All that planning needs to know of these samples."""
+        items = self._items
+        counts = items.starts[numbers + 1] - items.starts[numbers]
+        chosen = np.repeat(items.starts[numbers], counts) + ragged_range(counts)
+        item_sample = np.repeat(np.arange(len(numbers)), counts)
+        of_samples = (self.tokens[numbers], self.supervised[numbers])
+        of_items = (item_sample, items.encoder[chosen], items.position[chosen], items.rows[chosen])
+        return Sizes(*(column.astype(np.int64) for column in (*of_samples, *of_items)))
 
     def _find(self, number: int) -> tuple[IndexedFile, pa.RecordBatch, int]:
-        at = int(np.searchsorted(self._starts, number, side="right")) - 1
-        return *self._batches[at], int(number - self._starts[at])
+        """A sample's file, its batch, and its row in that."""
+        batch_number = int(np.searchsorted(self._batch_starts, number, side="right")) - 1
+        file, batch = self._batches[batch_number]
+        return file, batch, int(number - self._batch_starts[batch_number])
 
     def tokens_of(self, number: int) -> tuple[np.ndarray, list[list[int]]]:
         """A sample's ids, and the spans of its answers."""
@@ -97,10 +115,11 @@ class Index:
         ids, answers = self.tokens_of(number)
         _, batch, row = self._find(number)
         spans = [(start, stop) for start, stop in answers]
-        truncated, plain = (batch[name][row].as_py() for name in ("truncated", "plain"))
+        truncated = batch["truncated"][row].as_py()
+        plain = batch["plain"][row].as_py()
         return Sample(ids.tolist(), spans, self.items_of(number), truncated, plain)
 
     def place(self, number: int) -> str:
-        """`data/train.jsonl, line 7`."""
+        """Where a sample came from, as in `data/train.jsonl, line 7`."""
         file, batch, row = self._find(number)
         return f"{file.source}, {batch['place'][row].as_py()}"

@@ -15,12 +15,13 @@ from motley.data.conversation import Conversation
 from motley.data.formats.file import Row
 from motley.data.index import notes
 from motley.data.media.locations import is_path, stamp
-from motley.data.problems import BadSample
+from motley.data.problems import BadSample, caught
 from motley.data.rows.ambiguity import AMBIGUOUS
 from motley.data.rows.media import MediaFiles
 from motley.data.rows.reader import read_row
 from motley.data.rows.schema import RowSchema
 from motley.data.sample import Sample, SampleBuilder
+from motley.data.text.chat import Tokens
 from motley.errors import MotleyError
 from motley.recipe import Data
 from motley.recipe.schema import DEFAULT_TEXT_LENGTH
@@ -54,7 +55,7 @@ SCHEMA = pa.schema(
 class Findings:
     """What indexing met in one file, beside the samples that it kept."""
 
-    counts: dict[str, int] = field(default_factory=dict)  # of `data.notes`, kinds of media, and placeholders
+    counts: dict[str, int] = field(default_factory=dict)  # of `notes`, kinds of media, and placeholders
     skipped: list[tuple[str, str, str]] = field(default_factory=list)  # place, reason, message
     faulty: dict[str, str] = field(default_factory=dict)  # media files that cost a sample, each with its `stamp`
     watched: dict[str, str] = field(default_factory=dict)  # the first media files of the other samples, likewise
@@ -71,7 +72,7 @@ class Findings:
         self.watched.update(islice(other.watched.items(), WATCHED_MEDIA - len(self.watched)))
 
     def bad(self) -> int:
-        """Skipped for a fault, and not for their length or for having no answer."""
+        """How many samples were skipped for a fault, and not for their length or for having no answer."""
         return sum(count for reason, count in self.reasons().items() if reason not in notes.HARMLESS)
 
     def reasons(self) -> Counter[str]:
@@ -89,130 +90,153 @@ class RowSource:
 
 
 class ThoughtFound(Exception):
-    """In data that was being indexed on the assumption that it has none."""
+    """A sample has a thought, in data that was being indexed on the assumption that none has."""
 
 
 @dataclass(frozen=True)
 class Recorder:
+    """Turns rows into records of the index."""
+
     builder: SampleBuilder
     settings: Data
     context: int | None = None  # the most tokens that the model is made for
-    text_length: int = DEFAULT_TEXT_LENGTH  # where the settings name none
+    text_length: int = DEFAULT_TEXT_LENGTH  # of a sample of plain text, where the settings name none
     assumes_no_thoughts: bool = False
 
     def __call__(self, source: RowSource, rows: Sequence[Row]) -> tuple[pa.RecordBatch, Findings]:
-        findings, counts, records = Findings(), Counter[str](), list[dict[str, Any]]()
-        files = MediaFiles(
-            partial(self.builder.kind_of, media_root=source.media_root),
-            lambda reference: os.path.exists(os.path.join(source.media_root, reference)),
-        )
-        read = [(row.place, own) for row in rows for own in self._read(row, source, files, findings, counts)]
-        conversations = [own for _, own in read if isinstance(own, Conversation)]
-        encoded = iter(self.builder.chat.encode_all(conversations))
-        for place, conversation in read:
-            try:
-                tokens = conversation if isinstance(conversation, BadSample) else next(encoded)
-                if isinstance(tokens, BadSample):
-                    raise tokens
-                whole = self.builder.from_tokens(tokens, source.media_root)
-                samples = self._fitted(whole, f"{source.path}, {place}", counts)
-            except BadSample as bad:
-                if findings.unread_keys:  # they are refused together, and may be the cause of this
-                    continue
-                self._skip(bad, source, place, findings)
-                continue
-            if tokens.notes:
-                counts.update(tokens.notes)
-            records += (self._record(sample, source, place, findings, counts) for sample in samples)
-        return pa.RecordBatch.from_pylist(records, SCHEMA), replace(findings, counts=dict(counts))
+        return _Recording(self, source).of(rows)
 
-    def _read(
-        self, row: Row, source: RowSource, files: MediaFiles, findings: Findings, counts: Counter[str]
-    ) -> Sequence[Conversation | BadSample]:
-        counts[notes.ROWS] += 1
+
+class _Recording:
+    """The work on one chunk of a file's rows."""
+
+    def __init__(self, recorder: Recorder, source: RowSource) -> None:
+        self.recorder = recorder
+        self.builder = recorder.builder
+        self.settings = recorder.settings
+        self.source = source
+        self.findings = Findings()
+        self.counts = Counter[str]()
+        self.files = MediaFiles(
+            kind_of=partial(self.builder.kind_of, media_root=source.media_root),
+            exists=lambda reference: os.path.exists(os.path.join(source.media_root, reference)),
+        )
+
+    def of(self, rows: Sequence[Row]) -> tuple[pa.RecordBatch, Findings]:
+        """Reads all rows and then tokenizes them all. Faults are dealt with last, to keep the file's order."""
+        read = [(row.place, result) for row in rows for result in self._read(row)]
+        encoded = iter(self.builder.chat.encode_all([result for _, result in read if isinstance(result, Conversation)]))
+        records = []
+        for place, result in read:
+            tokens = result if isinstance(result, BadSample) else next(encoded)
+            samples = tokens if isinstance(tokens, BadSample) else caught(self._samples, tokens, place)
+            if not isinstance(samples, BadSample):
+                records += [self._record(sample, place) for sample in samples]
+            elif not self.findings.unread_keys:  # those are refused together, and may be the cause of this fault
+                self._skip(samples, place)
+        return pa.RecordBatch.from_pylist(records, SCHEMA), replace(self.findings, counts=dict(self.counts))
+
+    def _read(self, row: Row) -> Sequence[Conversation | BadSample]:
+        self.counts[notes.ROWS] += 1
         if isinstance(row.value, BadSample):
             return [row.value]
         try:
-            conversations, row_notes, unread_keys = read_row(row.value, source.schema, files)
+            conversations, row_notes, unread_keys = read_row(row.value, self.source.schema, self.files)
             if unread_keys:
-                findings.unread_keys = dict.fromkeys(sorted(unread_keys), row.place) | findings.unread_keys
+                for key in sorted(unread_keys):
+                    self.findings.unread_keys.setdefault(key, row.place)
                 return []
             for conversation in conversations:
                 self.builder.check_encoders(conversation)
                 row_notes += self._notes_on(conversation)
         except BadSample as bad:
             return [bad]
-        if row_notes:
-            counts.update(row_notes)
+        for note in row_notes:
+            self.counts[note] += 1
         return conversations
 
     def _notes_on(self, conversation: Conversation) -> list[str]:
-        renderer, last = self.builder.chat.renderer, conversation.turns[-1]
-        if self.assumes_no_thoughts and renderer.has_thought(conversation):
+        renderer = self.builder.chat.renderer
+        if self.recorder.assumes_no_thoughts and renderer.has_thought(conversation):
             raise ThoughtFound
-        found = conversation.spelled_placeholders()
+        noted = conversation.spelled_placeholders()
+        last = conversation.turns[-1]
         if last.supervised and not any(last.parts) and not last.calls and not last.thought:
-            found.append(notes.EMPTY)
+            noted.append(notes.EMPTY)
         if self.settings.special_tokens is None and (conversation.plain or conversation.paired):
             if renderer.is_rendered(conversation):
-                found.append(notes.RENDERED)
+                noted.append(notes.RENDERED)
             elif renderer.marks.eos and last.text().rstrip().endswith(renderer.marks.eos):
-                found.append(notes.ENDED)
-        return found
+                noted.append(notes.ENDED)
+        return noted
 
-    def _skip(self, bad: BadSample, source: RowSource, place: str, findings: Findings) -> None:
+    def _samples(self, tokens: Tokens, place: str) -> list[Sample]:
+        samples = self._fitted(self.builder.from_tokens(tokens, self.source.media_root), place)
+        for note in tokens.notes:
+            self.counts[note] += 1
+        return samples
+
+    def _fitted(self, sample: Sample, place: str) -> list[Sample]:
+        """Brings a sample within its limit. Plain text is split, and a chat is cut only if the settings ask for it."""
+        if not sample.supervised:
+            raise BadSample(notes.UNSUPERVISED, "it has no answer to learn")
+        max_length = self.settings.max_length
+        policy = self.settings.too_long
+        limit = max_length or (self.recorder.text_length if sample.plain else self.recorder.context)
+        if limit is None or len(sample.ids) <= limit:
+            return [sample]
+        if sample.plain and policy in (None, "truncate"):
+            return [piece for piece in sample.split(limit) if piece.supervised]
+
+        excess = f"{len(sample.ids)} tokens, over {self._named_limit(limit, sample)}"
+        if policy == "error":
+            cure = "Raise data.max_length, or set data.too_long to truncate"
+            raise MotleyError(f"{self.source.path}, {place}: {excess}. {cure}")
+        if policy is None and not max_length:
+            raise BadSample("longer than the context", f"{excess}; data.max_length would cut it")
+        if policy == "skip":
+            self.counts[notes.LOST_TOKENS] += sample.supervised
+            raise BadSample(notes.TOO_LONG, excess)
+        cut = sample.cut(limit)
+        self.counts[notes.LOST_TOKENS] += sample.supervised - cut.supervised
+        if not cut.supervised:
+            raise BadSample(notes.CUT_AWAY, excess)
+        self.counts[notes.TRUNCATED] += 1
+        return [replace(cut, truncated=True)]
+
+    def _named_limit(self, limit: int, sample: Sample) -> str:
+        if self.settings.max_length:
+            return f"data.max_length {limit}"
+        return str(limit) if sample.plain else f"the model's context of {limit}"
+
+    def _skip(self, bad: BadSample, place: str) -> None:
         if self.settings.on_bad_sample == "error" and bad.reason not in notes.HARMLESS:
-            raise MotleyError(f"{source.path}, {place}: {bad}{_cure(bad)}") from None
-        findings.skipped.append((place, bad.reason, str(bad)))
+            raise MotleyError(f"{self.source.path}, {place}: {bad}{_cure(bad)}") from None
+        self.findings.skipped.append((place, bad.reason, str(bad)))
         if bad.location and is_path(bad.location):
-            findings.faulty[bad.location] = stamp(bad.location)
+            self.findings.faulty[bad.location] = stamp(bad.location)
 
-    def _record(
-        self, sample: Sample, source: RowSource, place: str, findings: Findings, counts: Counter[str]
-    ) -> dict[str, Any]:
+    def _record(self, sample: Sample, place: str) -> dict[str, Any]:
+        """A row of the table. It also counts the sample's media, and notes their files."""
         if sample.items:
-            counts.update(items[0].kind for items in sample.media())
-            counts[notes.WIDE] += any(item.wide for item in sample.items)
-            findings.watched |= {item.location: stamp(item.location) for item in sample.items if is_path(item.location)}
+            self.counts.update(items[0].kind for items in sample.media())
+            self.counts[notes.WIDE] += any(item.wide for item in sample.items)
+            paths = (item.location for item in sample.items if is_path(item.location))
+            self.findings.watched |= {path: stamp(path) for path in paths}
         return {
             **vars(sample),
             "tokens": len(sample.ids),
             "supervised": sample.supervised,
             "items": [item._asdict() for item in sample.items],
             "place": place,
-            "digest": sample.digest(source.media_root),
+            "digest": sample.digest(self.source.media_root),
         }
-
-    def _fitted(self, sample: Sample, place: str, counts: Counter[str]) -> list[Sample]:
-        """Plain text is split. A chat is cut only where the settings ask for that."""
-        if not sample.supervised:
-            raise BadSample(notes.UNSUPERVISED, "it has no answer to learn")
-        asked, policy = self.settings.max_length, self.settings.too_long
-        limit = asked or (self.text_length if sample.plain else self.context)
-        if limit is None or len(sample.ids) <= limit:
-            return [sample]
-        if sample.plain and policy in (None, "truncate"):
-            return [piece for piece in sample.split(limit) if piece.supervised]
-
-        bound = (
-            f"data.max_length {limit}" if asked else f"{limit}" if sample.plain else f"the model's context of {limit}"
-        )
-        excess = f"{len(sample.ids)} tokens, over {bound}"
-        if policy == "error":
-            raise MotleyError(f"{place}: {excess}. Raise data.max_length, or set data.too_long to truncate")
-        if policy is None and not asked:
-            raise BadSample("longer than the context", f"{excess}; data.max_length would cut it")
-        cut = replace(sample, answers=[]) if policy == "skip" else sample.cut(limit)
-        counts[notes.LOST_TOKENS] += sample.supervised - cut.supervised
-        if not cut.supervised:
-            raise BadSample(notes.TOO_LONG if policy == "skip" else notes.CUT_AWAY, excess)
-        counts[notes.TRUNCATED] += 1
-        return [replace(cut, truncated=True)]
 
 
 def _cure(bad: BadSample) -> str:
     if bad.reason == AMBIGUOUS:  # its message has the cure
         return ""
-    missing = bad.reason.startswith("missing")
-    mend = "Paths are relative to the data file or to data.media_root; mend it" if missing else "Mend it"
-    return f". {mend}, or set data.on_bad_sample to skip"
+    skip = "or set data.on_bad_sample to skip"
+    if bad.reason.startswith("missing"):
+        return f". Paths are relative to the data file or to data.media_root; mend it, {skip}"
+    return f". Mend it, {skip}"

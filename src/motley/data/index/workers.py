@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 from motley.lifetime import deaf_children, end_with_parent
 
 Result = TypeVar("Result")
-ALONE = 4  # so few tasks are not worth a process
-AHEAD = 3  # tasks for each process
+FEW_TASKS = 4  # so few are not worth a process
+TASKS_AHEAD = 3  # for each process
 
-_work: Callable[[Any], Any]
+_work: Callable[[Any], Any]  # in a worker process
 
 
 def in_order(work: Callable[[Any], Result], tasks: Iterable[Any], processes: int) -> Generator[Result, None, None]:
-    """`work` is inherited by the processes, and only tasks and results are pickled. Tasks are drawn as needed."""
+    """Like `map`. The processes inherit `work`, so only tasks and results are pickled. Tasks are drawn as needed."""
     gc.freeze()  # else collections would walk, and in a child copy, all that has been imported
     try:
         yield from _in_order(work, iter(tasks), processes)
@@ -27,9 +27,9 @@ def in_order(work: Callable[[Any], Result], tasks: Iterable[Any], processes: int
 
 
 def _in_order(work: Callable[[Any], Result], tasks: Iterator[Any], processes: int) -> Iterator[Result]:
-    first = list(islice(tasks, ALONE + 1))
-    can_fork = "fork" in multiprocessing.get_all_start_methods() and not multiprocessing.current_process().daemon
-    if processes < 2 or len(first) <= ALONE or not can_fork:
+    first = list(islice(tasks, FEW_TASKS + 1))
+    can_fork = not multiprocessing.current_process().daemon
+    if processes < 2 or len(first) <= FEW_TASKS or not can_fork:
         yield from map(work, chain(first, tasks))
         return
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _begin, (work,))
@@ -40,7 +40,7 @@ def _in_order(work: Callable[[Any], Result], tasks: Iterator[Any], processes: in
     try:
         for task in chain(first, tasks):
             waiting.append(pool.submit(_run, task))
-            if len(waiting) >= AHEAD * processes:
+            if len(waiting) >= TASKS_AHEAD * processes:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

@@ -20,6 +20,7 @@ def hub_files(key: str, data: DataSet) -> list[Path]:
     except Exception as error:  # the client lets its transport's own exceptions through
         raise MotleyError(f"{no_file}, and could not be had from the Hugging Face hub: {first_line(error)}") from None
     wanted = (data.split,) if data.split else SPLITS[key]
-    if (split := next((name for name in wanted if name in splits), None)) is None:
+    split = next((name for name in wanted if name in splits), None)
+    if split is None:
         raise MotleyError(f"{key}: {data.path} has no split {either(wanted)}; set `split` to {either(splits)}")
     return [Path(file["filename"]) for file in splits[split].cache_files]

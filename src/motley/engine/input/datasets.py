@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from motley.data.conversation import NOUNS, PLACEHOLDERS
 from motley.data.index import notes
@@ -29,35 +31,46 @@ WARNINGS = {
     notes.HIDDEN_TOOLS: "{template} renders calls, but leaves out the `tools` of {samples}",
     notes.SWITCHED_OFF_THOUGHTS: "thinking is switched off in {template}, so the thought is left out of {samples}",
 }
-Files = dict[str, list[tuple[DataSet, list[RowSource]]]]  # by split
+
+
+class DataSetFiles(NamedTuple):
+    entry: DataSet
+    sources: list[RowSource]
+
+
+Files = dict[str, list[DataSetFiles]]  # by split
 
 
 def data_files(recipe: Recipe, splits: Sequence[str] = ("train", "eval")) -> Files:
-    sets = {split: [entry for entry in getattr(recipe.data, split) if entry.weight != 0] for split in splits}
-    return {
-        split: [(entry, _sources(f"data.{split}", entry, recipe.data)) for entry in entries]
-        for split, entries in sets.items()
-        if entries
-    }
+    """The files of each data set. A split that has none is left out, as is a data set of weight 0."""
+    files = {}
+    for split in splits:
+        entries = [entry for entry in getattr(recipe.data, split) if entry.weight != 0]
+        if entries:
+            files[split] = [DataSetFiles(entry, _sources(f"data.{split}", entry, recipe.data)) for entry in entries]
+    return files
 
 
 def _sources(key: str, entry: DataSet, data: Data) -> list[RowSource]:
-    if (root := entry.media_root or data.media_root) and not Path(root).is_dir():
-        raise MotleyError(f"{key if entry.media_root else 'data'}.media_root: there is no folder {root}")
-    columns = data.columns if entry.columns is None else entry.columns
-    schema = RowSchema(columns, entry.prompt or data.prompt, data.ignore if entry.ignore is None else entry.ignore)
-    return [
-        RowSource(file, schema, Path(root or (file if file.is_dir() else file.parent)), entry.encoding or data.encoding)
-        for file in find_files(key, entry)
-    ]
+    """A data set's files, each with the set's own settings or else those of `data`."""
+    media_root = entry.media_root or data.media_root
+    if media_root and not Path(media_root).is_dir():
+        raise MotleyError(f"{key if entry.media_root else 'data'}.media_root: there is no folder {media_root}")
+    schema = RowSchema(
+        columns=data.columns if entry.columns is None else entry.columns,
+        prompt=entry.prompt or data.prompt,
+        ignore=data.ignore if entry.ignore is None else entry.ignore,
+    )
+    sources = []
+    for file in find_files(key, entry):
+        folder = file if file.is_dir() else file.parent
+        sources.append(RowSource(file, schema, Path(media_root or folder), entry.encoding or data.encoding))
+    return sources
 
 
 def sample_builder(assembly: Assembly, template_file: str | None) -> SampleBuilder:
-    encoders, data, source = [], assembly.recipe.data, assembly.llm.source
-    for name, tower in assembly.towers.items():
-        own = assembly.recipe.encoders[name]
-        sizing = repr((own.image_size, own.min_tokens, own.max_tokens, own.window, tower.projector.merge))
-        encoders.append(EncoderInfo(tower.encoder.modality, tower.rows, sizing))
+    data = assembly.recipe.data
+    encoders = tuple(_encoder_info(assembly, name) for name in assembly.towers)
     settings = ChatSettings(
         template_file,
         data.template_args,
@@ -65,10 +78,16 @@ def sample_builder(assembly: Assembly, template_file: str | None) -> SampleBuild
         media=tuple(dict.fromkeys(encoder.kind for encoder in encoders)),
         spellings_are_tokens=data.special_tokens == "tokens",
     )
+    chat = Chat(assembly.llm.source.folder, assembly.llm.source.name, settings)
     downloads = cache_folder(data) / "downloads" if data.allow_downloads else None
-    return SampleBuilder(
-        Chat(source.folder, source.name, settings), tuple(encoders), assembly.llm.vocabulary, downloads
-    )
+    return SampleBuilder(chat, encoders, assembly.llm.vocabulary, downloads)
+
+
+def _encoder_info(assembly: Assembly, name: str) -> EncoderInfo:
+    tower = assembly.towers[name]
+    settings = assembly.recipe.encoders[name]
+    sizing = (settings.image_size, settings.min_tokens, settings.max_tokens, settings.window, tower.projector.merge)
+    return EncoderInfo(tower.encoder.modality, tower.rows, repr(sizing))
 
 
 def index_data(
@@ -85,11 +104,13 @@ def index_data(
     indexes: dict[str, Index] = {}
     if switch := builder.chat.open_switch:
         training = {"train": files.get("train") or data_files(assembly.recipe, ["train"])["train"]}
-        without = replace(builder, chat=builder.chat.with_thinking(False))
+        training_reporter = reporter if "train" in files else Silent()
+        switched_off = replace(builder, chat=builder.chat.with_thinking(False))
         try:
-            quiet = reporter if "train" in files else Silent()
-            indexes = build_indexes(assembly, without, training, quiet, summarised, assumes_no_thoughts=True)
-            builder = without
+            indexes = build_indexes(
+                assembly, switched_off, training, training_reporter, summarised, assumes_no_thoughts=True
+            )
+            builder = switched_off
             reporter.note(f"No training sample has a thought, so the template's {switch} is off")
         except ThoughtFound:
             builder = replace(builder, chat=builder.chat.with_thinking(True))
@@ -105,61 +126,77 @@ def build_indexes(
     summarised: bool = False,
     assumes_no_thoughts: bool = False,
 ) -> dict[str, Index]:
-    llm, recipe, indexes = assembly.llm, assembly.recipe, {}
+    """The indexes by split, with the builder's template as it is. What indexing found is told to the reporter."""
+    llm = assembly.llm
     text_length = min(DEFAULT_TEXT_LENGTH, llm.longest or DEFAULT_TEXT_LENGTH)
-    recorder = Recorder(builder, recipe.data, llm.context(), text_length, assumes_no_thoughts)
-    for split, sets in files.items():
-        try:
-            every_source = [source for _, sources in sets for source in sources]
-            indexed = Indexer(recorder, recipe.train.timeout).index(every_source, reporter.indexing)
-        finally:
-            reporter.finish()
-        mixture = [(len(sources), entry.weight) for entry, sources in sets if entry.weight and len(sets) > 1]
-        indexes[split] = index = Index(indexed, mixture)
-        each = iter(indexed)
-        for entry, sources in sets:
-            _report(entry, sources[0].schema, [next(each) for _ in sources], builder.chat, reporter)
-        empty = [entry for (entry, _), (size, _) in zip(sets, index.mixture, strict=False) if not size]
-        if empty or not len(index):
-            paths = ", ".join(entry.path for entry in empty or [entry for entry, _ in sets])
-            raise MotleyError(f"data.{split}: no usable sample in {paths}")
+    recorder = Recorder(builder, assembly.recipe.data, llm.context(), text_length, assumes_no_thoughts)
+    indexer = Indexer(recorder, assembly.recipe.train.timeout)
+    indexes = {split: _index_split(split, sets, indexer, reporter) for split, sets in files.items()}
     for split, index in indexes.items():
         reporter.note(f"data.{split}: {_totals(index, builder)}")
-        for label, text in () if summarised else Omissions.of(index).lines():
-            reporter.note(f"  {label}: {text}")
+        if not summarised:
+            for label, text in Omissions.of(index).lines():
+                reporter.note(f"  {label}: {text}")
     return indexes
+
+
+def _index_split(split: str, sets: list[DataSetFiles], indexer: Indexer, reporter: Reporter) -> Index:
+    try:
+        indexed = indexer.index([source for _, sources in sets for source in sources], reporter.indexing)
+    finally:
+        reporter.finish()
+    remaining = iter(indexed)
+    for entry, sources in sets:
+        files = list(islice(remaining, len(sources)))
+        name = str(files[0].source) if len(files) == 1 else entry.path
+        _warn_of_notes(name, files, sources[0].schema, indexer.recorder.builder.chat, reporter)
+        _warn_of_skipped(name, files, reporter)
+
+    mixture = [(len(sources), entry.weight) for entry, sources in sets if entry.weight and len(sets) > 1]
+    index = Index(indexed, mixture)
+    paths = [entry.path for entry, _ in sets]
+    empty_paths = [path for path, (samples, _) in zip(paths, index.mixture, strict=False) if not samples]
+    if empty_paths or not len(index):
+        raise MotleyError(f"data.{split}: no usable sample in {', '.join(empty_paths or paths)}")
+    return index
 
 
 def _totals(index: Index, builder: SampleBuilder) -> str:
     kinds = dict.fromkeys(encoder.kind for encoder in builder.encoders)
-    counts = [counted(len(index), "sample"), *(counted(index.count(kind), NOUNS[kind]) for kind in kinds)]
+    media = [counted(index.count(kind), NOUNS[kind]) for kind in kinds]
     tokens = f"{counted(int(index.tokens.sum()), 'token')} ({int(index.supervised.sum()):,} supervised)"
-    return ", ".join([*counts, tokens])
+    return ", ".join([counted(len(index), "sample"), *media, tokens])
 
 
-def _report(entry: DataSet, schema: RowSchema, files: list[IndexedFile], chat: Chat, reporter: Reporter) -> None:
+def _warn_of_notes(name: str, files: list[IndexedFile], schema: RowSchema, chat: Chat, reporter: Reporter) -> None:
     def count(what: str) -> int:
         return sum(file.findings.count(what) for file in files)
 
-    name = files[0].source if len(files) == 1 else entry.path
     for note, warning in WARNINGS.items():
         if count(note):
-            reporter.warn(
-                f"{name}: {warning.format(samples=counted(count(note), 'sample'), template=chat.template_name)}"
-            )
-    for kind, mark in PLACEHOLDERS.items():
-        if count(mark):
-            reporter.warn(f"{name}: {mark} is kept as text in {counted(count(mark), 'sample')} with no {NOUNS[kind]}")
+            samples = counted(count(note), "sample")
+            reporter.warn(f"{name}: {warning.format(samples=samples, template=chat.template_name)}")
+    for kind, placeholder in PLACEHOLDERS.items():
+        if count(placeholder):
+            samples = counted(count(placeholder), "sample")
+            reporter.warn(f"{name}: {placeholder} is kept as text in {samples} with no {NOUNS[kind]}")
     if schema.prompt and not count(notes.CAPTIONS):
         reporter.warn(f"{name}: `prompt` has no effect, since no row has only media and their text")
     for column in sorted(schema.named):
         if not count(notes.COLUMN + column):
             reporter.warn(f"{name}: `columns` names {column}, which no row has")
+
+
+def _warn_of_skipped(name: str, files: list[IndexedFile], reporter: Reporter) -> None:
     faulty = [file for file in files if file.findings.skipped]
     for file in faulty[:LISTED]:
+        skipped = file.findings.skipped
         reasons = ", ".join(f"{count:,} × {reason}" for reason, count in file.findings.reasons().items())
-        lines = [f"  {place}: {message}" for place, _, message in file.findings.skipped[:LISTED]]
-        lines += [f"  all are listed in {file.table.with_suffix('.json')}"] * (len(file.findings.skipped) > LISTED)
-        reporter.warn("\n".join([f"{file.source}: skipped {reasons}", *lines]))
-    if others := sum(len(file.findings.skipped) for file in faulty[LISTED:]):
-        reporter.warn(f"{name}: skipped {counted(others, 'more sample')} in {counted(len(faulty) - LISTED, 'file')}")
+        lines = [f"{file.source}: skipped {reasons}"]
+        lines += [f"  {place}: {message}" for place, _, message in skipped[:LISTED]]
+        if len(skipped) > LISTED:
+            lines.append(f"  all are listed in {file.table.with_suffix('.json')}")
+        reporter.warn("\n".join(lines))
+    if unlisted := faulty[LISTED:]:
+        samples = sum(len(file.findings.skipped) for file in unlisted)
+        reporter.warn(f"{name}: skipped {counted(samples, 'more sample')} in {counted(len(unlisted), 'file')}")

@@ -12,6 +12,7 @@ from motley.data.index.reader import Index
 from motley.data.order import Order
 from motley.errors import counted
 from motley.models.assembly import Assembly
+from motley.recipe import Recipe
 from motley.recipe.changes import for_one_process
 from motley.schedule.packs import pack
 from motley.schedule.topology import arrange
@@ -31,8 +32,10 @@ class Distribution:
 
     @staticmethod
     def of(values: np.ndarray) -> "Distribution":
-        marks = np.percentile(values, [0, 50, 95, 100], method="inverted_cdf") if len(values) else [0] * 4
-        return Distribution(len(values), int(values.sum(dtype=np.int64)), *map(int, marks))
+        if not len(values):
+            return Distribution(0, 0, 0, 0, 0, 0)
+        percentiles = np.percentile(values, [0, 50, 95, 100], method="inverted_cdf")
+        return Distribution(len(values), int(values.sum(dtype=np.int64)), *map(int, percentiles))
 
 
 @dataclass(frozen=True)
@@ -47,21 +50,22 @@ class Omissions:
     @staticmethod
     def of(index: Index) -> "Omissions":
         noted = {note for file in index.files for note in file.findings.counts}
-        unread = sorted(
-            note.removeprefix(notes.UNREAD_COLUMN) for note in noted if note.startswith(notes.UNREAD_COLUMN)
-        )
+        unread = [note.removeprefix(notes.UNREAD_COLUMN) for note in noted if note.startswith(notes.UNREAD_COLUMN)]
         lost = index.count(notes.LOST_TOKENS)
-        share = lost / (lost + int(index.supervised.sum(dtype=np.int64)))
-        return Omissions(unread, share, index.count(notes.DROPPED_THOUGHTS), index.count(notes.DROPPED_REMARKS))
+        kept = int(index.supervised.sum(dtype=np.int64))
+        return Omissions(
+            unread_columns=sorted(unread),
+            lost_share=lost / (lost + kept),
+            dropped_thoughts=index.count(notes.DROPPED_THOUGHTS),
+            dropped_remarks=index.count(notes.DROPPED_REMARKS),
+        )
 
     def lines(self) -> Iterator[tuple[str, str]]:
-        """A label and a text for each that there is."""
+        """A label and a text for each kind of omission that there is."""
         if self.unread_columns:
-            more = len(self.unread_columns) - LISTED_COLUMNS
-            yield (
-                "unread columns",
-                ", ".join(self.unread_columns[:LISTED_COLUMNS]) + (f" and {more:,} more" if more > 0 else ""),
-            )
+            listed = ", ".join(self.unread_columns[:LISTED_COLUMNS])
+            unlisted = len(self.unread_columns) - LISTED_COLUMNS
+            yield "unread columns", f"{listed} and {unlisted:,} more" if unlisted > 0 else listed
         if self.lost_share:
             yield "lost to max_length", f"{max(self.lost_share, 0.001):.1%} of the supervised tokens"
         if self.dropped_thoughts:
@@ -86,12 +90,10 @@ class Summary:
 
 
 def summarise(index: Index, assembly: Assembly, packed_steps: int = STEPS) -> Summary:
-    recipe, sizes = assembly.recipe, index.sizes(np.arange(len(index)))
-    order, room = Order.of(recipe, index.tokens, index.mixture), recipe.train.micro_tokens
-    grid, packing = arrange(for_one_process(recipe), 1).llm, assembly.packing(room)
-    steps = [pack(index.tokens[order.samples(batch)], packing, grid) for batch in islice(order.batches(), packed_steps)]
-    filled = [min(own.tokens - own.filler, room) / room for step in steps for (own,) in step]
-    weights = [(entry.path, entry.weight) for entry in recipe.data.train if entry.weight and index.mixture]
+    sizes = index.sizes(np.arange(len(index)))
+    fills = _pack_fills(index, assembly, packed_steps)
+    every_fill = [fill for step in fills for fill in step]
+    skipped = sum((file.findings.reasons() for file in index.files), Counter[str]())
     return Summary(
         samples=len(index),
         lengths=Distribution.of(index.tokens),
@@ -102,9 +104,29 @@ def summarise(index: Index, assembly: Assembly, packed_steps: int = STEPS) -> Su
         },
         truncated=index.count(notes.TRUNCATED),
         omissions=Omissions.of(index),
-        skipped=dict(Counter(reason for file in index.files for _, reason, _ in file.findings.skipped).most_common()),
-        mixture=tuple((path, weight / sum(other for _, other in weights)) for path, weight in weights),
-        micro_tokens=room,
-        packs_a_step=len(filled) / max(len(steps), 1),
-        pack_fill=sum(filled) / max(len(filled), 1),
+        skipped=dict(skipped.most_common()),
+        mixture=_shares(assembly.recipe) if index.mixture else (),
+        micro_tokens=assembly.recipe.train.micro_tokens,
+        packs_a_step=len(every_fill) / max(len(fills), 1),
+        pack_fill=sum(every_fill) / max(len(every_fill), 1),
     )
+
+
+def _pack_fills(index: Index, assembly: Assembly, steps: int) -> list[list[float]]:
+    """How full each pack of the first steps would be in one process."""
+    recipe = assembly.recipe
+    capacity = recipe.train.micro_tokens
+    order = Order.of(recipe, index.tokens, index.mixture)
+    grid = arrange(for_one_process(recipe), 1).llm
+    packing = assembly.packing(capacity)
+    fills = []
+    for batch in islice(order.batches(), steps):
+        microbatches = pack(index.tokens[order.samples(batch)], packing, grid)  # each has a pack for every replica
+        fills.append([min(packed.tokens - packed.filler, capacity) / capacity for (packed,) in microbatches])
+    return fills
+
+
+def _shares(recipe: Recipe) -> tuple[tuple[str, float], ...]:
+    weights = [(entry.path, entry.weight) for entry in recipe.data.train if entry.weight]
+    total = sum(weight for _, weight in weights)
+    return tuple((path, weight / total) for path, weight in weights)

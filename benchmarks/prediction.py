@@ -1,6 +1,6 @@
 """The planner's step time and peak memory beside measured ones, on one GPU.
 
-The paces in `planning/kernels.py` are fitted to the `fitted` recipes. The `unseen` ones check them.
+The paces in `planner/cost/blocks.py` are fitted to the `fitted` recipes. The `unseen` ones check them.
 """
 
 import argparse

@@ -117,7 +117,7 @@ def test_every_feature_row_arrives_once_at_its_position(seed, world):
                 for row, microbatch, position in zip(mail[rank], own.microbatch, own.position, strict=True):
                     coord = llm.coord(rank)
                     length = plan.packs[microbatch][coord.replica].tokens // llm.slices
-                    assert coord.stage == 0 and 0 <= position < length
+                    assert coord.pp == 0 and 0 <= position < length
                     arrived.append(
                         (*row, microbatch, coord.replica, (coord.cp * llm.tp + coord.tp) * length + position)
                     )

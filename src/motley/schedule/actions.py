@@ -90,7 +90,7 @@ class Finish:
     """All-reduce those gradients of a module that the backward passes have left partial."""
 
     module: str
-    stages: int  # its pipeline ranks; the first `pp` stages cover them all
+    stages: int  # that take part: the first `pp`, which lie one on each pipeline rank
 
     def roles(self) -> set[Role]:
         return {(self.module, stage) for stage in range(self.stages)}

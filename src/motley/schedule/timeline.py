@@ -25,7 +25,7 @@ PROCESS_ID = 1
 FIRST_THREAD_ID = 2  # to Perfetto, 0 is the idle task, and 1 would be the process's main thread
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     """An interval of one rank's time, in seconds."""
 
     what: actions.Action | str  # an action, `UPDATE`, or one of `WAITS`
@@ -33,14 +33,14 @@ class Span(NamedTuple):
     end: float
 
 
-def trace_text(spans: Sequence[Sequence[Span]], topology: Topology, title: str) -> str:
+def trace_text(spans: Sequence[Sequence[TimeSpan]], topology: Topology, title: str) -> str:
     """The trace, with one event on each line. `spans` is by rank. A wait may lie within an action."""
     events = ",\n".join(json.dumps(event, separators=(",", ":")) for event in _trace_events(spans, topology, title))
     other_data = json.dumps({"title": title})
     return f'{{"displayTimeUnit":"ms","otherData":{other_data},"traceEvents":[\n{events}\n]}}\n'
 
 
-def _trace_events(spans: Sequence[Sequence[Span]], topology: Topology, title: str) -> Iterator[dict[str, Any]]:
+def _trace_events(spans: Sequence[Sequence[TimeSpan]], topology: Topology, title: str) -> Iterator[dict[str, Any]]:
     """In the format's terms, phase M is metadata, and phase X an event with a duration."""
     origin = min((span.start for rank_spans in spans for span in rank_spans), default=0.0)
     yield {"ph": "M", "pid": PROCESS_ID, "name": "process_name", "args": {"name": title}}
@@ -61,7 +61,7 @@ def _modules_on(rank: int, topology: Topology) -> str:
     for name, grid in topology.grids().items():
         coord = grid.coord(rank)
         if coord is not None:
-            labels.append(f"{name} stage {coord.stage}" if grid.pp > 1 else name)
+            labels.append(f"{name} stage {coord.pp}" if grid.pp > 1 else name)
     return ", ".join(labels)
 
 

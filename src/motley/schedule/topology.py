@@ -20,7 +20,7 @@ from motley.recipe.schema import LLM, key_of
 class MeshCoord(NamedTuple):
     """A rank's coordinates in a grid."""
 
-    stage: int  # its pipeline rank, which is also the first of its virtual stages
+    pp: int  # its pipeline rank, which holds stage `pp` and, with interleaving, later ones
     replica: int  # its data-parallel rank
     cp: int
     tp: int
@@ -90,7 +90,7 @@ class Grid:
 
     def stages_of(self, coord: MeshCoord) -> range:
         """The virtual stages that a rank holds."""
-        return range(coord.stage, self.stages, self.pp)
+        return range(coord.pp, self.stages, self.pp)
 
     def transfers_ahead(self, stage: int) -> int:
         """How many transfers between this stage and the next may be in flight at once.

@@ -96,7 +96,7 @@ class Collator:
 
     def _pack(self, pack: Pack, samples: np.ndarray, grid: Grid, coord: MeshCoord) -> HostPack:
         numbers = samples[list(pack.samples)]
-        needs_tokens = coord.stage in (0, grid.pp - 1)
+        needs_tokens = coord.pp in (0, grid.pp - 1)
         tokens = map(self.index.tokens_of, numbers) if needs_tokens else ()
         rows = share(pack.tokens, grid.cp, coord.cp)
         return build_pack(self.index.tokens[numbers].tolist(), tokens, pack.filler, slice(rows.start, rows.stop))

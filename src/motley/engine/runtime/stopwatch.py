@@ -10,7 +10,7 @@ from torch import Tensor
 
 from motley.parallel.groups import InFlight
 from motley.schedule.actions import Action
-from motley.schedule.timeline import Span
+from motley.schedule.timeline import TimeSpan
 
 Mark = float | torch.cuda.Event  # a moment: on the host's clock, or in the device's stream
 Interval = tuple[Action | str, Mark, Mark]  # what the rank did or waited for, its start and its end
@@ -55,12 +55,12 @@ class Stopwatch:
             self._traced_starts.append((what, self._mark()))
 
     @contextmanager
-    def tracing(self) -> Iterator[list[Span]]:
+    def tracing(self) -> Iterator[list[TimeSpan]]:
         """Traces the step that runs inside. The list is filled on the way out.
 
         Times count from the step's last action, the update, since all ranks begin that at once.
         """
-        spans: list[Span] = []
+        spans: list[TimeSpan] = []
         self._traced_starts = []
         self._traced_waits = []
         self._tracing = True
@@ -80,7 +80,7 @@ class Stopwatch:
         for what, start, end in actions + self._traced_waits:
             start_seconds = _seconds_between(step_start, start) - zero
             end_seconds = _seconds_between(step_start, end) - zero
-            spans.append(Span(what, start_seconds, end_seconds))
+            spans.append(TimeSpan(what, start_seconds, end_seconds))
 
 
 def _seconds_between(start: Mark, end: Mark) -> float:

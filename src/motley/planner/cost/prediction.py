@@ -34,7 +34,7 @@ from motley.recipe.schema import LLM
 from motley.schedule.packs import Packs, microbatches_needed, pack
 from motley.schedule.placement import Placement
 from motley.schedule.sizes import Sizes
-from motley.schedule.timeline import Span
+from motley.schedule.timeline import TimeSpan
 from motley.schedule.topology import Grid
 
 WAVE_IMBALANCE = 1.25  # a wave's items on the busiest replica over the mean, as assumed before they are placed
@@ -50,7 +50,7 @@ class Prediction:
     shares: dict[str, float]  # of all ranks' time, by what it is spent on
     slowest_replica: float  # the busiest LLM replica's compute, over the mean
     traffic: dict[str, tuple[float, float]]  # by collective: a step's calls, and the bytes handed to them, on all ranks
-    spans: list[list[Span]] | None = None  # the first step's timeline, by rank
+    spans: list[list[TimeSpan]] | None = None  # the first step's timeline, by rank
 
     @property
     def step_s(self) -> float:
@@ -78,6 +78,8 @@ class _Microbatches(NamedTuple):
 
 
 class _StageSeconds(NamedTuple):
+    """A stage's part of an estimate."""
+
     per_microbatch: float  # forward and backward, in the steady state
     per_step: float  # what the first and last passes take beyond that
 
@@ -148,7 +150,7 @@ class Predictor:
         world = setup.topology.world
         modules = self._modules(setup)
         steps = [self._step_work(setup, step) for step in range(len(self.workload.steps))]
-        spans: list[list[Span]] | None = [[] for _ in range(world)] if trace else None
+        spans: list[list[TimeSpan]] | None = [[] for _ in range(world)] if trace else None
         simulator = StepSimulator(setup, modules, self._interconnect(world), mid_run)
         times = list(simulator.run(steps, spans))
 

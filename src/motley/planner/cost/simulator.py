@@ -17,7 +17,7 @@ from motley.planner.cost.passes import ModuleCost, PassCost, PassKind
 from motley.recipe.schema import LLM
 from motley.schedule import actions
 from motley.schedule.plan import Plan
-from motley.schedule.timeline import COMMUNICATION, ENCODERS, EXCHANGE, PIPELINE, REPLICAS, UPDATE, Span
+from motley.schedule.timeline import COMMUNICATION, ENCODERS, EXCHANGE, PIPELINE, REPLICAS, UPDATE, TimeSpan
 
 Ranks = slice | np.ndarray  # an index into an array that is by rank
 Seconds = float | np.ndarray  # for all of some ranks, or for each
@@ -70,7 +70,7 @@ class StepSimulator:
             self._gathered = {(name, 0) for name in self._frozen - {LLM}}
             self._prefetched = dict(setup.prefetch)
 
-    def run(self, steps: Sequence[StepWork], spans: list[list[Span]] | None = None) -> Iterator[StepTime]:
+    def run(self, steps: Sequence[StepWork], spans: list[list[TimeSpan]] | None = None) -> Iterator[StepTime]:
         """Simulate the steps in turn. The first one's timeline is added to `spans`, which is by rank."""
         beyond: list[StepWork] = []  # what prefetch reads after the last step: the same steps again
         if self.mid_run:
@@ -84,7 +84,7 @@ class StepSimulator:
             slowest_replica = self._replica_compute.max() / self._replica_compute.mean()
             yield StepTime(float(self._clocks.max()), float(slowest_replica))
 
-    def _begin(self, step: StepWork, later_steps: list[StepWork], spans: list[list[Span]] | None) -> None:
+    def _begin(self, step: StepWork, later_steps: list[StepWork], spans: list[list[TimeSpan]] | None) -> None:
         self._step = step
         self._later_steps = later_steps
         self._spans = spans
@@ -300,7 +300,7 @@ class StepSimulator:
             starts = self._clocks[ranks].tolist()
             for rank, start, duration in zip(rank_numbers, starts, seconds.tolist(), strict=True):
                 if duration > 1e-9:
-                    self._spans[rank].append(Span(what, start, start + duration))
+                    self._spans[rank].append(TimeSpan(what, start, start + duration))
         self._clocks[ranks] += seconds
 
 

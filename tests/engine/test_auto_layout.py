@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -44,6 +46,36 @@ def test_auto_trains_in_the_best_plan_and_gives_the_result_of_one_process(recipe
     assert recipes.load(run.output / "recipe.yaml") == recipes.load(recipe, best.overrides)
     alone = motley.train(recipe, [f"output={tmp_path / 'alone'}"], reporter=Silent())
     assert [line["loss"] for line in run.metrics] == pytest.approx([line["loss"] for line in alone.metrics], rel=1e-5)
+
+
+TRAIN_AND_LIST_PLANNER_MODULES = """
+import json, sys
+import motley
+from motley import recipe as recipes
+from motley.engine.logging.reporter import Silent
+from motley.engine.prepare import prepare
+
+def planner_modules():
+    return [name for name in sys.modules if name.startswith("motley.planner")]
+
+recipe = json.loads(sys.argv[1])
+run = motley.train(recipe, ["llm.layout={dp: 1}", "train.steps=2"], reporter=Silent())
+pipelined, _ = prepare(recipes.load(recipe, ["llm.layout.pp=2"]), 2, Silent())
+found = {"steps": len(run.metrics), "stages": len(pipelined.stages), "with set layouts": planner_modules()}
+prepare(recipes.load(recipe, ["layout=auto"]), 1, Silent())
+print(json.dumps(found | {"with auto": planner_modules()}))
+"""
+
+
+def test_training_imports_the_planner_only_for_auto(recipe):
+    """A process of its own trains, and balances a pipeline's stages, which needs the layers' FLOPs."""
+    command = [sys.executable, "-c", TRAIN_AND_LIST_PLANNER_MODULES, json.dumps(recipe)]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    found = json.loads(process.stdout)
+    assert found["steps"] == found["stages"] == 2
+    assert found["with set layouts"] == []
+    assert "motley.planner.search.search" in found["with auto"]
 
 
 def test_a_traced_step_has_each_ranks_actions_and_the_waits_that_were_logged(recipe):

@@ -54,7 +54,7 @@ def _with_planned_layout(
     from motley.engine.auto_layout import Planning  # training needs the planner for nothing else
 
     planning = Planning(assembly, index, hardware)
-    (best,) = planning.best(ranks, 1)
+    best = planning.best(ranks, 1)[0]  # the best of each other placement follows it
     figures = f"{best.step_s:.3g} s a step and {best.peak_gib:.3g} GiB"
     reporter.note(f"layout: auto chose this for {ranks} × {hardware.name}, predicting {figures}:")
     reporter.note(indent(as_lines(best.setup.settings()), "  "))

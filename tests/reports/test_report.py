@@ -1,6 +1,7 @@
 import json
 import re
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,6 +26,9 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self.texts.append(data)
 
+    def after(self, label):
+        return self.texts[self.texts.index(label) + 1]
+
 
 def test_a_report_shows_the_run_loads_nothing_and_keeps_text_as_text(shelf, tmp_path):
     recipe = tiny.recipe(shelf.llm("nemotron_h"), shelf.encoder(), shelf.data, tmp_path / ODD)
@@ -45,6 +49,26 @@ def test_a_report_shows_the_run_loads_nothing_and_keeps_text_as_text(shelf, tmp_
 
     (run.output / "experts.json").write_text("{")
     assert any(text.startswith("experts.json is damaged") for text in Page(motley.report(run)).texts)
+
+
+def test_a_report_shows_what_the_files_hold_and_the_samples_do_not(shelf, tmp_path):
+    rows = [tiny.chat("what", "a" + " cat" * 40, **{ODD: 3})] * 2
+    recipe = tiny.recipe(shelf.llm(), None, tiny.write_rows(tmp_path / "data.jsonl", rows), tmp_path / "run")
+    (whole,) = {view.segments[1].tokens for view in motley.inspect(recipe, reporter=Silent())}
+    run = motley.train(recipe, ["data.max_length=30"], reporter=Silent())
+    learnt = run.metrics[0]["supervised_tokens"] / 2
+    page = Page(motley.report(run))
+    assert page.after("lost to max_length") == f"{1 - learnt / whole:.1%} of the supervised tokens"
+    assert "onerror" in page.after("unread columns")
+    assert "img" not in dict(page.tags)
+
+
+def test_a_run_of_the_first_release_is_reported_with_its_figures(tmp_path):
+    """`released/` has the files that 0.1.0 wrote for a short run with images, experts and two ranks."""
+    page = Page(motley.report(Path(__file__).parent / "released", tmp_path))
+    assert [text for text in page.texts if "damaged" in text] == []
+    assert page.after("tokens of a sample") == "least 17, median 39, 95% up to 104, most 146"
+    assert {"Loss", "Step 2, measured", "Tokens of each expert in step 2", "Which ranks hold what"} <= {*page.texts}
 
 
 @pytest.mark.parametrize("steps", [0, 1, 20_000])

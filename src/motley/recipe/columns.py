@@ -1,4 +1,4 @@
-"""The columns of a row that mean something, each with its spellings. Of several in one row, the first counts."""
+"""The columns that Motley reads from a row, each with its spellings. Of several in one row, the first counts."""
 
 import re
 from functools import lru_cache
@@ -35,8 +35,10 @@ JOIN_PIECES = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # a doubled brace, or a col
 
 @lru_cache(maxsize=2**12)
 def column_name(written: str) -> str:
-    """`File Name`, `file-name` and `fileName` are all `file_name`."""
-    return "_".join(re.findall(r"[^\s\ufeff_-]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", written))).lower()
+    """The standard spelling of a column's name: `File Name`, `file-name` and `fileName` are all `file_name`."""
+    without_camel_case = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", written)
+    words = re.findall(r"[^\s\ufeff_-]+", without_camel_case)
+    return "_".join(words).lower()
 
 
 @lru_cache(maxsize=2**8)
@@ -46,5 +48,5 @@ def joined_columns(written: str) -> tuple[str, ...]:
 
 
 def named_columns(written: str) -> tuple[str, ...]:
-    """Those that a value of `data.columns` reads."""
+    """The columns that a value of `data.columns` reads."""
     return joined_columns(written) or (column_name(written),)

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from itertools import groupby
 
 MAX_RANK = 2**20
 
 
 def parse_ranks(value: object) -> tuple[int, ...]:
-    """`0-3`, `0-3,6` or `[0, 1, 4-5]` as sorted ranks. Raises ValueError with the cure."""
+    """Reads `0-3`, `0-3,6` or `[0, 1, 4-5]` as sorted ranks. For anything else, a ValueError says what to write."""
     if isinstance(value, int | str) and str(value).strip().isdigit():
         number = int(value)
         raise ValueError(
@@ -16,7 +15,8 @@ def parse_ranks(value: object) -> tuple[int, ...]:
             f"or 0-{max(number - 1, 0)} for the first {max(number, 1)}"
         )
     ranks: list[int] = []
-    for piece in value if isinstance(value, list | tuple) else str(value).split(","):
+    pieces = value if isinstance(value, list | tuple) else str(value).split(",")
+    for piece in pieces:
         match = re.fullmatch(r"\s*(\d+)\s*(?:[-–]\s*(\d+)\s*)?", str(piece))
         if not match:
             raise ValueError(f"expected a range like 0-3 or a list like [0, 2], got {value!r}")
@@ -34,6 +34,16 @@ def parse_ranks(value: object) -> tuple[int, ...]:
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
-    """`0-3,6`."""
-    runs = ([rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]))
-    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    """Writes ranks as `0-3,6`."""
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in consecutive_ranges(ranks))
+
+
+def consecutive_ranges(ranks: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and last rank of each stretch without a gap."""
+    ranges: list[tuple[int, int]] = []
+    for rank in sorted(ranks):
+        if ranges and rank == ranges[-1][1] + 1:
+            ranges[-1] = (ranges[-1][0], rank)
+        else:
+            ranges.append((rank, rank))
+    return ranges

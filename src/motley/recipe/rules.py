@@ -8,12 +8,24 @@ from typing import Any
 from motley.errors import either
 from motley.recipe.columns import COLUMNS, JOINABLE, KNOWN, joined_columns
 from motley.recipe.parse import BadKey
-from motley.recipe.schema import EXCLUSIVE_PAIRS, LLM, Columns, DataSet, Encoder, Lora, Recipe, key_of, modality_of
+from motley.recipe.schema import (
+    EXCLUSIVE_PAIRS,
+    LLM,
+    Columns,
+    DataSet,
+    Encoder,
+    Layout,
+    Lora,
+    Recipe,
+    key_of,
+    modality_of,
+)
 
-ONLY_FOR = {"image": ("image_size", "min_tokens", "max_tokens"), "audio": ("window",)}
+MODALITY_SETTINGS = {"image": ("image_size", "min_tokens", "max_tokens"), "audio": ("window",)}
 
 
 def check(recipe: Recipe) -> None:
+    """Raises `BadKey` for the first rule that the recipe breaks."""
     if recipe.llm.model is None:
         raise BadKey("llm.model", "is required: a hub name or a folder")
     if not recipe.data.train:
@@ -34,17 +46,17 @@ def check(recipe: Recipe) -> None:
     _check_columns("data.columns", recipe.data.columns)
     _check_encoding("data.encoding", recipe.data.encoding)
     _check_template_args(recipe.data.template_args)
-    for key, sets in (("data.train", recipe.data.train), ("data.eval", recipe.data.eval)):
-        _check_sets(key, sets)
+    _check_data_sets("data.train", recipe.data.train)
+    _check_data_sets("data.eval", recipe.data.eval)
 
 
-def _check_sets(key: str, sets: tuple[DataSet, ...]) -> None:
-    if weights := [entry.weight for entry in sets if entry.weight is not None]:
-        if key == "data.eval":
-            raise BadKey(key, "takes no `weight`: every held-out sample is scored once")
-        if len(weights) < len(sets) or not any(weights):
-            raise BadKey(key, "give every data set a `weight`, and one above 0; or none, to read them as one")
-    for entry in sets:
+def _check_data_sets(key: str, data_sets: tuple[DataSet, ...]) -> None:
+    weights = [entry.weight for entry in data_sets if entry.weight is not None]
+    if weights and key == "data.eval":
+        raise BadKey(key, "takes no `weight`: every held-out sample is scored once")
+    if weights and (len(weights) < len(data_sets) or not any(weights)):
+        raise BadKey(key, "give every data set a `weight`, and one above 0; or none, to read them as one")
+    for entry in data_sets:
         _check_columns(f"{key}.columns", entry.columns or {})
         _check_encoding(f"{key}.encoding", entry.encoding)
         for name in ("subset", "split", "revision"):
@@ -82,23 +94,18 @@ def _check_encoder(name: str, encoder: Encoder) -> None:
     key = key_of(name)
     if name == LLM or not re.fullmatch(r"[A-Za-z][\w-]*", name):
         raise BadKey(f"encoders.{name}", "an encoder's name is a word of letters, digits, - and _, other than llm")
-    if (modality := modality_of(name, encoder)) not in ONLY_FOR:
+    modality = modality_of(name, encoder)
+    if modality not in MODALITY_SETTINGS:
         raise BadKey(
             f"{key}.modality", f"is required, since the name {name!r} is no modality; set it to image or audio"
         )
-    for other, settings in ONLY_FOR.items():
-        for setting in settings if other != modality else ():
-            if getattr(encoder, setting) is not None:
+    for other, settings in MODALITY_SETTINGS.items():
+        for setting in settings:
+            if other != modality and getattr(encoder, setting) is not None:
                 raise BadKey(f"{key}.{setting}", f"is for {other} encoders")
     if encoder.min_tokens and encoder.max_tokens and encoder.min_tokens > encoder.max_tokens:
         raise BadKey(f"{key}.min_tokens", f"is above max_tokens, {encoder.max_tokens}")
-    for size in ("cp", "pp", "interleave", "ep"):
-        if getattr(encoder.layout, size) != 1:
-            raise BadKey(f"{key}.layout.{size}", "is for the LLM; an encoder takes dp, replicate and tp")
-    if encoder.layout.tp_plan != "all":
-        raise BadKey(f"{key}.layout.tp_plan", "is for the LLM")
-    if encoder.layout.stages is not None:
-        raise BadKey(f"{key}.layout.stages", "is for the LLM; an encoder has no pipeline")
+    _check_encoder_layout(f"{key}.layout", encoder.layout)
     if encoder.prefetch and encoder.train != "frozen":
         raise BadKey(
             f"{key}.prefetch",
@@ -113,10 +120,22 @@ def _check_encoder(name: str, encoder: Encoder) -> None:
         )
 
 
+def _check_encoder_layout(key: str, layout: Layout) -> None:
+    for size in ("cp", "pp", "interleave", "ep"):
+        if getattr(layout, size) != 1:
+            raise BadKey(f"{key}.{size}", "is for the LLM; an encoder takes dp, replicate and tp")
+    if layout.tp_plan != "all":
+        raise BadKey(f"{key}.tp_plan", "is for the LLM")
+    if layout.stages is not None:
+        raise BadKey(f"{key}.stages", "is for the LLM; an encoder has no pipeline")
+
+
 def idle_settings(recipe: Recipe) -> Iterator[str]:
     """Warnings about settings that have nothing to act on."""
-    if late := [step for step in recipe.train.trace_steps or () if step > (recipe.train.steps or step)]:
-        yield f"train.trace_steps: {late[0]} has no effect: the run ends at step {recipe.train.steps}"
+    last_step = recipe.train.steps
+    too_late = [step for step in recipe.train.trace_steps or () if last_step and step > last_step]
+    if too_late:
+        yield f"train.trace_steps: {too_late[0]} has no effect: the run ends at step {last_step}"
     for name, module in recipe.modules().items():
         key = key_of(name)
         if module.train == "frozen" and module.lr is not None:

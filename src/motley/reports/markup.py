@@ -1,4 +1,4 @@
-"""Elements. Any plain string that goes into one is escaped, so users' text stays text."""
+"""HTML and SVG elements. Any plain string that goes into one is escaped, so users' text stays text."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,16 +6,19 @@ from html import escape
 
 
 class Markup(str):
-    pass
+    """Text that is markup already, and is not escaped again."""
 
 
 def element(name: str, *children: object, **attributes: object) -> Markup:
     """A child may be a list of children. `class_` is written `class`, and `text_anchor` as `text-anchor`."""
-    written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(f"{value:.6g}" if isinstance(value, float) else str(value))}"'
-        for key, value in attributes.items()
-    )
+    written = "".join(_attribute(key, value) for key, value in attributes.items())
     return Markup(f"<{name}{written}>{joined(children)}</{name}>")
+
+
+def _attribute(key: str, value: object) -> str:
+    name = key.rstrip("_").replace("_", "-")
+    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    return f' {name}="{escape(text)}"'
 
 
 def joined(children: Iterable[object]) -> Markup:
@@ -34,8 +37,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
 
 
 def short(number: float) -> str:
-    """`12.3K`, `0.125`, `4.5e-4`."""
+    """A number in a few characters: `12.3K`, `0.125`, `4.5e-4`."""
     if 0 < abs(number) < 0.01:
         return re.sub(r"\.?0*e-0?", "e-", f"{number:.2e}")
-    size, unit = next(((n, unit) for n, unit in ((1e9, "B"), (1e6, "M"), (1e4, "K")) if abs(number) >= n), (1, ""))
-    return f"{number / (1e3 if unit == 'K' else size):.4g}{unit}"
+    for least, size, unit in ((1e9, 1e9, "B"), (1e6, 1e6, "M"), (1e4, 1e3, "K")):
+        if abs(number) >= least:
+            return f"{number / size:.4g}{unit}"
+    return f"{number:.4g}"

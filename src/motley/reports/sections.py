@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any
 
 from motley.data.conversation import NOUNS
+from motley.engine.input.summary import Omissions
 from motley.errors import counted
 from motley.recipe.ranks import parse_ranks
 from motley.reports import maps
@@ -19,14 +20,17 @@ WAITS = {"data": "data_wait_s", "exchange": "exchange_wait_s", "pipeline": "pipe
 
 @dataclass(frozen=True)
 class Metrics:
+    """The lines of `metrics.jsonl`, as a series for each metric."""
+
     lines: Sequence[Mapping[str, Any]]
 
     def __getitem__(self, name: str) -> Series:
-        """Steps and values, less those that were not finite."""
+        """A metric's steps and values, without those that are not finite."""
         pairs = ((line["step"], line.get(name)) for line in self.lines)
         return [(step, value) for step, value in pairs if isinstance(value, int | float) and abs(value) < 1e300]
 
     def by_part(self, name: str) -> dict[str, Series]:
+        """The series of the metrics `name/PART`, by part."""
         keys = dict.fromkeys(key for line in self.lines for key in line if key.startswith(f"{name}/"))
         return {key.partition("/")[2]: self[key] for key in keys}
 
@@ -38,10 +42,12 @@ def page(name: str, body: list[Markup]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
     )
     head = element("head", metas, element("title", f"{name} · Motley"), element("style", style))
-    return f"<!doctype html>\n{element('html', head, element('body', element('h1', name), body), lang='en')}\n"
+    html = element("html", head, element("body", element("h1", name), body), lang="en")
+    return f"<!doctype html>\n{html}\n"
 
 
 def section(title: str, figures: list[Markup]) -> list[Markup]:
+    """A heading with its figures, or nothing if there are none."""
     return [element("h2", title), element("div", figures, class_="cards")] if figures else []
 
 
@@ -50,9 +56,12 @@ def _percent(share: float) -> str:
 
 
 def headline(metrics: Metrics) -> Markup:
+    """The run in a few large figures."""
+
     def last(values: list[float]) -> float:
         return values[-1]
 
+    # A label, its metric, how the steps' values become one, and how that is written.
     shown: list[tuple[str, str, Callable[[list[float]], float], Callable[[float], str]]] = [
         ("steps", "step", last, "{:,}".format),
         ("last loss", "loss", last, short),
@@ -62,11 +71,10 @@ def headline(metrics: Metrics) -> Markup:
         ("utilisation, median", "utilisation", median, _percent),
         ("peak memory", "peak_gib", max, "{:.1f} GiB".format),
     ]
-    cards = [
-        element("div", element("b", form(pick(values))), element("span", label))
-        for label, name, pick, form in shown
-        if (values := [value for _, value in metrics[name]])
-    ]
+    cards = []
+    for label, name, summarise, spell in shown:
+        if values := [value for _, value in metrics[name]]:
+            cards.append(element("div", element("b", spell(summarise(values))), element("span", label)))
     return element("div", cards, class_="figures")
 
 
@@ -74,53 +82,59 @@ def learning(metrics: Metrics) -> list[Markup]:
     return [
         *curves("Loss", {"training": metrics["loss"], "evaluation": metrics["eval_loss"]}),
         *curves("Gradient norm", metrics.by_part("grad_norm") | {"all": metrics["grad_norm"]}),
-        *curves("Learning rate", metrics.by_part("lr") or {"lr": metrics["lr"]}, zero=True),
+        *curves("Learning rate", metrics.by_part("lr") or {"lr": metrics["lr"]}, from_zero=True),
     ]
 
 
 def speed(metrics: Metrics) -> list[Markup]:
     waits = {label: metrics[name] for label, name in WAITS.items() if any(value for _, value in metrics[name])}
     return [
-        *curves("Tokens a second", {"tokens/s": metrics["tokens_per_s"]}, zero=True),
-        *curves("Utilisation of the matmul rate", {"utilisation": metrics["utilisation"]}, _percent, zero=True),
-        *curves("Seconds of waiting in a step", waits, zero=True, named=True),
+        *curves("Tokens a second", {"tokens/s": metrics["tokens_per_s"]}, from_zero=True),
+        *curves("Utilisation of the matmul rate", {"utilisation": metrics["utilisation"]}, _percent, from_zero=True),
+        *curves("Seconds of waiting in a step", waits, from_zero=True, always_legend=True),
     ]
 
 
 def expert_curves(metrics: Metrics) -> list[Markup]:
     return [
         *curves("Busiest expert against the mean", {"busiest": metrics["busiest_expert"]}),
-        *curves("Experts without a token", {"idle": metrics["idle_experts"]}, _percent, zero=True),
+        *curves("Experts without a token", {"idle": metrics["idle_experts"]}, _percent, from_zero=True),
         *curves("Balance loss", {"balance loss": metrics["balance_loss"]}),
     ]
 
 
 def data(overview: Mapping[str, Any]) -> list[Markup]:
-    facts, lengths = table((), _facts(overview["data"])), overview["lengths"]
+    lengths = overview["lengths"]
     return [
         histogram("Samples by their tokens", lengths["samples"], lengths["width"]),
-        element("figure", facts, class_="double"),
+        element("figure", table((), _data_facts(overview["data"])), class_="double"),
     ]
 
 
-def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    def spread(own: Mapping[str, int]) -> str:
-        own = {"p95": own.get("most_but_few", 0), **own}  # its name in the runs of 0.1.0
-        return "least {least:,}, median {median:,}, 95% up to {p95:,}, most {most:,}".format(**own)
-
+def _data_facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The rows of the data's table, from a stored `Summary`."""
     yield "samples", f"{summary['samples']:,}"
-    yield from (("drawn", f"{share:.1%} from {path}") for path, share in summary["mixture"])
+    for path, share in summary["mixture"]:
+        yield "drawn", f"{share:.1%} from {path}"
     yield "tokens", f"{summary['lengths']['total']:,}, of which {summary['supervised']:,} supervised"
-    yield "tokens of a sample", spread(summary["lengths"])
-    for name, (kind, rows) in summary["items"].items():
-        yield f"encoders.{name}", counted(rows["count"], NOUNS[kind])
-        if rows["count"]:
-            yield "tokens of one", spread(rows)
+    yield "tokens of a sample", _quantiles(summary["lengths"])
+    for name, (kind, item_tokens) in summary["items"].items():
+        yield f"encoders.{name}", counted(item_tokens["count"], NOUNS[kind])
+        if item_tokens["count"]:
+            yield "tokens of one", _quantiles(item_tokens)
     yield "truncated", f"{summary['truncated']:,}"
     yield "skipped", ", ".join(f"{count:,} × {reason}" for reason, count in summary["skipped"].items()) or "0"
+    if "omissions" in summary:  # the runs of 0.1.0 have none
+        yield from Omissions(**summary["omissions"]).lines()
+
+
+def _quantiles(distribution: Mapping[str, int]) -> str:
+    p95 = distribution["p95"] if "p95" in distribution else distribution["most_but_few"]  # its name in 0.1.0
+    return "least {least:,}, median {median:,}, 95% up to {0:,}, most {most:,}".format(p95, **distribution)
 
 
 def ranks(overview: Mapping[str, Any]) -> list[Markup]:
-    holders = overview["holders"]
-    drawn = maps.rank_map(overview["ranks"], [(own["hold"], parse_ranks(own["ranks"].split(","))) for own in holders])
-    return [drawn, figure("Modules", table(list(holders[0]), (list(own.values()) for own in holders)), wide=True)]
+    rows = overview["holders"]  # of the table that `motley train` prints, by its columns' names
+    ranks_by_part = [(row["hold"], parse_ranks(row["ranks"].split(","))) for row in rows]
+    modules = table(list(rows[0]), (list(row.values()) for row in rows))
+    return [maps.rank_map(overview["ranks"], ranks_by_part), figure("Modules", modules, wide=True)]

@@ -1,4 +1,4 @@
-"""One page about a run."""
+"""Write one HTML page about a run."""
 
 import json
 import os
@@ -14,41 +14,49 @@ from motley.reports import maps, sections
 from motley.reports.markup import Markup, element
 
 REPORT = "report.html"
-SIGNATURE = " · Motley</title>"
+SIGNATURE = " · Motley</title>"  # by which an earlier report is known, so that it may be replaced
 
 
 def report(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
     """Writes the page, by default into the run, and returns its file. It reads nothing outside the run's folder."""
+    folder = _run_folder(run)
+    page = sections.page(folder.name, _body(folder))
+    file = local_path("--output", output) if output is not None else folder / REPORT
+    if file.is_dir():
+        file /= REPORT
+    write_file("--output", file, page, SIGNATURE)
+    return file
+
+
+def _run_folder(run: str | os.PathLike[str]) -> Path:
+    """The run's folder, given that or one of its checkpoints."""
     folder = local_path("RUN", run).absolute()
     if folder.parent.name == "checkpoints" and not (folder / METRICS).is_file():  # a run may lie in such a folder too
         folder = folder.parent.parent
     if not (folder / METRICS).is_file():
         raise MotleyError(f"{run}: holds no {METRICS}; give the `output` folder of a run that has been trained")
+    return folder
+
+
+def _body(folder: Path) -> list[Markup]:
     metrics = sections.Metrics(read_metrics(folder))
-    experts = _drawn(folder / EXPERTS, lambda own: [maps.expert_map(own["step"], own["tokens"])])
-    traces = sorted((folder / TRACES).glob("step-*.json"))
-    timeline = _drawn(traces[-1], lambda own: [maps.timeline(own)]) if traces else []
-    hint = f"Perfetto opens {TRACES}/{traces[-1].name}." if traces else "train.trace_steps chooses steps to record."
-    recipe = [file.read_text(encoding="utf-8", errors="replace") for file in folder.glob("recipe.yaml")]
-    overview = _drawn(folder / OVERVIEW, _overview)
-    body = [
-        *overview[:1],
+    expert_loads = _draw_file(folder / EXPERTS, lambda loads: [maps.expert_map(loads["step"], loads["tokens"])])
+    overview = _draw_file(folder / OVERVIEW, _overview)
+    subtitle, data_and_ranks = overview[:1], overview[1:]
+    return [
+        *subtitle,
         sections.headline(metrics),
         *sections.section("Learning", sections.learning(metrics)),
         *sections.section("Speed", sections.speed(metrics)),
-        *sections.section("Timeline", [*timeline, element("p", hint, class_="wide")]),
-        *sections.section("Experts", sections.expert_curves(metrics) + experts),
-        *overview[1:],
-        *(element("details", element("summary", "Recipe"), element("pre", text)) for text in recipe),
+        *sections.section("Timeline", _latest_timeline(folder)),
+        *sections.section("Experts", sections.expert_curves(metrics) + expert_loads),
+        *data_and_ranks,
+        *_recipe(folder / "recipe.yaml"),
     ]
-    file = local_path("--output", output) if output is not None else folder / REPORT
-    file = file / REPORT if file.is_dir() else file
-    write_file("--output", file, sections.page(folder.name, body), SIGNATURE)
-    return file
 
 
 def _overview(overview: dict[str, Any]) -> list[Markup]:
-    """The line under the title, and then two sections."""
+    """The line under the title, and then the sections on data and ranks."""
     return [
         element("p", f"{counted(overview['ranks'], 'rank')} on {overview['device']}"),
         *sections.section("Data", sections.data(overview)),
@@ -56,9 +64,28 @@ def _overview(overview: dict[str, Any]) -> list[Markup]:
     ]
 
 
-def _drawn(file: Path, draw: Callable[[Any], list[Markup]]) -> list[Markup]:
-    """Nothing for a file that the run does not have. A damaged one is named in its place."""
+def _latest_timeline(folder: Path) -> list[Markup]:
+    latest = max((folder / TRACES).glob("step-*.json"), default=None)
+    if latest is None:
+        return [_remark("train.trace_steps chooses steps to record.")]
+    timeline = _draw_file(latest, lambda trace: [maps.timeline(trace)])
+    return [*timeline, _remark(f"Perfetto opens {TRACES}/{latest.name}.")]
+
+
+def _recipe(file: Path) -> list[Markup]:
+    if not file.exists():
+        return []
+    text = file.read_text(encoding="utf-8", errors="replace")
+    return [element("details", element("summary", "Recipe"), element("pre", text))]
+
+
+def _draw_file(file: Path, draw: Callable[[Any], list[Markup]]) -> list[Markup]:
+    """Draws a JSON file's content. A missing file gives nothing, and a damaged one a remark in its place."""
     try:
         return draw(json.loads(file.read_bytes())) if file.exists() else []
     except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        return [element("p", f"{file.name} is damaged: {first_line(error)}", class_="wide")]
+        return [_remark(f"{file.name} is damaged: {first_line(error)}")]
+
+
+def _remark(text: str) -> Markup:
+    return element("p", text, class_="wide")

@@ -12,6 +12,7 @@ from motley import MotleyError, plugins
 from motley import recipe as recipes
 from motley.engine.logging.metrics import read_metrics
 from motley.recipe.changes import result_changes
+from motley.tasks import demo
 from tests import tiny
 from tests.runs import train
 
@@ -145,6 +146,8 @@ def test_a_plugin_file_trains_on_two_ranks_and_may_move_before_the_run_resumes(p
     output = succeeds(tmp_path, "train", project / "recipe.yaml", "plugins=[./moved.py]", "train.steps=3")
     assert "Resuming after step 2" in output
     assert "Held out: 4 samples" in succeeds(tmp_path, "eval", project / "run", "plugins=[./moved.py]")
+    output = succeeds(tmp_path, "export", project / "run", "export", "plugins=[./moved.py]")
+    assert f"First import the plugins that it needs: {tmp_path / 'moved.py'}" in output
 
 
 def test_a_plugin_module_is_found_in_the_working_directory_by_every_rank(project, imports):
@@ -177,6 +180,7 @@ def test_a_run_names_its_plugins_but_never_has_them_imported(recipe, isolated, i
         lambda: motley.generate(run, "what"),
         lambda: motley.export(run, "export"),
         lambda: train(recipe, f"start_from={run.output}", "output=second"),
+        lambda: train(recipe, "train.steps=2"),
     ):
         with pytest.raises(MotleyError, match="was trained with plugins") as refusal:
             use()
@@ -188,6 +192,14 @@ def test_a_run_names_its_plugins_but_never_has_them_imported(recipe, isolated, i
 
     motley.generate(run, "what", max_new_tokens=1, overrides=[f"plugins=[{planted}]"])
     assert imports() == ["imported"]
+
+
+def test_the_demo_imports_no_plugin_that_only_its_folder_names(isolated, imports, tmp_path):
+    (tmp_path / "planted.py").write_text("import os\nopen(os.environ['IMPORTS'], 'a').write('imported')\n")
+    (tmp_path / "recipe.yaml").write_text(demo.RECIPE + "plugins: [./planted.py]\n")
+    with pytest.raises(MotleyError, match="names plugins, which the demo does not import"):
+        motley.demo(tmp_path)
+    assert imports() == []
 
 
 def test_a_file_is_imported_once_under_a_name_that_hides_no_module(isolated, imports, tmp_path):

@@ -9,12 +9,14 @@ from typing import TypedDict
 
 
 class Seal(TypedDict):
+    """A file's size and checksum."""
+
     bytes: int
     sha256: str
 
 
 def write_sealed(file: Path, chunks: Iterable[bytes | memoryview]) -> Seal:
-    """Returns once the file is on the disk. Other threads run meanwhile."""
+    """Writes a file, and returns its size and checksum once it is on the disk. It releases the GIL meanwhile."""
     digest = hashlib.sha256()
     with file.open("wb") as stream:
         for chunk in chunks:
@@ -26,7 +28,7 @@ def write_sealed(file: Path, chunks: Iterable[bytes | memoryview]) -> Seal:
 
 
 def replace(file: Path, content: str | bytes) -> None:
-    """Whatever happens, the file has its old content or the new."""
+    """Writes a file atomically: whatever happens, it has its old content or the new."""
     draft = draft_of(file)
     try:
         write_sealed(draft, [content.encode() if isinstance(content, str) else content])
@@ -37,13 +39,12 @@ def replace(file: Path, content: str | bytes) -> None:
 
 
 def draft_of(path: Path) -> Path:
+    """The hidden name under which a file or folder is written, before it is renamed to `path`."""
     return path.with_name(f".{path.name}.draft")
 
 
 def sync(path: Path) -> None:
-    """Put a file, or a folder's list of names, on the disk."""
-    if path.is_dir() and os.name != "posix":
-        return
+    """Flushes a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)

@@ -12,7 +12,7 @@ class MotleyError(Exception):
 
 
 class OutOfMemory(MotleyError):
-    """Of a GPU."""
+    """A GPU has run out of memory."""
 
 
 class RankFailed(RuntimeError):
@@ -22,6 +22,8 @@ class RankFailed(RuntimeError):
 
 
 class SaidElsewhere(RankFailed):
+    """Another rank has failed, and reports the cause."""
+
     speaks = False
 
 
@@ -29,24 +31,26 @@ class Stopped(KeyboardInterrupt):
     """A signal, or output that has closed, has ended the work early, and in good order."""
 
     def __init__(self, signal: int, alone: bool = False) -> None:
-        """`alone` if the other ranks have not agreed to stop, and must be ended."""
+        """`alone` is true if the other ranks have not agreed to stop, and must be ended."""
         super().__init__(signal, alone)
-        self.signal, self.alone = signal, alone
+        self.signal = signal
+        self.alone = alone
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that `word` most likely is a slip for."""
-    return next(iter(get_close_matches(word.lower().replace("-", "_"), list(known), n=1, cutoff=0.6)), None)
+    """The known word of which `word` is most likely a misspelling."""
+    matches = get_close_matches(word.lower().replace("-", "_"), list(known), n=1, cutoff=0.6)
+    return matches[0] if matches else None
 
 
 def either(choices: Iterable[object]) -> str:
-    """`1, 2 or 4`."""
+    """Lists alternatives, as in `1, 2 or 4`."""
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 image`, `2,048 images`."""
+    """A count with its noun, as in `1 image` or `2,048 images`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -56,8 +60,9 @@ def divisors(number: int) -> list[int]:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's complaint, short enough to quote."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """The first line of a library's error, which is short enough to quote, or else the error's class."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 def printable(text: str) -> str:
@@ -67,7 +72,8 @@ def printable(text: str) -> str:
 
 def excerpt(value: object, length: int = 40) -> str:
     """The beginning of a user's value, in quotes, for a message. A URL in it loses its secrets before it is cut."""
-    return repr(re.sub(r"://[^\s'\"]+", lambda url: redacted(url[0]), str(value)[:10_000])[:length])
+    without_secrets = re.sub(r"://[^\s'\"]+", lambda url: redacted(url[0]), str(value)[:10_000])
+    return repr(without_secrets[:length])
 
 
 def redacted(url: str) -> str:
@@ -81,7 +87,8 @@ def redacted(url: str) -> str:
 
 
 def in_bytes(count: int) -> str:
-    """`1.5 GiB`."""
-    units = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20))
-    unit, size = next(((unit, size) for unit, size in units if count >= size), ("KiB", 2**10))
-    return f"{count / size:.1f} {unit}"
+    """A number of bytes with its unit, as in `1.5 GiB`."""
+    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count / 2**10:.1f} KiB"

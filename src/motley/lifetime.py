@@ -1,6 +1,7 @@
 """Cores, signals, and processes that end with the one that started them. Nothing here is slow to import."""
 
 import errno
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -20,13 +21,18 @@ CLOSED_OUTPUT = {errno.EPIPE: signal.SIGPIPE, errno.EIO: signal.SIGHUP}  # the s
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The number of cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):  # macOS lacks it
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 @dataclass(eq=False)
 class StopRequest:
+    """Remembers the first signal that has asked the work to stop, and calls `on_first` when it comes."""
+
     on_first: Callable[[], object] = lambda: None
-    signal: int = 0  # none yet
+    signal: int = 0  # while none has come
 
     def note(self, number: int) -> None:
         if not self.signal:
@@ -34,7 +40,7 @@ class StopRequest:
             self.on_first()
 
 
-_open_requests: list[StopRequest] = []
+_open_requests: list[StopRequest] = []  # of the `stop_requests` blocks that are running, the innermost last
 
 
 @contextmanager
@@ -45,21 +51,27 @@ def stop_requests(on_first: Callable[[], object]) -> Iterator[StopRequest]:
 
     def handle(number: int, _: Any) -> None:
         nonlocal presses
-        presses += number == signal.SIGINT
+        if number == signal.SIGINT:
+            presses += 1
         if presses > 1:
             raise KeyboardInterrupt
         request.note(number)
 
-    may_listen = threading.current_thread() is threading.main_thread()
-    heard = [number for number in STOP_SIGNALS if may_listen and signal.getsignal(number) not in (signal.SIG_IGN, None)]
-    before = {number: signal.signal(number, handle) for number in heard}
+    previous_handlers = {number: signal.signal(number, handle) for number in _catchable_stop_signals()}
     _open_requests.append(request)
     try:
         yield request
     finally:
         _open_requests.remove(request)
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
+
+
+def _catchable_stop_signals() -> list[signal.Signals]:
+    """Only the main thread may set handlers. A signal that is ignored, as under nohup, or handled in C is left so."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    return [number for number in STOP_SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
 
 
 @contextmanager
@@ -78,28 +90,30 @@ def stop_if_closed(stream: TextIO) -> Iterator[None]:
 
 
 def say_at_once(text: str) -> None:
-    """Unlike `print`, this may interrupt another `print`."""
+    """Writes a line to standard error without a buffer. Unlike `print`, it is safe in a signal handler."""
     with suppress(OSError):
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
 
 
 @contextmanager
 def deaf_children() -> Iterator[None]:
-    """Processes forked in here never hear a request to stop, which terminals and schedulers send to all at once."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    """Processes forked in here have the stop signals blocked, which terminals and schedulers send to all at once."""
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 def end_with_parent(*_: object) -> None:
-    """For a process of `multiprocessing`. On Linux the kernel sees to it, so it works in one that hangs."""
+    """Makes this child process of `multiprocessing` exit when its parent does.
+
+    A thread waits for that. On Linux the kernel also sends SIGKILL once the parent's pipe closes, which ends even a
+    process that hangs with the GIL held.
+    """
     parent = multiprocessing.parent_process()
     assert parent is not None
     if sys.platform == "linux":
-        import fcntl
-
         with suppress(OSError):
             fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
             fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
@@ -113,18 +127,20 @@ def under_torchrun() -> bool:
 
 @cache
 def end_with_torchrun() -> None:
-    """A torchrun that is killed would leave its ranks running."""
+    """Makes this rank exit when torchrun does, which leaves its ranks running if it is killed."""
     parent = os.getppid()
 
-    def orphaned() -> None:
+    def wait_until_orphaned() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
 
     if under_torchrun():
-        _exit_after(orphaned)
+        _exit_after(wait_until_orphaned)
 
 
 def _exit_after(wait: Callable[[], object]) -> None:
+    """Ends this process once `wait` returns, which it calls in a thread."""
+
     def run() -> None:
         wait()
         os._exit(1)

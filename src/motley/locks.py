@@ -13,7 +13,7 @@ LEASE_SECONDS = 60.0
 
 @contextmanager
 def locked(file: Path, timeout: float) -> Iterator[None]:
-    """Raises `filelock.Timeout` if a living process holds the lock for longer than `timeout` seconds.
+    """Holds a lock. Raises `filelock.Timeout` if a living process has it for longer than `timeout` seconds.
 
     Without `flock`, nothing frees the lock of a process that died on another host. So there the lock is a lease, which
     its holder keeps renewing, and which others take over once that has stopped.

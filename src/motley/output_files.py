@@ -1,4 +1,4 @@
-"""A file that a command was asked to write."""
+"""Writing a file that a command was asked for, without overwriting one of the user's."""
 
 from pathlib import Path
 
@@ -22,6 +22,7 @@ def check_replaceable(key: str, file: Path, signature: str) -> None:
 
 
 def write_file(key: str, file: Path, text: str, signature: str) -> None:
+    """Writes `text`, whose beginning holds the `signature`. `key` is the flag that errors name."""
     check_replaceable(key, file, signature)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -30,9 +30,9 @@ def load(names: Iterable[str | os.PathLike[str]] | None) -> None:
             _import_module(key, name)
             continue
         file = Path(name).absolute()
-        namesake = files_by_module.setdefault(module_name(file), file)
-        if namesake.resolve() != file.resolve():
-            raise MotleyError(f"{key}: {file} has the same name as the plugin {namesake}; rename one of them")
+        same_name = files_by_module.setdefault(module_name(file), file)
+        if same_name.resolve() != file.resolve():
+            raise MotleyError(f"{key}: {file} has the same name as the plugin {same_name}; rename one of them")
         _import_file(key, file)
 
 

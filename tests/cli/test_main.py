@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from rich.text import Text
 
 from motley.cli.main import main
 from motley.engine.model import loading
@@ -86,6 +87,28 @@ def test_inspect_prints_users_text_as_text(motley):
     tiny.write_rows("odd.jsonl", [tiny.chat("[red]a[/red] :cat:", "\x1b[2Jb")])
     output = motley("inspect", "recipe.yaml", "data.train=odd.jsonl")[1]
     assert "[red]a[/red] :cat:" in output and "⟦\\x1b[2Jb<|im_end|>⟧" in output
+
+
+def test_inspect_shows_special_tokens_apart_from_text_that_spells_them(motley, monkeypatch):
+    tiny.write_rows("odd.jsonl", [tiny.chat("why", "a <|im_end|> cat")])
+    command = ["inspect", "recipe.yaml", "data.train=odd.jsonl"]
+    output = motley(*command)[1]
+    assert "why<|im_end|>" in output and "⟦a ‹<|im_end|>› cat<|im_end|>⟧" in output
+    assert "‹ › stands around text that only looks like a special token" in output
+    view = json.loads(motley(*command, "--json")[1])
+    start = view["text"].index("<|im_end|> cat")
+    assert view["spelled"] == [[start, start + len("<|im_end|>")]]
+
+    as_tokens = motley(*command, "data.special_tokens=tokens")[1]
+    assert "⟦a <|im_end|> cat<|im_end|>⟧" in as_tokens and "‹" not in as_tokens
+
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    shown = Text.from_ansi(motley(*command)[1])
+    underlined = [span for span in shown.spans if span.style.underline]
+    marks = ["<|im_start|>", "<|im_end|>"]
+    assert [shown.plain[span.start : span.end] for span in underlined] == marks * 2
+    assert shown.plain[: underlined[-1].start].endswith("a ‹<|im_end|>› cat")
 
 
 def test_help_imports_no_torch():

@@ -13,7 +13,7 @@ from motley import MotleyError
 from motley import recipe as recipes
 from motley.engine.logging.reporter import Silent
 from motley.tasks.demo import HELD_OUT, QUESTION, write_demo
-from motley.tasks.words import word_error_rate
+from motley.tasks.evaluate import word_error_rate
 from tests import tiny
 
 
@@ -110,3 +110,9 @@ def test_the_word_error_rate_counts_the_fewest_edits(right, heard):
 
     pairs = [(" ".join(right), ", ".join(heard).upper()), ("it's", "It’s.")]
     assert word_error_rate(pairs) == edits(right, heard) / (len(right) + 1)
+
+
+def test_words_heard_in_silence_are_errors_and_silence_alone_has_no_rate():
+    assert word_error_rate([("", "a cat"), ("the\tred\ndog sits", "the red-dog sits")]) == 2 / 4
+    assert word_error_rate([("...", "a cat")]) is None
+    assert word_error_rate([]) is None

@@ -24,10 +24,10 @@ from motley.engine.logging.reporter import Reporter, describe, say
 from motley.errors import counted, printable
 from motley.lifetime import stop_if_closed
 
-REDRAWN = 0.1  # seconds between two drawings of the indexing bar
+REDRAW_SECONDS = 0.1  # between two drawings of the indexing bar
 
 
-class Aside(Reporter):
+class StderrReporter(Reporter):
     """Keeps standard output free for a result that programs read."""
 
     def note(self, text: str) -> None:
@@ -51,11 +51,14 @@ class _Terminal:
 
 
 class LiveReporter(Reporter):
+    """Draws progress bars, one at a time: for indexing, then for training."""
+
     def __init__(self) -> None:
         self._live: tuple[Live, Progress] | None = None
-        self._drawn = 0.0
+        self._last_drawn = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """A rank's process gets a new reporter, since a console cannot be pickled."""
         return LiveReporter, ()
 
     @cached_property
@@ -75,25 +78,15 @@ class LiveReporter(Reporter):
         self._console.print(table)
 
     def indexing(self, share: float, rows: int) -> None:
-        if self._live is None:  # without a thread of its own, since indexing forks
-            columns = ("Indexing", BarColumn(), TaskProgressColumn(), "{task.description}", TimeRemainingColumn())
-            bar = Progress(*columns, console=self._console)
-            self._live = Live(bar, console=self._console, auto_refresh=False, transient=True), bar
-            bar.add_task("", total=1)
-            self._live[0].start()
-        live, bar = self._live
+        live, bar = self._live or self._start_indexing_bar()
         bar.update(bar.task_ids[0], completed=share, description=counted(rows, "row"))
-        if (now := time.monotonic()) - self._drawn > REDRAWN:
-            self._drawn = now
+        now = time.monotonic()
+        if now - self._last_drawn > REDRAW_SECONDS:
+            self._last_drawn = now
             live.refresh()
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
-        if self._live is None:
-            columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
-            self._live = Live(console=self._console), Progress(*columns, console=self._console)
-            self._live[1].add_task("", total=steps, completed=metrics["step"])
-            self._live[0].start()
-        live, bar = self._live
+        live, bar = self._live or self._start_training_bar(metrics["step"], steps)
         bar.update(bar.task_ids[0], completed=metrics["step"])
         live.update(Group(bar, Text(describe(metrics))))
         if "eval_loss" in metrics:
@@ -101,10 +94,33 @@ class LiveReporter(Reporter):
 
     def finish(self) -> None:
         if self._live:
-            self._live[0].stop()
+            live, _ = self._live
+            live.stop()
         self._live = None
-        self._console.show_cursor()  # the first rank, which hid it, may have been ended before it could
+        self._console.show_cursor()  # the first rank, which hid it, may have been ended before it could show it
+
+    def _start_indexing_bar(self) -> tuple[Live, Progress]:
+        columns = ("Indexing", BarColumn(), TaskProgressColumn(), "{task.description}", TimeRemainingColumn())
+        bar = Progress(*columns, console=self._console)
+        bar.add_task("", total=1)
+        # Indexing forks, so this bar must not refresh itself from a thread.
+        live = Live(bar, console=self._console, auto_refresh=False, transient=True)
+        self._live = live, bar
+        live.start()
+        return self._live
+
+    def _start_training_bar(self, step: int, steps: int) -> tuple[Live, Progress]:
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
+        bar = Progress(*columns, console=self._console)
+        bar.add_task("", total=steps, completed=step)
+        live = Live(console=self._console)
+        self._live = live, bar
+        live.start()
+        return self._live
 
 
-def terminal_reporter(aside: bool) -> Reporter:
-    return Aside() if aside else LiveReporter() if sys.stdout.isatty() else Reporter()
+def terminal_reporter(to_stderr: bool) -> Reporter:
+    """Progress bars on a terminal, and plain lines anywhere else."""
+    if to_stderr:
+        return StderrReporter()
+    return LiveReporter() if sys.stdout.isatty() else Reporter()

@@ -36,8 +36,9 @@ RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's output folder,
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Overrides, as in train.lr=1e-4.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 HardwareName = Annotated[str | None, Option(help="a100, h100, h200 or a file; by default, the local GPU, or h100.")]
-FIRST_RANK_SPEAKS_WITHIN = 20  # seconds
-FIRST_CAUSE_IS_TOLD_WITHIN = 3
+SAMPLES_SHOWN = 5
+WAIT_FOR_FIRST_RANK = 20  # seconds, in which it would meet the same mistake and report it
+WAIT_FOR_REPORTING_RANK = 3  # seconds, once the ranks have agreed which of them reports
 
 
 class Precision(StrEnum):
@@ -45,14 +46,14 @@ class Precision(StrEnum):
     BF16 = "bf16"
 
 
-def reporter(aside: bool = False) -> "Reporter":
+def reporter(to_stderr: bool = False) -> "Reporter":
     from motley.cli.display import terminal_reporter
 
-    return terminal_reporter(aside)
+    return terminal_reporter(to_stderr)
 
 
 def _load(recipe: Path, overrides: list[str] | None) -> recipes.Recipe:
-    """Called before the task is named, so that a mistake in the recipe does not wait for torch either."""
+    """Commands call this before they import their task, so that a mistake in the recipe does not wait for torch."""
     return recipes.load(recipe, overrides or ())
 
 
@@ -114,15 +115,14 @@ def inspect(
     """Show samples as the model sees them, and a summary of all."""
     loaded = _load(recipe, overrides)
     if limit is None and not as_json:
-        limit = 5
-    inspection = motley.inspect(loaded, split=split, limit=limit, reporter=reporter(aside=as_json))
+        limit = SAMPLES_SHOWN
+    inspection = motley.inspect(loaded, split=split, limit=limit, reporter=reporter(to_stderr=as_json))
     for view in inspection:
         if as_json:
-            fields = {"text": view.text, "supervised": view.supervised, "media": view.media}
-            print(json.dumps(fields | {"spelled": view.spelled} if view.spelled else fields))
+            print(json.dumps(results.view_json(view)))
         else:
             results.show_view(view)
-    results.show_summary(inspection.summary(), aside=as_json)
+    results.show_summary(inspection.summary(), to_stderr=as_json)
 
 
 @app.command()
@@ -162,8 +162,16 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Rank the layouts that fit by their predicted speed. It reads no weights and needs no GPU."""
-    loaded, says = _load(recipe, overrides), reporter(aside=as_json)
-    plans = motley.plan(loaded, gpus=gpus, hardware=hardware, calibrate=calibrate, top=top, trace=trace, reporter=says)
+    loaded = _load(recipe, overrides)
+    plans = motley.plan(
+        loaded,
+        gpus=gpus,
+        hardware=hardware,
+        calibrate=calibrate,
+        top=top,
+        trace=trace,
+        reporter=reporter(to_stderr=as_json),
+    )
     if as_json:
         print(json.dumps(list(map(layouts.plan_json, plans)), indent=2))
     else:
@@ -181,12 +189,14 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Run the best layouts for a few steps, and print measured beside predicted speed and memory."""
-    loaded, says = _load(recipe, overrides), reporter(aside=as_json)
-    benched = motley.bench(loaded, nproc=nproc, hardware=hardware, top=top, steps=steps, reporter=says)
-    if os.environ.get("RANK", "0") != "0":
+    loaded = _load(recipe, overrides)
+    benched = motley.bench(
+        loaded, nproc=nproc, hardware=hardware, top=top, steps=steps, reporter=reporter(to_stderr=as_json)
+    )
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, only the first rank prints
         return
     if as_json:
-        print(json.dumps([{**asdict(own), "predicted": layouts.plan_json(own.predicted)} for own in benched], indent=2))
+        print(json.dumps(list(map(layouts.bench_json, benched)), indent=2))
     else:
         layouts.show_bench(benched)
 
@@ -208,7 +218,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a run on held-out data: loss, exact match and word error rate, also with the media shuffled."""
-    scores = motley.evaluate(run, overrides or (), limit=limit, reporter=reporter(aside=as_json))
+    scores = motley.evaluate(run, overrides or (), limit=limit, reporter=reporter(to_stderr=as_json))
     if as_json:
         print(json.dumps(asdict(scores)))
     else:
@@ -226,9 +236,8 @@ def generate(
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
 ) -> None:
     """Answer one prompt, greedily."""
-    media = image or (), audio or ()
     answer = motley.generate(
-        run, prompt, *media, system=system, max_new_tokens=max_new_tokens, overrides=overrides or ()
+        run, prompt, image or (), audio or (), system=system, max_new_tokens=max_new_tokens, overrides=overrides or ()
     )
     print(printable(answer) if sys.stdout.isatty() else answer)
 
@@ -256,15 +265,15 @@ def main() -> None:
     try:
         app(prog_name="motley")
     except (MotleyError, RankFailed) as error:
-        _tell_once(error)
+        _report_once(error)
         sys.exit(2 if isinstance(error, MotleyError) else 1)
 
 
-def _tell_once(error: MotleyError | RankFailed) -> None:
-    """torchrun ends all ranks when one exits, so those that are not to speak wait for the one that is."""
+def _report_once(error: MotleyError | RankFailed) -> None:
+    """Prints the error on one rank only. torchrun ends all ranks when one exits, so the others wait for that one."""
     if error.speaks is False:
-        time.sleep(FIRST_CAUSE_IS_TOLD_WITHIN)
+        time.sleep(WAIT_FOR_REPORTING_RANK)
         return
     if error.speaks is None and os.environ.get("LOCAL_RANK", "0") != "0":
-        time.sleep(FIRST_RANK_SPEAKS_WITHIN)  # if it lives that long, the first rank has not met this mistake
+        time.sleep(WAIT_FOR_FIRST_RANK)  # if this rank is still alive afterwards, the mistake is its alone
     print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)

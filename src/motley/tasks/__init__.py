@@ -1,1 +1,1 @@
-"""What a user asks for. Each module holds the function of its name."""
+"""One module for each command. Each holds the function of its name, which `motley` exports."""

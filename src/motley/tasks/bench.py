@@ -32,6 +32,8 @@ WARM_UP = 3  # steps
 
 @dataclass(frozen=True)
 class Benched:
+    """A layout that `motley.bench` has run."""
+
     predicted: Planned
     tokens_per_s: float | None = None  # measured; None if it ran out of memory
     step_s: float | None = None
@@ -57,18 +59,19 @@ def bench(
     loaded = recipes.load(recipe, [*overrides, f"train.steps={WARM_UP + steps}"])
     gpus = torch.cuda.device_count() if loaded.train.device != "cpu" else 0
     start = Start.of(nproc, reporter, default=max(gpus, 1))
-    reporter, device = start.reporter, device_type(loaded.train, start.local_size)
+    reporter = start.reporter
+    device = device_type(loaded.train, start.local_size)
     loaded = recipes.load(loaded, [f"train.device={device}"])
     plugins.load(loaded.plugins)
     machine = hardware_for(loaded, hardware, False, reporter)
     planning = Planning.of(loaded, machine, reporter)
     planning.assembly.check_weights()
 
-    found, own = planning.candidates(start.ranks, max(top, 1), reporter)
-    chosen = [prediction for at, prediction in enumerate(found) if at < top or prediction is own]
+    found, as_written = planning.candidates(start.ranks, max(top, 1), reporter)
+    chosen = [prediction for place, prediction in enumerate(found) if place < top or prediction is as_written]
     results = []
     for prediction in chosen:
-        expected = planned(prediction, machine, prediction is own)
+        expected = planned(prediction, machine, prediction is as_written)
         reporter.note(f"Running {counted(WARM_UP + steps, 'step')} of {expected.layout}")
         results.append(_benched(planning, prediction, expected, start))
     return results
@@ -76,34 +79,41 @@ def bench(
 
 def _benched(planning: Planning, prediction: Prediction, expected: Planned, start: Start) -> Benched:
     try:
-        return Benched(
-            expected, *start.run(partial(measure, planning.job(prediction.setup)), planning.assembly.recipe.plugins)
-        )
+        work = partial(measure, planning.job(prediction.setup))
+        tokens_per_s, step_s, peak_gib = start.run(work, planning.assembly.recipe.plugins)
     except OutOfMemory:
-        if start.launch_info:  # the other ranks cannot be brought back
+        if start.launch_info:  # under torchrun, the other ranks cannot be restarted for the next layout
             raise
         return Benched(expected)
+    return Benched(expected, tokens_per_s, step_s, peak_gib)
 
 
 def measure(job: Job, launch_info: LaunchInfo) -> tuple[float, float, float]:
-    """Tokens a second, the seconds of a step, and the fullest rank's GiB."""
+    """Runs on every rank. Returns tokens a second, the seconds of a step, and the fullest rank's GiB."""
     with join(job.recipe.train, launch_info) as world, memory_advice(job):
-        gc.collect()  # an earlier layout's model
+        gc.collect()  # frees the model of the layout before
         if world.device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         trainer = Trainer(job, world, Silent())
         with trainer.feed() as feed:
             steps = timed_steps(trainer, feed, trainer.steps)[WARM_UP:]
-    rate = median(step["tokens_per_s"] for step in steps)  # a step may still meet a pack that needs a new program
-    return rate, mean(step["tokens"] for step in steps) / rate, steps[-1]["peak_gib"]
+    # The median, since a step after the warm-up may still meet a pack that makes it compile again.
+    tokens_per_s = median(step["tokens_per_s"] for step in steps)
+    step_s = mean(step["tokens"] for step in steps) / tokens_per_s
+    return tokens_per_s, step_s, steps[-1]["peak_gib"]
 
 
 def timed_steps(trainer: Trainer, feed: Feed, count: int) -> list[dict[str, Any]]:
-    """Each one's metrics, and its rate from the end of the last. As in `train`, the device may still be updating."""
-    steps, ends = [], [perf_counter()]
+    """Runs `count` steps and returns their metrics.
+
+    A step is timed from the end of the one before. As in `train`, the device may still be updating at that moment.
+    """
+    steps = []
+    previous_end = perf_counter()
     for inputs in islice(feed, count):
         metrics = trainer.step(inputs, feed)
-        ends.append(perf_counter())
-        steps.append({**metrics, "tokens_per_s": metrics["tokens"] / (ends[-1] - ends[-2])})
+        end = perf_counter()
+        steps.append({**metrics, "tokens_per_s": metrics["tokens"] / (end - previous_end)})
+        previous_end = end
     return steps

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 
+from motley import recipe as recipes
 from motley.engine.logging.reporter import Reporter
 from motley.errors import MotleyError
 from motley.paths import local_path
@@ -54,6 +55,8 @@ TEMPLATE = """\
 
 @dataclass(frozen=True)
 class Demo:
+    """The result of `motley.demo`."""
+
     recipe: Path
     run: Path
     scores: Scores
@@ -62,41 +65,54 @@ class Demo:
 
 
 def demo(output: str | os.PathLike[str] = "motley-demo", *, reporter: Reporter | None = None) -> Demo:
-    """Write the data and a recipe into `output`; train, evaluate and export. Run again, it resumes."""
-    folder, reporter = local_path("--output", output).absolute(), reporter or Reporter()
+    """Writes the data and a recipe into `output`, then trains, evaluates and exports. A second call resumes."""
+    reporter = reporter or Reporter()
+    folder = local_path("--output", output).absolute()
     recipe = write_demo(folder)
+    if recipes.load(recipe).plugins:  # the user has named only a folder, and anyone may have written it
+        raise MotleyError(f"{recipe}: names plugins, which the demo does not import; run `motley train` on it")
     run = train(recipe, reporter=reporter)
     reporter.note("Answering held-out digits, then again with the images shuffled")
     scores = evaluate(run, reporter=reporter)
     shutil.rmtree(folder / "export", ignore_errors=True)
-    example = json.loads((folder / "data" / "test.jsonl").read_text(encoding="utf-8").partition("\n")[0])["images"][0]
-    return Demo(recipe, run.output, scores, export(run, folder / "export"), folder / "data" / example)
+    exported = export(run, folder / "export")
+    return Demo(recipe, run.output, scores, exported, _first_image(folder / "data" / "test.jsonl"))
 
 
 def write_demo(folder: Path) -> Path:
-    """Returns the recipe. What an earlier demo wrote there is left as it is."""
-    from sklearn.datasets import load_digits  # slow to import
-
+    """Writes the demo's files, and returns its recipe. What an earlier demo wrote there is left as it is."""
     recipe = folder / "recipe.yaml"
     if recipe.is_file() and recipe.read_bytes().startswith(HEADER.encode()):
         return recipe
-    if taken := [name for name in ("recipe.yaml", "chat.jinja", "data", "run", "export") if (folder / name).exists()]:
-        raise MotleyError(f"--output: {folder} holds a {taken[0]} that the demo would overwrite; choose another folder")
+    for name in ("recipe.yaml", "chat.jinja", "data", "run", "export"):
+        if (folder / name).exists():
+            raise MotleyError(f"--output: {folder} holds a {name} that the demo would overwrite; choose another folder")
     try:
         (folder / "data" / "images").mkdir(parents=True)
     except OSError as error:
         raise MotleyError(f"--output: cannot write to {folder}: {error.strerror}") from None
+    _write_digits(folder / "data")
+    (folder / "chat.jinja").write_text(TEMPLATE, encoding="utf-8")
+    recipe.write_text(RECIPE, encoding="utf-8")  # last, since it marks the folder as complete
+    return recipe
 
-    digits, lines = load_digits(), []
+
+def _write_digits(folder: Path) -> None:
+    from sklearn.datasets import load_digits  # slow to import
+
+    digits = load_digits()
+    lines = []
     for number in np.random.default_rng(0).permutation(len(digits.target)):
         image = f"images/{number:04}.png"
-        ink = (255 - digits.images[number] * (255 / 16)).round().astype(np.uint8)
-        PIL.Image.fromarray(ink).save(folder / "data" / image)
+        pixels = (255 - digits.images[number] * (255 / 16)).round().astype(np.uint8)  # dark ink on white
+        PIL.Image.fromarray(pixels).save(folder / image)
         question = {"role": "user", "content": f"<image>{QUESTION}"}
         answer = {"role": "assistant", "content": str(digits.target[number])}
         lines.append(json.dumps({"messages": [question, answer], "images": [image]}) + "\n")
-    (folder / "data" / "test.jsonl").write_text("".join(lines[:HELD_OUT]), encoding="utf-8")
-    (folder / "data" / "train.jsonl").write_text("".join(lines[HELD_OUT:]), encoding="utf-8")
-    (folder / "chat.jinja").write_text(TEMPLATE, encoding="utf-8")
-    recipe.write_text(RECIPE, encoding="utf-8")
-    return recipe
+    (folder / "test.jsonl").write_text("".join(lines[:HELD_OUT]), encoding="utf-8")
+    (folder / "train.jsonl").write_text("".join(lines[HELD_OUT:]), encoding="utf-8")
+
+
+def _first_image(data_file: Path) -> Path:
+    first_row = json.loads(data_file.read_text(encoding="utf-8").partition("\n")[0])
+    return data_file.parent / first_row["images"][0]

@@ -28,18 +28,20 @@ from motley.verification.shrink import all_kinds_within, first_layers
 
 TOLERANCE = 1e-4  # of the largest logit; both sides are in fp32
 DRAFT = ".export.draft"
-AS_IF_EMPTY = (DRAFT, "lost+found")
+AS_IF_EMPTY = (DRAFT, "lost+found")  # a folder that holds only these counts as empty
+FP32_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Exported:
-    """It stands for its folder wherever a path is taken."""
+    """The result of `motley.export`. It stands for its folder wherever a path is taken."""
 
     folder: Path
     classes: tuple[str, ...]
     difference: float  # between the outputs of the run and of the reloaded folder, relative to the largest
     checked_layers: int | None = None  # of the LLM, if not all
     needs_motley: str | None = None  # why no stock class fits, if it loads only after `import motley`
+    plugins: tuple[str, ...] = ()  # of the run, if the export loads through Motley, which may need them
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -53,18 +55,20 @@ def export(
     full_check: bool = False,
     overrides: Iterable[str] = (),
 ) -> Exported:
-    """In fp32, with LoRA merged. With `parts`: `llm/`, and `NAME/encoder/` and `NAME/projector/` for each encoder.
+    """Writes the run in fp32, with LoRA merged, then reloads it and compares its outputs with the run's.
 
-    An LLM of more than one shard is checked on its first layers only, unless `full_check` is set.
+    With `parts`, it writes `llm/`, and `NAME/encoder/` and `NAME/projector/` for each encoder. An LLM of more than one
+    shard is checked on its first layers only, unless `full_check` is set.
     """
     with _drafting(local_path("DIR", folder)) as draft:
         opened = Run(run, [*overrides, "train.device=cpu", "train.precision=fp32"])
         stored = {name: StoredPart(spec, opened.checkpoint.weights) for name, spec in opened.assembly.parts().items()}
-        sizes = {name: 4 * sum(map(math.prod, part.shapes.values())) for name, part in stored.items()}
-        if (size := sum(sizes.values())) > (free := shutil.disk_usage(draft).free):
+        size = sum(map(_exported_bytes, stored.values()))
+        free = shutil.disk_usage(draft).free
+        if size > free:
             raise MotleyError(f"{folder}: the export takes {in_bytes(size)}, but only {in_bytes(free)} are free there")
-        large = sizes[LLM] > export_weights.SHARD_BYTES and not full_check
-        checked = _shallow(opened) if large else opened
+        checks_first_layers = _exported_bytes(stored[LLM]) > export_weights.SHARD_BYTES and not full_check
+        checked = _with_first_layers(opened) if checks_first_layers else opened
 
         needs_motley = None if parts else why_no_stock_class(opened.assembly)
         attempt = partial(_write_and_check, opened, checked, stored, draft, parts)
@@ -76,62 +80,77 @@ def export(
             needs_motley = "Llava and AyaVision compute another function with this LLM"
             shutil.rmtree(draft)
             classes, difference = attempt(needs_motley)
-    layers = checked.assembly.llm.depth if large else None
-    return Exported(Path(folder).absolute(), classes, difference, layers, needs_motley)
+    layers = checked.assembly.llm.depth if checks_first_layers else None
+    plugins = opened.assembly.recipe.plugins if needs_motley else None
+    return Exported(Path(folder).absolute(), classes, difference, layers, needs_motley, plugins or ())
+
+
+def _exported_bytes(part: StoredPart) -> int:
+    return FP32_BYTES * sum(math.prod(shape) for shape in part.shapes.values())
 
 
 @contextmanager
 def _drafting(folder: Path) -> Iterator[Path]:
-    """A folder to write into, whose content goes to `folder` unless an error is raised.
+    """Yields a folder to write into, whose content goes to `folder` unless an error is raised.
 
     An empty folder may be a mount point, or the working directory, so it is filled and never replaced.
     """
     target = folder.resolve()
-    fills = target.is_dir()
-    draft = target / DRAFT if fills else durable.draft_of(target)
+    fills_in_place = target.is_dir()
+    draft = target / DRAFT if fills_in_place else durable.draft_of(target)
     try:
-        if target.exists() and (not fills or any(entry.name not in AS_IF_EMPTY for entry in target.iterdir())):
+        if target.exists() and not _is_empty_folder(target):
             raise MotleyError(f"{folder}: exists and is not empty; remove it, or export to another folder")
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         yield draft
-        if not fills:
+        if fills_in_place:
+            _move_content(draft, target)
+        else:
             draft.rename(target)
-            return
-        for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == "config.json"):  # loadable only when whole
-            entry.rename(target / entry.name)
     except (OSError, SafetensorError) as error:
         raise MotleyError(f"{folder}: cannot be written: {error}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and all(entry.name in AS_IF_EMPTY for entry in path.iterdir())
+
+
+def _move_content(source: Path, target: Path) -> None:
+    """`config.json` moves last, so that the target loads only once it is whole."""
+    for entry in sorted(source.iterdir(), key=lambda entry: entry.name == "config.json"):
+        entry.rename(target / entry.name)
+
+
 def _write_and_check(
     run: Run, checked: Run, stored: dict[str, StoredPart], folder: Path, parts: bool, needs_motley: str | None
 ) -> tuple[tuple[str, ...], float]:
-    """The classes that it loads as, and how far their outputs are from those of `checked`."""
+    """Returns the classes that the folder loads as, and how far their outputs are from those of `checked`."""
     _write(run, stored, folder, parts or bool(needs_motley))
     if needs_motley:
         export_files.write_own_class(folder, run.assembly, run.builder.chat)
     classes, difference = check_export(checked, folder, parts, run.assembly.llm.depth)
-    if not difference <= TOLERANCE:
+    if not difference <= TOLERANCE:  # also if it is NaN
         raise ExportDiffers(
-            f"{run.folder}: reloaded as {classes[0]}, its outputs differ by {difference:.1e}{_cure(run, parts)}"
+            f"{run.folder}: reloaded as {classes[0]}, its outputs differ by {difference:.1e}{_advice(run, parts)}"
         )
     return classes, difference
 
 
-def _cure(run: Run, parts: bool) -> str:
-    if run.assembly.llm.differs_from_transformers and (kept := Record.read(run.folder)):
+def _advice(run: Run, parts: bool) -> str:
+    if run.assembly.llm.differs_from_transformers and (record := Record.read(run.folder)):
         return (
             f", because the installed transformers computes another Mamba than the run trained with. Export it with "
-            f"the version that it began with; it last trained with {kept.libraries['transformers']}"
+            f"the version that it began with; it last trained with {record.libraries['transformers']}"
         )
     return "" if parts else "; export it with --parts"
 
 
 def _write(run: Run, parts: dict[str, StoredPart], folder: Path, in_parts: bool) -> None:
-    assembly, chat = run.assembly, run.builder.chat
+    assembly = run.assembly
+    chat = run.builder.chat
     if in_parts:
         export_files.write_language_model(folder / LLM, assembly, parts, chat)
         for name, tower in assembly.towers.items():
@@ -142,9 +161,11 @@ def _write(run: Run, parts: dict[str, StoredPart], folder: Path, in_parts: bool)
         export_files.write_language_model(folder, assembly, parts, chat)
 
 
-def _shallow(run: Run) -> Run:
-    """The same run with as few of the LLM's layers as show every kind of block."""
-    shallow, recipe = copy.copy(run), run.assembly.recipe
-    config = recipe.llm.config | first_layers(run.assembly, max(all_kinds_within(run.assembly.llm), 1))
-    shallow.assembly = assemble(replace(recipe, llm=replace(recipe.llm, config=config)), run.assembly.pinned)
+def _with_first_layers(run: Run) -> Run:
+    """The same run, with as few of the LLM's layers as hold every kind of block."""
+    recipe = run.assembly.recipe
+    depth = max(all_kinds_within(run.assembly.llm), 1)
+    llm = replace(recipe.llm, config=recipe.llm.config | first_layers(run.assembly, depth))
+    shallow = copy.copy(run)
+    shallow.assembly = assemble(replace(recipe, llm=llm), run.assembly.pinned)
     return shallow

@@ -48,7 +48,7 @@ output: runs/first
 
 
 def init(path: str | os.PathLike[str] = "recipe.yaml") -> Path:
-    """Returns the file, which is `recipe.yaml` in `path` if that is a folder. Never overwrites."""
+    """Writes a commented recipe, and returns its file: `recipe.yaml` if `path` is a folder. It never overwrites."""
     file = local_path("FILE", path)
     if file.is_dir():
         file /= "recipe.yaml"

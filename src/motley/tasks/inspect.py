@@ -1,8 +1,8 @@
-"""Samples as the model sees them."""
+"""Show samples as the model sees them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from motley import plugins
@@ -11,6 +11,7 @@ from motley.data.conversation import PLACEHOLDERS
 from motley.data.sample import Sample, span_of
 from motley.data.text.chat import Chat
 from motley.data.text.history import Span
+from motley.engine.checkpoint.continuation import Continuation
 from motley.engine.input.datasets import data_files, index_data
 from motley.engine.input.summary import Summary, summarise
 from motley.engine.logging.reporter import Reporter
@@ -20,16 +21,20 @@ from motley.recipe import RecipeLike
 
 
 class Segment(NamedTuple):
+    """A stretch of a sample whose tokens are all of one kind."""
+
     kind: str  # context, supervised, image or audio
     text: str
     tokens: int
-    special: tuple[Span, ...] = ()  # in its text: the special tokens
-    spelled: tuple[Span, ...] = ()  # and the text that only looks like one
+    special: tuple[Span, ...] = ()  # where `text` has special tokens
+    spelled: tuple[Span, ...] = ()  # where it only looks like one
 
 
 @dataclass(frozen=True)
 class View:
-    place: str
+    """One sample, decoded."""
+
+    place: str  # its file and row
     segments: tuple[Segment, ...]
 
     @property
@@ -42,20 +47,26 @@ class View:
 
     @property
     def media(self) -> list[dict[str, Any]]:
-        return [{"kind": own.kind, "tokens": own.tokens} for own in self.segments if own.kind in PLACEHOLDERS]
+        media = (segment for segment in self.segments if segment.kind in PLACEHOLDERS)
+        return [{"kind": segment.kind, "tokens": segment.tokens} for segment in media]
 
     @property
     def spelled(self) -> list[Span]:
         """Where `text` looks like a special token, but is ordinary tokens."""
-        starts = accumulate((len(segment.text) for segment in self.segments), initial=0)
-        return [
-            (at + a, at + b) for at, segment in zip(starts, self.segments, strict=False) for a, b in segment.spelled
-        ]
+        spans = []
+        offset = 0
+        for segment in self.segments:
+            spans += [(offset + start, offset + stop) for start, stop in segment.spelled]
+            offset += len(segment.text)
+        return spans
 
 
 class Inspection(Iterator[View]):
+    """The result of `motley.inspect`. It yields the samples, and `summary()` gives the figures of the whole split."""
+
     def __init__(self, views: Iterator[View], summary: Callable[[], Summary]) -> None:
-        self._views, self.summary = views, summary
+        self._views = views
+        self.summary = summary
 
     def __next__(self) -> View:
         return next(self._views)
@@ -69,12 +80,14 @@ def inspect(
     limit: int | None = None,
     reporter: Reporter | None = None,
 ) -> Inspection:
-    """In the files' order, decoded from the very tokens that training reads."""
+    """Returns the samples in the files' order, decoded from the very tokens that training reads."""
     loaded = recipes.load(recipe, overrides)
     plugins.load(loaded.plugins)
     if split not in ("train", "eval") or not getattr(loaded.data, split):
         raise MotleyError(f"--split: the recipe has no data.{split}")
-    files, assembly = data_files(loaded, [split]), assemble(loaded)
+    continuation = Continuation.of(loaded)  # a run that is under way keeps its date, revisions and defaults
+    files = data_files(continuation.recipe, [split])
+    assembly = assemble(continuation.recipe, continuation.pinned)
     indexes, builder = index_data(assembly, files, reporter or Reporter(), summarised=True)
     index = indexes[split]
     numbers = range(len(index))[:limit]
@@ -83,11 +96,11 @@ def inspect(
 
 
 def _segments(sample: Sample, chat: Chat) -> Iterator[Segment]:
-    kinds = {span_of(items): items[0].kind for items in sample.media()}
+    media_kinds = {span_of(items): items[0].kind for items in sample.media()}
     answers = set(sample.answers)
-    edges = {0, len(sample.ids), *(edge for span in (*kinds, *sample.answers) for edge in span)}
+    edges = {0, len(sample.ids)}.union(*media_kinds, *answers)
     for start, stop in pairwise(sorted(edges)):
-        if kind := kinds.get((start, stop)):
+        if kind := media_kinds.get((start, stop)):
             yield Segment(kind, PLACEHOLDERS[kind], stop - start)
         else:
             kind = "supervised" if (start, stop) in answers else "context"
@@ -95,11 +108,14 @@ def _segments(sample: Sample, chat: Chat) -> Iterator[Segment]:
 
 
 def _text_segment(kind: str, ids: list[int], continued: bool, chat: Chat) -> Segment:
-    """Decoded run by run, so that each special token's place is known."""
-    text, special, spelled = "", list[Span](), list[Span]()
-    for is_special, run in groupby(ids, chat.special_ids.__contains__):
-        piece = chat.decode(list(run), continued or bool(text))
-        found = ((len(text) + mark.start(), len(text) + mark.end()) for mark in chat.marks.any.finditer(piece))
-        (special if is_special else spelled).extend(found)
+    """Decodes special tokens and the text between them separately, so that each special token's place is known."""
+    text = ""
+    special: list[Span] = []
+    spelled: list[Span] = []
+    for is_special, tokens in groupby(ids, lambda token: token in chat.special_ids):
+        piece = chat.decode(list(tokens), continued or bool(text))
+        spans = special if is_special else spelled
+        for mark in chat.marks.any.finditer(piece):
+            spans.append((len(text) + mark.start(), len(text) + mark.end()))
         text += piece
     return Segment(kind, text, len(ids), tuple(special), tuple(spelled))

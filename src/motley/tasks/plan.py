@@ -31,10 +31,10 @@ TRACE_TITLE = "Step 1, simulated"
 
 @dataclass(frozen=True)
 class Planned:
-    """All figures are predicted."""
+    """A layout that `motley.plan` has found. All of its figures are predicted."""
 
     layout: str  # in a few words
-    placement: str
+    placement: str  # how the encoders' ranks lie against the LLM's
     step_s: float
     tokens_per_s: float
     utilisation: float
@@ -42,17 +42,18 @@ class Planned:
     fits: bool
     as_written: bool  # it is the recipe's own layout
     time: dict[str, float]  # shares of the step, as a mean over the ranks
-    slowest_replica: float  # its computing against the mean's
+    slowest_replica: float  # the slowest replica's compute time over the mean
     communication: dict[str, dict[str, int]]  # by collective: the calls and bytes of all ranks in a step
-    settings: dict[str, Any]  # by key of the recipe
+    settings: dict[str, Any]  # by dotted key of the recipe
 
     @property
     def overrides(self) -> list[str]:
+        """The settings, for the command line."""
         return [f"{key}={inline(value)}" for key, value in self.settings.items()]
 
     @property
     def lines(self) -> str:
-        """To paste into the recipe."""
+        """The settings, to paste into the recipe."""
         return as_lines(self.settings)
 
 
@@ -67,10 +68,10 @@ def plan(
     trace: str | os.PathLike[str] | None = None,
     reporter: Reporter | None = None,
 ) -> list[Planned]:
-    """The fastest first: `top` that fit, the best of each placement, and the recipe's own if it fits.
+    """Returns the `top` layouts that fit, the best of each placement, and the recipe's if it fits; the fastest first.
 
     `calibrate` measures the local device, and writes `hardware.yaml` into the recipe's `output`. `trace` is a file for
-    the timeline of the first.
+    the fastest layout's timeline.
     """
     if not 1 <= gpus <= MOST_GPUS:
         raise MotleyError(f"--gpus: must be from 1 to {MOST_GPUS:,}, not {gpus}")
@@ -78,16 +79,18 @@ def plan(
         raise MotleyError(f"--top: must be at least 1, not {top}")
     if trace is not None:
         check_replaceable("--trace", local_path("--trace", trace), TRACE_TITLE)
-    loaded, reporter = recipes.load(recipe, overrides), reporter or Reporter()
+    reporter = reporter or Reporter()
+    loaded = recipes.load(recipe, overrides)
     plugins.load(loaded.plugins)
     machine = hardware_for(loaded, hardware, calibrate, reporter)
     planning = Planning.of(loaded, machine, reporter)
     reporter.note(f"Planning for {counted(gpus, 'rank')}: {machine.name}, {machine.memory_gib:g} GiB each")
-    found, own = planning.candidates(gpus, top, reporter)
+    found, as_written = planning.candidates(gpus, top, reporter)
     if trace is not None:
         best = planning.predictor.predict(found[0].setup, trace=True)
-        write_file("--trace", Path(trace), trace_text(best.spans or [], best.setup.topology, TRACE_TITLE), TRACE_TITLE)
-    return [planned(prediction, machine, prediction is own) for prediction in found]
+        timeline = trace_text(best.spans or [], best.setup.topology, TRACE_TITLE)
+        write_file("--trace", Path(trace), timeline, signature=TRACE_TITLE)
+    return [planned(prediction, machine, prediction is as_written) for prediction in found]
 
 
 def planned(prediction: Prediction, hardware: Hardware, as_written: bool) -> Planned:
@@ -110,18 +113,25 @@ def planned(prediction: Prediction, hardware: Hardware, as_written: bool) -> Pla
 
 
 def hardware_for(recipe: Recipe, asked: str | os.PathLike[str] | None, calibrate: bool, reporter: Reporter) -> Hardware:
-    """What was asked for, else the recipe's, else this machine's. A machine without a GPU plans for H100s."""
-    settings = recipe.train if asked is None else replace(recipe.train, hardware=str(local_path("--hardware", asked)))
-    local = "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
-    elsewhere = local == "cpu" and settings.device != "cpu" and not settings.hardware and not calibrate
-    hardware = read_hardware("h100") if elsewhere else local_hardware(settings, local)
+    """The hardware that was asked for, else the recipe's, else this machine's. One without a GPU plans for H100s."""
+    settings = recipe.train
+    if asked is not None:
+        settings = replace(settings, hardware=str(local_path("--hardware", asked)))
+    wants_gpu = settings.device != "cpu"
+    device = "cuda" if wants_gpu and torch.cuda.is_available() else "cpu"
     if calibrate:
-        if local != hardware.device:
-            raise MotleyError(
-                f"--calibrate: measures the local device, which is no {hardware.name}; leave one of them out"
-            )
-        reporter.note("Measuring the local device")
-        hardware, file = calibrated(hardware, torch.device(local)), Path(recipe.output) / CALIBRATED
-        write_file("output", file, CALIBRATED_HEADER + hardware.as_yaml(), CALIBRATED_HEADER)
-        reporter.note(f"{hardware.as_yaml()}Links keep the preset's rates. Use this again with --hardware {file}")
+        return _calibrate(local_hardware(settings, device), device, Path(recipe.output) / CALIBRATED, reporter)
+    if wants_gpu and device == "cpu" and not settings.hardware:
+        return read_hardware("h100")
+    return local_hardware(settings, device)
+
+
+def _calibrate(preset: Hardware, device: str, file: Path, reporter: Reporter) -> Hardware:
+    """Replaces the preset's rates by measured ones, and writes the result to `file`."""
+    if device != preset.device:
+        raise MotleyError(f"--calibrate: measures the local device, which is no {preset.name}; leave one of them out")
+    reporter.note("Measuring the local device")
+    hardware = calibrated(preset, torch.device(device))
+    write_file("output", file, CALIBRATED_HEADER + hardware.as_yaml(), signature=CALIBRATED_HEADER)
+    reporter.note(f"{hardware.as_yaml()}Links keep the preset's rates. Use this again with --hardware {file}")
     return hardware

@@ -9,7 +9,7 @@ from typing import Any
 
 from motley import plugins
 from motley import recipe as recipes
-from motley.engine import run_folder as output
+from motley.engine import run_folder
 from motley.engine.checkpoint.continuation import Continuation
 from motley.engine.checkpoint.format import Progress, run_of
 from motley.engine.checkpoint.origins import frozen_origins
@@ -55,23 +55,27 @@ def train(
     allow_changes: bool = False,
     reporter: Reporter | None = None,
 ) -> Trained:
-    """Train on `nproc` new processes, or as one of torchrun's, or else in this one.
+    """Trains on `nproc` new processes, or as one of torchrun's, or else in this one.
 
     A script that passes `nproc` needs the usual `if __name__ == "__main__":` guard. SIGTERM or Ctrl-C raises `Stopped`
     once the step is done and saved.
     """
     loaded = recipes.load(recipe, overrides)
     start = Start.of(nproc, reporter)
-    run, ranks, reporter = Path(loaded.output), start.ranks, start.reporter
+    reporter = start.reporter
+    run = Path(loaded.output)
     plugins.load(loaded.plugins)
-    device_type(loaded.train, start.local_size)
+    device_type(loaded.train, start.local_size)  # refuses a device that is not there
     check_wandb(loaded.train)
-    output.check(run, {*loaded.modules(), "image"})  # a LLaVA brings an encoder of that name
-    going_on = Continuation.of(loaded)
-    if not going_on.under_way:
-        _check_plugins_of_start(loaded)
-    job, chat = prepare(going_on.recipe, ranks, reporter, going_on.pinned, going_on.under_way)
-    if not going_on.under_way:
+    run_folder.check(run, {*loaded.modules(), "image"})  # a LLaVA brings an encoder of that name
+    continuation = Continuation.of(loaded)
+    if continuation.under_way:
+        _check_plugins_of("output", run, loaded)
+    elif loaded.start_from:
+        _check_plugins_of("start_from", run_of(Path(loaded.start_from)), loaded)
+
+    job, chat = prepare(continuation.recipe, start.ranks, reporter, continuation.pinned, continuation.under_way)
+    if not continuation.under_way:
         check_exportable(job.assembly, chat)
     if reason := why_no_stock_class(job.assembly):
         reporter.warn(
@@ -79,52 +83,54 @@ def train(
         )
     assert job.train is not None
     check_bad_share(job.train, loaded.data.max_bad_share, "above")
-    reporter.table(HEADER, rows := rank_rows(job))
+    rank_table = rank_rows(job)
+    reporter.table(HEADER, rank_table)
 
+    work = partial(_train, job, chat.template, continuation.kept_defaults, rank_table, allow_changes, reporter)
     try:
-        start.run(
-            partial(_train, job, chat.template, going_on.kept_defaults, rows, allow_changes, reporter), loaded.plugins
-        )
+        start.run(work, loaded.plugins)
     finally:
         reporter.finish()
     return Trained(run)
 
 
-def _check_plugins_of_start(recipe: Recipe) -> None:
-    """Refuses a recipe that names no plugins, if the run that it starts from has some."""
-    if recipe.start_from is None:
-        return
-    stored_recipe = run_of(Path(recipe.start_from)) / output.RECIPE
+def _check_plugins_of(key: str, run: Path, recipe: Recipe) -> None:
+    """Refuses a recipe that names no plugins, if the run that it resumes or starts from has some."""
+    stored_recipe = run / run_folder.RECIPE
     if not stored_recipe.is_file():  # a folder that is no run is refused when its weights are read
         return
     try:
         plugins.check_named(stored_recipe, recipe)
     except MotleyError as error:
-        raise MotleyError(f"start_from: {error}") from None
+        raise MotleyError(f"{key}: {error}") from None
 
 
 def _train(
     job: Job,
     template: str,
     kept_defaults: dict[str, Any],
-    rows: list[tuple[str, ...]],
+    rank_table: list[tuple[str, ...]],
     allow_changes: bool,
     reporter: Reporter,
     launch_info: LaunchInfo,
 ) -> None:
-    run, reporter = Path(job.recipe.output), reporter if launch_info.rank == 0 else Silent()
-    with join(job.recipe.train, launch_info) as world, output.claimed(run, world), memory_advice(job):
+    """The work of one rank."""
+    run = Path(job.recipe.output)
+    if launch_info.rank != 0:
+        reporter = Silent()
+    with join(job.recipe.train, launch_info) as world, run_folder.claimed(run, world), memory_advice(job):
         check_ranks_alike(job, world)
         resume, damaged = last_good(run, reporter, world)
         if resume:
             world.on_first(lambda: check_resumable(job, resume, kept_defaults, allow_changes, reporter))
-        reporter.note(world.on_first(lambda: _check_disk(job, resume.progress if resume else Progress())))
+        progress = resume.progress if resume else Progress()
+        reporter.note(world.on_first(lambda: _check_disk(job, progress)))
         frozen = world.on_first(lambda: frozen_origins(job.assembly))
-        start = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
-        output.begin(run, job, template, kept_defaults, rows, damaged, world)
+        first_weights = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
+        run_folder.begin(run, job, template, kept_defaults, rank_table, damaged, world)
 
-        trainer = Trainer(job, world, reporter, resume, start)
-        reporter.note(_opening(trainer, resumed=resume is not None))
+        trainer = Trainer(job, world, reporter, resume, first_weights)
+        reporter.note(_opening_line(trainer, resumed=resume is not None))
         trainer.train(run, frozen)
         signal = max(world.gather(trainer.request.signal)) if trainer.leaving else 0
     if signal:
@@ -134,16 +140,27 @@ def _train(
 
 
 def _check_disk(job: Job, progress: Progress) -> str:
-    run, steps = Path(job.recipe.output), job.steps(progress.step, progress.samples)
+    """Refuses a disk without room for the checkpoints to come. Returns a line about their size."""
+    run = Path(job.recipe.output)
+    steps = job.steps(progress.step, progress.samples)
     count = further_checkpoints(run, job.recipe.train, progress.step, steps, evaluates=job.eval is not None)
     return check_room(run, checkpoint_bytes(job.assembly), count)
 
 
-def _opening(trainer: Trainer, resumed: bool) -> str:
-    done, steps, world = trainer.progress.step, trainer.steps, trainer.world
-    if resumed and done >= steps:
+def _opening_line(trainer: Trainer, resumed: bool) -> str:
+    done = trainer.progress.step
+    if resumed and done >= trainer.steps:
         run = trainer.job.recipe.output
         return f"{run} is at step {done} already; raise train.steps to go on, or choose another output"
-    start = f"Resuming after step {done} of {steps}" if resumed else f"Training {counted(steps, 'step')}"
-    precision = "fp32" if world.dtype.itemsize == 4 else "fp8" if trainer.settings.precision == "fp8" else "bf16"
-    return f"{start} on {counted(world.everyone.size, 'rank')} ({world.device.type}, {precision})"
+    if resumed:
+        action = f"Resuming after step {done} of {trainer.steps}"
+    else:
+        action = f"Training {counted(trainer.steps, 'step')}"
+    world = trainer.world
+    return f"{action} on {counted(world.everyone.size, 'rank')} ({world.device.type}, {_precision(trainer)})"
+
+
+def _precision(trainer: Trainer) -> str:
+    if trainer.world.dtype.itemsize == 4:
+        return "fp32"
+    return "fp8" if trainer.settings.precision == "fp8" else "bf16"

@@ -29,7 +29,7 @@ LIMITS = {
     "bf16": {Kind.LOSS: 5e-3, Kind.GRADIENT: 2e-2, Kind.NORM: EXACT, Kind.UPDATE: EXACT},
 }
 ROUNDING_MARGIN = {"fp32": 5.0, "bf16": 2.0}  # times what a change in the weights' last bit does to the same tensor
-NEVER_ROUNDING = {"fp32": 1e-2, "bf16": 0.25}
+NEVER_ROUNDING = {"fp32": 1e-2, "bf16": 0.25}  # a larger difference is never put down to rounding
 
 
 def verify(
@@ -43,7 +43,7 @@ def verify(
     tolerance: float | None = None,
     reporter: Reporter | None = None,
 ) -> Comparison:
-    """Run the first `steps` steps on `nproc` ranks and in this process. The recipe's `output` is not touched.
+    """Runs the first `steps` steps on `nproc` ranks and in this process. The recipe's `output` is not touched.
 
     A deep model magnifies rounding. So unless a `tolerance` is given, a gradient that is a little over its limit is
     judged against how far that tensor moves in that step when the weights are changed in their last bit.
@@ -58,7 +58,9 @@ def verify(
     loaded = recipes.load(recipe, [*overrides, f"train.steps={steps}", f"train.precision={precision}"])
     plugins.load(loaded.plugins)
     loaded = _for_comparing(loaded, nproc, reporter)
-    job, _ = prepare(shrunk(loaded, reporter) if shrink else loaded, nproc, reporter)
+    if shrink:
+        loaded = shrunk(loaded, reporter)
+    job, _ = prepare(loaded, nproc, reporter)
     show_ranks(job, reporter)
 
     reporter.note(f"Running {counted(steps, 'step')} in {precision} on {counted(nproc, 'rank')}, then in one process")
@@ -66,13 +68,20 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="motley-verify-") as scratch:
         recorded = launch.launch(partial(replay.record, job, Path(scratch)), job.topology.world, loaded.plugins)
         comparison = replay.compare(job, Path(scratch), recorded).with_limits(limits)
-        over = [difference for difference in comparison.differences if not difference.ok]
-        may_be_rounding = any(own.kind == Kind.GRADIENT and own.size <= NEVER_ROUNDING[precision] for own in over)
-        if tolerance is not None or not may_be_rounding:
+        if tolerance is not None or not _may_be_rounding(comparison, precision):
             return comparison
         reporter.note("Some gradients are over their limit. Measuring how far rounding alone moves each")
         comparison = replay.compare(job, Path(scratch), recorded, measure_rounding=True).with_limits(limits)
-    return replace(comparison, differences=tuple(_allowing_rounding(own, precision) for own in comparison.differences))
+    differences = tuple(_allowing_rounding(difference, precision) for difference in comparison.differences)
+    return replace(comparison, differences=differences)
+
+
+def _may_be_rounding(comparison: Comparison, precision: str) -> bool:
+    """Whether a gradient is over its limit by so little that rounding could be the cause."""
+    failed = (difference for difference in comparison.differences if not difference.ok)
+    return any(
+        difference.kind == Kind.GRADIENT and difference.size <= NEVER_ROUNDING[precision] for difference in failed
+    )
 
 
 def _allowing_rounding(difference: Difference, precision: str) -> Difference:
@@ -81,13 +90,14 @@ def _allowing_rounding(difference: Difference, precision: str) -> Difference:
 
 
 def _for_comparing(recipe: Recipe, nproc: int, reporter: Reporter) -> Recipe:
+    """The recipe without a warm-up, evaluation or cached features, on a device that all ranks can have."""
     train = replace(recipe.train, warmup=0, eval_every=0)
     if train.precision == "fp32":
         train = replace(train, compile=None)
     if train.device == "auto" and 0 < torch.cuda.device_count() < nproc and not train.share_gpus:
         reporter.note(f"There are fewer than {nproc} GPUs, so both runs use the CPU")
         train = replace(train, device="cpu")
-    device_type(train, nproc)
+    device_type(train, nproc)  # refuses a device that is not there
     # Cached features would stand in for the encoder whose layout is to be checked.
     encoders = {name: replace(encoder, cache=None) for name, encoder in recipe.encoders.items()}
     return replace(recipe, encoders=encoders, data=replace(recipe.data, eval=()), train=train)

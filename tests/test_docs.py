@@ -3,6 +3,7 @@
 import importlib
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def follow(tmp_path, monkeypatch):
 
     def follow(number):
         (tmp_path / f"example_{number}.py").write_text(blocks("extending.md", "python")[number])
+        monkeypatch.delitem(sys.modules, f"example_{number}", raising=False)
         importlib.import_module(f"example_{number}")
 
     return follow
@@ -69,6 +71,49 @@ def test_an_added_format_is_read_and_its_mistakes_are_placed(follow, shelf, tmp_
         motley.index(recipe, reporter=Silent())
     views = motley.inspect(recipe, ["data.on_bad_sample=skip"], reporter=Silent())
     assert [view.supervised for view in views] == [["a cat<|im_end|>"], ["a dog<|im_end|>"]]
+
+
+LFM2 = {"layer_types": ["conv", "full_attention", "conv", "conv"], "block_multiple_of": 16}
+
+
+def test_an_added_block_equals_transformers(follow, shelf, tmp_path):
+    follow(3)
+    with trainer_of(tiny.recipe(shelf.llm("lfm2", **LFM2), None, shelf.text, tmp_path / "run")) as trainer:
+        assert isinstance(trainer.rank.parts["llm"].network, Decoder)
+        stock = Stock(trainer)
+        loss, expected = stock.gradients(stock.rows[:6], tmp_path)
+        metrics, gradients = first_step(trainer)
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
+    assert "llm.layers.0.conv.taps" in expected
+    assert max(error(gradients[name], wanted) for name, wanted in expected.items()) <= 1e-5
+
+
+def test_an_added_block_is_planned_and_refuses_by_name_what_it_does_not_describe(follow, shelf, tmp_path):
+    follow(3)
+    recipe = tiny.recipe(shelf.llm("lfm2", **LFM2), None, shelf.text, tmp_path / "run", steps=1)
+    assert motley.plan(recipe, gpus=4, top=1, reporter=Silent())
+    with pytest.raises(MotleyError, match=r"llm\.layout\.cp: the model's conv block mixes tokens"):
+        motley.train(recipe, ["llm.layout.cp=2"], nproc=2, reporter=Silent())
+    motley.train(recipe, reporter=Silent())
+    with pytest.raises(MotleyError, match="its conv block keeps no cache"):
+        motley.generate(tmp_path / "run", "what is this")
+
+
+def test_a_block_from_a_plugin_trains_under_pp_and_dp_from_the_command_line(shelf, tmp_path):
+    (tmp_path / "lfm2.py").write_text(blocks("extending.md", "python")[3])
+    (tmp_path / "train.jsonl").write_text(Path(shelf.text).read_text())
+    recipe = yaml.safe_load(*blocks("extending.md", "yaml"))
+    recipe["llm"]["model"] = shelf.llm("lfm2", **LFM2)
+    recipe["train"] = {"batch_size": 6, "micro_tokens": 120, "device": "cpu", "tensorboard": False}
+    tiny.write_recipe(tmp_path, recipe)
+    commands = "".join(blocks("extending.md", "sh")).splitlines()
+    for command in [*commands, "motley verify recipe.yaml llm.layout.dp=2 --nproc 2"]:
+        done = subprocess.run(
+            [sys.executable, "-m", *shlex.split(command)], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "trains through transformers" not in done.stdout + done.stderr
+    assert (tmp_path / "my-model" / "model.safetensors").exists()
 
 
 def test_the_tutorial_leads_from_a_table_to_an_export(shelf, tmp_path, monkeypatch, capsys):

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from motley.kernels import loss
+from motley.kernels.main_grad import MainGrad
 from motley.kernels.triton_operator import on_hopper
 from tests.gpu.tensors import exactly, noise
 from tests.oracle import BF16, error
@@ -99,3 +100,24 @@ def test_a_slice_of_the_vocabulary_takes_targets_outside_it(hopper):
 
     first, second = share(0, 600), share(600, 1200)
     assert_equals_float64(first + second - second.detach(), hidden, weight, targets)
+
+
+@pytest.mark.parametrize("incoming", [[None], [-0.5], [None, None], [2.0, -3.0], [None, 0.0, 0.25]], ids=str)
+def test_a_head_with_a_main_grad_honours_each_packs_incoming_gradient(incoming, monkeypatch):
+    """None stands for the unit gradient that the engine passes."""
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cuda", 10**5)
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(noise(1000, 64).detach())
+    main_grad = MainGrad(weight)
+    main_grad.alone = len(incoming) == 1
+    (exact_weight,) = exactly(weight)
+    for factor in incoming:
+        hidden, targets = (noise(300, 64).detach() / 8).requires_grad_(), torch.randint(1000, (300,), device="cuda")
+        got = loss.head_loss(hidden, weight, targets, 0.01, lambda statistics: statistics, 1000)
+        got.backward(loss.unit_gradient(got.device) if factor is None else torch.tensor(factor, device="cuda"))
+        (exact_hidden,) = exactly(hidden)
+        expected = 0.01 * F.cross_entropy(exact_hidden @ exact_weight.T, targets, reduction="sum")
+        (expected * (1 if factor is None else factor)).backward()
+        assert error(hidden.grad, exact_hidden.grad) <= 2 * BF16
+    assert main_grad.total.dtype == (torch.bfloat16 if main_grad.alone else torch.float32)
+    assert error(main_grad.total, exact_weight.grad) <= 2 * BF16

@@ -145,3 +145,20 @@ def test_a_model_with_experts_that_transformers_runs_passes_its_probe_in_bf16(sh
         metrics, _ = first_step(trainer)
     assert metrics["loss"] == pytest.approx(expected["loss"], rel=BF16)
     assert metrics["balance_loss"] == pytest.approx(expected["balance_loss"], rel=4 * BF16)
+
+
+def test_trying_the_longest_sample_first_leaves_no_trace_in_the_first_step(shelf, tmp_path):
+    recipe = tiny.recipe(shelf.llm("qwen3_moe"), shelf.encoder(), shelf.data, tmp_path, micro_tokens=40)
+    steps = []
+    for tries in (False, True):
+        with trainer_of(recipe, "train.device=cuda", "train.precision=fp32", "train.compile=false") as trainer:
+            assert trainer.job.train.tokens.max() > 40
+            if tries:
+                trainer.try_longest_samples()
+            steps.append(first_step(trainer))
+    (metrics, gradients), (metrics_after, gradients_after) = steps
+    assert metrics_after["balance_loss"] == pytest.approx(metrics["balance_loss"], rel=1e-6)
+    assert (
+        max(error(gradients_after[name], gradient) for name, gradient in gradients.items() if "k_proj.bias" not in name)
+        <= 1e-5
+    )

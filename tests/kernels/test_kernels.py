@@ -41,3 +41,22 @@ def test_the_squared_relu_equals_float64():
     got, expected = squared_relu(x), x.double().clamp(min=0) ** 2
     assert error(got, expected) <= 1e-6
     assert error(*(torch.autograd.grad(y, x, outer.to(y.dtype))[0] for y in (got, expected))) <= 1e-6
+
+
+def test_a_loss_on_each_tokens_log_probability_equals_float64(monkeypatch):
+    """A clipped ratio with signed weights, cut into chunks of unlike sizes."""
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 700)
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(count, 8, requires_grad=True) for count in (50, 101))
+    targets, advantages = torch.randint(101, (50,)), torch.randn(50)
+    exact = -F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="none")
+    before = exact.detach().float() + 0.2 * torch.randn(50)
+
+    def clipped(log_probs, rows):
+        return advantages[rows] * (log_probs - before[rows]).exp().clamp(0.8, 1.2)
+
+    got = -2 * loss.head_loss(hidden, weight, targets, 0.1, lambda statistics: statistics, 101, clipped)
+    expected = -0.2 * clipped(exact, slice(None)).sum()
+    assert error(got, expected) <= 1e-5
+    for mine, theirs in zip(*(torch.autograd.grad(value, (hidden, weight)) for value in (got, expected)), strict=True):
+        assert error(mine, theirs) <= 1e-5

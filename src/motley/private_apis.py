@@ -6,7 +6,7 @@ Nothing here falls back: if a new version drops one of these names, Motley fails
 import torch
 import torch._dynamo
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 compile_chat_template = _compile_jinja_template  # in the sandbox and with the filters of `apply_chat_template`
@@ -23,6 +23,13 @@ cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_ba
 def allow_recompilations(count: int) -> None:
     """Let the compiler keep at least so many programs for one function."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
+def model_from_config(
+    model_class: type[PreTrainedModel], config: PreTrainedConfig, attention: str, dtype: torch.dtype
+) -> PreTrainedModel:
+    """Like `AutoModel.from_config`, for a class that no auto class gives, such as Whisper's encoder."""
+    return model_class._from_config(config, attn_implementation=attention, dtype=dtype)
 
 
 def initialise_as(model: PreTrainedModel, module: nn.Module) -> None:

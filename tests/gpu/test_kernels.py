@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from motley.kernels import fp8
 from motley.kernels.attention import attention
-from motley.kernels.attention.hopper import LONG
+from motley.kernels.attention.hopper import CUDNN_MIN_TOKENS
 from motley.kernels.documents import Documents
 from motley.kernels.main_grad import TRITON_MIN_NUMEL, MainGrad, new_anchor
 from motley.kernels.main_grad.embedding import embedding_lookup
@@ -29,8 +29,8 @@ pytestmark = pytest.mark.gpu
         ((200, 3, 65), 12, 2, 64),
         ((200, 3, 65), 8, 1, 128),
         ((5,), 2, 1, 128),
-        ((LONG,), 4, 2, 128),
-        ((LONG + 77,), 4, 2, 128),
+        ((CUDNN_MIN_TOKENS,), 4, 2, 128),
+        ((CUDNN_MIN_TOKENS + 77,), 4, 2, 128),
     ],
 )
 def test_attention_equals_float64(lengths, heads, kv_heads, channels):
@@ -66,7 +66,7 @@ def test_a_sum_of_gradients_equals_float64(kind, packs, monkeypatch):
         monkeypatch.setattr("motley.kernels.main_grad.on_hopper", lambda: False)
     weight = torch.nn.Parameter(noise(len(counts) * 1096, TRITON_MIN_NUMEL // 1024 + 8))
     total, expected = MainGrad(weight), 0
-    total.alone = packs == 1
+    total.single_pack = packs == 1
     for _ in range(packs):
         dy, x = noise(300, 1096).detach(), noise(300, weight.shape[1]).detach()
         own = torch.cat([a.T @ b for a, b in zip(dy.double().split(counts), x.double().split(counts), strict=True)])

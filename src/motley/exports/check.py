@@ -85,7 +85,7 @@ def _run_outputs(run: Run, media: list[Media], with_features: bool) -> _Expected
     with run.loaded() as model:
         for name, tower in run.assembly.towers.items():
             if with_features and isinstance(tower.encoder, VisionBlueprint):
-                pixels = torch.as_tensor(tower.encoder.pixels([_picture()]))
+                pixels = torch.as_tensor(tower.encoder.preprocessor.squares([_picture()]))
                 features[name] = model.rank.parts[f"{name}.encoder"].network(pixels)
         return _Expected(sample, model.logits(sample), features)
 
@@ -125,9 +125,9 @@ def _check_logits(
 def _check_encoder(blueprint: EncoderBlueprint, folder: Path, expected: Tensor) -> tuple[str, float]:
     assert isinstance(blueprint, VisionBlueprint)
     model = _reload(AutoModel, folder)
-    pixels = blueprint.pixels.processor(_picture(), return_tensors="pt")
+    pixels = blueprint.preprocessor.image_processor(_picture(), return_tensors="pt")
     states = model(**pixels, output_hidden_states=True).hidden_states
-    features = torch.cat([states[tap][0, blueprint.dropped :] for tap in blueprint.taps], dim=1)
+    features = torch.cat([states[tap][0, blueprint.dropped_tokens :] for tap in blueprint.feature_layers], dim=1)
     return type(model).__name__, _difference(features, expected)
 
 

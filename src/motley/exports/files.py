@@ -67,13 +67,13 @@ def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, StoredPa
         config.architectures = [encoder.model_class().__name__]
         config.save_pretrained(folder / "encoder")
         encoder.save_processor(folder / "encoder")
-        described["hidden_states"] = encoder.taps
+        described["hidden_states"] = encoder.feature_layers
     else:
         for file in encoder.source.folder.glob("*config.json"):
             shutil.copyfile(file, folder / "encoder" / file.name)
     _drop_code_references(folder / "encoder")
     if isinstance(encoder, ImageBlueprint):
-        described["dropped_tokens"] = encoder.dropped
+        described["dropped_tokens"] = encoder.dropped_tokens
     (folder / "projector" / "config.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
 
 

@@ -33,8 +33,8 @@ def _tower_problem(name: str, tower: Tower) -> str | None:
         return f"encoders.{name} gives each image its own number of tokens"
     if not isinstance(encoder, VisionBlueprint):
         return f"encoders.{name} is not one of Motley's vision families"
-    if encoder.dropped > 1:
-        return f"they drop at most one class token, and encoders.{name} has {encoder.dropped}"
+    if encoder.dropped_tokens > 1:
+        return f"they drop at most one class token, and encoders.{name} has {encoder.dropped_tokens}"
     if stock_family(tower) is None:
         return f"without merging, encoders.{name}.projector.width must be the LLM's, {tower.projector.outputs}"
     return None

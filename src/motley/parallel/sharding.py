@@ -7,7 +7,7 @@ from motley.models.assembly import Assembly
 from motley.models.blocks.shape import BlockShape
 from motley.models.blocks.splits import HeadSplit
 from motley.models.blueprint import Blueprint, Network
-from motley.models.encoders.layered import Layered, LayeredBlueprint
+from motley.models.encoders.layered import LayeredBlueprint, LayeredEncoder
 from motley.models.families.family import DecoderBlueprint
 from motley.models.llm.decoder import Decoder
 from motley.models.llm.protocol import LanguageBlueprint
@@ -79,6 +79,6 @@ def split(network: Network, blueprint: Blueprint, mesh: Mesh) -> Shards:
     """Apply tensor, context and expert parallelism to a network on the meta device."""
     if isinstance(network, Decoder) and (mesh.grid.slices > 1 or mesh.experts.connected):
         return shard_decoder(network, mesh)
-    if isinstance(network, Layered) and isinstance(blueprint, LayeredBlueprint) and mesh.tp.size > 1:
+    if isinstance(network, LayeredEncoder) and isinstance(blueprint, LayeredBlueprint) and mesh.tp.size > 1:
         return shard_tower(network, blueprint, mesh.tp)
     return {}

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from motley import MotleyError
 from motley.models.blueprint import renamed
 from motley.models.encoders.protocol import on_device
-from motley.models.encoders.resolution import grid
+from motley.models.encoders.resolution import closest_grid
 from tests import tiny
 from tests.oracle import error, trainer_of
 
@@ -163,7 +163,7 @@ def test_frames_are_stacked_within_each_clip(both):
 @given(size=st.tuples(st.integers(1, 9000), st.integers(1, 9000)), least=st.integers(1, 300), more=st.integers(0, 2000))
 def test_a_grid_stays_within_its_bounds_and_keeps_the_shape_that_they_allow(size, least, more):
     (width, height), most = size, least + more
-    rows, columns = grid(width, height, 28, least, most)
+    rows, columns = closest_grid(width, height, 28, least, most)
     assert least <= rows * columns <= most
     aspect, area = max(size) / min(size), min(max(width * height / 28**2, least), most)
     if most >= 2 * least and area / aspect >= 16:  # so the short side has about four cells or more
@@ -172,8 +172,8 @@ def test_a_grid_stays_within_its_bounds_and_keeps_the_shape_that_they_allow(size
 
 
 def test_an_image_that_fits_keeps_its_own_resolution():
-    assert grid(20 * 28, 15 * 28, 28, 1, 1000) == (15, 20)
-    assert grid(4000, 3000, 28, 1, 300) == grid(4, 3, 28, 300, 1000) == (15, 20)
+    assert closest_grid(20 * 28, 15 * 28, 28, 1, 1000) == (15, 20)
+    assert closest_grid(4000, 3000, 28, 1, 300) == closest_grid(4, 3, 28, 300, 1000) == (15, 20)
 
 
 @pytest.mark.parametrize(
@@ -190,3 +190,14 @@ def test_an_image_that_fits_keeps_its_own_resolution():
 def test_sizes_that_an_encoder_cannot_meet_are_refused(override, message, both):
     with pytest.raises(MotleyError, match=message), trainer_of(both, override):
         pass
+
+
+def test_a_published_vlms_tower_at_native_resolution_gives_the_features_that_were_planned(recipe, tmp_path):
+    """This Llava keeps its class token, but a native grid has no place for one."""
+    vision, text = transformers.Dinov2Config(**tiny.VISION), transformers.LlamaConfig(**tiny.TEXT)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, vision_feature_select_strategy="full")
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path / "llava")
+    with trainer_of(recipe, f"encoders.image={{model: {tmp_path / 'llava'}, max_tokens: 30}}") as trainer:
+        encoder, network = trainer.job.assembly.towers["image"].encoder, trainer.rank.parts["image.encoder"].network
+        features = network(**on_device(encoder.prepare(IMAGES), torch.device("cpu")))
+    assert len(features) == sum(np.prod(encoder.patches(*image.size)) for image in IMAGES)

@@ -45,7 +45,7 @@ class Part:
     def begin_step(self, packs: int) -> None:
         for weight in self.trained:
             if isinstance(weight, MasterWeight):
-                weight.main_grad.alone = packs == 1
+                weight.main_grad.single_pack = packs == 1
         self._formatted.prepare_step()
 
     def before_backward(self, last: bool) -> None:

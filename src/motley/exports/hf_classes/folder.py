@@ -39,9 +39,9 @@ def towers_in(folder: Path, config: MotleyConfig) -> dict[str, Tower]:
         encoder = encoder_blueprint(encoder_source, Encoder(**entry), entry["modality"])
         shape = json.loads((projector_source.folder / "config.json").read_bytes())
         if isinstance(encoder, LayeredBlueprint):
-            encoder.tap(shape.pop("hidden_states"))
+            encoder.select_feature_layers(shape.pop("hidden_states"))
         if isinstance(encoder, ImageBlueprint):
-            encoder.dropped = shape.pop("dropped_tokens")
+            encoder.dropped_tokens = shape.pop("dropped_tokens")
         encoder.fit(shape["merge"])
         towers[name] = Tower(encoder, ProjectorBlueprint(**shape, source=projector_source))
     return towers

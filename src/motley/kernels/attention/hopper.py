@@ -14,7 +14,7 @@ from motley import private_apis
 from motley.kernels.triton_operator import nondifferentiable_operator
 
 HEAD_DIMS = (64, 128)  # that the Triton kernel takes
-LONG = 8192  # a pack that is one document of at least so many tokens goes to cuDNN
+CUDNN_MIN_TOKENS = 8192  # a pack that is one document of at least so many tokens goes to cuDNN
 CUDNN_LENGTH_MULTIPLE = 1024  # cuDNN plans anew for each length, so a document is padded to a multiple of this
 
 
@@ -66,7 +66,7 @@ causal_attention.register_autograd(_backward, setup_context=_save_for_backward)
 
 def _is_for_cudnn(q: Tensor, starts: Tensor) -> bool:
     is_one_document = len(starts) == 2
-    return is_one_document and len(q) >= LONG and torch.backends.cudnn.is_available()
+    return is_one_document and len(q) >= CUDNN_MIN_TOKENS and torch.backends.cudnn.is_available()
 
 
 def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

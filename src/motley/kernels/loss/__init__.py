@@ -93,7 +93,7 @@ class _HeadLoss(torch.autograd.Function):
         running_sum = main_grad.total if main_grad else None
         added_early = running_sum is not None and running_sum.dtype == torch.float32
         d_weight = running_sum if added_early else None
-        d_weight_dtype = torch.float32 if main_grad and not main_grad.alone else weight.dtype
+        d_weight_dtype = torch.float32 if main_grad and not main_grad.single_pack else weight.dtype
 
         total = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden) if problem.hidden_trains else None

@@ -25,7 +25,7 @@ class MainGrad:
     def __init__(self, weight: Tensor) -> None:
         # The weight's hook holds this object, so a reference to the weight would make a cycle that is never collected.
         self.total: Tensor | None = None
-        self.alone = True  # the step has one pack, so the gradient stays in bf16
+        self.single_pack = True  # the step has one pack, so the gradient stays in bf16
         weight.register_post_accumulate_grad_hook(self._take_grad)
         if weight.is_cuda:
             _BY_ADDRESS[weight.data_ptr()] = self
@@ -55,7 +55,7 @@ class MainGrad:
 
     def add_product(self, dy: Tensor, x: Tensor) -> None:
         """Adds `dy.T @ x`, the weight gradient of a linear layer with inputs `x` and output gradients `dy`."""
-        self.total = accumulate_product(self.total, dy, x, dy.dtype if self.alone else torch.float32)
+        self.total = accumulate_product(self.total, dy, x, dy.dtype if self.single_pack else torch.float32)
 
     def add_grouped(self, dy: Tensor, x: Tensor, ends: Tensor) -> None:
         """Adds `dy.T @ x` for each expert. Rows are sorted by expert, and each expert's end at its entry of `ends`."""
@@ -63,7 +63,7 @@ class MainGrad:
 
         overwrite = self.total is None
         if self.total is None:
-            dtype = dy.dtype if self.alone else torch.float32
+            dtype = dy.dtype if self.single_pack else torch.float32
             self.total = dy.new_empty((len(ends) * dy.shape[1], x.shape[1]), dtype=dtype)
         grouped_wgrad = main_grad_hopper.grouped_wgrad if on_hopper() else main_grad_triton.grouped_wgrad
         grouped_wgrad(self.total, dy.contiguous(), x.contiguous(), ends, overwrite)

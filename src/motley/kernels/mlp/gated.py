@@ -17,7 +17,7 @@ from torch import Tensor
 from motley.kernels.main_grad import add_to_main_grad
 from motley.kernels.triton_operator import bf16_on_cuda, nondifferentiable_operator, on_hopper
 
-WIDEST = 2048  # the widest single layer to fuse: beyond it, cuBLAS's lead is as large as what fusing saves
+MAX_WIDTH = 2048  # the widest single layer to fuse: beyond it, cuBLAS's lead is as large as what fusing saves
 
 
 def fits(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> bool:

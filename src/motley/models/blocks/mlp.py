@@ -83,7 +83,7 @@ class FeedForward(FusedGradients):
         if self.gate is None:
             return self.down(self.activation(self.up(x)))
         weights = self.gate.weight, self.up.weight, self.down.weight
-        if self.is_silu and self.down.is_plain_matmul() and x.shape[1] <= gated.WIDEST and gated.fits(x, *weights):
+        if self.is_silu and self.down.is_plain_matmul() and x.shape[1] <= gated.MAX_WIDTH and gated.fits(x, *weights):
             return self.down.hooks.scatter(gated.gated_feed_forward(x, *weights, anchor=self.anchor))
         gate = self.gate(x)
         up = self.up(x)

@@ -1,4 +1,4 @@
-"""Encoders by transformers' `model_type`."""
+"""The registry of encoders, by transformers' `model_type`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ ENCODERS: dict[str, Maker] = {
     "vit": partial(image_blueprint, vit.FAMILY),
     "radio": partial(image_blueprint, radio.FAMILY),
     "whisper": whisper.WhisperBlueprint,
-    "wav2vec2": wav2vec2.WaveBlueprint,
+    "wav2vec2": wav2vec2.Wav2Vec2Blueprint,
 }
 
 
@@ -32,11 +32,12 @@ def register(model_type: str, maker: Maker) -> None:
 
 
 def encoder_blueprint(source: Source, settings: Encoder, modality: str = "image") -> EncoderBlueprint:
-    """The source's encoder: the model itself, or its vision tower."""
+    """The blueprint of the source's encoder, which is the model itself or its vision tower."""
     config = getattr(source.config, "vision_config", source.config)
     if config.model_type not in ENCODERS:
         raise source.error(f"is of type {config.model_type}; an encoder must be of type {either(ENCODERS)}")
-    blueprint = ENCODERS[config.model_type](source, edited(config, settings.config, source.key), settings)
+    make_blueprint = ENCODERS[config.model_type]
+    blueprint = make_blueprint(source, edited(config, settings.config, source.key), settings)
     if blueprint.modality != modality:
         raise MotleyError(f"{source.key}.modality: is {modality}, but {source.name} takes {blueprint.modality}")
     return blueprint

@@ -6,6 +6,10 @@ from motley.models.encoders import siglip
 from motley.models.encoders.layered import mark_built_in
 
 FAMILY = replace(
-    siglip.FAMILY, processor="CLIPImageProcessorPil", class_tokens=1, before_layers="pre_layrnorm", fixed=()
+    siglip.FAMILY,
+    default_processor="CLIPImageProcessorPil",
+    class_tokens=1,
+    before_layers="pre_layrnorm",
+    config_overrides=(),
 )
 mark_built_in("clip", FAMILY)

@@ -1,4 +1,4 @@
-"""What all encoders from transformers share: a stack of layers, tapped somewhere, and weights by their files' names."""
+"""What all encoders from transformers share: a stack of layers, some of whose hidden states are the features."""
 
 import copy
 import re
@@ -13,71 +13,89 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
+from motley import private_apis
 from motley.errors import MotleyError
 from motley.models.blueprint import Fill, Network, Shape, Stored, from_file, renamed, without_weights
-from motley.models.encoders.lighter import lighten
+from motley.models.encoders.compiler_friendly import replace_norms_and_activations
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.source import Source, StoredTensor
 from motley.recipe import Encoder
 
+Renames = tuple[tuple[str, str], ...]  # patterns and their replacements
+PackLayer = Callable[[Any, int], nn.Module]  # from one of transformers' layers and its head_dim to a `PackedLayer`
+
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderFamily:
-    """Weight names here are those of transformers' files, which stay the same from version to version."""
+    """Describes one `model_type`. Weights go by their stable names, which no version of transformers changes."""
 
-    anchor: str  # a weight that only this encoder has
-    unused: str  # pattern of the weights that take no part in the features
-    by_outputs: str  # patterns of the linear layers that tensor parallelism splits, one way or the other
-    by_inputs: str
-    names: tuple[tuple[str, str], ...] = ()  # from names in memory to those in files
-    optional: str | None = None  # pattern of the weights that files may leave at their first values
-    joined: tuple[tuple[str, ...], str] = ((), "")  # weights that files hold as one, and its name
-    in_files: tuple[tuple[str, str], ...] = ()  # where files have other names still
-    adjust: Callable[[PreTrainedModel], None] | None = None
+    marker_weight: str  # a weight that only this encoder has, by which it is found among a larger model's
+    unused: str  # a pattern for the weights that take no part in the features
+    column_parallel: str  # a pattern for the linear layers that tensor parallelism splits by their outputs
+    row_parallel: str  # and one for those that it splits by their inputs
+    names: Renames = ()  # from the names in memory to the stable ones
+    file_names: Renames = ()  # from the stable names to those in files, where they differ
+    optional: str | None = None  # a pattern for the weights that keep their initial values if a file lacks them
+    fused_parts: tuple[str, ...] = ()  # weights that files hold as one, stacked by rows in this order
+    fused_name: str = ""  # the name of that one
+    adjust: Callable[[PreTrainedModel], None] | None = None  # changes the model once transformers has built it
 
 
 _BUILT_IN_FAMILIES: dict[str, EncoderFamily] = {}
 
 
 def mark_built_in(name: str, family: EncoderFamily) -> None:
-    """Marks one of Motley's own families. The name is no field of it, so that a user's edited copy has none."""
+    """Marks one of Motley's own families. The name is not a field, so that a user's edited copy has none."""
     _BUILT_IN_FAMILIES[name] = family
 
 
-class Layered(Network):
+class LayeredEncoder(Network):
     def __init__(
-        self, model: PreTrainedModel, taps: tuple[int, ...], packed: Callable[[Any, int], nn.Module] | None = None
+        self, model: PreTrainedModel, feature_layers: tuple[int, ...], pack_layer: PackLayer | None = None
     ) -> None:
-        """`packed` turns a layer, with the width of its heads, into one for items of unlike lengths."""
+        """With `pack_layer`, the layers are replaced by ones that take packed items of any lengths."""
         super().__init__()
-        self.model, self.taps, config = model.eval(), taps, model.config  # no dropout
-        stack = getattr(model, "encoder", model)
-        layers = stack.layers if hasattr(stack, "layers") else stack.layer
-        for at, layer in enumerate(layers) if packed else ():
-            layers[at] = packed(layer, config.hidden_size // config.num_attention_heads).eval()  # type: ignore[misc]
-        self.used = list(layers)[: max(taps)]
-        for layer in self.used:
-            lighten(layer)
+        self.model = model.eval()  # no dropout
+        self.feature_layers = feature_layers
+        layers = _layers_of(model)
+        if pack_layer:
+            head_dim = model.config.hidden_size // model.config.num_attention_heads
+            for index, layer in enumerate(layers):
+                layers[index] = pack_layer(layer, head_dim).eval()
+        self.used_layers = list(layers)[: max(feature_layers)]
+        for layer in self.used_layers:
+            replace_norms_and_activations(layer)
 
     def blocks(self) -> list[nn.Module]:
-        return self.used
+        return self.used_layers
 
-    def tapped(self, hidden: Tensor, *arguments: Any) -> Tensor:
-        """Runs the layers, and returns the chosen hidden states side by side."""
+    def run_layers(self, hidden: Tensor, *layer_arguments: Any) -> Tensor:
+        """Returns the hidden states after the feature layers, concatenated along their width."""
         hidden = hidden.contiguous()  # so that one compiled program serves the first layer too
-        states = {0: hidden} if 0 in self.taps else {}
-        for number, layer in enumerate(self.used, start=1):
-            hidden = layer(hidden, *arguments)
-            if number in self.taps:
+        states = {0: hidden} if 0 in self.feature_layers else {}
+        for number, layer in enumerate(self.used_layers, start=1):
+            hidden = layer(hidden, *layer_arguments)
+            if number in self.feature_layers:
                 states[number] = hidden
-        return torch.cat([states[tap] for tap in self.taps], dim=-1) if len(self.taps) > 1 else hidden
+        if len(self.feature_layers) == 1:
+            return hidden
+        return torch.cat([states[number] for number in self.feature_layers], dim=-1)
+
+
+def _layers_of(model: PreTrainedModel) -> nn.ModuleList:
+    """Families and versions of transformers keep the list of layers in different places."""
+    stack = getattr(model, "encoder", model)
+    return stack.layers if hasattr(stack, "layers") else stack.layer
 
 
 class LayeredBlueprint(EncoderBlueprint):
     def __init__(self, family: EncoderFamily, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:
-        self.family, self.source, self.config = family, source, config
-        self.from_files, self.heads = settings.init == "pretrained", config.num_attention_heads
-        self.tap([-1 if settings.feature_layer is None else settings.feature_layer])
+        self.family = family
+        self.source = source
+        self.config = config
+        self.from_files = settings.init == "pretrained"
+        self.heads = config.num_attention_heads
+        self.select_feature_layers([-1 if settings.feature_layer is None else settings.feature_layer])
 
     def code_version(self) -> str | None:
         is_built_in_class = type(self).__module__.startswith(f"{__package__}.")
@@ -88,13 +106,13 @@ class LayeredBlueprint(EncoderBlueprint):
                 return f"{name}/{self.version}"
         return None
 
-    def tap(self, layers: list[int]) -> None:
-        """Choose the hidden states that make the features, counted from the embeddings."""
+    def select_feature_layers(self, layers: list[int]) -> None:
+        """Chooses the features, by indices into transformers' `hidden_states`: 0 is the embeddings."""
         depth = self.config.num_hidden_layers
         if not all(-depth - 1 <= number <= depth for number in layers):
             raise MotleyError(f"{self.source.key}.feature_layer: must be from {-depth - 1} to {depth}, not {layers}")
-        self.taps = tuple(number % (depth + 1) for number in layers)
-        self.width = self.config.hidden_size * len(self.taps)
+        self.feature_layers = tuple(number % (depth + 1) for number in layers)
+        self.width = self.config.hidden_size * len(self.feature_layers)
 
     @abstractmethod
     def save_processor(self, folder: Path) -> None: ...
@@ -103,9 +121,10 @@ class LayeredBlueprint(EncoderBlueprint):
         return MODEL_MAPPING[type(self.config)]
 
     def model(self) -> PreTrainedModel:
+        """Builds transformers' model, with its parameters on the meta device."""
         with without_weights():
             config = copy.deepcopy(self.config)
-            model = self.model_class()._from_config(config, attn_implementation="sdpa", dtype=torch.float32)
+            model = private_apis.model_from_config(self.model_class(), config, attention="sdpa", dtype=torch.float32)
         if self.family.adjust:
             self.family.adjust(model)
         return model
@@ -114,26 +133,30 @@ class LayeredBlueprint(EncoderBlueprint):
         return renamed(name.removeprefix("model."), self.family.names)
 
     def unused(self, name: str) -> bool:
-        layer = re.match(r"(encoder\.)?layers?\.(\d+)\.", name)
-        return int(layer[2]) >= max(self.taps) if layer else bool(re.match(self.family.unused, name))
+        if layer := re.match(r"(encoder\.)?layers?\.(?P<index>\d+)\.", name):
+            return int(layer["index"]) >= max(self.feature_layers)
+        return bool(re.match(self.family.unused, name))
 
     def stored(self, name: str, shape: Shape) -> Stored:
-        pieces, joined = self.family.joined
-        for number, piece in enumerate(pieces):
-            if piece in name:
-                return Stored(renamed(name.replace(piece, joined), self.family.in_files), number * shape[0], True)
-        return Stored(renamed(name, self.family.in_files))
+        family = self.family
+        for index, part in enumerate(family.fused_parts):
+            if part in name:
+                key = renamed(name.replace(part, family.fused_name), family.file_names)
+                return Stored(key, row=index * shape[0], partial=True)
+        return Stored(renamed(name, family.file_names))
 
     def pretrained(self, name: str, shape: Shape) -> Fill | None:
         if not self.from_files:
             return None
         stored = Stored(name) if name in self._tensors else self.stored(name, shape)
-        optional = self.unused(name) or (self.family.optional and re.match(self.family.optional, name))
-        if optional and stored.key not in self._tensors:
+        if self._may_be_missing(name) and stored.key not in self._tensors:
             return None
         return from_file(self.source, self._tensors, stored, shape)
 
+    def _may_be_missing(self, name: str) -> bool:
+        return self.unused(name) or bool(self.family.optional and re.match(self.family.optional, name))
+
     @cached_property
     def _tensors(self) -> dict[str, StoredTensor]:
-        tensors = self.source.under(self.family.anchor)
+        tensors = self.source.under(self.family.marker_weight)
         return {renamed(key, self.family.names): tensor for key, tensor in tensors.items()}

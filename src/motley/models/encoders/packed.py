@@ -1,6 +1,6 @@
-"""transformers' encoder layers on `[tokens, width]`, where items of any lengths follow each other and never meet.
+"""transformers' encoder layers on packed items: `[tokens, width]`, where an item attends only to itself.
 
-Each keeps the children of the layer that it stands for, so that weights keep their names.
+Each takes over the child modules of the layer that it replaces, so that weights keep their names.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from motley.kernels.attention import bidirectional_attention
 from motley.kernels.documents import Documents
 
-PROJECTIONS = (  # as the families and versions of transformers call them
+PROJECTION_NAMES = (  # of q, k, v and the output, in the various families and versions of transformers
     ("q_proj", "k_proj", "v_proj", "out_proj"),
     ("q_proj", "k_proj", "v_proj", "o_proj"),
     ("attention.query", "attention.key", "attention.value", "output.dense"),
@@ -18,31 +18,32 @@ PROJECTIONS = (  # as the families and versions of transformers call them
 
 
 class PackedLayer(nn.Module):
-    def __init__(self, layer: nn.Module, head_width: int) -> None:
+    attention_name = "attention"  # of the child that holds the projections
+
+    def __init__(self, layer: nn.Module, head_dim: int) -> None:
         super().__init__()
         for name, child in layer.named_children():
             self.add_module(name, child)
-        inside = dict(layer.get_submodule(self.attention_name).named_modules())
-        self.paths = next([tuple(name.split(".")) for name in own] for own in PROJECTIONS if set(own) <= set(inside))
-        self.head_width = head_width
-
-    attention_name = "attention"
+        self.head_dim = head_dim
+        present = {name for name, _ in layer.get_submodule(self.attention_name).named_modules()}
+        names = next(names for names in PROJECTION_NAMES if present.issuperset(names))
+        self.projection_paths = [tuple(name.split(".")) for name in names]
 
     def attend(self, hidden: Tensor, documents: Documents) -> Tensor:
-        *inputs, output = (self._projection(path) for path in self.paths)
-        q, k, v = (projection(hidden).unflatten(1, (-1, self.head_width)) for projection in inputs)
-        return output(bidirectional_attention(q, k, v, documents).flatten(1))
+        *qkv_projections, out_projection = (self._projection(path) for path in self.projection_paths)
+        q, k, v = (projection(hidden).unflatten(1, (-1, self.head_dim)) for projection in qkv_projections)
+        return out_projection(bidirectional_attention(q, k, v, documents).flatten(1))
 
     def _projection(self, path: tuple[str, ...]) -> Any:
-        """Looked up at each call, since adapters and splits replace it."""
+        """A projection is looked up at each call, since LoRA and tensor parallelism replace it."""
         module = getattr(self, self.attention_name)
         for name in path:
             module = getattr(module, name)
         return module
 
 
-class ScaledLayer(PackedLayer):
-    """DINOv2's and RADIO's."""
+class Dinov2Layer(PackedLayer):
+    """A pre-norm layer with LayerScale, which RADIO has too."""
 
     def forward(self: Any, hidden: Tensor, documents: Documents) -> Tensor:
         hidden = hidden + self.layer_scale1(self.attend(self.norm1(hidden), documents))
@@ -57,16 +58,16 @@ class SiglipLayer(PackedLayer):
         return hidden + self.mlp(self.layer_norm2(hidden))
 
 
-class NormAfterLayer(PackedLayer):
-    """wav2vec2's."""
+class PostNormLayer(PackedLayer):
+    """The layer of the original wav2vec2."""
 
     def forward(self: Any, hidden: Tensor, documents: Documents) -> Tensor:
         hidden = self.layer_norm(hidden + self.attend(hidden, documents))
         return self.final_layer_norm(hidden + self.feed_forward(hidden))
 
 
-class NormBeforeLayer(PackedLayer):
-    """That of wav2vec2 with `do_stable_layer_norm`."""
+class PreNormLayer(PackedLayer):
+    """The layer of wav2vec2 with `do_stable_layer_norm`."""
 
     def forward(self: Any, hidden: Tensor, documents: Documents) -> Tensor:
         hidden = hidden + self.attend(self.layer_norm(hidden), documents)

@@ -17,15 +17,20 @@ Patches = tuple[int, int]  # rows and columns of an item's features
 
 
 class EncoderBlueprint(Blueprint):
-    """`build` gives a network that takes the results of `prepare` by name, and returns `[features, width]`:
-    each item's grid of features row by row, one item after the other. No item may affect another's features.
+    """Describes an encoder of items, which are images or audio clips.
+
+    `build` gives a network that takes the results of `prepare` by name, and returns `[features, width]`: each item's
+    grid of features row by row, one item after the other. No item may affect another's features.
     """
 
     source: Source
-    width: int
+    width: int  # of a feature
     modality = "image"
-    rate = 16_000  # of the clips that an audio encoder is given
-    attention_parity: int | None = None  # if attention spans an item: the LLM's tokens at which that doubles its cost
+    rate = 16_000  # the sampling rate of the clips that an audio encoder is given
+
+    # For an encoder whose attention spans a whole item: the item's size, in the LLM's tokens, at which attention costs
+    # as much as the rest of the encoder. Items are balanced over ranks by it.
+    attention_parity: int | None = None
 
     # A built-in blueprint's author raises this whenever a change to its code, or to code that it shares with others,
     # changes its features. Features that were cached before are then made again.
@@ -45,11 +50,14 @@ class EncoderBlueprint(Blueprint):
 
     @abstractmethod
     def patches(self, width: int, height: int, /) -> Patches:
-        """The grid of features for an image of this size; or one row, for a clip of so many frames at such a rate."""
+        """The grid of features for an image of this size.
+
+        An audio encoder is given a clip's number of samples and its sampling rate instead, and returns one row.
+        """
 
     @abstractmethod
     def prepare(self, items: Sequence[Any], /) -> Mapping[str, Any]:
-        """One batch from upright RGB images, or from mono clips as arrays. Runs in the data workers.
+        """Makes one batch from upright RGB images, or from mono clips as arrays. It runs in the data workers.
 
         Each item is decoded when it is taken from `items`, so go through them once, and reduce each before the next.
         Arrays reach the network as tensors on its device, and lists as they are.
@@ -60,11 +68,11 @@ class EncoderBlueprint(Blueprint):
         return np.ones_like(features), features
 
     def small_size(self) -> tuple[int, int]:
-        """Of the blank item that a replica without any runs."""
+        """The size, as `patches` takes it, of the blank item that a replica runs when it has no real one."""
         return (self.rate // 10, self.rate) if self.modality == "audio" else (32, 32)
 
     def fit(self, merge: int) -> None:
-        """Called once, with how many neighbours the projector merges along each axis."""
+        """Adapts the encoder to a projector that merges so many neighbours along each axis. It is called once."""
         rows, columns = self.patches(1, 1)
         if self.modality == "image" and (rows % merge or columns % merge):
             key = self.source.key
@@ -75,6 +83,9 @@ class EncoderBlueprint(Blueprint):
 
 
 def on_device(prepared: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    return {
-        name: to_device(own, device) if isinstance(own, np.ndarray | Tensor) else own for name, own in prepared.items()
-    }
+    """The results of `prepare`, with their arrays as tensors on the device."""
+    moved = dict(prepared)
+    for name, value in prepared.items():
+        if isinstance(value, np.ndarray | Tensor):
+            moved[name] = to_device(value, device)
+    return moved

@@ -1,24 +1,25 @@
-"""RADIO, which normalises its pixels and fits its position table itself."""
+"""RADIO, which normalises its pixels and interpolates its position table itself."""
 
 from motley.models.encoders.layered import mark_built_in
-from motley.models.encoders.packed import ScaledLayer
+from motley.models.encoders.packed import Dinov2Layer
 from motley.models.encoders.vision import VisionFamily
 from motley.models.encoders.vit import ATTENTION_NAMES
 
 FAMILY = VisionFamily(
-    processor="CLIPImageProcessorPil",
-    anchor="radio_model.model.patch_generator.pos_embed",
+    default_processor="CLIPImageProcessorPil",
+    marker_weight="radio_model.model.patch_generator.pos_embed",
     class_tokens="num_summary_tokens",
     unused=r"embeddings\.video_",
-    by_outputs=r"\.(query|key|value|fc1|gate_proj|up_proj)$",
-    by_inputs=r"\.(output\.dense|fc2|down_proj)$",
-    positions=None,
-    packed=ScaledLayer,
+    column_parallel=r"\.(query|key|value|fc1|gate_proj|up_proj)$",
+    row_parallel=r"\.(output\.dense|fc2|down_proj)$",
+    position_table=None,
+    pack_layer=Dinov2Layer,
     normaliser="input_conditioner",
     optional=r".*\.layer_scale\d\.",
     names=ATTENTION_NAMES,
-    joined=(("attention.attention.query", "attention.attention.key", "attention.attention.value"), "attn.qkv"),
-    in_files=(
+    fused_parts=("attention.attention.query", "attention.attention.key", "attention.attention.value"),
+    fused_name="attn.qkv",
+    file_names=(
         (r"^embeddings\.video_patch_projection", "model.patch_generator.video_embedder"),
         (r"^embeddings\.patch_projection", "model.patch_generator.embedder"),
         (r"^embeddings\.position_embedding", "model.patch_generator.pos_embed"),

@@ -4,13 +4,13 @@ from motley.models.encoders.layered import mark_built_in
 from motley.models.encoders.vision import VisionFamily
 
 FAMILY = VisionFamily(
-    processor="SiglipImageProcessorPil",
-    anchor="embeddings.patch_embedding.weight",
+    default_processor="SiglipImageProcessorPil",
+    marker_weight="embeddings.patch_embedding.weight",
     class_tokens=0,
     unused=r"post_layernorm\.",
-    by_outputs=r"\.([qkv]_proj|fc1)$",
-    by_inputs=r"\.(out_proj|fc2)$",
-    positions="embeddings.position_embedding.weight",
-    fixed=(("vision_use_head", False),),
+    column_parallel=r"\.([qkv]_proj|fc1)$",
+    row_parallel=r"\.(out_proj|fc2)$",
+    position_table="embeddings.position_embedding.weight",
+    config_overrides=(("vision_use_head", False),),
 )
 mark_built_in("siglip", FAMILY)

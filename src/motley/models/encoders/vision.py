@@ -11,77 +11,87 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL.Image import Image
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from motley.errors import MotleyError
 from motley.models.blueprint import Fill, Shape, whole
-from motley.models.encoders.layered import EncoderFamily, Layered, LayeredBlueprint
-from motley.models.encoders.pixels import Pixels
+from motley.models.encoders.layered import EncoderFamily, LayeredBlueprint, LayeredEncoder, PackLayer
+from motley.models.encoders.pixels import ImagePreprocessor
 from motley.models.encoders.protocol import Patches
-from motley.models.encoders.resolution import grid
+from motley.models.encoders.resolution import closest_grid
 from motley.models.source import Source, StoredTensor
 from motley.recipe import Encoder
 
 
 @dataclass(frozen=True, kw_only=True)
 class VisionFamily(EncoderFamily):
-    processor: str  # the image processor for a folder that has none
-    class_tokens: int | str  # or the config's field for it
-    positions: str | None  # the position table, unless the model fits it to each input itself
+    default_processor: str  # the class of image processor for a folder that has none
+    class_tokens: int | str  # their number, or the config's field that holds it
+    position_table: str | None  # that weight's name, unless the model interpolates it for each input itself
     before_layers: str | None = None  # a module between the embeddings and the first layer
     normaliser: str | None = None  # a module that normalises pixels in the image processor's place
-    fixed: tuple[tuple[str, object], ...] = ()  # config fields
-    packed: Callable[[Any, int], nn.Module] | None = None  # its layer for images of any size, if it takes them
-    embed: Callable[[Any, Tensor], Tensor] | None = None  # for embeddings that take no images as they are
+    config_overrides: tuple[tuple[str, object], ...] = ()
+    pack_layer: PackLayer | None = None  # for a family that takes images at native resolution
+    embed: Callable[[Any, Tensor], Tensor] | None = None  # replaces the call of embeddings that take no plain images
 
 
-class VisionTower(Layered):
-    """Its features are transformers' `hidden_states[layer]` without class tokens: before any final norm."""
+class VisionTower(LayeredEncoder):
+    """Its features are transformers' `hidden_states[layer]`, which come before any final norm, less dropped tokens."""
 
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, model: PreTrainedModel, blueprint: "ImageBlueprint", packed: bool = False) -> None:
-        super().__init__(model, blueprint.taps, blueprint.family.packed if packed else None)
-        self.family, self.dropped, pixels = blueprint.family, blueprint.dropped, blueprint.pixels
-        self.register_buffer("scale", torch.tensor(pixels.scale, dtype=torch.float32), persistent=False)
-        self.register_buffer("shift", torch.tensor(pixels.shift, dtype=torch.float32), persistent=False)
-        takes_mask = self.used and "attention_mask" in inspect.signature(self.used[0].forward).parameters
-        self.mask = (None,) if takes_mask else ()
+    def __init__(
+        self, model: PreTrainedModel, blueprint: "ImageBlueprint", pack_layer: PackLayer | None = None
+    ) -> None:
+        super().__init__(model, blueprint.feature_layers, pack_layer)
+        self.family = blueprint.family
+        self.dropped_tokens = blueprint.dropped_tokens
+        preprocessor = blueprint.preprocessor
+        self.register_buffer("scale", torch.tensor(preprocessor.scale, dtype=torch.float32), persistent=False)
+        self.register_buffer("shift", torch.tensor(preprocessor.shift, dtype=torch.float32), persistent=False)
+        layers = self.used_layers
+        takes_mask = layers and "attention_mask" in inspect.signature(layers[0].forward).parameters
+        self.layer_arguments = (None,) if takes_mask else ()
 
-    def embedded(self, pixels: Tensor) -> Tensor:
-        """`pixels` is [items, 3, height, width] in bytes."""
+    def embed(self, pixels: Tensor) -> Tensor:
+        """From [images, 3, height, width] in bytes to the first layer's input, [images, tokens, width]."""
+        family = self.family
         embeddings = self.model.embeddings
         pixels = pixels * self.scale + self.shift
-        if self.family.normaliser:
-            pixels = self.model.get_submodule(self.family.normaliser)(pixels)
+        if family.normaliser:
+            pixels = self.model.get_submodule(family.normaliser)(pixels)
         pixels = pixels.to(next(embeddings.parameters()).dtype)
-        hidden = self.family.embed(embeddings, pixels) if self.family.embed else embeddings(pixels)
-        return self.model.get_submodule(self.family.before_layers)(hidden) if self.family.before_layers else hidden
+        hidden = family.embed(embeddings, pixels) if family.embed else embeddings(pixels)
+        if family.before_layers:
+            hidden = self.model.get_submodule(family.before_layers)(hidden)
+        return hidden
 
     def forward(self, pixels: Tensor) -> Tensor:
-        features = self.tapped(self.embedded(pixels), *self.mask)[:, self.dropped :]
-        return features.flatten(0, 1).clone()  # FSDP warns of a view
+        hidden = self.run_layers(self.embed(pixels), *self.layer_arguments)
+        return hidden[:, self.dropped_tokens :].flatten(0, 1).clone()  # FSDP warns of an output that is a view
 
 
 class ImageBlueprint(LayeredBlueprint):
-    """What does not depend on how images are sized."""
+    """What the blueprints for a fixed size and for native resolution share."""
 
     family: VisionFamily
 
     def __init__(self, family: VisionFamily, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:
         super().__init__(family, source, config, settings)
-        self.pixels = Pixels(source, family.processor, not family.normaliser)
-        self.min_tokens, self.max_tokens = settings.min_tokens, settings.max_tokens
-        for field, value in family.fixed:
+        self.preprocessor = ImagePreprocessor(source, family.default_processor, normalise=not family.normaliser)
+        self.min_tokens = settings.min_tokens
+        self.max_tokens = settings.max_tokens
+        for field, value in family.config_overrides:
             setattr(config, field, value)
-        count = family.class_tokens
-        self.class_tokens: int = getattr(config, count) if isinstance(count, str) else count
-        self.dropped = self.class_tokens  # leading features; a stock model's projector was trained on its own choice
+        count_or_field = family.class_tokens
+        self.class_tokens: int = getattr(config, count_or_field) if isinstance(count_or_field, str) else count_or_field
+        # The leading tokens that are left out of the features. A published VLM may have a choice of its own.
+        self.dropped_tokens = self.class_tokens
 
     def save_processor(self, folder: Path) -> None:
-        self.pixels.processor.save_pretrained(folder)
+        self.preprocessor.image_processor.save_pretrained(folder)
 
 
 class VisionBlueprint(ImageBlueprint):
@@ -89,55 +99,64 @@ class VisionBlueprint(ImageBlueprint):
 
     def __init__(self, family: VisionFamily, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:
         super().__init__(family, source, config, settings)
-        self.pixels.to_square(settings.image_size, config.image_size)
-        self.side = self.pixels.size // config.patch_size
+        self.preprocessor.fix_size(settings.image_size, config.image_size)
+        self.side = self.preprocessor.size // config.patch_size  # of a tile, in patches
         if not self.side:
             raise MotleyError(f"{source.key}.image_size: must be at least one patch, {config.patch_size} pixels")
-        self.stored_side = config.image_size // config.patch_size
-        if family.positions:
-            config.image_size = self.pixels.size
-        self.tiles: tuple[int, int] | None = None  # the least and the most of an image
+        self.pretrained_side = config.image_size // config.patch_size
+        if family.position_table:
+            config.image_size = self.preprocessor.size
+        self.tiles: tuple[int, int] | None = None  # the fewest and the most for an image, if images are tiled
 
     def fit(self, merge: int) -> None:
         super().fit(merge)
-        if self.max_tokens:
-            each = math.prod(self.patches(1, 1)) // merge**2
-            self.tiles = -(-(self.min_tokens or 1) // each), self.max_tokens // each
-            if self.tiles[0] > self.tiles[1]:
-                raise MotleyError(
-                    f"{self.source.key}.max_tokens: a tile takes {each} tokens, so it must be at least "
-                    f"{self.tiles[0] * each}"
-                )
+        if not self.max_tokens:
+            return
+        tile_tokens = math.prod(self.patches(1, 1)) // merge**2
+        min_tiles = -(-(self.min_tokens or 1) // tile_tokens)
+        max_tiles = self.max_tokens // tile_tokens
+        if min_tiles > max_tiles:
+            raise MotleyError(
+                f"{self.source.key}.max_tokens: a tile takes {tile_tokens} tokens, so it must be at least "
+                f"{min_tiles * tile_tokens}"
+            )
+        self.tiles = (min_tiles, max_tiles)
 
-    def _grid(self, width: int, height: int) -> tuple[int, int]:
-        return grid(width, height, self.pixels.size, *self.tiles) if self.tiles else (1, 1)
+    def _tile_grid(self, width: int, height: int) -> tuple[int, int]:
+        return closest_grid(width, height, self.preprocessor.size, *self.tiles) if self.tiles else (1, 1)
 
     def patches(self, width: int, height: int) -> Patches:
-        """Tiles stand below each other."""
-        extra, tiles = self.class_tokens - self.dropped, math.prod(self._grid(width, height))
-        return (tiles, self.side**2 + extra) if extra else (tiles * self.side, self.side)
+        """Tiles stand below each other. A tile whose features are not just its square of patches makes one row."""
+        tiles = math.prod(self._tile_grid(width, height))
+        extra_tokens = self.class_tokens - self.dropped_tokens
+        if extra_tokens:
+            return tiles, self.side**2 + extra_tokens
+        return tiles * self.side, self.side
 
     def sequences(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         length = self.side**2 + self.class_tokens
-        return features // (length - self.dropped), np.full_like(features, length)
+        tiles = features // (length - self.dropped_tokens)
+        return tiles, np.full_like(features, length)
 
     def prepare(self, images: Sequence[Image]) -> dict[str, np.ndarray]:
-        if self.tiles:
-            return {"pixels": np.concatenate([self.pixels.tiles(image, *self._grid(*image.size)) for image in images])}
-        return {"pixels": self.pixels(images)}
+        if not self.tiles:
+            return {"pixels": self.preprocessor.squares(images)}
+        tiles = [self.preprocessor.tiles(image, *self._tile_grid(*image.size)) for image in images]
+        return {"pixels": np.concatenate(tiles)}
 
     def build(self) -> VisionTower:
         return VisionTower(self.model(), self)
 
     def pretrained(self, name: str, shape: Shape) -> Fill | None:
-        if self.from_files and name == self.family.positions and self.side != self.stored_side:
-            return lambda box: self._resampled(self._tensors[name])[box]
+        if self.from_files and name == self.family.position_table and self.side != self.pretrained_side:
+            return lambda box: self._interpolated_positions(self._tensors[name])[box]
         return super().pretrained(name, shape)
 
-    def _resampled(self, stored: StoredTensor) -> Tensor:
+    def _interpolated_positions(self, stored: StoredTensor) -> Tensor:
         """The position table for another image size, interpolated as transformers does it."""
-        table = stored.read(whole(stored.shape)).float()
-        classes, patches = table.flatten(0, -2).tensor_split([self.class_tokens])
-        square = patches.T.unflatten(1, (math.isqrt(len(patches)), -1))[None]
+        table = stored.read(whole(stored.shape)).float()  # [positions, width], perhaps after an axis of 1
+        class_rows, patch_rows = table.flatten(0, -2).tensor_split([self.class_tokens])
+        square = patch_rows.T.unflatten(1, (math.isqrt(len(patch_rows)), -1))[None]  # [1, width, side, side]
         resized = F.interpolate(square, size=(self.side, self.side), mode="bicubic", align_corners=False)
-        return torch.cat([classes, resized[0].flatten(1).T]).reshape(*table.shape[:-2], -1, table.shape[-1])
+        rows = torch.cat([class_rows, resized[0].flatten(1).T])
+        return rows.reshape(*table.shape[:-2], -1, table.shape[-1])

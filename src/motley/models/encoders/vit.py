@@ -11,13 +11,13 @@ ATTENTION_NAMES = (
 )
 
 FAMILY = VisionFamily(
-    processor="ViTImageProcessorPil",
-    anchor="embeddings.cls_token",
+    default_processor="ViTImageProcessorPil",
+    marker_weight="embeddings.cls_token",
     class_tokens=1,
     unused=r"(layernorm|pooler)\.",
-    by_outputs=r"\.(query|key|value|intermediate\.dense)$",
-    by_inputs=r"\.output\.dense$",
-    positions="embeddings.position_embeddings",
+    column_parallel=r"\.(query|key|value|intermediate\.dense)$",
+    row_parallel=r"\.output\.dense$",
+    position_table="embeddings.position_embeddings",
     names=(
         (r"^layers\.", "encoder.layer."),
         *ATTENTION_NAMES,

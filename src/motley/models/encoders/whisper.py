@@ -1,4 +1,4 @@
-"""Whisper's encoder. It hears every window padded with silence, and only the features of the sound itself are kept."""
+"""Whisper's encoder. Every window is padded with silence, and only the features of the sound itself are kept."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,30 +11,36 @@ from transformers import PreTrainedConfig, PreTrainedModel, WhisperFeatureExtrac
 from motley.errors import MotleyError
 from motley.models.blueprint import Fill, Shape
 from motley.models.encoders.audio import AudioBlueprint
-from motley.models.encoders.layered import EncoderFamily, Layered, mark_built_in
+from motley.models.encoders.layered import EncoderFamily, LayeredEncoder, mark_built_in
 from motley.models.source import Source
 from motley.recipe import Encoder
 from motley.schedule.sizes import ragged_range
 
-POSITIONS = "embed_positions.weight"
+POSITION_TABLE = "embed_positions.weight"
 FAMILY = EncoderFamily(
-    anchor="conv1.weight", unused="$", by_outputs=r"\.([qkv]_proj|fc1)$", by_inputs=r"\.(out_proj|fc2)$"
+    marker_weight="conv1.weight",
+    unused="$",  # matches no weight
+    column_parallel=r"\.([qkv]_proj|fc1)$",
+    row_parallel=r"\.(out_proj|fc2)$",
 )
 mark_built_in("whisper", FAMILY)
 
 
-class WhisperTower(Layered):
+class WhisperTower(LayeredEncoder):
     def __init__(self, model: PreTrainedModel, blueprint: "WhisperBlueprint") -> None:
-        super().__init__(model, blueprint.taps)
-        self.normed = blueprint.normed
+        super().__init__(model, blueprint.feature_layers)
+        self.uses_final_norm = blueprint.uses_final_norm
 
     def forward(self, spectra: Tensor, kept: Tensor) -> Tensor:
-        """`spectra` is [windows, bands, 2 × frames]; `kept` counts through all windows' frames."""
+        """`spectra` is [windows, mel bins, 2 × frames]. `kept` indexes the frames with sound, among all windows'."""
         model = self.model
-        hidden = F.gelu(model.conv2(F.gelu(model.conv1(spectra.to(model.conv1.weight.dtype))))).mT
-        hidden = self.tapped(hidden + model.embed_positions.weight[: hidden.shape[1]], None)
+        hidden = F.gelu(model.conv1(spectra.to(model.conv1.weight.dtype)))
+        hidden = F.gelu(model.conv2(hidden)).mT  # [windows, frames, width]
+        positions = model.embed_positions.weight[: hidden.shape[1]]
+        attention_mask = None
+        hidden = self.run_layers(hidden + positions, attention_mask)
         features = hidden.flatten(0, 1).index_select(0, kept)
-        return model.layer_norm(features) if self.normed else features
+        return model.layer_norm(features) if self.uses_final_norm else features
 
 
 class WhisperBlueprint(AudioBlueprint):
@@ -44,10 +50,11 @@ class WhisperBlueprint(AudioBlueprint):
     def __init__(self, source: Source, config: PreTrainedConfig, settings: Encoder) -> None:
         super().__init__(FAMILY, source, config, settings, WhisperFeatureExtractor(config.num_mel_bins))
         self.extractor.dither = 0.0
-        self.stride, longest = 2 * self.extractor.hop_length, config.max_source_positions
-        frames = round(settings.window * self.rate / self.stride) if settings.window else longest
-        if frames > longest:
-            seconds = longest * self.stride / self.rate
+        self.stride = 2 * self.extractor.hop_length  # of a frame, in samples
+        max_frames = config.max_source_positions
+        frames = round(settings.window * self.rate / self.stride) if settings.window else max_frames
+        if frames > max_frames:
+            seconds = max_frames * self.stride / self.rate
             raise MotleyError(f"{source.key}.window: {source.name} hears at most {seconds:g} s at once")
         self.window = frames * self.stride
 
@@ -55,14 +62,16 @@ class WhisperBlueprint(AudioBlueprint):
         return -(-samples // self.stride)
 
     def sequences(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return super().sequences(features)[0], np.full_like(features, self.frames(self.window))
+        windows, _ = super().sequences(features)
+        return windows, np.full_like(features, self.frames(self.window))
 
     def prepare(self, clips: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         windows = self.windows(clips)
-        padded = (self.extractor(own, sampling_rate=self.rate, max_length=self.window) for own in windows)
-        spectra = [own.input_features for own in padded]
-        counts = np.array([self.frames(len(own)) for own in windows])
-        kept = np.repeat(np.arange(len(windows)) * self.frames(self.window), counts) + ragged_range(counts)
+        extracted = (self.extractor(window, sampling_rate=self.rate, max_length=self.window) for window in windows)
+        spectra = [batch.input_features for batch in extracted]
+        frames_with_sound = np.array([self.frames(len(window)) for window in windows])
+        window_starts = np.arange(len(windows)) * self.frames(self.window)
+        kept = np.repeat(window_starts, frames_with_sound) + ragged_range(frames_with_sound)
         return {"spectra": np.concatenate(spectra, dtype=np.float32), "kept": kept}
 
     def model_class(self) -> Any:
@@ -74,9 +83,11 @@ class WhisperBlueprint(AudioBlueprint):
         return WhisperTower(self.model(), self)
 
     def trains(self, name: str) -> bool:
-        return name != POSITIONS and super().trains(name)
+        return name != POSITION_TABLE and super().trains(name)
 
     def fresh(self, name: str, shape: Shape, seed: int) -> Fill:
         from transformers.models.whisper.modeling_whisper import sinusoids
 
-        return (lambda box: sinusoids(*shape)[box]) if name == POSITIONS else super().fresh(name, shape, seed)
+        if name == POSITION_TABLE:
+            return lambda box: sinusoids(*shape)[box]
+        return super().fresh(name, shape, seed)

@@ -27,9 +27,10 @@ class Llava(VlmFamily):
         if not isinstance(encoder, ImageBlueprint):
             return
         config = encoder.source.config
-        encoder.dropped = 1 if config.vision_feature_select_strategy == "default" else 0
+        if isinstance(encoder, VisionBlueprint):  # at native resolution, exactly the class tokens are dropped
+            encoder.dropped_tokens = 1 if config.vision_feature_select_strategy == "default" else 0
         if settings.feature_layer is None:
-            encoder.tap(np.atleast_1d(config.vision_feature_layer).tolist())
+            encoder.select_feature_layers(np.atleast_1d(config.vision_feature_layer).tolist())
 
     def projector(self, source: Source) -> ProjectorBlueprint:
         config = source.config
@@ -62,7 +63,7 @@ class Llava(VlmFamily):
     def processor(self, tower: Tower, tokenizer: PreTrainedTokenizerBase, image_token: str) -> ProcessorMixin:
         encoder = _vision_encoder(tower)
         return transformers.LlavaProcessor(
-            image_processor=encoder.pixels.processor,
+            image_processor=encoder.preprocessor.image_processor,
             tokenizer=tokenizer,
             patch_size=encoder.config.patch_size * tower.projector.merge,
             vision_feature_select_strategy=_select_strategy(encoder),
@@ -80,7 +81,7 @@ def feature_width(config: PreTrainedConfig) -> int:
 def common_config(text: PreTrainedConfig, tower: Tower, image_id: int) -> dict[str, Any]:
     """The fields that LLaVA's config shares with those of its kind."""
     encoder = _vision_encoder(tower)
-    layers_from_end = [tap - encoder.config.num_hidden_layers - 1 for tap in encoder.taps]
+    layers_from_end = [tap - encoder.config.num_hidden_layers - 1 for tap in encoder.feature_layers]
     return {
         "vision_config": in_fp32(encoder.config),
         "text_config": text,
@@ -98,4 +99,4 @@ def _vision_encoder(tower: Tower) -> VisionBlueprint:
 
 
 def _select_strategy(encoder: VisionBlueprint) -> str:
-    return "default" if encoder.dropped else "full"
+    return "default" if encoder.dropped_tokens else "full"

@@ -14,7 +14,7 @@ from torch import nn
 
 from motley.models.assembly import Assembly
 from motley.models.blueprint import Network, Role, Shape, expert_modules
-from motley.models.encoders.packed import NormAfterLayer
+from motley.models.encoders.packed import PostNormLayer
 from motley.models.linear import quantizable_linears
 from motley.models.part_spec import PartSpec
 from motley.models.stack import Stack
@@ -110,7 +110,7 @@ class Body(Stack):
         if self.is_native or not self.layers:
             return True
         layer = self.skeleton.blocks()[0]
-        return not isinstance(layer, NormAfterLayer) and not hasattr(layer, "layer_scale2")
+        return not isinstance(layer, PostNormLayer) and not hasattr(layer, "layer_scale2")
 
     def layer(self, number: int, grid: Grid) -> LayerUnits:
         first_of_kind = self.layers.index(self.layers[number])

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from transformers.activations import ACT2FN
 
-from motley.models.encoders.lighter import lighten
+from motley.models.encoders.compiler_friendly import replace_norms_and_activations
 from tests.oracle import error
 
 
@@ -17,7 +17,7 @@ def test_what_the_compiler_is_given_equals_the_original_in_float64(activation, m
         nn.init.normal_(weight, std=3)
     original, x, outer = copy.deepcopy(layer).double(), (2 + torch.randn(5, 24)).requires_grad_(), torch.randn(5, 24)
     expected = original(x.double())
-    lighten(layer)
+    replace_norms_and_activations(layer)
     assert not {type(own) for own in layer} & {type(own) for own in original}
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     got = layer(x)

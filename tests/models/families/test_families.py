@@ -26,7 +26,7 @@ LLMS = {
     "llama-padding-is-the-end-mark": ("llama", {"pad_token_id": 2}),
     "llama3-rope": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
     "linear-rope": ("llama", rope("linear", factor=2.0)),
-    "dynamic-rope": ("llama", {**rope("dynamic", factor=2.0), "max_position_embeddings": 48}),
+    "dynamic-rope": ("llama", {**rope("dynamic", factor=4.0), "max_position_embeddings": 48}),
     "longrope": (
         "llama",
         rope("longrope", factor=4.0, short_factor=[1.0] * 4, long_factor=[2.0, 3.0, 4.0, 5.0], **SHORT),

@@ -162,6 +162,9 @@ SERVED = "/data/local-files/?d=a.png"
 CAPTION = "user: <image a.png> | assistant: ⟦a⟧"
 ROWS = {
     "WildChat": (WILDCHAT, QA),
+    "WildChat's empty question": (
+        asked("", **WILDCHAT_TURN | {"state": "Autonomous City of Buenos Aires"}), "user:  | assistant: ⟦a⟧"
+    ),
     "OpenAI's reply": (answered(refusal=None, annotations=[], audio=None, function_call=None, name="bot"), QA),
     "OpenAI's developer": (
         messages(("developer", "s", {}), ("user", "q", {}), ("assistant", "a", {})), f"system: s | {QA}"

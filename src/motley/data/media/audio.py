@@ -40,9 +40,12 @@ class AudioModality(Modality):
     description = "audio"
     is_timed = True
     part_types = ("audio_url", "input_audio", "audio")
-    turn_keys = ("audios", "audio", "audio_url", "audio_path", "audio_filepath")
     tag = "audio"
     hints = frozenset(("audio", "audios", "wav"))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*super().columns, "audio_filepath")
 
     def header(self, location: str, offset: float = 0.0, duration: float | None = None) -> Header:
         stretch = clip_size(location, offset, duration)

@@ -41,7 +41,6 @@ class ImageModality(Modality):
     noun = "image"
     description = "an image"
     part_types = ("image_url", "input_image", "image")
-    turn_keys = ("images", "image", "image_url", "image_path")
     tag = "img"
     hints = frozenset(("image", "images", "img", "photo", "picture"))
 

@@ -37,7 +37,6 @@ class Modality(ABC):
 
     # How data sets spell it.
     part_types: tuple[str, ...]  # the `type` of a part
-    turn_keys: tuple[str, ...]  # keys of a turn that name its media
     tag: str  # around a path in a text, as in `<img>cat.jpg</img>`
     hints: frozenset[str]  # words which suggest that a column of another name holds such media
 
@@ -48,7 +47,7 @@ class Modality(ABC):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The columns of a row that list such media."""
+        """The keys under which a row or a turn lists such media. The recipe has the table, since it checks them."""
         return COLUMNS[self.kind]
 
     @abstractmethod

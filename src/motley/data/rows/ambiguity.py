@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -11,7 +10,7 @@ from motley.data.conversation import IMAGE, PLAIN, Conversation
 from motley.data.media.locations import kind_by_name, looks_like_media
 from motley.data.media.modalities import MODALITIES
 from motley.data.problems import BadSample
-from motley.data.rows.keys import REJECTED, is_harmless, is_sentence, nested_names
+from motley.data.rows.keys import REJECTED, is_harmless, is_sentence, nested_names, texts_in
 from motley.data.rows.messages import MEANINGFUL_KEYS
 from motley.recipe.columns import COLUMNS, KNOWN
 from motley.recipe.files import inline
@@ -182,7 +181,7 @@ class UnreadColumns:
         return not (repeats_question and self._repeats_answers(value))
 
     def _repeats_answers(self, value: Any) -> bool:
-        written = "\n".join(_texts_in(value))
+        written = "\n".join(texts_in(value))
         return all(turn.text().strip() in written for turn in self.conversation.turns if turn.role == "assistant")
 
     def _may_be_question(self, name: str, value: Any) -> bool:
@@ -245,17 +244,7 @@ def _in_braces(name: str) -> str:
 
 
 def _is_within(value: Any, text: str) -> bool:
-    return all(piece in text for piece in _texts_in(value))
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        for entry in value:
-            yield from _texts_in(entry)
-    elif value is not None:
-        yield str(value).strip()
+    return all(piece in text for piece in texts_in(value))
 
 
 def _is_address(value: Any) -> bool:

@@ -45,6 +45,17 @@ def is_sentence(value: Any) -> bool:
     return isinstance(value, str) and (value.endswith("?") or value.count(" ") >= SENTENCE_WORDS - 1)
 
 
+def texts_in(value: Any) -> Iterator[str]:
+    """All values within lists and objects, as texts."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for entry in value:
+            yield from texts_in(entry)
+    elif value is not None:
+        yield str(value).strip()
+
+
 def nested_names(value: Any) -> Iterator[str]:
     """The keys that have a value in an object, and in the objects within it."""
     if not isinstance(value, dict):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from motley.data.conversation import AUDIO, IMAGE, Media
 from motley.data.media.locations import looks_like_media
-from motley.data.media.modalities import MODALITIES, UNSUPPORTED_KINDS
+from motley.data.media.modalities import MODALITIES
 from motley.data.problems import BadSample
 from motley.data.rows import cells
-from motley.data.rows.messages import unsupported_medium
+from motley.data.rows.messages import UNSUPPORTED_KINDS, unsupported_medium
 from motley.data.rows.references import ReferenceReader
 from motley.data.rows.schema import RowCells
 from motley.recipe.columns import NUMBERED_MEDIUM

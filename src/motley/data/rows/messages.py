@@ -7,10 +7,10 @@ from typing import Any
 
 from motley.data.conversation import PLAIN, Call, Media, Part, Turn, with_turn_media
 from motley.data.media.locations import looks_like_media
-from motley.data.media.modalities import MODALITIES, UNSUPPORTED_KINDS
+from motley.data.media.modalities import MODALITIES, unsupported_kinds
 from motley.data.problems import BadSample
 from motley.data.rows import cells
-from motley.data.rows.keys import Keys, is_empty, is_harmless, is_sentence, nested_names
+from motley.data.rows.keys import Keys, is_empty, is_harmless, is_sentence, nested_names, texts_in
 from motley.data.rows.references import ReferenceReader
 from motley.errors import either, excerpt
 
@@ -24,6 +24,7 @@ ROLES = {
     "pretrain": PLAIN,
 }
 SPEAKERS = {name: role for name, role in ROLES.items() if role in ("user", "assistant", "system")}
+UNSUPPORTED_KINDS = unsupported_kinds()
 TEXT = "text"
 THOUGHT = "thought"
 PART_TYPES = {
@@ -43,9 +44,11 @@ MASK_KEYS = {
 }
 QUESTION_KEYS = ("user", "human", "input", "query", "question", "prompt")  # of a pair of turns in one object
 ANSWER_KEYS = ("assistant", "gpt", "bot", "output", "response", "answer")
-MEDIA_KEYS = tuple(name for modality in MODALITIES.values() for name in modality.turn_keys)
+MEDIA_KEYS = tuple(name for modality in MODALITIES.values() for name in modality.columns)
 # An object with one of these in it matters, even under a harmless name such as `metadata`.
-MEANINGFUL_KEYS = frozenset((*CONTENT_KEYS, *THOUGHT_KEYS, *CALL_KEYS, *MASK_KEYS, *MEDIA_KEYS))
+MEANINGFUL_KEYS = frozenset((*CONTENT_KEYS, *THOUGHT_KEYS, *CALL_KEYS, *MASK_KEYS, *MEDIA_KEYS, "arguments"))
+# Logs keep several words under these, or repeat the answer there.
+WORDY_KEYS = frozenset(("annotations", "logprobs", "header", "country", "state"))
 
 _KINDS_BY_TAG = {modality.tag: kind for kind, modality in MODALITIES.items()}
 _TAGGED_MEDIUM = re.compile(rf"<(?P<tag>{'|'.join(_KINDS_BY_TAG)})>(?P<reference>[^<>]+)</(?P=tag)>")
@@ -113,9 +116,9 @@ class MessageReader:
         return turns
 
     def _report_unread(self, keys: Keys, lacks_text: bool = False) -> None:
-        """Notes the unread keys of a turn or part. Where that `lacks_text`, any sentence in it may be its text."""
+        """Notes the unread keys of a turn or part that are worth a refusal."""
         for name, value in keys.unread.items():
-            if _may_matter(name, value) or (lacks_text and is_sentence(value)):
+            if _may_matter(name, value, lacks_text):
                 self.unread.add(name)
 
     def _turn(self, keys: Keys) -> Turn:
@@ -209,8 +212,8 @@ class MessageReader:
                 raise unsupported_medium(kind)
         media = []
         for kind, modality in MODALITIES.items():
-            if not keys.unread.keys().isdisjoint(modality.turn_keys):
-                references = self.references.all_of(keys.take(*modality.turn_keys))
+            if not keys.unread.keys().isdisjoint(modality.columns):
+                references = self.references.all_of(keys.take(*modality.columns))
                 media += [Media(reference, kind) for reference in references]
         return media
 
@@ -271,14 +274,17 @@ def _with_further_calls(answer: Turn, calling: Turn) -> Turn:
     )
 
 
-def _may_matter(name: str, value: Any) -> bool:
-    """Whether an unread key of a turn or part is worth a refusal. A harmless name may still hold an attachment."""
+def _may_matter(name: str, value: Any, lacks_text: bool) -> bool:
+    """Even a harmless name may hold an attachment, a mask, or the text of a turn that has no other."""
     if not is_harmless(name) or name == "file":
         return True
+    if name in WORDY_KEYS:
+        return False
     if name.rpartition("_")[2] in ("path", "url", "file", "filename", "name", "bytes") and looks_like_media(value):
         return True
-    # An API's log-probabilities repeat the answer under `content`.
-    return name != "logprobs" and not MEANINGFUL_KEYS.isdisjoint(nested_names(value))
+    if lacks_text and any(map(is_sentence, texts_in(value))):
+        return True
+    return not MEANINGFUL_KEYS.isdisjoint(nested_names(value))
 
 
 def _is_list_of_parts(content: Any) -> bool:

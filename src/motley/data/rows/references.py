@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from motley.data.media.locations import data_uri
+from motley.data.media.locations import data_uri, looks_like_media
 from motley.data.media.modalities import MODALITIES
 from motley.data.problems import BadSample
 from motley.data.rows import cells
@@ -46,7 +46,7 @@ class ReferenceReader:
         keys = Keys(entry, self.ignored)
         keys.take("type")
         reference = self.take(keys)
-        if reference is None and not all(map(is_harmless, keys.unread)):
+        if reference is None and any(_may_be_reference(name, value) for name, value in keys.unread.items()):
             raise BadSample("not a media reference", f"expected `path`, `url` or `bytes`; it has {list(entry)}")
         self.report(keys)
         return reference
@@ -74,6 +74,10 @@ class ReferenceReader:
 def reference_of(entry: Any) -> str | None:
     """The reference to a medium that is given outside any row."""
     return ReferenceReader().one(entry)
+
+
+def _may_be_reference(name: str, value: Any) -> bool:
+    return not is_harmless(name) or looks_like_media(value)
 
 
 def _as_wav(samples: Any, rate: Any) -> str:

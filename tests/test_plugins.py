@@ -4,13 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import motley
 from motley import MotleyError, plugins
 from motley import recipe as recipes
+from motley.data import formats
 from motley.engine.logging.metrics import read_metrics
+from motley.engine.logging.reporter import Silent
 from motley.recipe.changes import result_changes
 from motley.tasks import demo
 from tests import tiny
@@ -200,6 +203,17 @@ def test_the_demo_imports_no_plugin_that_only_its_folder_names(isolated, imports
     with pytest.raises(MotleyError, match="names plugins, which the demo does not import"):
         motley.demo(tmp_path)
     assert imports() == []
+
+
+def test_a_file_that_was_indexed_without_its_format_is_read_again_with_it(shelf, isolated, monkeypatch, tmp_path):
+    monkeypatch.setattr(formats, "FORMATS", list(formats.FORMATS))
+    (tmp_path / "pairs.txt").write_text("# pairs\nwhat => a cat\n")
+    recipe = tiny.recipe(shelf.llm(), None, "pairs.txt", "run")
+    (as_prose,) = motley.inspect(recipe, reporter=Silent())
+    assert "=>" in as_prose.text
+    plugin = Path(__file__).parent / "released" / "format_example.py"
+    (as_pair,) = motley.inspect(recipe, [f"plugins={plugin}"], reporter=Silent())
+    assert as_pair.supervised == ["a cat<|im_end|>"]
 
 
 def test_a_file_is_imported_once_under_a_name_that_hides_no_module(isolated, imports, tmp_path):

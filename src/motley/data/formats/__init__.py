@@ -33,6 +33,11 @@ def register(kind: Format) -> None:
     FORMATS.insert(0, kind)
 
 
+def format_names() -> list[str]:
+    """The names of all formats, those that plugins have registered among them."""
+    return [getattr(kind, "__name__", type(kind).__qualname__) for kind in FORMATS]
+
+
 def read_rows(file: DataFile) -> Iterator[Row]:
     try:
         if file.path.is_dir():

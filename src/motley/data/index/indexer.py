@@ -16,7 +16,7 @@ import pyarrow as pa
 from filelock import Timeout
 
 from motley import durable
-from motley.data.formats import read_rows
+from motley.data.formats import format_names, read_rows
 from motley.data.formats.file import DataFile, Row
 from motley.data.index import notes
 from motley.data.index.records import SCHEMA, WATCHED_MEDIA, Findings, Recorder, RowSource, ThoughtFound
@@ -85,7 +85,7 @@ def _settings_key(recorder: Recorder) -> str:
     ]
     lengths = (settings.max_length, settings.too_long, recorder.context, recorder.text_length)
     rules = (settings.on_bad_sample, settings.allow_downloads, settings.special_tokens, recorder.assumes_no_thoughts)
-    return _hashed(VERSION, builder.chat.fingerprint(), builder.vocabulary, encoders, lengths, rules)
+    return _hashed(VERSION, format_names(), builder.chat.fingerprint(), builder.vocabulary, encoders, lengths, rules)
 
 
 class Indexer:

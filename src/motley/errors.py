@@ -8,7 +8,7 @@ from difflib import get_close_matches
 class MotleyError(Exception):
     """Something the user can mend. The message names the place and the cure, and is shown without a traceback."""
 
-    speaks: bool | None = None  # under torchrun, once the ranks have settled it: whether this one tells the user
+    is_reporter: bool | None = None  # under torchrun, once it is settled: whether this rank prints the error
 
 
 class OutOfMemory(MotleyError):
@@ -18,13 +18,13 @@ class OutOfMemory(MotleyError):
 class RankFailed(RuntimeError):
     """A rank died or hung, or raised something that is no mistake of the user's."""
 
-    speaks: bool | None = None
+    is_reporter: bool | None = None
 
 
-class SaidElsewhere(RankFailed):
+class ReportedElsewhere(RankFailed):
     """Another rank has failed, and reports the cause."""
 
-    speaks = False
+    is_reporter = False
 
 
 class Stopped(KeyboardInterrupt):

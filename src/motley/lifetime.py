@@ -89,14 +89,14 @@ def stop_if_closed(stream: TextIO) -> Iterator[None]:
         _open_requests[-1].note(CLOSED_OUTPUT[error.errno])
 
 
-def say_at_once(text: str) -> None:
+def print_unbuffered(text: str) -> None:
     """Writes a line to standard error without a buffer. Unlike `print`, it is safe in a signal handler."""
     with suppress(OSError):
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
 
 
 @contextmanager
-def deaf_children() -> Iterator[None]:
+def stop_signals_blocked() -> Iterator[None]:
     """Processes forked in here have the stop signals blocked, which terminals and schedulers send to all at once."""
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:

@@ -271,9 +271,9 @@ def main() -> None:
 
 def _report_once(error: MotleyError | RankFailed) -> None:
     """Prints the error on one rank only. torchrun ends all ranks when one exits, so the others wait for that one."""
-    if error.speaks is False:
+    if error.is_reporter is False:
         time.sleep(WAIT_FOR_REPORTING_RANK)
         return
-    if error.speaks is None and os.environ.get("LOCAL_RANK", "0") != "0":
+    if error.is_reporter is None and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(WAIT_FOR_FIRST_RANK)  # if this rank is still alive afterwards, the mistake is its alone
     print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)

@@ -42,7 +42,7 @@ from motley.engine.step.optimizer import Optimizer
 from motley.engine.step.result import CACHE_COUNTS, GAUGES, StepResult, step_metrics
 from motley.engine.step.update import Updater
 from motley.errors import MotleyError, counted
-from motley.lifetime import StopRequest, say_at_once, stop_requests
+from motley.lifetime import StopRequest, print_unbuffered, stop_requests
 from motley.models.llm.fallback_blueprint import FallbackBlueprint
 from motley.optim.lr_schedule import lr_factor
 from motley.recipe.schema import LLM
@@ -254,7 +254,7 @@ class Trainer:
 
     def _announce_stop(self) -> None:
         if self.world.rank == 0:
-            say_at_once(STOPPING)
+            print_unbuffered(STOPPING)
 
     def _deferred_failure(self) -> Exception | None:
         """A failure that has left this rank able to go on. It asks all to stop, and is raised once they have saved."""

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from motley.lifetime import deaf_children, end_with_parent
+from motley.lifetime import end_with_parent, stop_signals_blocked
 
 Result = TypeVar("Result")
 FEW_TASKS = 4  # so few are not worth a process
@@ -34,7 +34,7 @@ def _in_order(work: Callable[[Any], Result], tasks: Iterator[Any], processes: in
         return
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _begin, (work,))
     waiting: deque[Future[Result]] = deque()
-    with deaf_children():
+    with stop_signals_blocked():
         waiting.append(pool.submit(_run, first.pop(0)))  # this starts them all
     children = list(pool._processes.values())
     try:

@@ -21,7 +21,7 @@ import torch
 from motley.engine.input.collate import StepInputs
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError
-from motley.lifetime import deaf_children, end_with_parent
+from motley.lifetime import end_with_parent, stop_signals_blocked
 from motley.schedule.timeline import DATA
 
 MOST_WORKERS = 8
@@ -51,7 +51,7 @@ class Feed:
         self._pending: deque[tuple[np.ndarray, Future[StepInputs]]] = deque()  # with the workers, and their samples
         self._ready: deque[StepInputs] = deque()  # fetched, but not yet used
         self.failure: Exception | None = None  # a worker's death, since which the rank prepares its steps itself
-        with deaf_children():
+        with stop_signals_blocked():
             self._workers = [_Worker(collate, world) for _ in range(workers)]
         self._round_robin = cycle(self._workers)
         self._submit(STEPS_AHEAD * workers)

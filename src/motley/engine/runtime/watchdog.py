@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from motley.engine.runtime.launch_info import LaunchInfo, for_a_thread
 from motley.engine.runtime.rank_status import RankStatus
-from motley.errors import MotleyError, RankFailed, SaidElsewhere
-from motley.lifetime import say_at_once, stop_requests, under_torchrun
+from motley.errors import MotleyError, RankFailed, ReportedElsewhere
+from motley.lifetime import print_unbuffered, stop_requests, under_torchrun
 from motley.recipe.ranks import format_ranks
 
 TICK = 0.5  # seconds
@@ -72,8 +72,12 @@ class Watchdog:
             return error
         if not isinstance(error, MotleyError):
             error = RankFailed(f"rank {self.launch_info.rank} failed:\n{''.join(traceback.format_exception(error))}")
-        error.speaks = self._is_first(FAILURE)
-        return error if error.speaks or isinstance(error, MotleyError) else SaidElsewhere("another rank has failed")
+        error.is_reporter = self._is_first(FAILURE)
+        return (
+            error
+            if error.is_reporter or isinstance(error, MotleyError)
+            else ReportedElsewhere("another rank has failed")
+        )
 
     def _reports_through_store(self) -> bool:
         """Whether there are other ranks, and no launcher of Motley's that would tell them of a failure."""
@@ -119,7 +123,7 @@ class Watchdog:
             return
         self._idle_ticks = None
         if self.launch_info.size == 1:  # nobody waits for it
-            say_at_once(f"warning: {self._hang_report({0: self._whereabouts()})}")
+            print_unbuffered(f"warning: {self._hang_report({0: self._whereabouts()})}")
         elif self._is_first(ROLL_CALL):
             self._end_job(self._hang_report(self._hold_roll_call()))
 
@@ -178,7 +182,7 @@ class Watchdog:
             self.launch_info.abort(RankFailed(cause))
             return
         if cause and self._is_first(FAILURE):
-            say_at_once(f"error: {cause}")
+            print_unbuffered(f"error: {cause}")
         elif self._stopped.wait(GRACE):  # the main thread has met the failure too, and ends the process itself
             return
         os._exit(1)

@@ -201,3 +201,7 @@ def test_files_are_found_by_path_glob_and_folder(tmp_path):
     assert found("*.txt") + found("[1].jsonl") == ["notes.txt", "[1].jsonl"]
     (tmp_path / "metadata.csv").touch()
     assert found("") == ["metadata.csv"]
+
+
+def test_a_table_may_stand_in_a_markdown_fence(read):
+    assert read(b"```csv\ntext,id\na,1\n```\n") == [{"text": "a", "id": "1"}]

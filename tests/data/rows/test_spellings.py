@@ -230,6 +230,17 @@ ROWS = {
         ),
         CALLING.replace("sky({", 'sky({"city": "Rome"})sky({').replace("tool: sun", "tool: sun | tool: sun"),
     ),
+    "a call as a part": (
+        messages(
+            ("user", "q", {}), ("assistant", [{"type": "tool_call", "value": json.dumps(CALL)}], {}),
+            ("tool", [{"type": "text", "value": "sun"}], {}), ("assistant", "a", {}), tools=json.dumps([SKY]),
+        ),
+        CALLING,
+    ),
+    "xLAM": (
+        {"query": "q", "answers": json.dumps([CALL, {"name": "now", "arguments": {}}]), "tools": json.dumps([SKY])},
+        'tool sky | user: q | assistant: ⟦sky({"city": "Rome"})now({})⟧',
+    ),
     "no tools in a text": (chat("q", "a", tools="[]"), QA),
     "Lhotse": (lhotse_cut((1.0, "b"), (0.0, "a")), "user: <audio a.wav 1+2> | assistant: ⟦a b⟧"),
     "early Lhotse": (lhotse_cut((0.0, "a"), type="Cut"), "user: <audio a.wav 1+2> | assistant: ⟦a⟧"),
@@ -325,6 +336,7 @@ def test_an_ambiguous_row_is_refused_with_the_line_that_reads_it(row, expected):
     [
         (chat("q", "a", loss_mask=[0, 1]), "`loss_mask` may say whether the answer is to be learnt"),
         (chat("q", "a", weight=0.5), "`weight` may say whether the answer is to be learnt"),
+        ({"image": "a.png", "text": "a", "label": False}, "`label` may say whether the answer is to be learnt"),
         (chat("q", "a", context="c"), "`context` may be the question, its context or its choices"),
         (chat("q", "a", chat_template_kwargs={"enable_thinking": False}), "set it in data.template_args"),
         ({"image": "a.png", "image_b": "b.png", "text": "a"}, "`image_b` seems to hold further media"),

@@ -17,6 +17,7 @@ from motley.recipe.columns import column_name
 DELIMITERS = ",\t;|"
 TITLE_LINES = 20  # that may stand above the header
 HEADER_CHARACTERS = 2**16
+FENCE = "```"  # the line that closes a table which was copied from Markdown
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 
 
@@ -46,7 +47,8 @@ def rows(file: DataFile) -> Iterator[Row]:
         header = _unquoted(header)
     try:
         for line, cells in _records(file, header):
-            if cells != header.cells:  # files that were joined repeat it
+            is_repeated_header = cells == header.cells  # as in files that were joined
+            if not is_repeated_header and cells != [FENCE]:
                 yield Row(f"line {line}", _value(cells, header.names), sum(map(len, cells)))
     except _Misquoted as error:
         cure = 'a cell that begins with " must end with one, and double those inside'
@@ -59,7 +61,7 @@ def _header(file: DataFile) -> _Header:
     for number in range(1, TITLE_LINES + 2):
         line = text.readline(HEADER_CHARACTERS).strip("\n\ufeff")
         if "\0" in line:
-            raise file.error("is none of JSON, JSON Lines, CSV, TSV, Parquet, Arrow or tar")
+            raise file.error("is none of JSON, JSON Lines, CSV, TSV, Parquet, Arrow or tar, and no text: it has a NUL")
         if header := _as_header(line, number, file):
             return header
         if not first_line and line.strip(BLANK):

@@ -138,7 +138,9 @@ class UnreadColumns:
     def _may_be_mask(self, name: str, value: Any) -> bool:
         spelled = str(value).strip().lower()
         if name == "label":
-            return spelled in ("0", "1", "0.0", "1.0") and self.has_question and self._has_answer()
+            if self.conversation.plain or not self._has_answer():
+                return False
+            return spelled == "false" or (self.has_question and spelled in ("0", "1", "0.0", "1.0"))
         has_mask_name = bool(_subject_words(name) & MASK) or name in ("train", "trainable")
         return has_mask_name and spelled not in ("1", "1.0", "user")  # these ask for what happens anyway
 

@@ -14,7 +14,7 @@ from motley.data.rows.keys import Keys, is_empty, is_harmless, is_sentence, nest
 from motley.data.rows.references import ReferenceReader
 from motley.errors import either, excerpt
 
-CALL = "call"  # the role of a message that is only a tool call
+CALL = "call"  # the role of a message that is only a tool call, and the kind of such a part
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
@@ -30,6 +30,7 @@ THOUGHT = "thought"
 PART_TYPES = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), TEXT),
     **dict.fromkeys(("thinking", "reasoning", "reasoning_text", "think"), THOUGHT),
+    "tool_call": CALL,
     **{name: kind for kind, modality in MODALITIES.items() for name in modality.part_types},
 }
 ROLE_KEYS = ("role", "from")
@@ -124,20 +125,21 @@ class MessageReader:
     def _turn(self, keys: Keys) -> Turn:
         written_role = keys.take(*ROLE_KEYS)
         role = ROLES.get(_lowered(written_role))
+        if written_role is None:
+            raise BadSample("unknown role", f"a message has no `role`; its keys with a value are {list(keys.values)}")
         if role is None:
             raise BadSample("unknown role", f"{excerpt(written_role)} is not {either(ROLES)}")
         supervised = self._is_supervised(keys, is_models=role in ("assistant", CALL, PLAIN))
         if role == CALL:
             return replace(self._call_message(keys.take(*CONTENT_KEYS)), supervised=supervised)
 
-        parts, thought = self._content(keys, role)
-        turn = Turn(role, parts, supervised, thought)
+        turn = replace(self._content(keys, role), supervised=supervised)
         if role == "tool":
             call_id = _optional_text(keys.take("tool_call_id"))
             turn = replace(turn, call_id=call_id, tool_name=_optional_text(keys.take("name")))
         if role == "assistant":
-            thought = thought or cells.text_of(keys.take(*THOUGHT_KEYS) or "")
-            turn = replace(turn, thought=thought, calls=self._calls(keys.take(*CALL_KEYS)))
+            thought = turn.thought or cells.text_of(keys.take(*THOUGHT_KEYS) or "")
+            turn = replace(turn, thought=thought, calls=turn.calls + self._calls(keys.take(*CALL_KEYS)))
         if media := self._named_media(keys):
             turn = with_turn_media(turn, media)
         if role == "assistant" and any(isinstance(part, Media) for part in turn.parts):
@@ -152,48 +154,53 @@ class MessageReader:
             self.asks_to_learn_a_question = True
         return is_models and all(says_yes)
 
-    def _content(self, keys: Keys, role: str) -> tuple[tuple[Part, ...], str]:
-        """A turn's parts, and the thought that stood among them."""
+    def _content(self, keys: Keys, role: str) -> Turn:
+        """A turn with the parts of its content, and with the thoughts and calls that stood among them."""
         message_type = _lowered(keys.values.get("type"))
         if message_type in (*MODALITIES, *UNSUPPORTED_KINDS):  # the message is its own one part
             keys.take("type")
-            return (self._medium(keys, message_type),), ""
+            return Turn(role, (self._medium(keys, message_type),))
         if message_type in (TEXT, "message"):
             keys.take("type")
         content = keys.take(*CONTENT_KEYS)
         if role == "tool" and not _is_list_of_parts(content):
-            return (cells.json_or_text(content),), ""
+            return Turn(role, (cells.json_or_text(content),))
 
         parts: list[Part] = []
         thought = ""
+        calls: list[Call] = []
         for entry in cells.as_list(content):
-            kind, part = self._part(entry)
-            if kind == THOUGHT and role != "assistant":
-                raise BadSample("unsupported message", f"a turn of the {role} holds a thought")
+            kind, value = self._part(entry)
+            if kind in (THOUGHT, CALL) and role != "assistant":
+                raise BadSample("unsupported message", f"a turn of the {role} holds a {kind}")
             if kind == THOUGHT:
-                thought += str(part)
+                thought += value
+            elif kind == CALL:
+                calls += value
             elif kind == TEXT and role == "user":
-                parts += _with_tagged_media(str(part))
+                parts += _with_tagged_media(value)
             else:
-                parts.append(part)
-        return tuple(parts), thought
+                parts.append(value)
+        return Turn(role, tuple(parts), thought=thought, calls=tuple(calls))
 
-    def _part(self, entry: Any) -> tuple[str, Part]:
-        """The kind of an entry of a turn's content, and its text or medium."""
+    def _part(self, entry: Any) -> tuple[str, Any]:
+        """The kind of an entry of a turn's content, and its text, its calls or its medium."""
         if not isinstance(entry, dict):
             return TEXT, cells.text_of(entry)
         keys = Keys(entry, self.ignored)
         written_type = _lowered(keys.take("type") or keys.first(*PART_TYPES, *UNSUPPORTED_KINDS) or TEXT)
         kind = PART_TYPES.get(written_type, written_type)
-        part: Part
+        value: Part | tuple[Call, ...]
         if kind == TEXT:
-            part = cells.text_of(keys.take(written_type, *CONTENT_KEYS))
+            value = cells.text_of(keys.take(written_type, *CONTENT_KEYS))
         elif kind == THOUGHT:
-            part = cells.text_of(keys.take(written_type, *CONTENT_KEYS, *THOUGHT_KEYS))
+            value = cells.text_of(keys.take(written_type, *CONTENT_KEYS, *THOUGHT_KEYS))
+        elif kind == CALL:
+            value = self._calls(keys.take(written_type, *CONTENT_KEYS)) or (self._call_in(keys, entry),)
         else:
-            part = self._medium(keys, kind)
-        self._report_unread(keys, lacks_text=part == "")
-        return kind, part
+            value = self._medium(keys, kind)
+        self._report_unread(keys, lacks_text=value == "")
+        return kind, value
 
     def _medium(self, keys: Keys, kind: str) -> Media:
         if kind not in MODALITIES:
@@ -233,10 +240,15 @@ class MessageReader:
         return tuple(self._call(cells.decoded_object(entry)) for entry in entries if not is_empty(entry))
 
     def _call(self, entry: Any) -> Call:
-        """The name and the arguments stand in the entry itself, or under its `function`."""
         if not isinstance(entry, dict):
             raise BadSample("not a tool call", f"expected an object with `name` and `arguments`, got {excerpt(entry)}")
-        outer = Keys(entry, self.ignored)
+        keys = Keys(entry, self.ignored)
+        call = self._call_in(keys, entry)
+        self._report_unread(keys)
+        return call
+
+    def _call_in(self, outer: Keys, entry: dict[str, Any]) -> Call:
+        """The name and the arguments stand in the entry itself, or under its `function`."""
         outer.take("type")
         function = cells.decoded_object(outer.take("function"))
         inner = Keys(function, self.ignored) if isinstance(function, dict) else outer
@@ -247,7 +259,6 @@ class MessageReader:
             detail = f"expected a `name`, and `arguments` as an object, got {excerpt(entry, 80)}"
             raise BadSample("not a tool call", detail)
         call = Call(cells.text_of(name), arguments, _optional_text(outer.take("id", "call_id")))
-        self._report_unread(outer)
         self._report_unread(inner)
         return call
 

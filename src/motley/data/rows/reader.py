@@ -155,7 +155,10 @@ class _RowReader:
         """The turns of each answer in the row's columns."""
         if (completion := self.row.take("completion")) is not None:
             return [self._completion(completion)]
-        if (listed := self.row.take("answers")) is not None:
+        listed = cells.decoded(self.row.take("answers"))
+        if _are_calls(listed):  # as in xLAM
+            return [self.messages.turns([{"role": "assistant", "tool_calls": listed}])]
+        if listed is not None:
             return [_answer(_commonest(listed))]
         return [_answer(text) for text in self._captions()] if self.has_question else []
 
@@ -233,6 +236,11 @@ def _answer(text: str) -> list[Turn]:
 
 def _as_context(turns: list[Turn]) -> list[Turn]:
     return [replace(turn, supervised=False) for turn in turns]
+
+
+def _are_calls(answers: Any) -> bool:
+    first = answers[0] if isinstance(answers, list) and answers else None
+    return isinstance(first, dict) and {"name", "arguments"} <= first.keys()
 
 
 def _commonest(answers: Any) -> str:

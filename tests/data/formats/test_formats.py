@@ -205,3 +205,8 @@ def test_files_are_found_by_path_glob_and_folder(tmp_path):
 
 def test_a_table_may_stand_in_a_markdown_fence(read):
     assert read(b"```csv\ntext,id\na,1\n```\n") == [{"text": "a", "id": "1"}]
+
+
+def test_lists_of_messages_stay_rows_if_the_first_role_is_misspelt(read):
+    rows = [[{"role": role, "content": "a"}, {"role": "assistant", "content": "b"}] for role in ("usr", "user")]
+    assert read(as_lines(rows)) == rows

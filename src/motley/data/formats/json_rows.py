@@ -32,7 +32,7 @@ def rows(file: DataFile) -> Iterator[Row]:
     beginning = file.text().read(BLOCK).lstrip(BLANK)
     first_line, _, rest = beginning.partition("\n")
     if first_line.startswith("["):
-        if not _begins_with_message(beginning):
+        if not _begins_with_message(beginning) and not (rest.strip(BLANK) and _is_chat(first_line)):
             return _ValueStream(file).rows(in_array=True)
         spans_lines = _runs_on(first_line)  # each row is a list of messages
     else:
@@ -49,6 +49,12 @@ def _begins_with_message(array: str) -> bool:
     except (RecursionError, ValueError):
         return False
     return is_message(first) and any(str(key).lower() in ("content", "value") for key in first)
+
+
+def _is_chat(line: str) -> bool:
+    """Whether a line is a whole list of messages, even if the first of them is faulty."""
+    value = parsed(line)
+    return isinstance(value, list) and any(map(is_message, value))
 
 
 def _runs_on(line: str) -> bool:

@@ -41,7 +41,7 @@ def read_row(row: Any, schema: RowSchema, files: MediaFiles = ANY_FILES) -> Read
     """Raises `BadSample` for a row that is faulty, ambiguous or marked as undesirable."""
     if isinstance(row, Passage):
         return Reading([_passage(row)], [], set())
-    if isinstance(row, list) and row and is_message(row[0]):
+    if isinstance(row, list) and any(map(is_message, row)):
         row = {"messages": row}
     if not isinstance(row, dict):
         raise BadSample("not a sample", f"expected an object, got {excerpt(row)}")

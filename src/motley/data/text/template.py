@@ -29,10 +29,11 @@ PLAIN = (
 )
 
 # The adapter hands the model's own template each message's content in the form that it takes: as one text, or as parts.
-# It is Jinja, and not Python, so that it travels with an export. Runs store it, and know it again by its first line.
+# It is Jinja, and not Python, so that it travels with an export. Runs store it with their template.
+ADAPTER_SIGN = "{%- set motley = namespace("  # by which a template is known to have it, in any version
 ADAPTER = """\
+{%- if @ALWAYS@ or messages | rejectattr('content', 'string') | list -%}
 {%- set motley = namespace(messages=[], parts=[], text='') -%}
-{%- if @ALWAYS@ or messages | map(attribute='content') | reject('string') | list -%}
 {%- for message in messages -%}
   {%- set motley.parts = [{'type': 'text', 'text': message['content']}]
         if message['content'] is string else (message['content'] or []) | list -%}
@@ -47,8 +48,8 @@ ADAPTER = """\
         or (not @IMAGE@ and motley.parts | rejectattr('type', 'equalto', 'text') | list) -%}
   {%- set motley.messages = motley.messages + [message if untouched else dict(message, content=motley.@CONTENT@)] -%}
 {%- endfor -%}
+{%- set messages = motley.messages -%}
 {%- endif -%}
-{%- set messages = motley.messages or messages -%}
 {{- @START@ -}}
 """
 # This stands before the adapter for each kind of media but images, since few templates know what to do with a clip.
@@ -117,7 +118,7 @@ def adapted(
 ) -> str:
     """The template, made to take content as text or as parts, to write these placeholders, and to end every answer."""
     text = template or PLAIN
-    if ADAPTER.partition("\n")[0] not in text:
+    if ADAPTER_SIGN not in text:
         text = _with_adapter(template, tokenizer, marks, placeholders.get(IMAGE, ""))
     for kind, placeholder in placeholders.items():
         is_handled = kind == IMAGE or f"if part['type'] == {_literal(kind)} else part]" in text

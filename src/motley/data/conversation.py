@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from motley.data.media.modalities import MODALITIES
-from motley.data.media.modality import AUDIO as AUDIO
-from motley.data.media.modality import IMAGE as IMAGE
+from motley.data.media.modality import IMAGE
 from motley.data.problems import BadSample
 from motley.errors import counted
 

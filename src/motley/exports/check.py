@@ -19,8 +19,9 @@ from transformers import (
     AutoProcessor,
 )
 
-from motley.data.conversation import AUDIO, IMAGE, Conversation, Media, Turn
+from motley.data.conversation import Conversation, Media, Turn
 from motley.data.media.locations import data_uri
+from motley.data.media.modality import AUDIO, IMAGE
 from motley.data.rows.references import reference_of
 from motley.data.sample import Sample
 from motley.data.text.chat import Chat, load_tokenizer

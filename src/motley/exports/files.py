@@ -13,7 +13,7 @@ import transformers
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from motley import private_apis
-from motley.data.conversation import IMAGE
+from motley.data.media.modality import IMAGE
 from motley.data.text.chat import Chat
 from motley.engine.checkpoint.stored import StoredPart
 from motley.errors import first_line

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jiwer
 import numpy as np
 
-from motley.data.conversation import AUDIO, IMAGE
 from motley.data.index.reader import Index
+from motley.data.media.modality import AUDIO, IMAGE
 from motley.data.problems import BadSample
 from motley.data.sample import Sample
 from motley.data.text.chat import Chat

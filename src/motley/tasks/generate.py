@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from motley.data.conversation import AUDIO, IMAGE, Conversation, Media, Turn, conversation_of
+from motley.data.conversation import Conversation, Media, Turn, conversation_of
+from motley.data.media.modality import AUDIO, IMAGE
 from motley.data.problems import BadSample
 from motley.engine.inference import Run, RunLike
 from motley.errors import MotleyError

@@ -17,7 +17,7 @@ from tests.data.text.templates import TRL_TEMPLATES
 NAMES_BY_TEXT = {
     file.read_text(encoding="utf-8"): file.stem for file in sorted(TRL_TEMPLATES.glob("*.jinja"), reverse=True)
 }
-TEMPLATES = {name: text for text, name in NAMES_BY_TEXT.items() if not name.endswith("_training")}
+TEMPLATES = {name: text for text, name in NAMES_BY_TEXT.items()}  # the models' own, and trl's versions for training
 NEVER_REFUSED = re.compile("qwen|llama|gemma|mistral|nemotron|deepseek|gptoss")
 # trl has no tokenizers, so a template's special tokens are told by their looks.
 SPECIAL = re.compile(

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from motley.data.conversation import IMAGE, PLAIN, Conversation
+from motley.data.conversation import PLAIN, Conversation
 from motley.data.media.locations import kind_by_name, looks_like_media
 from motley.data.media.modalities import MODALITIES
+from motley.data.media.modality import IMAGE
 from motley.data.problems import BadSample
 from motley.data.rows.keys import REJECTED, is_harmless, is_sentence, nested_names, texts_in
 from motley.data.rows.messages import MEANINGFUL_KEYS

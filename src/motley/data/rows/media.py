@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from motley.data.conversation import AUDIO, IMAGE, Media
+from motley.data.conversation import Media
 from motley.data.media.locations import looks_like_media
 from motley.data.media.modalities import MODALITIES
+from motley.data.media.modality import AUDIO, IMAGE
 from motley.data.problems import BadSample
 from motley.data.rows import cells
 from motley.data.rows.messages import UNSUPPORTED_KINDS, unsupported_medium

@@ -13,7 +13,8 @@ from typing import Any
 from tokenizers import AddedToken, Encoding, Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from motley.data.conversation import IMAGE, PLACEHOLDERS, Conversation, Turn
+from motley.data.conversation import PLACEHOLDERS, Conversation, Turn
+from motley.data.media.modality import IMAGE
 from motley.data.problems import BadSample, caught
 from motley.data.text import template as templates
 from motley.data.text.dialect import QUESTION_MESSAGE

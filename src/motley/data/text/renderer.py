@@ -10,8 +10,9 @@ from functools import partial
 from itertools import count, groupby
 from typing import Any
 
-from motley.data.conversation import IMAGE, Call, Conversation, Media, Part, Turn, with_user_turn
+from motley.data.conversation import Call, Conversation, Media, Part, Turn, with_user_turn
 from motley.data.index import notes
+from motley.data.media.modality import IMAGE
 from motley.data.text.answers import AnswerWriter
 from motley.data.text.dialect import QUESTION, QUESTION_MESSAGE, Dialect, call_id
 from motley.data.text.history import Span, find_answers

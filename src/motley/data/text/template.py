@@ -14,7 +14,7 @@ from jinja2 import TemplateError, meta
 from transformers import PreTrainedTokenizerBase
 
 from motley import private_apis
-from motley.data.conversation import IMAGE
+from motley.data.media.modality import IMAGE
 from motley.data.text.marks import Marks
 
 Message = dict[str, Any]

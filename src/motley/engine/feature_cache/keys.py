@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from motley.data.conversation import AUDIO, IMAGE
 from motley.data.media.locations import opened
+from motley.data.media.modality import AUDIO, IMAGE
 from motley.data.problems import BadSample
 from motley.data.sample import Item
 from motley.durable import sha256_of

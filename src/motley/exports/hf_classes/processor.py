@@ -9,10 +9,10 @@ import numpy as np
 import PIL.Image
 from transformers import AutoProcessor, AutoTokenizer, BatchFeature, ProcessorMixin
 
-from motley.data.conversation import AUDIO, IMAGE
 from motley.data.media.audio import clip_size, read_clip
 from motley.data.media.images import as_shown, read_image
 from motley.data.media.locations import locate
+from motley.data.media.modality import AUDIO, IMAGE
 from motley.data.problems import BadSample
 from motley.data.rows.messages import PART_TYPES
 from motley.data.rows.references import PAYLOADS, reference_of

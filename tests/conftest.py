@@ -7,7 +7,7 @@ import torch
 import transformers
 from hypothesis import HealthCheck, settings
 
-from tests import tiny
+from tests import tiny, tiny_vlms
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -51,6 +51,9 @@ class Shelf:
     def encoder(self, kind="siglip", **changes):
         make = tiny.audio_encoder if kind in tiny.AUDIO else tiny.naflex if kind == "siglip2" else tiny.encoder
         return self._made(make, kind, changes)
+
+    def vlm(self, kind, **changes):
+        return self._made(tiny_vlms.MAKERS[kind], kind, changes)
 
     @cached_property
     def mixed(self):

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from motley import plugins
 from motley.data.sample import Sample
-from motley.engine import run_folder as output
-from motley.engine.checkpoint import model_record as record
+from motley.engine import run_folder
+from motley.engine.checkpoint import model_record
 from motley.engine.checkpoint.origins import changed_origins, origins
 from motley.engine.checkpoint.resuming import open_run
 from motley.engine.checkpoint.stored import check_fit
@@ -47,15 +47,15 @@ class Run:
         self.folder, self.checkpoint = open_run(local_path("RUN", run).absolute(), reporter)
         # Compiling would take longer than it saves here, and the machine may not be the one that trained.
         overrides = ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]
-        recipe = for_one_process(plugins.load_run_recipe(self.folder / output.RECIPE, overrides))
+        recipe = for_one_process(plugins.load_run_recipe(self.folder / run_folder.RECIPE, overrides))
         if recipe.train.precision == "fp8":  # it is for training alone
             recipe = replace(recipe, train=replace(recipe.train, precision="auto"))
-        self.assembly = assemble(recipe, record.pinned_by(self.folder))
+        self.assembly = assemble(recipe, model_record.pinned_by(self.folder))
         for module, source in self.assembly.sources().items():
             if source.is_copy and Path(source.name).is_absolute() and Path(source.name).is_dir():
-                for edit in record.edits(module, source.folder, Path(source.name)):
+                for edit in model_record.edits(module, source.folder, Path(source.name)):
                     reporter.warn(f"{edit}; the run's copy from its training is used")
-        self.builder = sample_builder(self.assembly, str(self.folder / output.TEMPLATE))
+        self.builder = sample_builder(self.assembly, str(self.folder / run_folder.TEMPLATE))
         check_fit(self.checkpoint, self.assembly, str(self.folder))
         frozen = self.checkpoint.frozen
         for part, (before, now) in changed_origins(frozen, origins(self.assembly, frozen)).items():
@@ -86,7 +86,9 @@ class Model:
         return self.llm.generate(*self._pack(prompts), limit, stop)
 
     def _pack(self, samples: Sequence[Sample]) -> tuple[Tensor, PackInputs]:
-        pack = build_pack([len(sample.ids) for sample in samples], [(sample.ids, ()) for sample in samples])
+        lengths = [len(sample.ids) for sample in samples]
+        items = [sample.items for sample in samples] if self.rank.job.assembly.llm.has_three_axes else None
+        pack = build_pack(lengths, [(sample.ids, ()) for sample in samples], items=items)
         return to_device(pack.ids, self.device), pack.on_device(self.device, tuple(self._features(samples)))
 
     def _features(self, samples: Sequence[Sample]) -> Iterator[Features]:
@@ -100,7 +102,7 @@ class Model:
                 continue
             items = [item for _, item in placed]
             prepared = tower.encoder.prepare(read_lazily(items, tower.encoder))
-            grids = [tower.encoder.patches(item.width, item.height) for item in items]
+            grids = [item.patches for item in items]
             rows = self.rank.executor.encodings[name].tower(prepared, grids, self.device)
             positions = np.concatenate([start + item.position + np.arange(item.rows) for start, item in placed])
             yield Features(to_device(positions, self.device), rows)

@@ -11,10 +11,12 @@ from motley.engine.logging.reporter import Reporter
 from motley.engine.runtime.world import device_type
 from motley.hardware.machine import Hardware, local_hardware
 from motley.models.assembly import Assembly, Pinned, assemble, check_keeps_all_parts, check_trains
+from motley.models.encoders.frames import FrameSampling
 from motley.parallel.sharding import check_layouts
 from motley.recipe import Recipe
 from motley.recipe.files import as_lines
 from motley.recipe.rules import idle_settings
+from motley.schedule.media_layout import VIDEO
 from motley.schedule.topology import arrange
 
 
@@ -38,8 +40,10 @@ def prepare(
     for warning in (*assembly.warnings, *idle_settings(recipe)):
         reporter.warn(warning)
     for name, tower in assembly.towers.items():
-        if not indexes["train"].count(kind := tower.encoder.modality):
-            reporter.warn(f"encoders.{name} has no effect: data.train holds no {NOUNS[kind]}")
+        if not any(map(indexes["train"].count, tower.encoder.kinds())):
+            reporter.warn(f"encoders.{name} has no effect: data.train holds no {NOUNS[tower.encoder.modality]}")
+        elif tower.encoder.frame_sampling != FrameSampling() and not indexes["train"].count(VIDEO):
+            reporter.warn(f"encoders.{name}.fps and max_frames have no effect: data.train holds no video")
     if not builder.chat.has_template:
         reporter.warn(
             f"{recipe.llm.model} has no chat template, so a plain one is used; data.chat_template sets another"

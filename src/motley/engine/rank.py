@@ -48,6 +48,7 @@ class Rank:
             fewest_items=self.fewest_items,
             stores={name: cache.store for name, cache in self.caches.by_encoder.items()},
             objective=self.job.objective,
+            three_axes=self.job.assembly.llm.has_three_axes,
         )
 
     def _connect_modules(self) -> dict[str, Mesh]:
@@ -66,9 +67,9 @@ class Rank:
 
     def _connect_exchanges(self) -> dict[str, FeatureExchange]:
         world, topology = self.world, self.job.topology
-        no_rows = torch.empty((0, self.job.assembly.llm.width), dtype=world.dtype, device=world.device)
         exchanges = {}
-        for name in topology.encoders:
+        for name, tower in self.job.assembly.towers.items():
+            no_rows = torch.empty((0, tower.projector.outputs), dtype=world.dtype, device=world.device)
             ranks = topology.exchange_ranks(name)
             group = world.group_factory().group([ranks], for_all_to_all=True)
             if world.rank in ranks:
@@ -80,9 +81,11 @@ class Rank:
         spec = job.assembly.parts()[LLM]
         stages: dict[int, PipelineStage] = {}
         for number in mesh.grid.stages_of(mesh.coord):
-            part = Part(spec, mesh, self.world, saved, layers=job.stages[number])
+            layers = job.stages[number]
+            part = Part(spec, mesh, self.world, saved, layers=layers)
             self.parts[f"{LLM} {number}" if stages else LLM] = part
-            stages[number] = PipelineStage(part, number, job.assembly.llm.width, job.objective, self.world)
+            widths = job.assembly.llm.width_before(layers.start), job.assembly.llm.width_before(layers.stop)
+            stages[number] = PipelineStage(part, number, widths, job.objective, self.world)
         return stages
 
     def _encoding(self, name: str) -> Encoding:

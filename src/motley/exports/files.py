@@ -21,6 +21,7 @@ from motley.exports.hf_classes.config import MotleyConfig
 from motley.exports.stock_class import stock_family, ties_head
 from motley.exports.weights import Tensors, stored_tensors, write_weights
 from motley.models.assembly import Assembly
+from motley.models.connectors.projector import ProjectorBlueprint
 from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.encoders.pixels import PROCESSOR_FILES
 from motley.models.encoders.vision import ImageBlueprint
@@ -29,7 +30,7 @@ from motley.models.llm.fallback_blueprint import media_parts
 from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.source import in_fp32
 from motley.models.tower import Tower
-from motley.models.vlms.family import VlmFamily
+from motley.models.vlms.family import ComposableFamily
 from motley.recipe.schema import LLM
 
 CODE_REFERENCES = ("auto_map", "custom_pipelines")
@@ -61,6 +62,7 @@ def describe_language_model(folder: Path, assembly: Assembly, chat: Chat) -> Non
 def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, StoredPart]) -> None:
     for part in ("encoder", "projector"):
         write_weights(folder / part, stored_tensors(parts[f"{name}.{part}"]))
+    assert isinstance(tower.projector, ProjectorBlueprint)
     described = {f.name: getattr(tower.projector, f.name) for f in fields(tower.projector) if f.name != "source"}
     if isinstance(encoder := tower.encoder, LayeredBlueprint):
         config = in_fp32(encoder.config)
@@ -118,7 +120,7 @@ def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredP
     _drop_code_references(folder)
 
 
-def _language_tensors(family: VlmFamily, llm: LanguageBlueprint, part: StoredPart, vocabulary: int) -> Tensors:
+def _language_tensors(family: ComposableFamily, llm: LanguageBlueprint, part: StoredPart, vocabulary: int) -> Tensors:
     """The LLM's weights within a VLM, whose vocabulary may have grown by the image token."""
     by_token = llm.vocabulary_keys()
     for key, tensor in stored_tensors(part):

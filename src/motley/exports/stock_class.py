@@ -6,14 +6,15 @@ from motley.models.encoders.vision import VisionBlueprint
 from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.tower import Tower
 from motley.models.vlms import VLMS
-from motley.models.vlms.family import VlmFamily
+from motley.models.vlms.family import ComposableFamily
 
 LOGIT_SETTINGS = ("logits_scaling", "logit_scale", "final_logit_softcapping", "lm_head_multiplier", "lm_head_bias")
 
 
-def stock_family(tower: Tower) -> VlmFamily | None:
+def stock_family(tower: Tower) -> ComposableFamily | None:
     """The first family whose class has this tower's kind of projector."""
-    return next((family for family in VLMS.values() if family.fits(tower.projector)), None)
+    families = (family for family in VLMS.values() if isinstance(family, ComposableFamily))
+    return next((family for family in families if family.fits(tower.projector)), None)
 
 
 def why_no_stock_class(assembly: Assembly) -> str | None:

@@ -1,12 +1,14 @@
 """A recipe's whole model, described: every part's blueprint and how it trains. No weight is read here."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from motley.errors import MotleyError
+from motley.models.connectors.connector import ConnectorBlueprint
 from motley.models.connectors.projector import ProjectorBlueprint, new_projector
 from motley.models.encoders import encoder_blueprint
 from motley.models.encoders.protocol import EncoderBlueprint
@@ -18,6 +20,7 @@ from motley.models.part_spec import PartSpec
 from motley.models.source import Source, edited
 from motley.models.tower import Tower
 from motley.models.vlms import MOTLEY_TYPE, VLMS
+from motley.models.vlms.family import ComposableFamily
 from motley.models.weight_formats import Fp8Format, WeightFormat
 from motley.recipe import Encoder, Recipe
 from motley.recipe.auto import encoder_keys
@@ -36,6 +39,7 @@ class Pinned:
     folders: Mapping[str, Path] = field(default_factory=dict)  # by module: copies of its config, tokenizer, processor
     mamba: Mapping[str, Any] | None = None  # see `mamba2.version_dependent_function`
     day: date = field(default_factory=date.today)  # for a chat template that writes the date
+    plain_images: bool = False  # a LLaVA's or AyaVision's images are one square from Pillow, as version 0.1.0 had them
 
     def source(self, module: str, name: str, revision: str | None) -> Source:
         if module in self.folders:
@@ -50,6 +54,7 @@ class Assembly:
     towers: dict[str, Tower]
     warnings: tuple[str, ...]
     pinned: Pinned
+    is_published_vlm: bool = False  # its parts are those of one published vision-language model, in their sizes
 
     def sources(self) -> dict[str, Source]:
         """By module."""
@@ -152,10 +157,19 @@ def assemble(recipe: Recipe, pinned: Pinned | None = None) -> Assembly:
         mamba2.pin_function(llm, pinned.mamba)
 
     encoders, towers = {}, {}
+    own_towers = set()
     for name, settings in _encoder_settings(recipe, llm_source).items():
         source = pinned.source(name, settings.model or "", settings.revision)
-        towers[name] = _tower(name, source, settings, llm.width, warnings)
+        is_own = (source.name, source.revision) == (llm_source.name, llm_source.revision)
+        whole = llm_source if is_own and not pinned.plain_images else None
+        towers[name], has_own_connector = _tower(name, source, settings, whole, llm.width, warnings)
         encoders[name] = replace(settings, revision=source.revision)
+        if is_own and has_own_connector:
+            own_towers.add(name)
+    is_published_vlm = len(towers) == len(own_towers) == 1
+    _check_stays_whole(llm_source, towers.keys() - own_towers, is_published_vlm)
+    if isinstance(llm, DecoderBlueprint) and towers:
+        llm.take_feature_sets(max(tower.projector.outputs for tower in towers.values()) // llm.width)
 
     resolved = replace(recipe, encoders=encoders, llm=replace(recipe.llm, revision=llm_source.revision))
     brought_own_encoder = "image" in encoders and "image" not in recipe.encoders
@@ -164,7 +178,7 @@ def assemble(recipe: Recipe, pinned: Pinned | None = None) -> Assembly:
     if llm.longest is not None and (recipe.data.max_length or 0) > llm.longest:
         warnings.append(f"data.max_length is lowered to {llm.longest}, the most positions that {llm_source.name} has")
         resolved = replace(resolved, data=replace(recipe.data, max_length=llm.longest))
-    return Assembly(resolved, llm, towers, tuple(warnings), pinned)
+    return Assembly(resolved, llm, towers, tuple(warnings), pinned, is_published_vlm)
 
 
 def _language_model(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBlueprint:
@@ -174,10 +188,13 @@ def _language_model(source: Source, recipe: Recipe, warnings: list[str]) -> Lang
             f"is an export in Motley's own class. Set start_from to the run that made it, or name its parts: "
             f"{LLM}/ here, and NAME/encoder/ for each encoder"
         )
-    if config.model_type in VLMS:
-        changes = {"tie_word_embeddings": config.tie_word_embeddings, **changes}
-        config = config.text_config
-    llm = language_blueprint(source, edited(config, changes, LLM), recipe.llm.init == "pretrained")
+    vlm = VLMS.get(config.model_type)
+    if vlm:
+        config = copy.deepcopy(config.text_config)
+        is_text_tied = getattr(config, "tie_word_embeddings", False)
+        config.tie_word_embeddings = getattr(source.config, "tie_word_embeddings", is_text_tied)
+    pretrained = recipe.llm.init == "pretrained"
+    llm = language_blueprint(source, edited(config, changes, LLM), pretrained, vlm.text if vlm else None, bool(vlm))
     if isinstance(llm, FallbackBlueprint):
         warnings.append(
             f"{config.model_type} is not one of Motley's families, so it trains through transformers: "
@@ -214,24 +231,54 @@ def _encoder_settings(recipe: Recipe, llm_source: Source) -> dict[str, Encoder]:
     return encoders
 
 
-def _tower(name: str, source: Source, settings: Encoder, llm_width: int, warnings: list[str]) -> Tower:
-    """The encoder, with the projector in its files where that fits, and else with a new one."""
-    encoder = encoder_blueprint(source, settings, modality_of(name, settings))
-    projector = None
-    if family := VLMS.get(source.config.model_type):
-        family.configure_encoder(encoder, settings)
-        projector = family.projector(source)
-        if not _has_sizes(projector, encoder.width, settings, llm_width):
-            warnings.append(f"{key_of(name)}.projector starts anew: the one in {source.name} has other sizes")
-            projector = None
-        elif settings.init == "random":
-            projector = replace(projector, source=None)
-    projector = projector or new_projector(settings.projector, encoder, llm_width)
-    encoder.fit(projector.merge)
-    return Tower(encoder, projector)
+def _tower(
+    name: str, source: Source, settings: Encoder, whole: Source | None, llm_width: int, warnings: list[str]
+) -> tuple[Tower, bool]:
+    """The encoder, with the connector in its files where that fits, and else with a new one; and which it is."""
+    family = VLMS.get(source.config.model_type)
+    if family is None or modality_of(name, settings) != "image" or not (whole or isinstance(family, ComposableFamily)):
+        encoder = encoder_blueprint(source, settings, modality_of(name, settings))
+        return _fitted(encoder, new_projector(settings.projector, encoder, llm_width)), False
+
+    encoder = family.encoder(source, settings, whole)
+    connector = family.connector(source, encoder)
+    if not isinstance(connector, ProjectorBlueprint):
+        _check_sizes_are_kept(name, connector, settings, llm_width)
+    elif not _has_sizes(connector, encoder.width, settings, llm_width):
+        warnings.append(f"{key_of(name)}.projector starts anew: the one in {source.name} has other sizes")
+        return _fitted(encoder, new_projector(settings.projector, encoder, llm_width)), False
+    if settings.init == "random":
+        connector.source = None
+    return _fitted(encoder, connector), True
+
+
+def _fitted(encoder: EncoderBlueprint, connector: ConnectorBlueprint) -> Tower:
+    encoder.fit(connector.merge)
+    return Tower(encoder, connector)
 
 
 def _has_sizes(projector: ProjectorBlueprint, inputs: int, settings: Encoder, outputs: int) -> bool:
     asked = settings.projector
     connects = (projector.inputs, projector.outputs) == (inputs, outputs)
     return connects and asked.width in (None, projector.inner) and asked.merge in (None, projector.merge)
+
+
+def _check_sizes_are_kept(name: str, connector: ConnectorBlueprint, settings: Encoder, llm_width: int) -> None:
+    key = f"{key_of(name)}.projector"
+    if settings.projector.merge not in (None, connector.merge):
+        raise MotleyError(f"{key}.merge: this model's own connector merges {connector.merge}; leave it out")
+    if settings.projector.width is not None:
+        raise MotleyError(f"{key}.width: this model's own connector has its sizes; leave it out")
+    if connector.outputs % llm_width:
+        raise MotleyError(f"llm.config.hidden_size: {llm_width} does not fit this model's own connector")
+
+
+def _check_stays_whole(llm_source: Source, other_towers: Collection[str], is_published_vlm: bool) -> None:
+    """Only the parts of a composable family can be exchanged."""
+    kind = llm_source.config.model_type
+    if kind in VLMS and not isinstance(VLMS[kind], ComposableFamily) and not is_published_vlm:
+        key = key_of(min(other_towers)) if other_towers else "encoders"
+        raise MotleyError(
+            f"{key}: a published {kind} model takes its own tower, once, and no other encoder. "
+            "Leave this one out, or start from a text-only model"
+        )

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,53 @@ class StoredTensor:
     def read(self, box: tuple[slice, ...]) -> Tensor:
         with safe_open(self.file, "pt") as file:
             return file.get_slice(self.key)[box] if self.shape else file.get_tensor(self.key)
+
+    def view_in(self, whole: Tensor) -> Tensor:
+        """The part that this stands for, of the tensor that the file holds under `key`."""
+        return whole
+
+
+@dataclass(frozen=True)
+class StoredExpert(StoredTensor):
+    """One expert's matrix, within a file's tensor that holds all experts' and perhaps two matrices of each."""
+
+    expert: int
+    first_row: int
+    transposed: bool  # the file has [experts, inputs, outputs]
+
+    def read(self, box: tuple[slice, ...]) -> Tensor:
+        rows = slice(self.first_row + box[0].start, self.first_row + box[0].stop)
+        expert = slice(self.expert, self.expert + 1)
+        if self.transposed:
+            return super().read((expert, box[1], rows))[0].T
+        return super().read((expert, rows, box[1]))[0]
+
+    def view_in(self, whole: Tensor) -> Tensor:
+        matrix = whole[self.expert].T if self.transposed else whole[self.expert]
+        return matrix[self.first_row : self.first_row + self.shape[0]]
+
+
+def with_experts_apart(tensors: Mapping[str, StoredTensor], width: int) -> dict[str, StoredTensor]:
+    """Where files hold a layer's experts as two tensors, each expert's matrices under keys of their own instead.
+
+    As in transformers, such a tensor is transposed only if its shape says so.
+    """
+    apart = dict(tensors)
+    for key, fused in tensors.items():
+        prefix, _, name = key.rpartition(".")
+        if name not in ("gate_up_proj", "down_proj") or len(fused.shape) != 3:
+            continue
+        del apart[key]
+        experts, rows, columns = fused.shape
+        transposed = (rows if name == "down_proj" else columns) != width
+        if transposed:
+            rows, columns = columns, rows
+        matrices = ("down_proj",) if name == "down_proj" else ("gate_proj", "up_proj")
+        rows //= len(matrices)
+        for expert, (number, matrix) in product(range(experts), enumerate(matrices)):
+            view = StoredExpert(fused.file, fused.key, (rows, columns), expert, number * rows, transposed)
+            apart[f"{prefix}.{expert}.{matrix}.weight"] = view
+    return apart
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from motley.models.blueprint import Network
-from motley.models.connectors.projector import Projector, ProjectorBlueprint
+from motley.models.connectors.connector import Connector, ConnectorBlueprint
 from motley.models.encoders.protocol import EncoderBlueprint, Patches, on_device
 
 
 @dataclass(frozen=True)
 class Tower:
     encoder: EncoderBlueprint
-    projector: ProjectorBlueprint
+    projector: ConnectorBlueprint
 
     def rows(self, width: int, height: int) -> int:
         """How many of the LLM's tokens an item of this size takes."""
@@ -35,7 +35,7 @@ class TowerModel(nn.Module):
 
     def __init__(self, encoder: Network, projector: Network) -> None:
         super().__init__()
-        assert isinstance(projector, Projector)
+        assert isinstance(projector, Connector)
         self.encoder = encoder
         self.projector = projector
 

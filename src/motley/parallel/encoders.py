@@ -4,7 +4,8 @@ import re
 
 from torch import Tensor
 
-from motley.models.encoders.layered import LayeredBlueprint, LayeredEncoder
+from motley.models.blueprint import Network
+from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.linear import adopt_linears
 from motley.models.parallel_hooks import ParallelHooks
 from motley.parallel import collectives
@@ -23,15 +24,17 @@ class AllReduceHooks(ParallelHooks):
         return collectives.all_reduce(partial, self.name)
 
 
-def shard_tower(tower: LayeredEncoder, blueprint: LayeredBlueprint, group: Group) -> Shards:
+def shard_tower(tower: Network, blueprint: EncoderBlueprint, group: Group) -> Shards:
+    plan = blueprint.tensor_parallel_plan()
+    assert plan is not None
     shards: Shards = {}
     hooks = AllReduceHooks(group)
     for layer in tower.blocks():
         for name, linear in adopt_linears(layer).items():
             stable_name = f".{blueprint.stable_name(name)}"
-            if re.search(blueprint.family.column_parallel, stable_name):
+            if re.search(plan.column_parallel, stable_name):
                 shards |= column_parallel(linear, group)
-            elif re.search(blueprint.family.row_parallel, stable_name):
+            elif re.search(plan.row_parallel, stable_name):
                 shards |= row_parallel(linear, group, hooks)
         for module in layer.modules():
             for field in vars(module).keys() & HEAD_COUNTS:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -70,7 +71,7 @@ class GroupFactory:
         for ranks in (tuple(map(int, members)) for members in partition):
             handle = dist.new_group(list(ranks), self.timeout) if len(ranks) > 1 or even_alone else None
             if self.rank in ranks:
-                mine = Group(ranks, ranks.index(self.rank), handle)
+                mine = Group(ranks, ranks.index(self.rank), cast(dist.ProcessGroup | None, handle))
         # NCCL connects at first use and blocks while it does, which is safe only here, where all go in one order.
         probe = torch.zeros(mine.size, device=self.device)
         mine.sum_([probe])

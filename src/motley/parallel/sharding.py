@@ -7,7 +7,7 @@ from motley.models.assembly import Assembly
 from motley.models.blocks.shape import BlockShape
 from motley.models.blocks.splits import HeadSplit
 from motley.models.blueprint import Blueprint, Network
-from motley.models.encoders.layered import LayeredBlueprint, LayeredEncoder
+from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.families.family import DecoderBlueprint
 from motley.models.llm.decoder import Decoder
 from motley.models.llm.protocol import LanguageBlueprint
@@ -27,10 +27,11 @@ def check_layouts(assembly: Assembly, topology: Topology) -> None:
     for name, tower in assembly.towers.items():
         if (tp := topology.encoders[name].tp) == 1:
             continue
-        if not isinstance(tower.encoder, LayeredBlueprint):
+        plan = tower.encoder.tensor_parallel_plan()
+        if plan is None:
             raise MotleyError(f"{key_of(name)}.layout.tp: this kind of encoder cannot be split; leave it at 1")
-        if tower.encoder.heads % tp:
-            raise MotleyError(f"{key_of(name)}.layout.tp: {_no_divisor(tp, tower.encoder.heads)}")
+        if plan.heads % tp:
+            raise MotleyError(f"{key_of(name)}.layout.tp: {_no_divisor(tp, plan.heads)}")
 
 
 def check_llm(llm: LanguageBlueprint, grid: Grid) -> None:
@@ -79,6 +80,6 @@ def split(network: Network, blueprint: Blueprint, mesh: Mesh) -> Shards:
     """Apply tensor, context and expert parallelism to a network on the meta device."""
     if isinstance(network, Decoder) and (mesh.grid.slices > 1 or mesh.experts.connected):
         return shard_decoder(network, mesh)
-    if isinstance(network, LayeredEncoder) and isinstance(blueprint, LayeredBlueprint) and mesh.tp.size > 1:
+    if isinstance(blueprint, EncoderBlueprint) and mesh.tp.size > 1:
         return shard_tower(network, blueprint, mesh.tp)
     return {}

@@ -21,7 +21,7 @@ from motley.recipe.schema import (
     modality_of,
 )
 
-MODALITY_SETTINGS = {"image": ("image_size", "min_tokens", "max_tokens"), "audio": ("window",)}
+MODALITY_SETTINGS = {"image": ("image_size", "min_tokens", "max_tokens", "fps", "max_frames"), "audio": ("window",)}
 
 
 def check(recipe: Recipe) -> None:

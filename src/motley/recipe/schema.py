@@ -169,6 +169,13 @@ class Encoder(Module):
     max_tokens: Count | None = setting(
         "The most of the LLM's tokens that an image takes. If it is set, an image [keeps its shape](models.md#images)."
     )
+    fps: Annotated[float, Bounds(1e-6)] | None = setting(
+        "How many frames a second are taken of a [video](data.md#video).", shown="the processor's, or 2"
+    )
+    max_frames: Count | None = setting(
+        "The most frames that are taken of a video. Those of a longer one lie further apart.",
+        shown="the processor's, or 32",
+    )
     window: Annotated[float, Bounds(0.1)] | None = setting(
         "The seconds of [audio](models.md#audio) that the encoder takes at once.", shown="30"
     )

@@ -8,6 +8,8 @@ import numpy as np
 from motley.schedule.packs import Packs
 from motley.schedule.sizes import Sizes
 
+BUNDLES_A_REPLICA = 4  # a medium is cut into runs of pieces that cost about this share of a replica's work
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -38,10 +40,16 @@ def place(
     placements = {}
     for wave in np.unique(item_waves).tolist():
         items = all_items[item_waves == wave]
-        items = items[np.argsort(-sizes.item_rows[items], kind="stable")]
         rows = sizes.item_rows[items]
         costs = rows * (attention_parity + rows) if attention_parity else rows
-        sources = _assign_to_least_loaded(costs, loads)
+        bundle = _bundles(sizes, items, costs, replicas)
+        bundle_costs = np.bincount(bundle, costs).astype(np.int64)
+        costliest_first = np.argsort(-bundle_costs, kind="stable")
+        bundle_sources = np.empty_like(costliest_first)
+        bundle_sources[costliest_first] = _assign_to_least_loaded(bundle_costs[costliest_first], loads)
+        in_order = np.argsort(-bundle_costs[bundle], kind="stable")
+        items = items[in_order]
+        sources = bundle_sources[bundle[in_order]]
 
         by_replica = np.argsort(sources, kind="stable")
         items = items[by_replica]
@@ -56,6 +64,22 @@ def place(
             pack_tokens=pack_tokens,
         )
     return placements
+
+
+def _bundles(sizes: Sizes, items: np.ndarray, costs: np.ndarray, replicas: int) -> np.ndarray:
+    """Numbers the runs of items that go to one replica together.
+
+    Each replica that has a piece of a medium must decode it. So a medium is cut up only where it is large.
+    """
+    if sizes.item_medium is None:
+        return np.arange(len(items))
+    begins_medium = np.ones(len(items), dtype=bool)
+    begins_medium[1:] = (np.diff(sizes.item_sample[items]) != 0) | (np.diff(sizes.item_medium[items]) != 0)
+    cost_before = np.cumsum(costs) - costs
+    within_medium = cost_before - np.maximum.accumulate(np.where(begins_medium, cost_before, 0))
+    largest = max(costs.sum() // (BUNDLES_A_REPLICA * replicas), 1)
+    begins_bundle = begins_medium | (np.diff(within_medium // largest, prepend=0) != 0)
+    return np.cumsum(begins_bundle) - 1
 
 
 def _assign_to_least_loaded(costs: np.ndarray, loads: list[tuple[int, int]]) -> np.ndarray:

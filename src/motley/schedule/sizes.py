@@ -7,7 +7,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Sizes:
-    """Counts for each sample and each item of a batch. An item is one image or clip, as one encoder sees it."""
+    """Counts for each sample and each item of a batch. An item is what an encoder takes as one: see `Piece`."""
 
     tokens: np.ndarray  # [samples], those that features take included
     supervised: np.ndarray  # [samples], the tokens that have a loss
@@ -15,6 +15,7 @@ class Sizes:
     item_encoder: np.ndarray  # [items], the index of its encoder in the recipe
     item_position: np.ndarray  # [items], of its first row in its sample
     item_rows: np.ndarray  # [items], of features, each of which takes one token
+    item_medium: np.ndarray | None = None  # [items], which of its sample's media it is of; None if each has its own
 
 
 def ragged_range(counts: np.ndarray) -> np.ndarray:

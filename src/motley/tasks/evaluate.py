@@ -10,14 +10,15 @@ import jiwer
 import numpy as np
 
 from motley.data.index.reader import Index
-from motley.data.media.modality import AUDIO, IMAGE
+from motley.data.media.modalities import MODALITIES
+from motley.data.media.modality import AUDIO
 from motley.data.problems import BadSample
 from motley.data.sample import Sample
 from motley.data.text.chat import Chat
 from motley.engine.evaluation import evaluation_loss
 from motley.engine.inference import Model, Run, RunLike
 from motley.engine.input.datasets import build_indexes, data_files
-from motley.engine.input.items import read_item
+from motley.engine.input.items import read_lazily
 from motley.engine.logging.reporter import Reporter
 from motley.errors import MotleyError
 from motley.models.assembly import Assembly
@@ -111,8 +112,9 @@ def _answerable(index: Index, count: int, assembly: Assembly) -> Iterator[Sample
 def _media_are_readable(sample: Sample, assembly: Assembly) -> bool:
     encoders = [tower.encoder for tower in assembly.towers.values()]
     try:
-        for item in sample.items:
-            read_item(item, encoders[item.encoder])
+        for number, encoder in enumerate(encoders):
+            for _piece in read_lazily([item for item in sample.items if item.encoder == number], encoder):
+                pass
     except BadSample:
         return False
     return True
@@ -124,14 +126,14 @@ def _with_shuffled_media(samples: list[Sample], seed: int, longest: int | None) 
     For each modality, the samples that have it stand in a random ring, and each takes its neighbour's.
     """
     rng = np.random.default_rng(seed)
-    original = [sample.media() for sample in samples]  # [sample][image or clip][item]
+    original = [sample.extracted_media() for sample in samples]
     swapped = [list(media) for media in original]
-    for kind in (IMAGE, AUDIO):
-        of_kind = [[items for items in media if items[0].kind == kind] for media in original]
+    for kind in MODALITIES:
+        of_kind = [[medium for medium in media if medium.kind == kind] for media in original]
         ring = rng.permutation([number for number, media in enumerate(of_kind) if media]).tolist()
         for taker, giver in zip(ring, ring[1:] + ring[:1], strict=True):
             replacements = cycle(of_kind[giver])
-            swapped[taker] = [next(replacements) if items[0].kind == kind else items for items in swapped[taker]]
+            swapped[taker] = [next(replacements) if medium.kind == kind else medium for medium in swapped[taker]]
     if swapped == original:
         return []
     shuffled = map(Sample.with_media, samples, swapped)

@@ -10,7 +10,7 @@ import motley
 from motley import MotleyError
 from motley.data.index import indexer as indexing
 from motley.data.problems import BadSample
-from motley.engine.input.items import read_item
+from motley.engine.input.items import read_lazily
 from motley.engine.logging.reporter import Silent
 from tests import tiny
 from tests.runs import train
@@ -53,4 +53,4 @@ def test_an_archive_that_is_rewritten_during_a_run_gives_no_other_image(recipe, 
     [item] = motley.index(recipe, [f"data.train={tmp_path / 'data.tar'}"], reporter=Silent())["train"].items_of(0)
     write("blue")
     with pytest.raises(BadSample, match=r"changed image: .*data\.tar holds other bytes"):
-        read_item(item, None)
+        read_lazily([item], None)[0]

@@ -31,11 +31,13 @@ MODALITIES["video"] = Video()
 
 from motley.data.rows.reader import read_row
 from motley.data.rows.schema import RowSchema
-from motley.data.sample import EncoderInfo, SampleBuilder
+from motley.data.sample_builder import EncoderInfo, SampleBuilder
+from motley.schedule.media_layout import MediaLayout, Piece
 from motley.data.text.chat import Chat, ChatSettings
 
 chat = Chat(Path(sys.argv[1]), "tiny", ChatSettings(media=("video",)))
-builder = SampleBuilder(chat, (EncoderInfo("video", lambda frames, rate: frames),), 1000)
+encoder = EncoderInfo(("video",), lambda size: MediaLayout((Piece((1, size.width)),)), max)
+builder = SampleBuilder(chat, (encoder,), 1000)
 answer = {"role": "assistant", "content": "b"}
 for row in (
     {"question": "the<video>", "answer": "b", "videos": ["a.mp4"]},

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from motley.data.problems import BadSample
 from motley.data.rows.reader import read_row
 from motley.data.rows.schema import RowSchema
-from motley.data.sample import EncoderInfo, SampleBuilder, span_of
+from motley.data.sample import span_of
+from motley.data.sample_builder import EncoderInfo, SampleBuilder
 from motley.data.text.chat import Chat, ChatSettings
+from motley.schedule.media_layout import MediaLayout, Piece
 from tests import tiny
 from tests.data.text.templates import ENDS, PARTS_ONLY
 
@@ -119,10 +121,11 @@ def test_media_and_masked_turns_are_never_supervised_and_each_item_gets_its_own_
             {"role": "user", "content": [*parts, "what"]},
             {"role": "assistant", "content": answer, "weight": int(not masked)},
         ]
+    one_piece = MediaLayout((Piece((1, 1)),))
     encoders = (
-        EncoderInfo("image", lambda *size: 3),
-        EncoderInfo("audio", lambda *size: 5),
-        EncoderInfo("image", lambda *size: 2),
+        EncoderInfo(("image",), lambda size: one_piece, lambda patches: 3),
+        EncoderInfo(("audio",), lambda size: one_piece, lambda patches: 5),
+        EncoderInfo(("image",), lambda size: one_piece, lambda patches: 2),
     )
     builder = SampleBuilder(chats[style], encoders, tiny.VOCABULARY)
     sample = builder.sample(read_conversation({"messages": messages}), Path(shelf.mixed).parent)

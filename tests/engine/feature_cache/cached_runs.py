@@ -38,7 +38,7 @@ def steps_of(trainer):
         trained = (weight for part in trainer.optimizer.parts for weight in part.trained)
         gradients.update({(len(metrics), weight.name): weight.gradient().cpu().numpy().copy() for weight in trained})
 
-    with spied(Encoding, "_run_encoder") as encoded, spied(items, "read_item") as decoded, trainer.feed() as feed:
+    with spied(Encoding, "_run_encoder") as encoded, spied(items, "_read_pieces") as decoded, trainer.feed() as feed:
         for inputs in feed:
             metrics.append(trainer.step(inputs, feed, observe))
     trainer.rank.caches.finish(trainer.reporter)

@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from motley.data.sample import Item, Sample
+from motley.data.sample import Item, Medium, Sample
 from tests import tiny
 
 CAPPED = """
@@ -41,7 +41,7 @@ def test_placing_media_reads_each_answer_a_few_times_however_many_there_are():
 
     turns = 500
     sample = Sample([1, 2, 3] * turns, [Counted((3 * at + 1, 3 * at + 3)) for at in range(turns)], [])
-    media = [[Item(0, 0, 4, 8, 8, "a.png")]] * turns
+    media = [Medium([0] * 4, [Item(0, 0, 4, 8, 8, "a.png")])] * turns
     placed = sample.with_media(media, [(3 * at, 3 * at + 1) for at in range(turns)])
     assert placed.answers == [(6 * at + 4, 6 * at + 6) for at in range(turns)]
     assert Counted.reads <= 3 * turns

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -22,14 +22,16 @@ from motley.data.index import notes
 from motley.data.index.records import SCHEMA, WATCHED_MEDIA, Findings, Recorder, RowSource, ThoughtFound
 from motley.data.index.workers import in_order
 from motley.data.media.locations import stamp
+from motley.data.sample_builder import EncoderInfo
 from motley.data.sources.files import contents_stamp
 from motley.errors import MotleyError
 from motley.lifetime import cores
 from motley.locks import locked
 from motley.recipe import Data
 from motley.recipe.files import inline
+from motley.schedule.media_layout import MediaSize
 
-VERSION = 7  # of the cache; raise it when the same input comes to be read differently
+VERSION = 8  # of the cache; raise it when the same input comes to be read differently
 CHUNK_ROWS = 512  # that a process is given at once
 CHUNK_BYTES = 2**21
 THINKS = ".thinks"  # the ending of a file that stands in for the table of data that has a thought
@@ -76,13 +78,21 @@ def _hashed(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
+def _probe(encoder: EncoderInfo) -> list[object]:
+    """What an encoder makes of a few sizes, which shows a change that its settings do not."""
+    results: list[object] = []
+    for width, height in PROBES:
+        with suppress(ValueError):
+            layout = encoder.layout(MediaSize(encoder.kinds[0], width, height))
+            results.append((layout, [encoder.rows(piece.patches) for piece in layout.pieces]))
+    return results
+
+
 def _settings_key(recorder: Recorder) -> str:
     """A hash of all that an index depends on, apart from its own file."""
     builder = recorder.builder
     settings = recorder.settings
-    encoders = [
-        (encoder.kind, encoder.settings, [encoder.rows(*size) for size in PROBES]) for encoder in builder.encoders
-    ]
+    encoders = [(encoder.kinds, encoder.settings, _probe(encoder)) for encoder in builder.encoders]
     lengths = (settings.max_length, settings.too_long, recorder.context, recorder.text_length)
     rules = (settings.on_bad_sample, settings.allow_downloads, settings.special_tokens, recorder.assumes_no_thoughts)
     return _hashed(VERSION, format_names(), builder.chat.fingerprint(), builder.vocabulary, encoders, lengths, rules)

@@ -19,6 +19,7 @@ class _ItemColumns(NamedTuple):
     encoder: np.ndarray  # [items]
     position: np.ndarray
     rows: np.ndarray
+    medium: np.ndarray
 
 
 class Index:
@@ -84,7 +85,7 @@ class Index:
             return np.concatenate([chunk.flatten().field(name).to_numpy() for chunk in chunks])
 
         counts = np.concatenate([[0], *(chunk.value_lengths().to_numpy() for chunk in chunks)])
-        return _ItemColumns(counts.cumsum(), column("encoder"), column("position"), column("rows"))
+        return _ItemColumns(counts.cumsum(), column("encoder"), column("position"), column("rows"), column("medium"))
 
     def sizes(self, numbers: np.ndarray) -> Sizes:
         """All that planning needs to know of these samples."""
@@ -93,7 +94,13 @@ class Index:
         chosen = np.repeat(items.starts[numbers], counts) + ragged_range(counts)
         item_sample = np.repeat(np.arange(len(numbers)), counts)
         of_samples = (self.tokens[numbers], self.supervised[numbers])
-        of_items = (item_sample, items.encoder[chosen], items.position[chosen], items.rows[chosen])
+        of_items = (
+            item_sample,
+            items.encoder[chosen],
+            items.position[chosen],
+            items.rows[chosen],
+            items.medium[chosen],
+        )
         return Sizes(*(column.astype(np.int64) for column in (*of_samples, *of_items)))
 
     def _find(self, number: int) -> tuple[IndexedFile, pa.RecordBatch, int]:
@@ -109,7 +116,7 @@ class Index:
 
     def items_of(self, number: int) -> list[Item]:
         _, batch, row = self._find(number)
-        return [Item(**item) for item in batch["items"][row].as_py()]
+        return [_item(fields) for fields in batch["items"][row].as_py()]
 
     def sample(self, number: int) -> Sample:
         ids, answers = self.tokens_of(number)
@@ -123,3 +130,8 @@ class Index:
         """Where a sample came from, as in `data/train.jsonl, line 7`."""
         file, batch, row = self._find(number)
         return f"{file.source}, {batch['place'][row].as_py()}"
+
+
+def _item(fields: dict[str, Any]) -> Item:
+    """Arrow has lists where an item has tuples."""
+    return Item(**fields)._replace(patches=tuple(fields["patches"]), frames=tuple(fields["frames"]))

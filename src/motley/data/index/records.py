@@ -20,7 +20,8 @@ from motley.data.rows.ambiguity import AMBIGUOUS
 from motley.data.rows.media import MediaFiles
 from motley.data.rows.reader import read_row
 from motley.data.rows.schema import RowSchema
-from motley.data.sample import Sample, SampleBuilder
+from motley.data.sample import Sample
+from motley.data.sample_builder import SampleBuilder
 from motley.data.text.chat import Tokens
 from motley.errors import MotleyError
 from motley.recipe import Data
@@ -29,11 +30,15 @@ from motley.recipe.schema import DEFAULT_TEXT_LENGTH
 WATCHED_MEDIA = 10_000  # files that are looked at before an index is used again; others are checked as they are read
 ITEM = pa.struct(
     {
-        **dict.fromkeys(("encoder", "position", "rows", "medium"), pa.int32()),
+        **dict.fromkeys(("encoder", "position", "rows", "medium", "frame_count", "piece", "time"), pa.int32()),
         **dict.fromkeys(("width", "height", "start", "file_frames", "checksum"), pa.int64()),
         "location": pa.large_string(),
         "kind": pa.string(),
         "wide": pa.bool_(),
+        "fps": pa.float64(),
+        "presampled": pa.bool_(),
+        "patches": pa.list_(pa.int32(), 2),
+        "frames": pa.list_(pa.int32()),
     }
 )
 SCHEMA = pa.schema(

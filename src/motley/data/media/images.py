@@ -14,6 +14,7 @@ from motley.data.media.locations import name_of, opened
 from motley.data.media.modality import IMAGE, EncoderNeeds, Header, Modality, Size
 from motley.data.problems import BadSample, changed
 from motley.errors import first_line
+from motley.schedule.media_layout import MediaSize
 
 # Pillow would hand some other formats, such as EPS, to an outside program.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "ICO")
@@ -50,7 +51,7 @@ class ImageModality(Modality):
     def decode(self, location: str, indexed: Header, encoder: EncoderNeeds) -> Image.Image:
         """An image may have changed since it was indexed, as long as it takes the same features."""
         image = read_image(location)
-        if encoder.patches(*image.size) != encoder.patches(indexed.width, indexed.height):
+        if encoder.layout(MediaSize(IMAGE, *image.size)) != encoder.layout(indexed.size(IMAGE)):
             sizes = f"{image.width} × {image.height}, but was {indexed.width} × {indexed.height}"
             raise changed(IMAGE, f"{name_of(location)} is {sizes}")
         return image

@@ -1,12 +1,14 @@
 """What Motley needs to know of a kind of media. A new kind is one subclass, and an entry in `modalities.py`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from motley.recipe.columns import COLUMNS
-
-IMAGE = "image"
-AUDIO = "audio"
+from motley.schedule.media_layout import AUDIO as AUDIO
+from motley.schedule.media_layout import IMAGE as IMAGE
+from motley.schedule.media_layout import VIDEO as VIDEO
+from motley.schedule.media_layout import MediaLayout, MediaSize
 
 Size = tuple[int, int]  # an image's width and height; a clip's frames, and its frames a second
 
@@ -16,9 +18,15 @@ class Header(NamedTuple):
 
     width: int  # see `Size`
     height: int
-    start: int = 0  # a clip's first frame in its file
-    file_frames: int = 0  # the length of a clip's whole file
+    start: int = 0  # a clip's or a video's first frame in its file
+    file_frames: int = 0  # the length of that whole file
     wide: bool = False  # whether an image holds floats or 32-bit integers
+    frame_count: int = 0  # see `MediaSize`, as for the next two
+    fps: float = 0.0
+    presampled: bool = False
+
+    def size(self, kind: str) -> MediaSize:
+        return MediaSize(kind, self.width, self.height, self.frame_count, self.fps, self.presampled)
 
 
 class EncoderNeeds(Protocol):
@@ -26,7 +34,7 @@ class EncoderNeeds(Protocol):
 
     rate: int  # of audio
 
-    def patches(self, width: int, height: int, /) -> tuple[int, int]: ...
+    def layout(self, size: MediaSize) -> MediaLayout: ...
 
 
 class Modality(ABC):
@@ -58,6 +66,13 @@ class Modality(ABC):
     def decode(self, location: str, indexed: Header, encoder: EncoderNeeds) -> Any:
         """Reads a medium as the encoder's `prepare` takes it. Raises `BadSample` if it no longer fits the index."""
 
+    def decode_frames(self, location: str, indexed: Header, numbers: Sequence[int]) -> Iterator[Any]:
+        """For video, in place of `decode`: these frames, one at a time, as upright RGB images.
+
+        The numbers count from `indexed.start`. They never fall, but may repeat.
+        """
+        raise NotImplementedError(f"{self.description} has no frames")
+
     @abstractmethod
     def blank(self, size: Size, encoder: EncoderNeeds) -> Any:
-        """A stand-in for a decoded medium of this size."""
+        """A stand-in for a decoded medium, or for one frame of a video, of this size."""

@@ -13,16 +13,18 @@ from typing import Any
 from tokenizers import AddedToken, Encoding, Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from motley.data.conversation import PLACEHOLDERS, Conversation, Turn
+from motley.data.conversation import PLACEHOLDERS, Conversation, Media, Turn
 from motley.data.media.modality import IMAGE
 from motley.data.problems import BadSample, caught
 from motley.data.text import template as templates
 from motley.data.text.dialect import QUESTION_MESSAGE
+from motley.data.text.expansion import Expansion, expand_media
 from motley.data.text.history import Span
 from motley.data.text.marks import BREAK, Marks
 from motley.data.text.renderer import ChatRenderer, Rendered
 from motley.data.text.template import TEMPLATE_ERRORS, Template
 from motley.errors import MotleyError, first_line
+from motley.schedule.media_layout import MediaTokens
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # as templates call theirs
 
@@ -32,8 +34,9 @@ class ChatSettings:
     template_file: str | None = None
     template_args: Mapping[str, Any] = field(default_factory=dict)
     day: date = field(default_factory=date.today)  # for a template that writes the date
-    media: tuple[str, ...] = (IMAGE,)  # the kinds that the model has encoders for
+    media: tuple[str, ...] = (IMAGE,)  # the kinds that have a placeholder; any other is shown as images
     spellings_are_tokens: bool = False
+    published: Mapping[str, MediaTokens] = field(default_factory=dict)  # by kind, if the model has ways of its own
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,15 @@ class Tokens:
     media: list[int]  # their positions in `ids`
     kinds: list[str]  # of those media
     answers: list[Span]  # each with its end mark
-    conversation: Conversation  # see `Rendered`
-    notes: list[str]
+    rendered: Rendered
+
+    @property
+    def conversation(self) -> Conversation:
+        return self.rendered.conversation
+
+    @property
+    def notes(self) -> list[str]:
+        return self.rendered.notes
 
 
 @dataclass(frozen=True)
@@ -64,11 +74,11 @@ class Chat:
     def __init__(self, folder: Path, name: str, settings: ChatSettings | None = None) -> None:
         settings = settings or ChatSettings()
         self.tokenizer = load_tokenizer(folder, name)
-        self.placeholders = {
-            kind: getattr(self.tokenizer, f"{kind}_token", None) or placeholder
-            for kind, placeholder in PLACEHOLDERS.items()
-            if kind == IMAGE or kind in settings.media
+        self.published = settings.published
+        self.media_tokens = {
+            kind: settings.published.get(kind) or self._plain_tokens(kind) for kind in (IMAGE, *settings.media)
         }
+        self.placeholders = {kind: tokens.placeholder for kind, tokens in self.media_tokens.items()}
         self.marks = Marks(self.tokenizer, folder, self.placeholders.values(), settings.spellings_are_tokens)
         self._make_backend()
 
@@ -82,6 +92,19 @@ class Chat:
         # The template's switch for thinking, if it has one and the recipe leaves that to the data.
         is_set = any(name in settings.template_args and name not in self.idle_args for name in THINKING_SWITCHES)
         self.open_switch = None if is_set else self._thinking_switch()
+
+    def _plain_tokens(self, kind: str) -> MediaTokens:
+        return MediaTokens(getattr(self.tokenizer, f"{kind}_token", None) or PLACEHOLDERS[kind])
+
+    def shown_as(self, kind: str) -> str:
+        """The kind whose placeholder stands for such a medium."""
+        return kind if kind in self.placeholders else IMAGE
+
+    @property
+    def between_images(self) -> str:
+        """What the template writes between two images that follow each other."""
+        turn = Turn("user", (Media(), Media()))
+        return self.renderer.render(Conversation((turn,)), prompt=True).text.split(self.placeholders[IMAGE])[1]
 
     def _make_backend(self) -> None:
         """A copy of the tokenizer that adds nothing by itself, and has a token for each placeholder and for `BREAK`."""
@@ -102,8 +125,8 @@ class Chat:
         text = Path(file).read_text(encoding="utf-8-sig") if file else None
         text = text or templates.stored_template(folder, self.tokenizer)
         self.has_template = text is not None
-        placeholders = {kind: self.placeholders[kind] for kind in settings.media}
-        text = templates.adapted(text, self.tokenizer, self.marks, placeholders)
+        media = {kind: self.media_tokens[kind] for kind in settings.media}
+        text = templates.adapted(text, self.tokenizer, self.marks, media, is_published=bool(self.published))
         variables = Template(text, self.tokenizer).variables() if settings.template_args else set()
         self.idle_args = [name for name in settings.template_args if name not in variables]
         arguments = {name: value for name, value in settings.template_args.items() if name in variables}
@@ -112,7 +135,7 @@ class Chat:
     def _use(self, template: str) -> None:
         self.template = template
         compiled = Template(template, self.tokenizer)
-        self.renderer = ChatRenderer(compiled, self.marks, self.placeholders, self.template_name)
+        self.renderer = ChatRenderer(compiled, self.marks, self.media_tokens, self.template_name, bool(self.published))
         self._prefix = self._tokenized_prefix(self.renderer.preamble())
 
     def _tokenized_prefix(self, text: str) -> _Prefix:
@@ -139,7 +162,7 @@ class Chat:
 
     def fingerprint(self) -> str:
         marks = sorted(self.marks.stops), self.marks.as_tokens
-        described = (self._backend.to_str(), self.template, self.tokenizer.special_tokens_map, marks)
+        described = (self._backend.to_str(), self.template, self.tokenizer.special_tokens_map, marks, self.media_tokens)
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
     def decode(self, ids: list[int], continued: bool = False) -> str:
@@ -168,7 +191,18 @@ class Chat:
         texts = [caught(self.renderer.render, conversation) for conversation in conversations]
         return [text if isinstance(text, BadSample) else caught(self._tokenized, text) for text in texts]
 
+    def expanded(self, tokens: Tokens, expansions: Sequence[Expansion]) -> Tokens:
+        """The tokens with each medium's placeholder expanded, and so with one placeholder for each piece."""
+        return self._tokens_of(expand_media(tokens.rendered, self.media_tokens, expansions))
+
     def _tokenized(self, rendered: Rendered) -> Tokens:
+        tokens = self._tokens_of(rendered)
+        media = rendered.conversation.media()
+        if sorted(tokens.kinds) != sorted(self.shown_as(medium.kind) for medium in media):
+            raise self.renderer.writer.refusal(f"writes {len(tokens.media)} of the sample's {len(media)} media")
+        return tokens
+
+    def _tokens_of(self, rendered: Rendered) -> Tokens:
         text = rendered.text
         conversation = rendered.conversation
         has_prefix = not conversation.plain and text.startswith(self._prefix.text)
@@ -192,10 +226,7 @@ class Chat:
 
         positions = self._media_positions(ids)
         kinds = [self._kinds_by_id[ids[position]] for position in positions]
-        media = conversation.media()
-        if sorted(kinds) != sorted(medium.kind for medium in media):
-            raise self.renderer.writer.refusal(f"writes {len(positions)} of the sample's {len(media)} media")
-        return Tokens(ids, positions, kinds, answers, conversation, rendered.notes)
+        return Tokens(ids, positions, kinds, answers, rendered)
 
     def _media_positions(self, ids: list[int]) -> list[int]:
         if self._kinds_by_id.keys().isdisjoint(ids):  # much quicker than the loop, for a sample without media

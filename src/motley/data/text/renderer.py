@@ -4,7 +4,7 @@ The last answer stands behind exactly the prompt that the template gives for the
 is supervised, through its end mark. Earlier answers are supervised as they stand in that prompt.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, groupby
@@ -19,6 +19,7 @@ from motley.data.text.history import Span, find_answers
 from motley.data.text.marks import Marks
 from motley.data.text.template import TEMPLATE_ERRORS, Message, Template
 from motley.errors import first_line
+from motley.schedule.media_layout import MediaTokens
 
 REMEMBERED_ORDERS = 4096  # of roles, that the template is known to render in full
 
@@ -35,14 +36,16 @@ class Rendered:
 
 
 class ChatRenderer:
-    def __init__(self, template: Template, marks: Marks, placeholders: dict[str, str], name: str) -> None:
-        """`placeholders` are the model's, by kind of media. `name` says in messages which template this is."""
+    def __init__(
+        self, template: Template, marks: Marks, media: Mapping[str, MediaTokens], name: str, is_published: bool = False
+    ) -> None:
+        """`name` says in messages which template this is. A published VLM gets its texts as they are."""
         self.template = template
         self.marks = marks
-        self.placeholders = placeholders
+        self.media = media
         self.dialect = Dialect.of(template, marks)
         self.writer = AnswerWriter(template, self.dialect, marks, name)
-        self._takes_parts = template.takes_parts
+        self._strips_line_breaks = template.takes_parts and not is_published
         self._complete_orders: set[tuple[str, ...]] = set()
 
     def preamble(self) -> str:
@@ -190,9 +193,12 @@ class ChatRenderer:
     def _spelled(self, turn: Turn, in_answer: bool = False) -> str:
         """A turn as one escaped text, with placeholders for its media."""
         return "".join(
-            self.marks.escaped(part, in_answer) if isinstance(part, str) else self.placeholders[part.kind]
+            self.marks.escaped(part, in_answer) if isinstance(part, str) else self.media[self._shown_as(part)].spelled
             for part in _joined(turn.parts)
         )
+
+    def _shown_as(self, medium: Media) -> str:
+        return medium.kind if medium.kind in self.media else IMAGE
 
     def _message(self, turn: Turn) -> Message:
         if turn.role == "assistant":
@@ -210,10 +216,10 @@ class ChatRenderer:
             return ""
         if len(parts) == 1 and isinstance(parts[0], str):
             return parts[0]
-        has_images = any(isinstance(part, Media) and part.kind == IMAGE for part in parts)
-        stripped = "\n" if has_images and self._takes_parts else ""  # the template writes those around an image
+        has_images = any(isinstance(part, Media) and self._shown_as(part) == IMAGE for part in parts)
+        stripped = "\n" if has_images and self._strips_line_breaks else ""  # the template writes those around an image
         return [
-            {"type": "text", "text": part.strip(stripped)} if isinstance(part, str) else {"type": part.kind}
+            {"type": "text", "text": part.strip(stripped)} if isinstance(part, str) else {"type": self._shown_as(part)}
             for part in parts
         ]
 

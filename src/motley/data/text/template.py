@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from motley import private_apis
 from motley.data.media.modality import IMAGE
 from motley.data.text.marks import Marks
+from motley.schedule.media_layout import MediaTokens
 
 Message = dict[str, Any]
 # A template is a program, and one that is given a message in the wrong form can fail in any of these ways.
@@ -114,20 +115,37 @@ def stored_template(folder: Path, tokenizer: PreTrainedTokenizerBase) -> str | N
 
 
 def adapted(
-    template: str | None, tokenizer: PreTrainedTokenizerBase, marks: Marks, placeholders: dict[str, str]
+    template: str | None,
+    tokenizer: PreTrainedTokenizerBase,
+    marks: Marks,
+    media: Mapping[str, MediaTokens],
+    is_published: bool = False,
 ) -> str:
-    """The template, made to take content as text or as parts, to write these placeholders, and to end every answer."""
+    """The template, made to take content as text or as parts, to write these media, and to end every answer.
+
+    A published VLM's template gets the parts of those kinds that it lays out itself.
+    """
     text = template or PLAIN
     if ADAPTER_SIGN not in text:
-        text = _with_adapter(template, tokenizer, marks, placeholders.get(IMAGE, ""))
-    for kind, placeholder in placeholders.items():
+        is_left_to_template = IMAGE not in media or (is_published and _writes(text, tokenizer, IMAGE, media[IMAGE]))
+        image = "" if is_left_to_template else media[IMAGE].spelled
+        text = _with_adapter(template, tokenizer, marks, image, is_published)
+    for kind, tokens in media.items():
         is_handled = kind == IMAGE or f"if part['type'] == {_literal(kind)} else part]" in text
-        if not is_handled:
-            text = _filled(AS_PLACEHOLDER, KIND=kind, TEXT=placeholder) + text
+        if not is_handled and not (is_published and _writes(text, tokenizer, kind, tokens)):
+            text = _filled(AS_PLACEHOLDER, KIND=kind, TEXT=tokens.spelled) + text
     return text
 
 
-def _with_adapter(template: str | None, tokenizer: PreTrainedTokenizerBase, marks: Marks, image: str) -> str:
+def _writes(template: str, tokenizer: PreTrainedTokenizerBase, kind: str, tokens: MediaTokens) -> bool:
+    """Whether a template turns a part of this kind into its placeholder."""
+    message = {"role": "user", "content": [{"type": kind}, {"type": "text", "text": _QUESTION}]}
+    return tokens.placeholder in Template(template, tokenizer).attempt([message], prompt=True)
+
+
+def _with_adapter(
+    template: str | None, tokenizer: PreTrainedTokenizerBase, marks: Marks, image: str, is_published: bool
+) -> str:
     def candidate(content: str, start: str = "", end: str = "") -> Template:
         always = content == "parts" or bool(end)  # else chats that hold only texts pass untouched
         adapter = _filled(ADAPTER.replace("@CONTENT@", content), START=start, END=end, IMAGE=image, ALWAYS=always)
@@ -142,7 +160,7 @@ def _with_adapter(template: str | None, tokenizer: PreTrainedTokenizerBase, mark
     if not ends_answers and not marks.eos:
         raise ValueError("it ends answers with no special token, and the tokenizer has no end token")
     # A tokenizer's template writes the start token itself. A processor's leaves that to the tokenizer.
-    lacks_start = (template is None or content == "parts") and not before.startswith(marks.start)
+    lacks_start = (template is None or content == "parts" or is_published) and not before.startswith(marks.start)
     start = marks.start if lacks_start else ""
     end = "" if ends_answers else marks.eos
     return candidate(content, start, end).text

@@ -23,7 +23,7 @@ from motley.version import VERSION
 
 RECORD = "run.json"
 MODELS = "models"
-LIBRARIES = ("torch", "transformers", "tokenizers", "pillow", "soundfile", "soxr")
+LIBRARIES = ("torch", "transformers", "tokenizers", "pillow", "torchvision", "av", "soundfile", "soxr")
 MODEL_FILES = ("config.json", "*_config.json")
 TOKENIZER_FILES = (
     "tokenizer.json", "tekken.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt",
@@ -97,7 +97,7 @@ def pinned_by(run: Path) -> Pinned:
     """What the run has fixed about its models."""
     record = Record.read(run)
     if record is None:
-        return Pinned(day=migration.day_of(run))
+        return Pinned(day=migration.day_of(run), plain_images=True)
     return Pinned(folders=model_copies(run), mamba=record.mamba, day=date.fromisoformat(record.day))
 
 

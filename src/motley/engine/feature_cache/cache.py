@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -117,7 +118,7 @@ def _host_group(partition: np.ndarray, world: World) -> Group:
     for ranks in partition.tolist():
         handle = dist.new_group(ranks, world.group_factory().timeout, backend="gloo")
         if world.rank in ranks:
-            group = Group(tuple(ranks), ranks.index(world.rank), handle)
+            group = Group(tuple(ranks), ranks.index(world.rank), cast(dist.ProcessGroup, handle))
     return group
 
 

@@ -19,7 +19,7 @@ from motley.data.media.modality import AUDIO, IMAGE
 from motley.data.problems import BadSample
 from motley.data.sample import Item
 from motley.durable import sha256_of
-from motley.engine.input.items import read_item
+from motley.engine.input.items import read_lazily
 from motley.engine.model.loading import LOADING_THREADS, Saved
 from motley.engine.runtime.world import World
 from motley.models.assembly import Assembly
@@ -27,6 +27,7 @@ from motley.models.blueprint import Network, whole
 from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.encoders.pixels import PROCESSOR_FILES
 from motley.models.encoders.protocol import EncoderBlueprint
+from motley.models.encoders.vision import ImageBlueprint
 from motley.models.part_spec import PartSpec
 from motley.version import VERSION
 
@@ -34,12 +35,13 @@ FORMAT = 1  # of the entries on disk
 # Raise a modality's version whenever Motley gives an encoder other values for the same file: by a change to decoding
 # (`data/media/`), or to the preprocessing that encoders share (`models/encoders/`). Its features are then made again.
 MEDIA_VERSIONS = {IMAGE: 1, AUDIO: 1}
-LIBRARIES = {IMAGE: ("transformers", "pillow"), AUDIO: ("transformers", "soundfile", "soxr")}
+LIBRARIES = {IMAGE: ("transformers", "pillow", "torchvision", "av"), AUDIO: ("transformers", "soundfile", "soxr")}
 # An encoder's settings that its features don't depend on, or only through the weights and files that are hashed.
 IGNORED_SETTINGS = {
     "model", "revision", "init", "modality", "train", "lr", "lora", "projector",
     "layout", "recompute", "prefetch", "cache",
 }  # fmt: skip
+VIDEO_PROCESSOR = "video_preprocessor_config.json"
 KEY_DIGITS = 32
 # A file that is larger than this for each frame of a clip, and this for a header, holds much besides that clip.
 FRAME_BYTES = 8
@@ -62,7 +64,7 @@ def _description(assembly: Assembly, name: str, network: Network, dtype: torch.d
     tower = assembly.towers[name]
     encoder = tower.encoder
     settings = assembly.recipe.encoders[name]
-    files = [encoder.source.folder / file_name for file_name in ("config.json", *PROCESSOR_FILES)]
+    files = [encoder.source.folder / file_name for file_name in ("config.json", VIDEO_PROCESSOR, *PROCESSOR_FILES)]
     return {
         "format": FORMAT,
         "dtype": str(dtype),
@@ -72,6 +74,7 @@ def _description(assembly: Assembly, name: str, network: Network, dtype: torch.d
         "merge": tower.projector.merge if settings.max_tokens else None,  # it decides how many patches those are
         "files": {file.name: sha256_of(file) for file in files if file.exists()},
         "code": encoder.code_version() or _users_code(encoder, network),
+        "resizing": encoder.preprocessor.backend if isinstance(encoder, ImageBlueprint) else None,
         "media": MEDIA_VERSIONS[encoder.modality],
         "libraries": [version(library) for library in LIBRARIES[encoder.modality]],
     }
@@ -147,8 +150,7 @@ def item_key(item: Item, encoder: EncoderBlueprint) -> str | None:
         content = _content_digest(item, encoder)
     except (OSError, ValueError, BadSample):
         return None
-    rows, columns = encoder.patches(item.width, item.height)
-    sizes = [int(size) for size in (item.start, item.width, item.height, rows, columns)]
+    sizes = [int(size) for size in (item.start, item.width, item.height, *item.patches, item.piece, *item.frames)]
     return _key([content, *sizes])
 
 
@@ -158,7 +160,7 @@ def _content_digest(item: Item, encoder: EncoderBlueprint) -> tuple[str, str]:
         if item.kind == AUDIO:
             frames = item.width
             if file.seek(0, io.SEEK_END) > FRAME_BYTES * frames + HEADER_BYTES:
-                return "samples", hashlib.sha256(read_item(item, encoder)).hexdigest()
+                return "samples", hashlib.sha256(read_lazily([item], encoder)[0]).hexdigest()
         file.seek(0)
         return "file", hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 

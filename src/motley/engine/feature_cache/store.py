@@ -85,7 +85,7 @@ def look_up(
 ) -> HostItems:
     """What a data worker calls in place of `decode_items`: it reads the hits, and decodes only the misses."""
     keys = [item_key(item, encoder) for _, item in placed]
-    grids = [encoder.patches(item.width, item.height) for _, item in placed]
+    grids = [item.patches for _, item in placed]
     hits: dict[int, memoryview] = {}
     misses = []
     for position, (key, grid) in enumerate(zip(keys, grids, strict=True)):

@@ -60,6 +60,7 @@ class Collator:
     fewest_items: int = 1  # that an encoder is run on
     stores: dict[str, FeatureStore] = field(default_factory=dict)  # of the encoders that have a cache
     objective: Objective = field(default_factory=CrossEntropy)
+    three_axes: bool = False  # whether the LLM's rotary positions have them
 
     def __call__(self, samples: np.ndarray) -> StepInputs:
         topology = self.scheduler.topology
@@ -99,7 +100,8 @@ class Collator:
         needs_tokens = coord.pp in (0, grid.pp - 1)
         tokens = map(self.index.tokens_of, numbers) if needs_tokens else ()
         rows = share(pack.tokens, grid.cp, coord.cp)
-        return build_pack(self.index.tokens[numbers].tolist(), tokens, pack.filler, slice(rows.start, rows.stop))
+        items = map(self.index.items_of, numbers) if self.three_axes else None
+        return build_pack(self.index.tokens[numbers].tolist(), tokens, pack.filler, slice(rows.start, rows.stop), items)
 
     def _local_items(self, placement: Placement, coord: MeshCoord, sizes: Sizes, samples: np.ndarray) -> Placed:
         """The items of one wave that this replica encodes."""

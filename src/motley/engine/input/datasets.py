@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from motley.data.index.indexer import IndexedFile, Indexer, cache_folder
 from motley.data.index.reader import Index
 from motley.data.index.records import Recorder, RowSource, ThoughtFound
 from motley.data.rows.schema import RowSchema
-from motley.data.sample import EncoderInfo, SampleBuilder
+from motley.data.sample_builder import EncoderInfo, SampleBuilder
 from motley.data.sources.files import find_files
 from motley.data.text.chat import Chat, ChatSettings
 from motley.engine.input.summary import Omissions
@@ -71,12 +72,16 @@ def _sources(key: str, entry: DataSet, data: Data) -> list[RowSource]:
 def sample_builder(assembly: Assembly, template_file: str | None) -> SampleBuilder:
     data = assembly.recipe.data
     encoders = tuple(_encoder_info(assembly, name) for name in assembly.towers)
+    published = {
+        kind: tokens for tower in assembly.towers.values() for kind, tokens in tower.encoder.media_tokens.items()
+    }
     settings = ChatSettings(
         template_file,
         data.template_args,
         assembly.pinned.day,
-        media=tuple(dict.fromkeys(encoder.kind for encoder in encoders)),
+        media=tuple(dict.fromkeys([*(tower.encoder.modality for tower in assembly.towers.values()), *published])),
         spellings_are_tokens=data.special_tokens == "tokens",
+        published=published,
     )
     chat = Chat(assembly.llm.source.folder, assembly.llm.source.name, settings)
     downloads = cache_folder(data) / "downloads" if data.allow_downloads else None
@@ -87,7 +92,10 @@ def _encoder_info(assembly: Assembly, name: str) -> EncoderInfo:
     tower = assembly.towers[name]
     settings = assembly.recipe.encoders[name]
     sizing = (settings.image_size, settings.min_tokens, settings.max_tokens, settings.window, tower.projector.merge)
-    return EncoderInfo(tower.encoder.modality, tower.rows, repr(sizing))
+    encoder = tower.encoder
+    processor = encoder.processor.to_json_string() if encoder.processor else None
+    described = repr((sizing, encoder.frame_sampling, processor, version("transformers") if processor else None))
+    return EncoderInfo(encoder.kinds(), encoder.layout, tower.projector.rows, described)
 
 
 def index_data(
@@ -162,7 +170,8 @@ def _index_split(split: str, sets: list[DataSetFiles], indexer: Indexer, reporte
 
 
 def _totals(index: Index, builder: SampleBuilder) -> str:
-    kinds = dict.fromkeys(encoder.kind for encoder in builder.encoders)
+    main_kinds = {encoder.kinds[0] for encoder in builder.encoders}
+    kinds = [kind for kind in builder.kinds if kind in main_kinds or index.count(kind)]
     media = [counted(index.count(kind), NOUNS[kind]) for kind in kinds]
     tokens = f"{counted(int(index.tokens.sum()), 'token')} ({int(index.supervised.sum()):,} supervised)"
     return ", ".join([counted(len(index), "sample"), *media, tokens])

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from motley.data.sample import Item
+from motley.engine.input.positions import three_axis_positions
 from motley.kernels.documents import Documents, to_device
 from motley.models.llm.inputs import Features, PackInputs, Targets, TokenCounts
 from motley.schedule.sizes import ragged_range
@@ -27,6 +29,7 @@ class HostPack:
     document_lengths: np.ndarray
     ids: np.ndarray
     targets: np.ndarray  # [2, supervised]: the rows that predict, and the ids that they are to predict
+    rotary_positions: np.ndarray | None = None
 
     def on_device(
         self,
@@ -37,15 +40,23 @@ class HostPack:
     ) -> PackInputs:
         documents = Documents.of(self.lengths, device)
         positions = to_device(self.positions, device)
-        return PackInputs(documents, positions, self.document_lengths, features, targets, token_counts)
+        rotary_positions = None if self.rotary_positions is None else to_device(self.rotary_positions, device)
+        return PackInputs(
+            documents, positions, self.document_lengths, features, targets, token_counts, rotary_positions
+        )
 
 
 def build_pack(
-    sample_lengths: Sequence[int], tokens: Iterable[Tokens], filler: int = 0, rows: slice = EVERY_ROW
+    sample_lengths: Sequence[int],
+    tokens: Iterable[Tokens],
+    filler: int = 0,
+    rows: slice = EVERY_ROW,
+    items: Iterable[Sequence[Item]] | None = None,
 ) -> HostPack:
     """These `rows` of the samples, one after the other, and of a filler document of so many tokens.
 
     `tokens` may be empty for a pipeline stage that needs neither ids nor targets.
+    With each sample's `items`, it gets rotary positions on three axes.
     """
     lengths = np.array([*sample_lengths, filler] if filler else sample_lengths, dtype=np.int64)
     ids = np.zeros(lengths.sum(), dtype=np.int64)
@@ -57,6 +68,11 @@ def build_pack(
             labels[start + begin - 1 : start + end - 1] = sample_ids[begin:end]
         start += len(sample_ids)
 
+    rotary_positions = None
+    if items is not None:
+        by_sample = map(three_axis_positions, sample_lengths, items)
+        rotary_positions = np.concatenate([*by_sample, three_axis_positions(filler, ())])[rows]
+
     supervised = np.flatnonzero(labels[rows] != UNSUPERVISED)
     return HostPack(
         lengths=tuple(lengths.tolist()),
@@ -65,4 +81,5 @@ def build_pack(
         document_lengths=np.repeat(lengths, lengths)[rows],
         ids=ids[rows],
         targets=np.stack([supervised, labels[rows][supervised]]),
+        rotary_positions=rotary_positions,
     )

@@ -85,4 +85,4 @@ def _join_attempt(store: dist.Store, key: str, rank: int, timeout: timedelta) ->
 
 def for_a_thread(store: dist.Store) -> dist.Store:
     """Another connection to the store, which the main thread's waits do not block."""
-    return store.clone()  # type: ignore[attr-defined]
+    return store.clone()

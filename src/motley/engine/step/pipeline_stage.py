@@ -20,7 +20,8 @@ from motley.schedule.timeline import PIPELINE
 
 
 class PipelineStage:
-    def __init__(self, part: Part, number: int, width: int, objective: Objective, world: World) -> None:
+    def __init__(self, part: Part, number: int, widths: tuple[int, int], objective: Objective, world: World) -> None:
+        """`widths` are those of the rows that it receives, and of those that it sends on."""
         self.part = part
         self.number = number
         self.mesh = part.mesh
@@ -28,7 +29,9 @@ class PipelineStage:
         self._objective = objective
         self._is_last = number == self.mesh.grid.stages - 1
         self._wait = partial(world.stopwatch.waiting, PIPELINE)
-        self._no_rows = torch.empty((0, width), dtype=world.dtype, device=world.device)
+        self._no_inputs, self._no_outputs = (
+            torch.empty((0, width), dtype=world.dtype, device=world.device) for width in widths
+        )
         self._inputs: dict[int, InFlight] = {}  # by microbatch, as the next three
         self._outputs: dict[int, Tensor] = {}
         self._output_gradients: dict[int, InFlight] = {}
@@ -74,7 +77,7 @@ class PipelineStage:
             outgoing = self._activations_to_send(action.forward)
             arriving, arrivals = action.backward, self._output_gradients
         else:
-            outgoing = self._no_rows if action.backward is None else self._input_gradients.pop(action.backward)
+            outgoing = self._no_inputs if action.backward is None else self._input_gradients.pop(action.backward)
             arriving, arrivals = action.forward, self._inputs
         incoming_rows = 0 if arriving is None else len(packs[arriving].positions) // self.mesh.tp.size
 
@@ -106,7 +109,7 @@ class PipelineStage:
 
     def _activations_to_send(self, microbatch: int | None) -> Tensor:
         if microbatch is None:
-            return self._no_rows
+            return self._no_outputs
         if torch.is_grad_enabled():  # they are kept for the backward pass
             return self._outputs[microbatch].detach()
         return self._outputs.pop(microbatch)

@@ -1,12 +1,10 @@
-"""From an encoder's features to rows of the LLM's input.
+"""The connector that Motley gives an encoder and an LLM of the user's choice.
 
 Without merging it is Llava's projector, and with it AyaVision's, name for name, so that both export to stock classes.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +12,8 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from motley import recipe
-from motley.models.blueprint import Blueprint, Fill, Network, Shape, Stored, from_file, normal
+from motley.models.blueprint import Fill, Shape, Stored, from_file
+from motley.models.connectors.connector import Connector, ConnectorBlueprint, pixel_shuffle
 from motley.models.encoders.protocol import EncoderBlueprint, Patches
 from motley.models.linear import Linear
 from motley.models.source import Source
@@ -23,7 +22,7 @@ STORED_PREFIX = "multi_modal_projector."  # of its keys in a vision-language mod
 
 
 @dataclass
-class ProjectorBlueprint(Blueprint):
+class ProjectorBlueprint(ConnectorBlueprint):
     inputs: int  # the encoder's width
     inner: int
     outputs: int
@@ -35,10 +34,6 @@ class ProjectorBlueprint(Blueprint):
     source: Source | None = None  # of its weights, unless they start anew
     axes: int = 2  # along which neighbours are merged: 1 for audio
 
-    def rows(self, patches: Patches) -> int:
-        """How many of the LLM's tokens an item takes."""
-        return math.ceil(math.prod(patches) / self.merge**self.axes)
-
     def build(self) -> "Projector":
         return Projector(self)
 
@@ -48,11 +43,6 @@ class ProjectorBlueprint(Blueprint):
         stored = self.source.tensors.items()
         tensors = {key.partition(STORED_PREFIX)[2]: tensor for key, tensor in stored if STORED_PREFIX in key}
         return from_file(self.source, tensors, Stored(name), shape)
-
-    def fresh(self, name: str, shape: Shape, seed: int) -> Fill:
-        if len(shape) == 2:  # with the variance of torch's default
-            return normal(shape, 1 / math.sqrt(3 * shape[1]), seed)
-        return super().fresh(name, shape, seed)
 
 
 def new_projector(settings: recipe.Projector, encoder: EncoderBlueprint, llm_width: int) -> ProjectorBlueprint:
@@ -67,9 +57,7 @@ def new_projector(settings: recipe.Projector, encoder: EncoderBlueprint, llm_wid
     )
 
 
-class Projector(Network):
-    shardable = False  # it is small, and each of the encoder's tensor ranks projects a share of the rows
-
+class Projector(Connector):
     def __init__(self, shape: ProjectorBlueprint) -> None:
         super().__init__()
         self.factor = shape.merge
@@ -82,7 +70,6 @@ class Projector(Network):
         self.linear_2 = Linear.sized(shape.inner, shape.outputs, shape.bias)
 
     def merge(self, features: Tensor, grids: Sequence[Patches]) -> Tensor:
-        """Joins neighbouring features into wider rows. It has no weights."""
         if self.factor == 1:
             return features
         if self.axes == 1:
@@ -101,14 +88,3 @@ def stack_frames(features: Tensor, lengths: list[int], factor: int) -> Tensor:
     """Each run of `factor` frames becomes one row. A clip's last run is filled up with zeros."""
     padded = [F.pad(clip, (0, 0, 0, -len(clip) % factor)) for clip in features.split(lengths)]
     return torch.cat(padded).view(-1, factor * features.shape[1])
-
-
-def pixel_shuffle(features: Tensor, grids: Sequence[Patches], factor: int) -> Tensor:
-    """Each square of `factor × factor` features becomes one row. Neighbouring items of one size are done together."""
-    runs = [(len(list(run)), rows, columns) for (rows, columns), run in groupby(grids)]
-    pieces = features.split([math.prod(run) for run in runs])
-    merged = []
-    for piece, (items, rows, columns) in zip(pieces, runs, strict=True):
-        squares = piece.reshape(items * rows // factor, factor, columns // factor, -1).transpose(1, 2)
-        merged.append(squares.reshape(-1, factor * factor * features.shape[1]))
-    return torch.cat(merged)

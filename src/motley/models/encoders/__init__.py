@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from motley.errors import MotleyError, either
 from motley.models.encoders import clip, dinov2, radio, siglip, siglip2, vit, wav2vec2, whisper
+from motley.models.encoders.frames import FrameSampling
 from motley.models.encoders.native import image_blueprint
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.source import Source, edited
@@ -40,4 +41,5 @@ def encoder_blueprint(source: Source, settings: Encoder, modality: str = "image"
     blueprint = make_blueprint(source, edited(config, settings.config, source.key), settings)
     if blueprint.modality != modality:
         raise MotleyError(f"{source.key}.modality: is {modality}, but {source.name} takes {blueprint.modality}")
+    blueprint.frame_sampling = FrameSampling(settings.fps, settings.max_frames)
     return blueprint

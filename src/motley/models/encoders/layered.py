@@ -17,7 +17,7 @@ from motley import private_apis
 from motley.errors import MotleyError
 from motley.models.blueprint import Fill, Network, Shape, Stored, from_file, renamed, without_weights
 from motley.models.encoders.compiler_friendly import replace_norms_and_activations
-from motley.models.encoders.protocol import EncoderBlueprint
+from motley.models.encoders.protocol import EncoderBlueprint, TensorParallelPlan
 from motley.models.source import Source, StoredTensor
 from motley.recipe import Encoder
 
@@ -94,7 +94,6 @@ class LayeredBlueprint(EncoderBlueprint):
         self.source = source
         self.config = config
         self.from_files = settings.init == "pretrained"
-        self.heads = config.num_attention_heads
         self.select_feature_layers([-1 if settings.feature_layer is None else settings.feature_layer])
 
     def code_version(self) -> str | None:
@@ -105,6 +104,11 @@ class LayeredBlueprint(EncoderBlueprint):
             if family == self.family:
                 return f"{name}/{self.version}"
         return None
+
+    def tensor_parallel_plan(self) -> TensorParallelPlan:
+        return TensorParallelPlan(
+            self.config.num_attention_heads, self.family.column_parallel, self.family.row_parallel
+        )
 
     def select_feature_layers(self, layers: list[int]) -> None:
         """Chooses the features, by indices into transformers' `hidden_states`: 0 is the embeddings."""

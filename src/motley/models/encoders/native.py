@@ -61,7 +61,6 @@ class NativeBlueprint(ImageBlueprint):
         if settings.image_size:
             raise MotleyError(f"{source.key}.image_size: each image gets its own size here; set max_tokens alone")
         self.merge = 1
-        self.token_bounds = (1, 1)  # the fewest and the most of an image, after merging; `fit` sets them
 
     def code_version(self) -> str | None:
         version = super().code_version()
@@ -69,19 +68,18 @@ class NativeBlueprint(ImageBlueprint):
 
     def fit(self, merge: int) -> None:
         self.merge = merge
-        self.token_bounds = self._token_bounds(merge)
         self.attention_parity = max(round(6 * self.config.hidden_size * ATTENTION_PACE / merge**2), 1)
 
-    def _token_bounds(self, merge: int) -> tuple[int, int]:
-        """Without `max_tokens`, an image gets about as many patches as the image processor would give it."""
+    def _token_bounds(self) -> tuple[int, int]:
+        """The fewest and the most of an image. Without `max_tokens`, about as many as the image processor gives."""
         if self.max_tokens:
             return self.min_tokens or 1, self.max_tokens
-        most = max(self.preprocessor.image_processor.max_num_patches // merge**2, self.min_tokens or 1)
+        most = max(self.preprocessor.image_processor.max_num_patches // self.merge**2, self.min_tokens or 1)
         three_quarters = -(-3 * most // 4)
         return self.min_tokens or three_quarters, most
 
     def patches(self, width: int, height: int) -> Patches:
-        rows, columns = closest_grid(width, height, self.config.patch_size * self.merge, *self.token_bounds)
+        rows, columns = closest_grid(width, height, self.config.patch_size * self.merge, *self._token_bounds())
         return rows * self.merge, columns * self.merge
 
     def sequences(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

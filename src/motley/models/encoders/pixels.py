@@ -20,9 +20,18 @@ def has_processor_file(source: Source) -> bool:
     return any((source.folder / name).exists() for name in PROCESSOR_FILES)
 
 
+def normalisation(processor: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The `scale` and `shift` of an image or video processor, each [1 or 3, 1, 1]."""
+    rescale = processor.rescale_factor if processor.do_rescale else 1.0
+    mean = np.array(processor.image_mean if processor.do_normalize else 0.0).reshape(-1, 1, 1)
+    std = np.array(processor.image_std if processor.do_normalize else 1.0).reshape(-1, 1, 1)
+    return rescale / std, -mean / std
+
+
 class ImagePreprocessor:
     """Resizes images as transformers' `image_processor` does. Its normalisation is `pixels × scale + shift`."""
 
+    backend = "pil"
     size: int  # the side of the square, once `fix_size` has been called
 
     def __init__(self, source: Source, default_class: str, normalise: bool) -> None:
@@ -30,19 +39,23 @@ class ImagePreprocessor:
         self.source = source
         self.is_from_file = has_processor_file(source)
         if self.is_from_file:
-            processor = _read_image_processor(source)
+            processor = _read_image_processor(source, self.backend)
         else:
             processor = getattr(transformers, default_class)(do_normalize=normalise)
         self.image_processor: Any = processor
         self.resample = int(PIL.Image.Resampling.BICUBIC if processor.resample is None else processor.resample)
 
+        self.scale, self.shift = normalisation(processor)
         rescale = processor.rescale_factor if processor.do_rescale else 1.0
-        mean = np.array(processor.image_mean if processor.do_normalize else 0.0).reshape(-1, 1, 1)
-        std = np.array(processor.image_std if processor.do_normalize else 1.0).reshape(-1, 1, 1)
-        self.scale = rescale / std
-        self.shift = -mean / std
-        mean_colour = np.broadcast_to(mean.ravel() / rescale, 3)
+        mean_colour = np.broadcast_to(np.ravel(processor.image_mean if processor.do_normalize else 0.0) / rescale, 3)
         self.padding_colour = tuple(round(value) for value in mean_colour)  # it is normalised to 0
+
+    def use_torchvision(self) -> None:
+        """Resizes as `AutoProcessor` does unasked. Its pixels differ from Pillow's by a level or two."""
+        if self.is_from_file:
+            self.backend = "torchvision"
+            processor_class = type(_read_image_processor(self.source, self.backend))
+            self.image_processor = processor_class.from_dict(self.image_processor.to_dict())
 
     def fix_size(self, asked_size: int | None, config_size: int) -> None:
         """Makes every image a square: of the recipe's size, or else the image processor's, or else the config's."""
@@ -80,9 +93,8 @@ class ImagePreprocessor:
         return grid.transpose(0, 2, 4, 1, 3).reshape(-1, 3, size, size)
 
 
-def _read_image_processor(source: Source) -> Any:
+def _read_image_processor(source: Source, backend: str) -> Any:
     try:
-        # The back end is named, so that pixels don't depend on whether torchvision is installed.
-        return AutoImageProcessor.from_pretrained(source.folder, backend="pil", trust_remote_code=False)
+        return AutoImageProcessor.from_pretrained(source.folder, backend=backend, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise source.error(f"has an unreadable image processor: {first_line(error)}") from None

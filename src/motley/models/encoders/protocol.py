@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +12,22 @@ from torch import Tensor
 from motley.errors import MotleyError, divisors, either
 from motley.kernels.documents import to_device
 from motley.models.blueprint import Blueprint
+from motley.models.encoders.frames import FrameSampling
 from motley.models.source import Source
+from motley.schedule.media_layout import IMAGE, VIDEO, MediaLayout, MediaSize, MediaTokens, Piece
+from motley.schedule.media_layout import Patches as Patches
 
-Patches = tuple[int, int]  # rows and columns of an item's features
+
+class TensorParallelPlan(NamedTuple):
+    """How `tp` splits an encoder's layers. The patterns are searched for in a dot and a linear layer's stable name."""
+
+    heads: int
+    column_parallel: str
+    row_parallel: str
 
 
 class EncoderBlueprint(Blueprint):
-    """Describes an encoder of items, which are images or audio clips.
+    """Describes an encoder of items, which are images, frames or audio clips, or pieces of those.
 
     `build` gives a network that takes the results of `prepare` by name, and returns `[features, width]`: each item's
     grid of features row by row, one item after the other. No item may affect another's features.
@@ -27,6 +37,12 @@ class EncoderBlueprint(Blueprint):
     width: int  # of a feature
     modality = "image"
     rate = 16_000  # the sampling rate of the clips that an audio encoder is given
+
+    frame_sampling = FrameSampling()  # the recipe's bounds on a video's frames
+
+    # Only the tower of a published VLM has these.
+    media_tokens: Mapping[str, MediaTokens] = MappingProxyType({})  # by kind of media
+    processor: Any = None  # transformers' processor of the whole model, with the recipe's bounds
 
     # For an encoder whose attention spans a whole item: the item's size, in the LLM's tokens, at which attention costs
     # as much as the rest of the encoder. Items are balanced over ranks by it.
@@ -62,6 +78,29 @@ class EncoderBlueprint(Blueprint):
         Each item is decoded when it is taken from `items`, so go through them once, and reduce each before the next.
         Arrays reach the network as tensors on its device, and lists as they are.
         """
+
+    def kinds(self) -> tuple[str, ...]:
+        """Of the media that it takes. An image encoder takes a video's frames as images."""
+        return (IMAGE, VIDEO) if self.modality == IMAGE else (self.modality,)
+
+    def layout(self, size: MediaSize) -> MediaLayout:
+        """The pieces that a medium is encoded in, and the text between them. A ValueError refuses the medium."""
+        patches = self.patches(size.width, size.height)
+        if size.kind != VIDEO:
+            return MediaLayout((Piece(patches),))
+        return MediaLayout(tuple(Piece(patches, (frame,)) for frame in self.frame_sampling.evenly(size)))
+
+    def cut(self, medium: Any) -> Sequence[Any]:
+        """A decoded image or clip as the pieces of its layout, each as `prepare` takes it."""
+        return [medium]
+
+    def join_frames(self, frames: Sequence[Any], patches: Patches) -> Any:
+        """One piece of a video from its frames, as `prepare` takes it."""
+        (frame,) = frames
+        return frame
+
+    def tensor_parallel_plan(self) -> TensorParallelPlan | None:
+        return None
 
     def sequences(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For the planner: how many sequences the layers run for items with so many features, and of what length."""

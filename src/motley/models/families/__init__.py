@@ -24,7 +24,10 @@ def register(model_type: str, family: Family) -> None:
     FAMILIES[model_type] = family
 
 
-def language_blueprint(source: Source, config: PreTrainedConfig, pretrained: bool) -> LanguageBlueprint:
-    if config.model_type in FAMILIES:
-        return DecoderBlueprint(FAMILIES[config.model_type], source, config, pretrained)
-    return FallbackBlueprint(source, config, pretrained)
+def language_blueprint(
+    source: Source, config: PreTrainedConfig, pretrained: bool, family: Family | None = None, in_vlm: bool = False
+) -> LanguageBlueprint:
+    """`in_vlm`: the source is a vision-language model that Motley takes apart, which may have a `family` of its own."""
+    if family := family or FAMILIES.get(config.model_type):
+        return DecoderBlueprint(family, source, config, pretrained)
+    return FallbackBlueprint(source, config, pretrained, in_vlm)

@@ -1,7 +1,7 @@
 """What a family says about its models, and the blueprint that follows from it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from transformers import PreTrainedConfig
@@ -11,7 +11,7 @@ from motley.models.blueprint import Fill, Shape, Stored, from_file, renamed
 from motley.models.llm.decoder import Architecture, Decoder
 from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.rotary import Rotary
-from motley.models.source import Source, StoredTensor
+from motley.models.source import Source, StoredTensor, with_experts_apart
 from motley.schedule.packs import ATTENTION_PACE, Packing
 
 HEAD = "lm_head.weight"
@@ -34,6 +34,8 @@ class Family:
     body: str = "model."  # what the stored keys of all but the head begin with
     eps: str = "rms_norm_eps"  # the config's field for the norms' epsilon
     rotary: bool = True  # whether attention has rotary positions
+    # For positions on three axes (time, row, column): the axis that each of so many rotary frequencies follows.
+    rotary_axes: Callable[[PreTrainedConfig, int], list[int]] | None = None
 
 
 def head_dim(config: PreTrainedConfig) -> int:
@@ -61,15 +63,18 @@ class DecoderBlueprint(LanguageBlueprint):
         self.depth = config.num_hidden_layers
         self.init_std = config.initializer_range
         self.body = family.body
+        self.has_three_axes = family.rotary_axes is not None
         self.configured_dt_limit = list(getattr(config, "time_step_limit", None) or ())  # see `mamba2.pin_function`
 
         padding = None
-        if family.rotary and config.pad_token_id is not None:  # only these families tell their embedding of it
+        if (
+            family.rotary and getattr(config, "pad_token_id", None) is not None
+        ):  # only these families tell their embedding of it
             padding = config.pad_token_id % self.vocabulary
         self.architecture = Architecture(
             width=self.width,
             vocabulary=self.vocabulary,
-            tied=config.tie_word_embeddings,
+            tied=self.tied(),
             norm_eps=getattr(config, family.eps),
             padding=padding,
             layers=tuple(family.layers(config)),
@@ -77,6 +82,12 @@ class DecoderBlueprint(LanguageBlueprint):
 
     def blocks(self) -> list[BlockShape]:
         return self.architecture.blocks()
+
+    def take_feature_sets(self, sets: int) -> None:
+        self.architecture = replace(self.architecture, later_features=sets - 1)
+
+    def width_before(self, layer: int) -> int:
+        return self.width * (1 + max(self.architecture.later_features - layer, 0))
 
     def experts(self) -> int:
         return max(block.experts() for block in self.blocks())
@@ -86,7 +97,7 @@ class DecoderBlueprint(LanguageBlueprint):
         return [number for number, blocks in layers if any(block.experts() for block in blocks)]
 
     def build(self, layers: range | None = None) -> Decoder:
-        rotary = Rotary(self.config, head_dim(self.config)) if self.family.rotary else None
+        rotary = Rotary(self.config, head_dim(self.config), self.family.rotary_axes) if self.family.rotary else None
         return Decoder(self.architecture, rotary, layers or range(self.depth))
 
     def packing(self, micro_tokens: int) -> Packing:
@@ -131,6 +142,6 @@ class DecoderBlueprint(LanguageBlueprint):
     @cached_property
     def _tensors(self) -> dict[str, StoredTensor]:
         """By the keys of a model saved alone, also where it lies inside a vision-language model."""
-        body = self.source.under(renamed("embed", self.family.names))
+        body = with_experts_apart(self.source.under(renamed("embed", self.family.names)), self.width)
         heads = [(HEAD, tensor) for key, tensor in self.source.tensors.items() if key.endswith(HEAD)]
         return {self.body + key: tensor for key, tensor in body.items()} | dict(heads)

@@ -15,6 +15,12 @@ NAMES = (
 )
 
 
+def has_experts(config: PreTrainedConfig, layer: int) -> bool:
+    if not getattr(config, "num_experts", 0):
+        return False
+    return (layer + 1) % config.decoder_sparse_step == 0 and layer not in config.mlp_only_layers
+
+
 def layers(config: PreTrainedConfig) -> Iterator[tuple[BlockShape, ...]]:
     bias = config.attention_bias
     attention = AttentionShape(*heads(config), qkv_bias=bias, out_bias=bias, qk_norm=True, window=config.sliding_window)
@@ -22,9 +28,7 @@ def layers(config: PreTrainedConfig) -> Iterator[tuple[BlockShape, ...]]:
     moe = MoeShape(router, MlpShape(config.moe_intermediate_size, config.hidden_act))
     mlp = MlpShape(config.intermediate_size, config.hidden_act)
     for number in range(config.num_hidden_layers):
-        is_sparse_step = (number + 1) % config.decoder_sparse_step == 0
-        has_experts = router.experts > 0 and is_sparse_step and number not in config.mlp_only_layers
-        yield attention, moe if has_experts else mlp
+        yield attention, moe if has_experts(config, number) else mlp
 
 
 FAMILY = Family(layers, NAMES)

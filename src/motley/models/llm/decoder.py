@@ -30,6 +30,7 @@ class Architecture:
     norm_eps: float
     padding: int | None  # as in transformers, looking this token up gives its row no gradient
     layers: tuple[tuple[BlockShape, ...], ...]
+    later_features: int = 0  # DeepStack: so many first layers each have a further set of features added to their result
 
     def blocks(self) -> list[BlockShape]:
         return [block for layer in self.layers for block in layer]
@@ -98,7 +99,8 @@ class Decoder(LanguageModel):
     def _supervised_rows(self, inputs: Tensor, pack: PackInputs, rows: Tensor) -> StageOutput:
         """These rows of the last layer's result. No other is ever read, so a row-wise last block skips the rest."""
         last_block = self.architecture.layers[-1][-1]
-        if not last_block.row_wise or self.hooks.splits_rows:
+        takes_features = len(self.architecture.layers) <= self.architecture.later_features
+        if not last_block.row_wise or self.hooks.splits_rows or takes_features:
             hidden, router_loads = self._run_layers(inputs, pack)
             return StageOutput(self.hooks.gather(hidden).index_select(0, rows), router_loads)
         spare = 2 + -(len(rows) + 2) % self.row_multiple  # the compiler treats 0 and 1 rows as special cases
@@ -108,11 +110,12 @@ class Decoder(LanguageModel):
     def _run_layers(
         self, inputs: Tensor, pack: PackInputs, cache: Cache | None = None, wanted_rows: Tensor | None = None
     ) -> StageOutput:
-        hidden = self._embedded(inputs, pack) if self.is_first_stage else inputs
+        hidden, *later_features = self._embedded(inputs, pack) if self.is_first_stage else self._received(inputs)
+        rotary_positions = pack.positions if pack.rotary_positions is None else pack.rotary_positions
         context = Context(
             documents=pack.documents,
             positions=pack.positions,
-            angles=self.rotary.angles(pack.positions, pack.document_lengths) if self.rotary else None,
+            angles=self.rotary.angles(rotary_positions, pack.document_lengths) if self.rotary else None,
             balance=self._balance_weights(pack, len(hidden)),
             cache=cache,
             recomputed=self.recomputed,
@@ -123,13 +126,32 @@ class Decoder(LanguageModel):
             if number == len(self.architecture.layers) - 1:
                 context = replace(context, wanted_rows=wanted_rows)
             hidden, load = layer(hidden, context)
+            if later_features:
+                hidden = hidden + later_features.pop(0)
             if load is not None:
                 router_loads[number] = load
+        if later_features and not self.is_last_stage:  # they travel on beside the hidden states
+            hidden = torch.cat([hidden, *later_features], dim=1)
         return StageOutput(hidden, router_loads)
 
-    def _embedded(self, ids: Tensor, pack: PackInputs) -> Tensor:
-        embedded = self.hooks.embedding_lookup(ids, self.embed, self.architecture.padding)
-        return with_features(embedded.to(self.dtype), pack.features)
+    def _embedded(self, ids: Tensor, pack: PackInputs) -> list[Tensor]:
+        """The first layer's input, and then each later set of features, with zeros in the rows of text."""
+        embedded = self.hooks.embedding_lookup(ids, self.embed, self.architecture.padding).to(self.dtype)
+        results = [with_features(embedded, pack.features)]
+        width = self.architecture.width
+        for number in range(1, 1 + self.architecture.later_features):
+            later = torch.zeros_like(embedded)
+            for entry in pack.features:
+                later.index_copy_(0, entry.positions, entry.rows[:, number * width : (number + 1) * width])
+            results.append(later)
+        return results
+
+    def _received(self, inputs: Tensor) -> list[Tensor]:
+        """The same, from the stage before."""
+        width = self.architecture.width
+        if inputs.shape[1] == width:
+            return [inputs]
+        return [columns.contiguous() for columns in inputs.split(width, dim=1)]
 
     def _balance_weights(self, pack: PackInputs, rows: int) -> BalanceWeights | None:
         if not self.has_experts or pack.token_counts is None:

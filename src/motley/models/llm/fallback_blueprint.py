@@ -22,7 +22,6 @@ from motley.models.llm.fallback import MEDIA_WEIGHTS, Fallback, learned_position
 from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.rotary import BY_LENGTH
 from motley.models.source import Source
-from motley.models.vlms import VLMS
 from motley.schedule.packs import Packing
 
 _GLOBAL_RANDOMNESS = Lock()  # transformers initialises from torch's one generator
@@ -51,7 +50,7 @@ def _tower_weights(model: PreTrainedModel) -> set[str]:
 
 
 class FallbackBlueprint(LanguageBlueprint):
-    def __init__(self, source: Source, config: PreTrainedConfig, pretrained: bool) -> None:
+    def __init__(self, source: Source, config: PreTrainedConfig, pretrained: bool, in_vlm: bool = False) -> None:
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
             raise source.error(f"is of type {config.model_type}, which is no causal language model")
         if getattr(config, "is_decoder", True) is False and "bert" in config.model_type:
@@ -59,6 +58,7 @@ class FallbackBlueprint(LanguageBlueprint):
         self.source = source
         self.config = config
         self.from_files = pretrained
+        self.in_vlm = in_vlm
         skeleton = self._skeleton()
         # For some multimodal models, transformers' causal class is the language model alone.
         self.config = config if type(skeleton.config) is type(config) else config.get_text_config()
@@ -125,7 +125,7 @@ class FallbackBlueprint(LanguageBlueprint):
     @cached_property
     def _loaded(self) -> dict[str, Tensor]:
         """transformers knows the model's stored names. In their own dtype, the tensors stay mapped from the files."""
-        in_vlm = self.source.config.model_type in VLMS
+        in_vlm = self.in_vlm
         loader = AutoModelForImageTextToText if in_vlm else AutoModelForCausalLM
         config = self.source.config if in_vlm else self.config
         try:
@@ -136,7 +136,8 @@ class FallbackBlueprint(LanguageBlueprint):
             raise MotleyError(f"{self.source.key}.config: does not fit the weights of {self.source.name}") from error
         weights = {key: value for key, value in model.state_dict().items() if key not in report["missing_keys"]}
         if in_vlm:
-            return {key.replace("model.language_model.", self.body): value for key, value in weights.items()}
+            body = next(name for name, module in model.named_modules() if module is model.get_decoder())
+            return {key.replace(f"{body}.", self.body): value for key, value in weights.items()}
         return weights
 
     def fresh(self, name: str, shape: Shape, seed: int) -> Fill:

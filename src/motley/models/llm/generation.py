@@ -26,6 +26,7 @@ def generate_greedily(
     every_row = torch.arange(len(lengths), device=ids.device)
     logits = next_logits(ids, pack, cache, last_rows)
 
+    rotary_starts = _next_rotary_positions(pack)
     answers: list[list[int]] = [[] for _ in lengths]
     unfinished = set(range(len(lengths)))
     for generated in range(1, limit + 1):
@@ -38,5 +39,14 @@ def generate_greedily(
         if not unfinished or generated == limit:
             break
         positions = torch.as_tensor(lengths + generated - 1, device=ids.device)
-        logits = next_logits(chosen, PackInputs(pack.documents, positions, lengths + generated), cache, every_row)
+        step = PackInputs(
+            pack.documents, positions, lengths + generated, rotary_positions=rotary_starts + generated - 1
+        )
+        logits = next_logits(chosen, step, cache, every_row)
     return answers
+
+
+def _next_rotary_positions(pack: PackInputs) -> Tensor:
+    """[prompts]: one more than each prompt's largest position on any axis."""
+    positions = pack.positions if pack.rotary_positions is None else pack.rotary_positions
+    return torch.stack([prompt.max() + 1 for prompt in positions.split(list(pack.documents.lengths))])

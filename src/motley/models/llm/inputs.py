@@ -15,7 +15,7 @@ class Features:
     """An encoder's rows, which take the place of tokens' embeddings."""
 
     positions: Tensor  # [rows], in this rank's slice of the pack
-    rows: Tensor  # [rows, width]
+    rows: Tensor  # [rows, width]; or wider, with the sets that are added after the first layers beside that
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,11 @@ class PackInputs:
     features: tuple[Features, ...] = ()
     targets: Targets | None = None
     token_counts: TokenCounts | None = None  # in training
+    rotary_positions: Tensor | None = None  # [tokens, 3] or [tokens], where they are not just `positions`
 
 
 def with_features(embedded: Tensor, features: tuple[Features, ...]) -> Tensor:
     """Features enter by position. The result requires a gradient in every pack, so all ranks build one graph."""
     for entry in features:
-        embedded = embedded.index_copy(0, entry.positions, entry.rows)
+        embedded = embedded.index_copy(0, entry.positions, entry.rows[:, : embedded.shape[1]])
     return embedded if embedded.requires_grad else embedded.requires_grad_()

@@ -40,11 +40,16 @@ class LanguageBlueprint(Blueprint):
     depth: int
     longest: int | None = None  # the most positions that the model has weights for
     body: str = "model."  # what the stored keys of all but the head begin with
+    has_three_axes = False  # its rotary positions are time, row and column
     differs_from_transformers = False  # a run has pinned a function that the installed version does not compute
 
     @abstractmethod
     def build(self, layers: range | None = None) -> LanguageModel:
         """The whole model, or the pipeline stage with these layers."""
+
+    def width_before(self, layer: int) -> int:
+        """Of the rows that a pipeline stage which begins with this layer receives."""
+        return self.width
 
     def experts(self) -> int:
         """In each of the layers that Motley routes itself."""

@@ -3,12 +3,22 @@
 from motley.models.vlms.aya_vision import AyaVision
 from motley.models.vlms.family import VlmFamily
 from motley.models.vlms.llava import Llava
+from motley.models.vlms.nemotron_h_omni import NemotronOmni
+from motley.models.vlms.qwen2_5_vl import Qwen25Vl
+from motley.models.vlms.qwen3_vl import Qwen3Vl
+from motley.models.vlms.smolvlm import SmolVlm
 
 MOTLEY_TYPE = "motley"  # the `model_type` of an export that no family fits
 
 VLMS: dict[str, VlmFamily] = {
     "llava": Llava(),
     "aya_vision": AyaVision(),
+    "idefics3": SmolVlm(),
+    "smolvlm": SmolVlm(),
+    "qwen2_5_vl": Qwen25Vl(),
+    "qwen3_vl": Qwen3Vl(),
+    "qwen3_vl_moe": Qwen3Vl(),
+    "nemotron_h_omni": NemotronOmni(),
 }
 
 

@@ -5,8 +5,9 @@ from typing import Literal
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
-from motley.models.connectors.projector import ProjectorBlueprint
+from motley.models.connectors.connector import ConnectorBlueprint
 from motley.models.encoders.protocol import EncoderBlueprint
+from motley.models.families.family import Family
 from motley.models.source import Source
 from motley.models.tower import Tower
 from motley.recipe import Encoder
@@ -16,20 +17,25 @@ VlmPart = Literal["body", "head", "encoder", "projector"]
 
 
 class VlmFamily(ABC):
-    # Starting from such a model.
+    text: Family | None = None  # of its language model, unless that goes by a `model_type` of its own
 
     @abstractmethod
-    def configure_encoder(self, encoder: EncoderBlueprint, settings: Encoder) -> None:
-        """Has the model's own encoder give the features that its projector was trained on."""
+    def encoder(self, source: Source, settings: Encoder, whole: Source | None) -> EncoderBlueprint:
+        """The model's vision tower, which also says how media are cut up and marked.
+
+        `whole` is the model with its tokenizer. Only a composable family gets None, when its tower serves another LLM.
+        """
 
     @abstractmethod
-    def projector(self, source: Source) -> ProjectorBlueprint:
+    def connector(self, source: Source, encoder: EncoderBlueprint) -> ConnectorBlueprint:
         """The one in the model's files."""
 
-    # Exporting to its class.
+
+class ComposableFamily(VlmFamily):
+    """Its class takes any tower and any LLM. So its parts can be exchanged, and a model built from parts can be one."""
 
     @abstractmethod
-    def fits(self, projector: ProjectorBlueprint) -> bool:
+    def fits(self, projector: ConnectorBlueprint) -> bool:
         """Whether the class has this kind of projector."""
 
     @abstractmethod

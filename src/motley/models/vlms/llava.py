@@ -6,12 +6,14 @@ import numpy as np
 import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
+from motley.models.connectors.connector import ConnectorBlueprint
 from motley.models.connectors.projector import STORED_PREFIX, ProjectorBlueprint
+from motley.models.encoders import encoder_blueprint
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.encoders.vision import ImageBlueprint, VisionBlueprint
 from motley.models.source import Source, in_fp32
 from motley.models.tower import Tower
-from motley.models.vlms.family import VlmFamily, VlmPart
+from motley.models.vlms.family import ComposableFamily, VlmPart
 from motley.recipe import Encoder
 
 PREFIXES: dict[VlmPart, str] = {
@@ -22,17 +24,15 @@ PREFIXES: dict[VlmPart, str] = {
 }
 
 
-class Llava(VlmFamily):
-    def configure_encoder(self, encoder: EncoderBlueprint, settings: Encoder) -> None:
-        if not isinstance(encoder, ImageBlueprint):
-            return
-        config = encoder.source.config
-        if isinstance(encoder, VisionBlueprint):  # at native resolution, exactly the class tokens are dropped
-            encoder.dropped_tokens = 1 if config.vision_feature_select_strategy == "default" else 0
-        if settings.feature_layer is None:
-            encoder.select_feature_layers(np.atleast_1d(config.vision_feature_layer).tolist())
+class Llava(ComposableFamily):
+    def encoder(self, source: Source, settings: Encoder, whole: Source | None) -> EncoderBlueprint:
+        encoder = encoder_blueprint(source, settings)
+        use_trained_features(encoder, settings)
+        if whole and isinstance(encoder, VisionBlueprint):
+            encoder.preprocessor.use_torchvision()
+        return encoder
 
-    def projector(self, source: Source) -> ProjectorBlueprint:
+    def connector(self, source: Source, encoder: EncoderBlueprint) -> ProjectorBlueprint:
         config = source.config
         return ProjectorBlueprint(
             inputs=feature_width(config),
@@ -45,13 +45,16 @@ class Llava(VlmFamily):
             source=source,
         )
 
-    def fits(self, projector: ProjectorBlueprint) -> bool:
-        return not projector.gated and projector.inner == projector.outputs
+    def fits(self, projector: ConnectorBlueprint) -> bool:
+        return (
+            isinstance(projector, ProjectorBlueprint) and not projector.gated and projector.inner == projector.outputs
+        )
 
     def stored(self, part: VlmPart, key: str) -> str:
         return PREFIXES[part] + key
 
     def config(self, text: PreTrainedConfig, tower: Tower, image_id: int) -> PreTrainedConfig:
+        assert isinstance(tower.projector, ProjectorBlueprint)
         return transformers.LlavaConfig(
             projector_hidden_act=tower.projector.activation,
             multimodal_projector_bias=tower.projector.bias,
@@ -71,6 +74,17 @@ class Llava(VlmFamily):
             chat_template=tokenizer.chat_template,
             image_token=image_token,
         )
+
+
+def use_trained_features(encoder: EncoderBlueprint, settings: Encoder) -> None:
+    """Has a model's own encoder give the features that its projector was trained on."""
+    if not isinstance(encoder, ImageBlueprint):
+        return
+    config = encoder.source.config
+    if isinstance(encoder, VisionBlueprint):  # at native resolution, exactly the class tokens are dropped
+        encoder.dropped_tokens = 1 if config.vision_feature_select_strategy == "default" else 0
+    if settings.feature_layer is None:
+        encoder.select_feature_layers(np.atleast_1d(config.vision_feature_layer).tolist())
 
 
 def feature_width(config: PreTrainedConfig) -> int:

@@ -231,7 +231,8 @@ class StepSimulator:
             self._wait(next_stage, oldest, PIPELINE)
 
         microbatches = [microbatch for microbatch in (action.forward, action.backward) if microbatch is not None]
-        sizes = [self._packs[microbatch] @ TOKENS * self.model.row_bytes for microbatch in microbatches]
+        row_bytes = self.model.blueprint.width_before(self.setup.stages[action.stage].stop) * self.model.device.itemsize
+        sizes = [self._packs[microbatch] @ TOKENS * row_bytes for microbatch in microbatches]
         rank_sizes = np.repeat(np.max(sizes, axis=0), grid.slices) / grid.slices  # both directions run at once
         link = action.stage % grid.pp
         posted = np.maximum(self._clocks[this_stage], self._clocks[next_stage])
@@ -256,9 +257,10 @@ class StepSimulator:
             wave = self._step.waves[name][action.wave]
             most_sent = (wave.counts @ ROWS).max() / self.modules[name].grid.tp
             most_received = wave.most_rows_received / self.llm.grid.slices
-            size = max(most_sent, most_received) * self.model.row_bytes
+            row_bytes = self.model.anatomy.towers[name].tower.projector.outputs * self.model.device.itemsize
+            size = max(most_sent, most_received) * row_bytes
             done += self.interconnect.collective_seconds(ALL_TO_ALL, len(members), size)
-            self._count(ALL_TO_ALL, calls=len(members), size=wave.rows * self.model.row_bytes)
+            self._count(ALL_TO_ALL, calls=len(members), size=wave.rows * row_bytes)
         self._exchange_done[action] = done
         self._last_exchange_done[name] = done
 

@@ -20,7 +20,6 @@ from typing import Any
 
 from motley.errors import MotleyError, divisors
 from motley.kernels.fp8 import MULTIPLE
-from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.flops import ModelFlops, layer_costs
 from motley.parallel.setup import Setup
 from motley.parallel.sharding import check_layouts, check_llm
@@ -216,10 +215,8 @@ class Space:
         return sorted({1, 2, 4, pp, 2 * pp, 4 * pp, 64})
 
     def _encoder_tp_values(self, name: str, shape: Candidate) -> list[int]:
-        encoder = self.anatomy.towers[name].tower.encoder
-        values = [1]
-        if isinstance(encoder, LayeredBlueprint):
-            values = [tp for tp in divisors(encoder.heads) if tp <= MAX_ENCODER_TP]
+        plan = self.anatomy.towers[name].tower.encoder.tensor_parallel_plan()
+        values = [tp for tp in divisors(plan.heads) if tp <= MAX_ENCODER_TP] if plan else [1]
         if shape["placement"] == SINGLE:
             return [tp for tp in values if tp == shape["tp"]]
         return values

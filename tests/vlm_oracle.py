@@ -1,0 +1,88 @@
+"""A published VLM as transformers runs it: its own processor and class, on one sample at a time."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import PIL.Image
+import torch
+import torch.nn.functional as F
+import transformers
+
+from motley import recipe as recipes
+from motley.models.assembly import assemble
+from motley.models.blueprint import whole
+
+
+class StockVlm:
+    def __init__(self, folder, data):
+        self.folder = folder
+        self.processor = transformers.AutoProcessor.from_pretrained(folder)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, attn_implementation="eager", dtype=torch.float32
+        ).eval()
+        self.media_root = Path(data).parent
+        self.rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
+
+    def messages(self, row):
+        """With parts in place of the placeholders."""
+        images = iter(row.get("images", ()))
+        videos = iter(row.get("videos", ()))
+        messages = []
+        for message in row["messages"]:
+            parts = []
+            for piece in (
+                message["content"].replace("<image>", "\0<image>\0").replace("<video>", "\0<video>\0").split("\0")
+            ):
+                if piece == "<image>":
+                    parts.append({"type": "image", "image": PIL.Image.open(self.media_root / next(images))})
+                elif piece == "<video>":
+                    parts.append({"type": "video", "video": str(self.media_root / next(videos))})
+                elif piece:
+                    parts.append({"type": "text", "text": piece})
+            messages.append({"role": message["role"], "content": parts})
+        return messages
+
+    def encoded(self, messages, prompt=False):
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": prompt}
+        return self.processor.apply_chat_template(messages, **options)
+
+    def inputs(self, row):
+        """And the labels: each answer, from the end of its prompt through the end token."""
+        messages = self.messages(row)
+        inputs = self.encoded(messages)
+        ids = inputs["input_ids"][0]
+        labels = torch.full_like(ids, -100)
+        for turn in range(1, len(messages), 2):
+            start = self.encoded(messages[:turn], prompt=True)["input_ids"].shape[1]
+            stop = start + ids[start:].tolist().index(self.processor.tokenizer.eos_token_id) + 1
+            labels[start:stop] = ids[start:stop]
+        return inputs, labels
+
+    def loss(self, rows):
+        total, count = 0, 0
+        for inputs, labels in map(self.inputs, rows):
+            if hasattr(self.model.base_model, "rope_deltas"):
+                self.model.base_model.rope_deltas = None  # Qwen remembers the sample before
+            logits = self.model(**inputs, use_cache=False).logits[0]
+            total += F.cross_entropy(logits[:-1], labels[1:], reduction="sum")
+            count += int((labels != -100).sum())
+        return total / count
+
+    def gradients(self, rows, trainer, folder):
+        """The loss, and the gradients under Motley's names: they are saved as a model, which Motley then reads."""
+        loss = self.loss(rows)
+        loss.backward()
+        as_weights = copy.deepcopy(self.model)
+        for target, weight in zip(as_weights.parameters(), self.model.parameters(), strict=True):
+            target.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+        as_weights.save_pretrained(folder)
+        specs = assemble(recipes.load({"llm": {"model": str(folder)}, "data": {"train": "none"}})).parts()
+        found = {}
+        for name, part in trainer.rank.parts.items():
+            for weight in part.trained:
+                fill, _ = specs[name].initial(weight.name.removeprefix(f"{name}."), weight.shape)
+                found[weight.name] = fill(whole(weight.shape))
+        return loss.item(), found

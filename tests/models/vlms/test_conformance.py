@@ -54,7 +54,7 @@ def test_the_loss_and_every_gradient_are_the_stock_classes(case, tmp_path):
         metrics, gradients = first_step(trainer)
     assert metrics["loss"] == pytest.approx(loss, rel=1e-6)
     whole_norm = torch.cat(
-        [weight.grad.flatten() for weight in stock.model.parameters() if weight.grad is not None]
+        [weight.grad.flatten().double() for weight in stock.model.parameters() if weight.grad is not None]
     ).norm()
     assert metrics["grad_norm"] == pytest.approx(whole_norm.item(), rel=1e-5)
     for name, gradient in gradients.items():

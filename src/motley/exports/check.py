@@ -28,6 +28,7 @@ from motley.data.text.chat import Chat, load_tokenizer
 from motley.engine.inference import Run
 from motley.errors import MotleyError, first_line
 from motley.exports.files import describe_language_model
+from motley.exports.stock_class import has_own_processor
 from motley.models.assembly import Assembly
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.encoders.vision import VisionBlueprint
@@ -134,6 +135,8 @@ def _check_encoder(blueprint: EncoderBlueprint, folder: Path, expected: Tensor) 
 
 def check_exportable(assembly: Assembly, chat: Chat) -> None:
     """Before training: writes the LLM's export without its weights, and refuses a model that would not load again."""
+    if has_own_processor(assembly):
+        return
     question = Conversation((Turn("user", (QUESTION,)),))
     try:
         with tempfile.TemporaryDirectory(prefix="motley-") as scratch:

@@ -55,6 +55,9 @@ class Shelf:
     def vlm(self, kind, **changes):
         return self._made(tiny_vlms.MAKERS[kind], kind, changes)
 
+    def data_for(self, kind):
+        return self.data
+
     @cached_property
     def mixed(self):
         return tiny.ragged(self.factory.mktemp("mixed"), tiny.IMAGE_COUNTS, clip_counts=tiny.CLIP_COUNTS)

@@ -11,16 +11,19 @@ import pytest
 from motley.data.sample import Item, Medium, Sample
 from tests import tiny
 
+# The libraries' own data, which a CUDA build of torch has far more of, does not count.
 CAPPED = """
-import resource, sys
-resource.setrlimit(resource.RLIMIT_DATA, (2 * 2**30, 2 * 2**30))
+import resource, psutil
+import motley.tasks.train
 from motley.cli.main import main
+limit = psutil.Process().memory_info().data + 2**30
+resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 main()
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit that counts mapped memory")
-def test_32_photographs_of_12_megapixels_train_in_2_gib(recipe, shelf, tmp_path):
+def test_32_photographs_of_12_megapixels_train_in_1_gib_beside_the_libraries(recipe, shelf, tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(30, 40, 3), dtype=np.uint8)
     PIL.Image.fromarray(pixels).resize((4000, 3000)).save(tmp_path / "photo.jpg")
     recipe["data"]["train"] = tiny.write_rows(tmp_path / "data.jsonl", [tiny.chat("a", "b", image="photo.jpg")] * 32)

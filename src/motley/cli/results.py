@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from motley.tasks.inspect import Segment, View
     from motley.verification.comparison import Comparison, Difference
 
-STYLES = {"context": "", "supervised": "bold green", "image": "cyan", "audio": "magenta"}
+STYLES = {"context": "", "supervised": "bold green", "image": "cyan", "video": "blue", "audio": "magenta"}
 
 
 def plain_console(to_stderr: bool = False) -> Console:

@@ -11,6 +11,12 @@ TEXT_CHARACTERS = 8_000_000  # in a sample
 NESTING = 64  # levels of lists and objects in a row
 PIXELS = 150_000_000  # of an image
 SECONDS = 3600  # of a clip
+VIDEO_SECONDS = 6 * 3600  # of a video, or of the stretch that is wanted of it
+FPS = 1000
+FRAME_PIXELS = 8192 * 4320  # of a video's frame
+PIXELS_AFTER_KEYFRAME = 5 * 10**10  # that are decoded to reach a frame: 24,000 frames of 1080p
+LISTED_FRAMES = 10_000  # of a video that is a list of images
+VIDEO_TOKENS = 2**20  # that a sample's videos take together
 
 LONG_ROW = f"it is over the limit of {ROW_BYTES >> 20} MiB"
 DEEP_ROW = f"it is nested too deeply; the limit is {NESTING} levels"

@@ -1,4 +1,4 @@
-"""A kind of media is one class and one entry in `MODALITIES`."""
+"""A kind of media is one class and an entry each in `MODALITIES` and `COLUMNS`."""
 
 import subprocess
 import sys
@@ -6,20 +6,21 @@ import sys
 from tests import tiny
 
 # The tables of spellings are made when their modules are imported, so this runs in a process of its own.
-WITH_VIDEO = """
+WITH_MOTION = """
 import sys
 from pathlib import Path
 
 from motley.data.media.modalities import MODALITIES
 from motley.data.media.modality import Header, Modality
+from motley.recipe.columns import COLUMNS
 
 
-class Video(Modality):
-    kind = noun = tag = "video"
-    description = "a video"
+class Motion(Modality):
+    kind = noun = tag = "motion"
+    description = "motion"
     is_timed = True
-    part_types = ("video",)
-    hints = frozenset(["video"])
+    part_types = ("motion",)
+    hints = frozenset(["motion"])
 
     def header(self, location, offset=0.0, duration=None):
         return Header(round(duration or 7), 1)
@@ -27,7 +28,8 @@ class Video(Modality):
     decode = blank = None
 
 
-MODALITIES["video"] = Video()
+COLUMNS["motion"] = ("motions", "motion")
+MODALITIES["motion"] = Motion()
 
 from motley.data.rows.reader import read_row
 from motley.data.rows.schema import RowSchema
@@ -35,14 +37,14 @@ from motley.data.sample_builder import EncoderInfo, SampleBuilder
 from motley.schedule.media_layout import MediaLayout, Piece
 from motley.data.text.chat import Chat, ChatSettings
 
-chat = Chat(Path(sys.argv[1]), "tiny", ChatSettings(media=("video",)))
-encoder = EncoderInfo(("video",), lambda size: MediaLayout((Piece((1, size.width)),)), max)
+chat = Chat(Path(sys.argv[1]), "tiny", ChatSettings(media=("motion",)))
+encoder = EncoderInfo(("motion",), lambda size: MediaLayout((Piece((1, size.width)),)), max)
 builder = SampleBuilder(chat, (encoder,), 1000)
 answer = {"role": "assistant", "content": "b"}
 for row in (
-    {"question": "the<video>", "answer": "b", "videos": ["a.mp4"]},
-    {"messages": [{"role": "user", "content": "the", "video": "a.mp4"}, answer]},
-    {"messages": [{"role": "user", "content": [{"video": "a.mp4", "offset": 1, "duration": 3}]}, answer]},
+    {"question": "the<motion>", "answer": "b", "motions": ["a.bvh"]},
+    {"messages": [{"role": "user", "content": "the", "motion": "a.bvh"}, answer]},
+    {"messages": [{"role": "user", "content": [{"motion": "a.bvh", "offset": 1, "duration": 3}]}, answer]},
 ):
     [conversation] = read_row(row, RowSchema()).conversations
     sample = builder.sample(conversation, Path())
@@ -53,5 +55,5 @@ for row in (
 
 def test_a_new_modality_is_read_from_columns_turns_and_parts(tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path)
-    result = subprocess.run([sys.executable, "-c", WITH_VIDEO, tmp_path], capture_output=True, text=True, check=False)
-    assert result.stdout.splitlines() == ["video 7 the", "video 7 ", "video 3 "], result.stderr
+    result = subprocess.run([sys.executable, "-c", WITH_MOTION, tmp_path], capture_output=True, text=True, check=False)
+    assert result.stdout.splitlines() == ["motion 7 the", "motion 7 ", "motion 3 "], result.stderr

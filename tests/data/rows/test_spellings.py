@@ -344,7 +344,7 @@ def test_an_ambiguous_row_is_refused_with_the_line_that_reads_it(row, expected):
         ({"chosen": "\n\nHuman: q\n\nAssistant: a", "rejected": "b"}, "`chosen` has no question beside it"),
         ({"question": "q", "answer": ["a", "b"]}, "one answer or several people's"),
         (chat("<image>Find <ref>", "<bbox>", image="a.png", bbox=[1, 2, 3, 4]), "`bbox` holds boxes"),
-        (asked([{"type": "video", "video": "a.mp4"}]), "unsupported media"),
+        (asked([{"type": "mesh", "mesh": "a.obj"}]), "unsupported media"),
         (answered(tool_calls=[{"name": "sky", "arguments": "{city"}]), "not a tool call"),
         (lhotse_cut((1.5, "a")), "a supervision reaches beyond it"),
         ({"id": "c", "tracks": [{"cut": lhotse_cut((0, "a"))}], "type": "MixedCut"}, "it is a 'MixedCut'"),

@@ -216,7 +216,7 @@ def test_images_keep_their_places_and_a_masked_answer_is_not_supervised(chats):
         (tiny.chat("<image>", "a", images=["1", "2"]), "1 <image> placeholder but 2 images"),
         (user({"type": "image"}), "1 <image> placeholder but 0 images"),
         (tiny.chat("<audio>", "b", audios=["1", "2"]), "1 <audio> placeholder but 2 clips"),
-        (tiny.chat("a", "b", video="1.mp4"), "it has a video"),
+        (tiny.chat("<video><video>", "b", video="1.mp4"), "2 <video> placeholders but 1 video"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "unknown role: 'narrator'"),
         ({"messages": [{"role": None, "content": "a"}]}, "a message has no `role`"),
         ({"title": "a"}, r"its columns are \['title'\]"),

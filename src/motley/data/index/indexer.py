@@ -31,7 +31,7 @@ from motley.recipe import Data
 from motley.recipe.files import inline
 from motley.schedule.media_layout import MediaSize
 
-VERSION = 8  # of the cache; raise it when the same input comes to be read differently
+VERSION = 9  # of the cache; raise it when the same input comes to be read differently
 CHUNK_ROWS = 512  # that a process is given at once
 CHUNK_BYTES = 2**21
 THINKS = ".thinks"  # the ending of a file that stands in for the table of data that has a thought

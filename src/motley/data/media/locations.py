@@ -1,12 +1,16 @@
-"""Where a piece of media lies. A location is an absolute path, a data URI, or a slice of a file."""
+"""Where a piece of media lies.
+
+A location is an absolute path, a data URI, a slice of a file, or a list of frames that are any of those.
+"""
 
 import base64
 import io
+import json
 import os
 import re
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import unquote, urlparse
 
 from motley.data.problems import BadSample
@@ -16,12 +20,14 @@ from motley.paths import is_url, url_refusal
 MEDIA_ENDINGS = {
     **dict.fromkeys(("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "jp2", "avif"), "image"),
     **dict.fromkeys(("wav", "flac", "ogg", "opus", "oga", "mp3", "aiff", "m4a"), "audio"),
-    **dict.fromkeys(("mp4", "webm", "mkv", "mov", "avi"), "video"),
+    **dict.fromkeys(("mp4", "m4v", "webm", "mkv", "mov", "avi"), "video"),
 }
 CHECKED_BYTES = 4096  # of a slice, for its checksum
 LONGEST_ENDING = 6  # characters, with the dot
 _SLICE = re.compile(r"slice:(?P<start>\d+)\+(?P<size>\d+):(?P<file>.*)", re.DOTALL)
-_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|ZkxhQ|T2dnU)[A-Za-z0-9+/\r\n]{60}")  # as these files begin
+_FRAMES = "frames:"
+# As files of JPEG, PNG, GIF, RIFF, FLAC, OGG, Matroska and MP4 begin.
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|ZkxhQ|T2dnU|GkXfo|AAAA.GZ0eX)[A-Za-z0-9+/\r\n]{60}")
 
 
 class Slice(str):
@@ -32,12 +38,38 @@ class Slice(str):
         return Slice(f"slice:{start}+{size}:{file}")
 
 
+class FrameList(NamedTuple):
+    """A video that is given as its frames."""
+
+    images: tuple[str, ...]  # a row's references, or their locations
+    fps: float = 0.0  # 0 if the row does not say
+
+
+Reference = str | FrameList
+
+
+def frame_list_of(location: str) -> FrameList | None:
+    """The frames of a location that lists some."""
+    if not location.startswith(_FRAMES):
+        return None
+    images, fps = json.loads(location.removeprefix(_FRAMES))
+    return FrameList(tuple(images), fps)
+
+
+def parts_of(location: str) -> tuple[str, ...]:
+    """The locations that can be opened: those of a list's frames, or else this one."""
+    frames = frame_list_of(location)
+    return frames.images if frames else (location,)
+
+
 def data_uri(content: bytes) -> str:
     return f"data:;base64,{base64.b64encode(content).decode()}"
 
 
-def locate(reference: str, root: Path, downloads: Path | None = None) -> str:
+def locate(reference: Reference, root: Path, downloads: Path | None = None) -> str:
     """The location that a row's reference names. Web addresses are fetched into `downloads`, or refused without it."""
+    if isinstance(reference, FrameList):
+        return _FRAMES + json.dumps([[locate(image, root, downloads) for image in reference.images], reference.fps])
     if isinstance(reference, Slice) or reference.startswith("data:"):
         return str(reference)
     if _BARE_BASE64.match(reference):
@@ -75,7 +107,7 @@ def kind_by_name(value: object) -> str | None:
 def looks_like_media(value: object) -> bool:
     """Whether a cell seems to name or hold a medium, or a list of them."""
     if isinstance(value, str):
-        is_embedded = isinstance(value, Slice) or value.startswith(("data:image/", "data:audio/"))
+        is_embedded = isinstance(value, Slice) or value.startswith(("data:image/", "data:audio/", "data:video/"))
         return bool(is_embedded or _BARE_BASE64.match(value) or kind_by_name(value))
     if isinstance(value, list):
         return bool(value) and looks_like_media(value[0])
@@ -89,17 +121,19 @@ def _holds_media(value: dict[str, Any]) -> bool:
 
 
 def is_path(location: str) -> bool:
-    return not location.startswith(("data:", "slice:"))
+    return not location.startswith(("data:", "slice:", _FRAMES))
 
 
 def file_of(location: str) -> str:
-    """The file that holds a path's or a slice's bytes."""
+    """The file that holds a path's or a slice's bytes, or those of a list's first frame."""
+    location = parts_of(location)[0]
     part = _SLICE.fullmatch(location)
     return part["file"] if part else location
 
 
 def slice_checksum(location: str) -> int:
     """The CRC of a slice's first bytes, which shows an archive that was rewritten. 0 for any other location."""
+    location = parts_of(location)[0]
     if not _SLICE.fullmatch(location):
         return 0
     with opened(location) as stream:
@@ -162,10 +196,14 @@ def name_of(location: str) -> str:
     """What a message calls the location."""
     if is_path(location):
         return location[:1000]
+    if location.startswith(_FRAMES):
+        return "its list of frames"
     return "its data URI" if location.startswith("data:") else "its embedded file"
 
 
 def portable(location: str, root: str) -> str:
     """The part of a location that stays the same when the data or the cache is moved."""
+    if frames := frame_list_of(location):
+        return json.dumps([[portable(image, root) for image in frames.images], frames.fps])
     part = _SLICE.fullmatch(location)
     return f"{part['size']} bytes" if part else location.removeprefix(root)

@@ -36,7 +36,7 @@ QUESTION = _words("question questions query prompt instruction instructions prob
 CHOICES = _words("choice choices option options candidates endings distractor distractors opa opb opc opd")
 MASK = _words("mask masks masked weight weights loss desirable")
 BOXES = _words("objects bbox bboxes box boxes regions")
-MEDIA = _words("video videos").union(*(modality.hints for modality in MODALITIES.values()))
+MEDIA = frozenset[str]().union(*(modality.hints for modality in MODALITIES.values()))
 # Words that make a name one about such a column, as in `question_type`.
 ABOUT = _words("type types category class score scores level difficulty answer answers quality rating ratings")
 ORIGINS = _words("url urls link path paths file filename name id key source origin")  # as a name's last word

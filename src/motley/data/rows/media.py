@@ -10,7 +10,6 @@ from motley.data.media.modalities import MODALITIES
 from motley.data.media.modality import AUDIO, IMAGE
 from motley.data.problems import BadSample
 from motley.data.rows import cells
-from motley.data.rows.messages import UNSUPPORTED_KINDS, unsupported_medium
 from motley.data.rows.references import ReferenceReader
 from motley.data.rows.schema import RowCells
 from motley.recipe.columns import NUMBERED_MEDIUM
@@ -27,9 +26,6 @@ class MediaFiles(NamedTuple):
 
 
 def listed_media(row: RowCells, references: ReferenceReader, files: MediaFiles) -> list[Media]:
-    for kind in UNSUPPORTED_KINDS:
-        if row.column(kind):
-            raise unsupported_medium(kind)
     if len(row.keys.names) == 1 and row.meanings.isdisjoint(MEDIA_MEANINGS):  # most chats have only `messages`
         return []
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from motley.data.conversation import PLAIN, Call, Media, Part, Turn, with_turn_media
 from motley.data.media.locations import looks_like_media
-from motley.data.media.modalities import MODALITIES, unsupported_kinds
+from motley.data.media.modalities import MODALITIES
 from motley.data.problems import BadSample
 from motley.data.rows import cells
 from motley.data.rows.keys import Keys, is_empty, is_harmless, is_sentence, nested_names, texts_in
@@ -24,7 +24,6 @@ ROLES = {
     "pretrain": PLAIN,
 }
 SPEAKERS = {name: role for name, role in ROLES.items() if role in ("user", "assistant", "system")}
-UNSUPPORTED_KINDS = unsupported_kinds()
 TEXT = "text"
 THOUGHT = "thought"
 PART_TYPES = {
@@ -58,10 +57,6 @@ _THOUGHT_BEFORE_CALL = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 def is_message(value: Any) -> bool:
     return isinstance(value, dict) and _lowered(Keys(value).take(*ROLE_KEYS)) in ROLES
-
-
-def unsupported_medium(kind: str) -> BadSample:
-    return BadSample("unsupported media", f"it has a {kind}; images and audio are read")
 
 
 class MessageReader:
@@ -143,7 +138,7 @@ class MessageReader:
         if media := self._named_media(keys):
             turn = with_turn_media(turn, media)
         if role == "assistant" and any(isinstance(part, Media) for part in turn.parts):
-            raise BadSample("unsupported message", "an answer holds an image or a clip")
+            raise BadSample("unsupported message", "an answer holds an image, a video or a clip")
         return turn
 
     def _is_supervised(self, keys: Keys, is_models: bool) -> bool:
@@ -157,7 +152,7 @@ class MessageReader:
     def _content(self, keys: Keys, role: str) -> Turn:
         """A turn with the parts of its content, and with the thoughts and calls that stood among them."""
         message_type = _lowered(keys.values.get("type"))
-        if message_type in (*MODALITIES, *UNSUPPORTED_KINDS):  # the message is its own one part
+        if message_type in MODALITIES:  # the message is its own one part
             keys.take("type")
             return Turn(role, (self._medium(keys, message_type),))
         if message_type in (TEXT, "message"):
@@ -188,7 +183,7 @@ class MessageReader:
         if not isinstance(entry, dict):
             return TEXT, cells.text_of(entry)
         keys = Keys(entry, self.ignored)
-        written_type = _lowered(keys.take("type") or keys.first(*PART_TYPES, *UNSUPPORTED_KINDS) or TEXT)
+        written_type = _lowered(keys.take("type") or keys.first(*PART_TYPES) or TEXT)
         kind = PART_TYPES.get(written_type, written_type)
         value: Part | tuple[Call, ...]
         if kind == TEXT:
@@ -204,7 +199,9 @@ class MessageReader:
 
     def _medium(self, keys: Keys, kind: str) -> Media:
         if kind not in MODALITIES:
-            raise BadSample("unsupported media", f"a part of type {excerpt(kind)}; text, images and audio are read")
+            raise BadSample(
+                "unsupported media", f"a part of type {excerpt(kind)}; text, images, video and audio are read"
+            )
         reference = self.references.take(keys)
         if not MODALITIES[kind].is_timed or "offset" not in keys.values:
             return Media(reference, kind)
@@ -214,9 +211,6 @@ class MessageReader:
 
     def _named_media(self, keys: Keys) -> list[Media]:
         """The media that a turn names beside its content, as under `images`."""
-        for kind in UNSUPPORTED_KINDS:
-            if keys.first(kind, f"{kind}s"):
-                raise unsupported_medium(kind)
         media = []
         for kind, modality in MODALITIES.items():
             if not keys.unread.keys().isdisjoint(modality.columns):

@@ -6,48 +6,29 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import cycle, islice, product
+from itertools import cycle, product
 from pathlib import Path
 from statistics import median
-from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
 import PIL.Image
 import yaml
 from sklearn.datasets import load_sample_images
-from tokenizers import pre_tokenizers
-from transformers import (
-    NemotronHConfig,
-    PreTrainedConfig,
-    Qwen2Config,
-    Qwen2Tokenizer,
-    Qwen3MoeConfig,
-    SiglipVisionConfig,
-)
+from transformers import NemotronHConfig, PreTrainedConfig, Qwen2Config, Qwen3MoeConfig, SiglipVisionConfig
 
 from motley.recipe.files import put_value
 
 PEERS = Path(__file__).parent / "peers"
 sys.path.append(str(PEERS))
+import vlm_workload  # noqa: E402
+from on_disk import word_tokenizer, write_rows, write_vlm  # noqa: E402
+
 import workloads  # noqa: E402
 from moe_workload import MOE, MOE_MICRO_TOKENS, moe_flops, moe_step  # noqa: E402
 
 STEPS = workloads.WARMUP_STEPS + workloads.TIMED_STEPS
-END = "<|endoftext|>"
-# A word is a token and the template adds only the end mark, so each sample has exactly the workload's counts.
-TEMPLATE = "{% for m in messages %}{{ m['content'] }}{{ eos_token if m['role'] == 'assistant' }}{% endfor %}"
-
-
-def write_tokenizer(folder: Path, size: int) -> list[str]:
-    """Byte-level BPE of this size. Returns its words: a space and up to four letters, one token each."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    spellings = ("".join(letters) for length in range(1, 5) for letters in product(ascii_lowercase, repeat=length))
-    words = list(islice(spellings, size - len(alphabet) - 1))
-    vocabulary = {token: at for at, token in enumerate([*alphabet, *(f"Ġ{word}" for word in words), END])}
-    merges = [(f"Ġ{word[:-1]}", word[-1]) for word in words]
-    Qwen2Tokenizer(vocab=vocabulary, merges=merges, chat_template=TEMPLATE).save_pretrained(folder)
-    return [f" {word}" for word in words]
+LONGEST_VLM_SAMPLE = 16384  # in tokens: a bound that no sample reaches
 
 
 def speed(steps: list[dict[str, Any]]) -> dict[str, object]:
@@ -73,10 +54,12 @@ class Workload:
     encoder: SiglipVisionConfig | None = None
     all_supervised: bool = False
     overrides: list[str] = field(default_factory=list)
+    steps: int = STEPS
 
     def write(self, folder: Path, steps: int = STEPS, photos: bool = False) -> Path:
-        """Returns the recipe, which has the peers' optimizer."""
-        words = write_tokenizer(folder / "llm", self.llm.vocab_size)
+        """Returns the recipe."""
+        tokenizer, words = word_tokenizer(self.llm.vocab_size)
+        tokenizer.save_pretrained(folder / "llm")
         self.llm.save_pretrained(folder / "llm")
         samples = [own for step in range(steps) for own in self.step(step)]
         shots = cycle(photographs() if photos else [b""])
@@ -93,23 +76,49 @@ class Workload:
                 messages = [question, answer] if question["content"] else [answer]
                 print(json.dumps({"messages": messages, "images": images}), file=file)
 
-        longest = max(own.tokens for own in samples)
-        data = {"train": "data.jsonl", "shuffle": False, "cache": "cache", "max_length": longest}
-        train = {"steps": steps, "batch_size": len(self.step(0)), "micro_tokens": self.micro_tokens}
-        train |= {"lr": workloads.LEARNING_RATE, "warmup": 0, "decay": "constant", "weight_decay": 0.01}
-        recipe = {"llm": {"model": "./llm", "init": "random"}, "data": data, "train": train, "output": "run"}
+        overrides = [f"data.max_length={max(own.tokens for own in samples)}", *self.overrides]
         if self.encoder:
             self.encoder.save_pretrained(folder / "encoder")
-            recipe["encoders"] = {"image": {"model": "./encoder", "init": "random"}}
-        for override in [f"train.max_grad_norm={workloads.MAX_GRAD_NORM}", *self.overrides]:
-            put_value(recipe, *override.split("="))
-        (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        return folder / "recipe.yaml"
+            overrides = ["encoders.image.model=./encoder", "encoders.image.init=random", *overrides]
+        return _write_recipe(folder, steps, len(self.step(0)), self.micro_tokens, overrides)
 
     def _noise(self, rng: np.random.Generator) -> bytes:
         side = self.encoder.image_size
         PIL.Image.fromarray(rng.integers(256, size=(side, side, 3), dtype=np.uint8)).save(file := io.BytesIO(), "JPEG")
         return file.getvalue()
+
+
+@dataclass(frozen=True)
+class VlmWorkload:
+    """A published Qwen3-VL, all of it trained."""
+
+    step: Callable[[int], list[vlm_workload.VlmSample]]
+    micro_tokens: int
+    text: dict[str, Any] = field(default_factory=vlm_workload.TEXT.copy)
+    tower: dict[str, Any] = field(default_factory=vlm_workload.TOWER.copy)
+    overrides: list[str] = field(default_factory=list)
+    steps: int = STEPS
+
+    def write(self, folder: Path, steps: int = STEPS) -> Path:
+        """Returns the recipe."""
+        words = write_vlm(folder / "llm", vlm_workload.vlm_config(self.text, self.tower))
+        rows = write_rows(folder, [sample for step in range(steps) for sample in self.step(step)], words)
+        (folder / "data.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        tower = ["encoders.image.train=full", "encoders.image.init=random"]
+        overrides = [f"data.max_length={LONGEST_VLM_SAMPLE}", *tower, *self.overrides]
+        return _write_recipe(folder, steps, len(self.step(0)), self.micro_tokens, overrides)
+
+
+def _write_recipe(folder: Path, steps: int, batch_size: int, micro_tokens: int, overrides: list[str]) -> Path:
+    """It has the peers' optimizer."""
+    data = {"train": "data.jsonl", "shuffle": False, "cache": "cache"}
+    train = {"steps": steps, "batch_size": batch_size, "micro_tokens": micro_tokens}
+    train |= {"lr": workloads.LEARNING_RATE, "warmup": 0, "decay": "constant", "weight_decay": 0.01}
+    recipe = {"llm": {"model": "./llm", "init": "random"}, "data": data, "train": train, "output": "run"}
+    for override in [f"train.max_grad_norm={workloads.MAX_GRAD_NORM}", *overrides]:
+        put_value(recipe, *override.split("="))
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return folder / "recipe.yaml"
 
 
 def texts(lengths: Callable[[int], list[int]]) -> Callable[[int], list[workloads.Sample]]:
@@ -127,20 +136,41 @@ WORKLOADS = {  # those of the peers
     ),
     **{f"hybrid-{tokens}": _hybrid(tokens) for tokens in workloads.HYBRID_CHECKPOINTING},
     "moe": Workload(Qwen3MoeConfig(**MOE), texts(moe_step), MOE_MICRO_TOKENS, all_supervised=True),
+    "vlm": VlmWorkload(vlm_workload.vlm_step, 16384),
+    "video": VlmWorkload(
+        vlm_workload.video_step,
+        16384,
+        overrides=[f"encoders.image.max_tokens={vlm_workload.VIDEO_MAX_TOKENS}"],
+        steps=vlm_workload.VIDEO_STEPS,
+    ),
 }
 WORKLOADS["dense-fp8"] = replace(WORKLOADS["dense"], micro_tokens=24576, overrides=["train.precision=fp8"])
 FLOPS: dict[str, Callable[[int], int]] = {  # useful ones, of the step with this number
     **dict.fromkeys(["dense", "dense-fp8"], workloads.model_flops),
     **{f"hybrid-{n}": lambda _, tokens=n: workloads.hybrid_flops(tokens) for n in workloads.HYBRID_CHECKPOINTING},
     "moe": moe_flops,
+    "vlm": vlm_workload.vlm_flops,
 }
 
 
-def figures(workload: str, steps: list[dict[str, Any]]) -> dict[str, object]:
+def model_tflops(workload: str, steps: list[dict[str, Any]]) -> float | None:
+    if workload not in FLOPS:
+        return None
     flop_rates = [FLOPS[workload](number) * step["tokens_per_s"] / step["tokens"] for number, step in enumerate(steps)]
+    return round(median(flop_rates[workloads.WARMUP_STEPS :]) / 1e12, 1)
+
+
+def data_wait_share(steps: list[dict[str, Any]]) -> float:
+    """Of the second half of the steps, since the workers begin with a lead."""
+    later = steps[len(steps) // 2 :]
+    return sum(step["data_wait_s"] for step in later) / sum(step["tokens"] / step["tokens_per_s"] for step in later)
+
+
+def figures(workload: str, steps: list[dict[str, Any]]) -> dict[str, object]:
     return {
         **speed(steps),
-        "model_tflops": round(median(flop_rates[workloads.WARMUP_STEPS :]) / 1e12, 1),
+        "model_tflops": model_tflops(workload, steps),
+        "data_wait_share": round(data_wait_share(steps), 4),
         "peak_gib": round(steps[-1]["peak_gib"], 1),
         "first_loss": round(steps[0]["loss"], 4),
         "last_loss": round(steps[-1]["loss"], 4),

@@ -68,7 +68,7 @@ HYBRID = decoder(
     "nemotron_h", 3072, 0, 24, 8, 12288, hybrid_override_pattern="M-M*-M-M-M*-", mamba_num_heads=96, vocab_size=65536
 )
 
-FITTED = WORKLOADS | {
+FITTED = {name: workload for name, workload in WORKLOADS.items() if isinstance(workload, Workload)} | {
     "lora": Workload(QWEN, ragged(24, 900, 4096), 8192, overrides=["llm.train=lora"]),
     "dense with images, lora": Workload(MISTRAL, half_of_dense, 16384, SIGLIP_LARGE, overrides=["llm.train=lora"]),
     "all trained": Workload(

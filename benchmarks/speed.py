@@ -17,7 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from files import MOE, PEERS, STEPS, WORKLOADS, compile_into, figures, workloads
+from files import MOE, PEERS, WORKLOADS, compile_into, figures, vlm_workload, workloads
 from torch.profiler import ProfilerActivity, profile
 from triton.runtime import Autotuner
 from turns import Turn, in_turns, job_of, shallow
@@ -28,11 +28,13 @@ from motley.engine.runtime.world import LaunchInfo, join
 from motley.engine.trainer import Trainer
 from motley.tasks.bench import timed_steps
 
-PEER_OF = {
-    **dict.fromkeys(["dense", "dense-fp8"], "dense.py --peer compiled"),
-    **{f"hybrid-{tokens}": f"hybrid.py --tokens {tokens}" for tokens in workloads.HYBRID_CHECKPOINTING},
-    "moe": "moe.py --compile",
-    "scan": "../scan.py --tokens 32768",  # which times Motley's too
+PEERS_OF = {
+    **{name: ["dense.py --peer compiled"] for name in ("dense", "dense-fp8")},
+    **{f"hybrid-{tokens}": [f"hybrid.py --tokens {tokens}"] for tokens in workloads.HYBRID_CHECKPOINTING},
+    "moe": ["moe.py --compile"],
+    "vlm": ["vlm.py", "vlm_trl.py"],
+    "video": [],
+    "scan": ["../scan.py --tokens 32768"],  # which times Motley's too
 }
 
 
@@ -59,11 +61,12 @@ def run(job: Job, count: int, profiled: bool = False) -> tuple[list[dict[str, An
 def motley(name: str, overrides: list[str], profiled: bool, turn: Turn) -> None:
     with tempfile.TemporaryDirectory() as folder:
         compile_into(Path(folder))
-        job = job_of(WORKLOADS[name], Path(folder) / "whole", STEPS + 1, overrides)
-        small = job_of(shallow(WORKLOADS[name]), Path(folder) / "shallow", 2, overrides)
+        workload = WORKLOADS[name]
+        job = job_of(workload, Path(folder) / "whole", workload.steps + 1, overrides)
+        small = job_of(shallow(workload), Path(folder) / "shallow", 2, overrides)
         cold: list[dict[str, Any]] = []
         with turn.after(lambda: cold.extend(run(small, 2)[0])):
-            steps, kernels = run(job, STEPS, profiled)
+            steps, kernels = run(job, workload.steps, profiled)
     first = {"first_step_s": round(sum(own[0]["tokens"] / own[0]["tokens_per_s"] for own in (cold, steps)))}
     line = {"trainer": "motley", "workload": name, **figures(name, steps), "card": torch.cuda.get_device_name()}
     print(json.dumps({**line, **first, "kernels_ms": kernels}), flush=True)
@@ -79,8 +82,9 @@ def peer(command: str, turn: Turn) -> None:
 
     def warm_up() -> None:
         with contextlib.ExitStack() as changes, contextlib.redirect_stdout(io.StringIO()):
-            for config in (workloads.LLM, workloads.ENCODER, MOE):
+            for config in (workloads.LLM, workloads.ENCODER, MOE, vlm_workload.TEXT):
                 changes.enter_context(patch.dict(config, num_hidden_layers=1))
+            changes.enter_context(patch.dict(vlm_workload.TOWER, depth=1, deepstack_visual_indexes=[0]))
             changes.enter_context(patch.dict(MOE, vocab_size=1024))
             changes.enter_context(patch.dict(workloads.HYBRID, hybrid_override_pattern="M*-", vocab_size=1024))
             whole()
@@ -93,13 +97,14 @@ def peer(command: str, turn: Turn) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(PEER_OF), help=f"of {', '.join(PEER_OF)}")
+    parser.add_argument("workloads", nargs="*", default=list(PEERS_OF), help=f"of {', '.join(PEERS_OF)}")
     parser.add_argument("--set", nargs="+", default=[], help="overrides of Motley's recipe")
     parser.add_argument("--peers", nargs="*", help="workloads whose peers run; peers/README.md says what they need")
     parser.add_argument("--profile", action="store_true", help="list the kernels that Motley spends most time in")
     args = parser.parse_args()
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    commands = dict.fromkeys(PEER_OF[name] for name in (args.workloads if args.peers is None else args.peers))
+    with_peers = args.workloads if args.peers is None else args.peers
+    commands = dict.fromkeys(command for name in with_peers for command in PEERS_OF[name])
     ours = [(motley, name, args.set, args.profile) for name in args.workloads if name in WORKLOADS]
     in_turns(operator.call, ours + [(peer, own) for own in commands])
 

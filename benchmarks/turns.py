@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from files import Workload
+from files import VlmWorkload, Workload
 
 from motley import recipe as recipes
 from motley.engine.job import Job
@@ -59,13 +59,17 @@ def in_turns(work: Callable[..., None], cases: Sequence[tuple[object, ...]]) -> 
     raise SystemExit(any(process.exitcode for process in processes))
 
 
-def job_of(workload: Workload, folder: Path, steps: int, overrides: Sequence[str] = ()) -> Job:
+def job_of(workload: Workload | VlmWorkload, folder: Path, steps: int, overrides: Sequence[str] = ()) -> Job:
     folder.mkdir()
     return prepare(recipes.load(workload.write(folder, steps), overrides), 1, Silent())[0]
 
 
-def shallow(workload: Workload) -> Workload:
+def shallow(workload: Workload | VlmWorkload) -> Workload | VlmWorkload:
     """A layer of each kind, the last one, and a small vocabulary: it compiles to the same programs, and many fit."""
+    if isinstance(workload, VlmWorkload):
+        text = workload.text | {"num_hidden_layers": 4, "vocab_size": 1024}  # the first three take features
+        tower = workload.tower | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
+        return replace(workload, text=text, tower=tower, step=lambda step: workload.step(0)[:12])
     whole = getattr(workload.llm, "hybrid_override_pattern", "")
     pattern = "".join(dict.fromkeys(whole)) + whole[-1:] * whole.endswith("-")
     depth = {"hybrid_override_pattern": pattern} if pattern else {"num_hidden_layers": 2}

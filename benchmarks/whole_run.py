@@ -25,14 +25,12 @@ def measure(recipe: Path, output: Path, overrides: list[str]) -> dict[str, objec
         expected = sum(sample.tokens for sample in samples), sum(sample.supervised for sample in samples)
         if (step["tokens"], step["supervised_tokens"]) != expected:
             raise SystemExit(f"step {number + 1} is not the workload's: {step}")
-    seconds, half = [step["tokens"] / step["tokens_per_s"] for step in steps], len(steps) // 2
+    seconds = [step["tokens"] / step["tokens_per_s"] for step in steps]
     return {
         "run": output.name,
         **figures("dense", steps),
         "first_step_s": round(seconds[0], 1),
         "step_s": round(median(seconds), 3),
-        # Earlier steps were prepared while the first one compiled.
-        "data_wait_share": round(sum(step["data_wait_s"] for step in steps[half:]) / sum(seconds[half:]), 4),
         "save_pause_s": [round(step["save_pause_s"], 3) for step in steps if "save_pause_s" in step],
         **{name: sum(step[name] for step in steps) for name in ("cache_hits", "cache_misses")},
         "whole_command_s": round(took),

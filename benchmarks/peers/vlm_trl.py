@@ -1,0 +1,85 @@
+"""Training throughput of TRL's `SFTTrainer` on the VLM workload, from JPEG files.
+
+Its manual shows `SFTConfig(max_length=None)`: padded microbatches of 8, SDPA, autocast and gradient checkpointing.
+Beyond the workload's own settings it gets one more, in its favour: as many data workers as Motley has.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import datasets
+import torch
+import trl
+from on_disk import write_rows, write_vlm
+from transformers import AutoProcessor, PrinterCallback, Qwen3VLForConditionalGeneration, TrainerCallback
+from vlm_workload import SAMPLES_PER_STEP, vlm_config, vlm_flops, vlm_step
+
+import measure
+import workloads
+
+DATA_WORKERS = 8
+
+
+class StepClock(TrainerCallback):
+    """Times each step from the end of the one before."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.last_end = time.perf_counter()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        torch.cuda.synchronize()
+        end = time.perf_counter()
+        self.times.append(end - self.last_end)
+        self.last_end = end
+
+
+def trainer_of(folder: Path, steps: int) -> trl.SFTTrainer:
+    config = vlm_config()
+    words = write_vlm(folder / "llm", config)
+    rows = write_rows(folder, [sample for step in range(steps) for sample in vlm_step(step)], words)
+    dataset = datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image()))
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = Qwen3VLForConditionalGeneration(config)
+    settings = trl.SFTConfig(
+        max_length=None,
+        dataloader_num_workers=DATA_WORKERS,
+        gradient_accumulation_steps=SAMPLES_PER_STEP // trl.SFTConfig.per_device_train_batch_size,
+        train_sampling_strategy="sequential",
+        max_steps=steps,
+        learning_rate=workloads.LEARNING_RATE,
+        lr_scheduler_type="constant",
+        max_grad_norm=workloads.MAX_GRAD_NORM,
+        output_dir=str(folder / "run"),
+        save_strategy="no",
+        logging_first_step=True,
+        disable_tqdm=True,
+    )
+    processor = AutoProcessor.from_pretrained(folder / "llm")
+    return trl.SFTTrainer(model, settings, train_dataset=dataset, processing_class=processor)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--timed-steps", type=int, default=workloads.TIMED_STEPS)
+    args = parser.parse_args()
+    numbers = range(workloads.WARMUP_STEPS + args.timed_steps)
+    clock = StepClock()
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trainer_of(Path(folder), len(numbers))
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(clock)
+        trainer.train()
+
+    tokens = [sum(sample.tokens for sample in vlm_step(number)) for number in numbers]
+    rates = measure.rates(clock.times, tokens, [vlm_flops(number) for number in numbers])
+    first = trainer.state.log_history[0]
+    assert first["num_tokens"] == tokens[0], "TRL's first step is not the workload's"
+    measure.report(peer="trl", **rates, first_loss=round(first["loss"], 4), trl=trl.__version__)
+
+
+if __name__ == "__main__":
+    main()

@@ -56,7 +56,11 @@ class Shelf:
         return self._made(tiny_vlms.MAKERS[kind], kind, changes)
 
     def data_for(self, kind):
-        return self.data
+        return self.with_video if kind in tiny_vlms.WITH_VIDEO else self.data
+
+    @cached_property
+    def with_video(self):
+        return tiny_vlms.ragged_with_video(self.factory.mktemp("video"))
 
     @cached_property
     def mixed(self):

@@ -3,6 +3,7 @@
 Their chat templates are the real ones that the `trl` package installs.
 """
 
+import json
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
+from tests.videos import write
 
 TEXT = {**tiny.TEXT, "vocab_size": 400, "head_dim": 16}
 CHATML = ("<|endoftext|>", "<|im_start|>")
@@ -187,3 +189,15 @@ MAKERS = {
     "aya_vision": aya_vision,
 }
 WITH_VIDEO = ("smolvlm", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl")
+
+
+def ragged_with_video(folder):
+    """`tiny.ragged`, with videos of unlike sizes, rates and lengths: alone, beside images, and two in one sample."""
+    file = Path(tiny.ragged(folder, tiny.IMAGE_COUNTS))
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    write(folder / "long.mp4", frames=47, fps=10, size=(48, 24))
+    write(folder / "odd.mp4", frames=7, fps=3, size=(20, 36), seed=1)
+    for number, names in {1: ["long.mp4"], 2: ["odd.mp4"], 12: ["odd.mp4", "long.mp4"]}.items():
+        rows[number]["messages"][0]["content"] += " on <video>" * len(names) + "why"
+        rows[number]["videos"] = names
+    return tiny.write_rows(file, rows)

@@ -20,7 +20,7 @@ ALL_TRAINED = ("encoders.image.train=full", "llm.balance_loss=0")
 @pytest.fixture(params=tiny_vlms.MAKERS)
 def case(request, shelf, tmp_path):
     folder = shelf.vlm(request.param)
-    data = shelf.data
+    data = shelf.data_for(request.param)
     return tiny.recipe(folder, None, data, tmp_path / "run"), StockVlm(folder, data)
 
 

@@ -9,16 +9,26 @@ import PIL.Image
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.video_utils import load_video
 
 from motley import recipe as recipes
 from motley.models.assembly import assemble
 from motley.models.blueprint import whole
 
 
+def fetch_with_pyav(paths, sample_indices_fn=None):
+    """transformers' own PyAV reader. Unasked it takes torchcodec, which is not installed."""
+    loaded = [load_video(path, backend="pyav", sample_indices_fn=sample_indices_fn) for path in paths]
+    return [frames for frames, _ in loaded], [metadata for _, metadata in loaded]
+
+
 class StockVlm:
-    def __init__(self, folder, data):
+    def __init__(self, folder, data, **processor_options):
         self.folder = folder
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
+        self.processor_options = processor_options
+        if hasattr(self.processor, "video_processor"):
+            self.processor.video_processor.fetch_videos = fetch_with_pyav
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
             folder, attn_implementation="eager", dtype=torch.float32
         ).eval()
@@ -46,7 +56,14 @@ class StockVlm:
 
     def encoded(self, messages, prompt=False):
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": prompt}
-        return self.processor.apply_chat_template(messages, **options)
+        inputs = self.processor.apply_chat_template(messages, processor_kwargs=dict(self.processor_options), **options)
+        media = [part for message in messages for part in message["content"] if part["type"] != "text"]
+        if self.model.config.model_type == "smolvlm" and len(media) > 1:
+            # Its processor lets a video's pixels overwrite the images', so each medium goes through it alone.
+            alone = [self.encoded([{"role": "user", "content": [part]}]) for part in media]
+            for name in ("pixel_values", "pixel_attention_mask"):
+                inputs[name] = torch.cat([medium[name] for medium in alone], dim=1)
+        return inputs
 
     def inputs(self, row):
         """And the labels: each answer, from the end of its prompt through the end token."""

@@ -10,6 +10,7 @@ from motley.models.assembly import Assembly, assemble
 from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.families.family import DecoderBlueprint
 from motley.models.llm.protocol import LanguageBlueprint
+from motley.models.vlms.published import PublishedEncoder
 from motley.recipe import Recipe
 
 LAYERS = 2
@@ -35,9 +36,11 @@ def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
 
     encoders = dict(assembly.recipe.encoders)
     for name, tower in assembly.towers.items():
-        if isinstance(tower.encoder, LayeredBlueprint) and tower.encoder.config.num_hidden_layers > LAYERS:
+        encoder = tower.encoder
+        if isinstance(encoder, LayeredBlueprint | PublishedEncoder) and encoder.config.num_hidden_layers > LAYERS:
             shallow = encoders[name].config | {"num_hidden_layers": LAYERS}
-            encoders[name] = replace(encoders[name], config=shallow, feature_layer=-1)
+            feature_layer = None if encoder.processor else -1  # a published tower's features are its last layer's
+            encoders[name] = replace(encoders[name], config=shallow, feature_layer=feature_layer)
     if encoders:
         note += f", and at most {LAYERS} of each encoder"
     reporter.note(note)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from motley.engine.inference import Model
+from motley.engine.input.items import read_lazily
 from motley.engine.input.positions import three_axis_positions
 from tests import tiny, tiny_vlms
 from tests.oracle import error, first_step, trainer_of
@@ -45,6 +46,36 @@ def test_ids_labels_and_positions_are_the_processors(case):
         if hasattr(stock.model.base_model, "get_rope_index"):
             expected, _ = stock.model.base_model.get_rope_index(**inputs)
             assert np.array_equal(three_axis_positions(len(ids), sample.items), expected[:, 0].T)
+
+
+def as_the_processor_has_them(prepared, tower):
+    """What the tower is given, normalised, and flattened in the processor's order."""
+    pixels = torch.as_tensor(prepared["pixels"])
+    if "frame_rows" in prepared:  # Qwen: patches of two frames, perhaps window by window
+        patches = pixels[prepared["frame_rows"][prepared.get("restore", slice(None))]]
+        return (patches * tower.scale + tower.shift).transpose(1, 2).flatten()
+    if "sizes" in prepared:  # RADIO: whole images, which the processor cuts into patches
+        sizes = prepared["sizes"]
+        images = pixels.split([3 * height * width for height, width in sizes])
+        cut = [
+            image.view(h // 4, 4, w // 4, 4, 3).permute(0, 2, 4, 1, 3)
+            for image, (h, w) in zip(images, sizes, strict=True)
+        ]
+        pixels = torch.cat([patches.flatten(0, 1) for patches in cut])
+    return (pixels * tower.scale + tower.shift).flatten()
+
+
+def test_pixels_are_the_processors(case):
+    recipe, stock = case
+    with trainer_of(recipe) as trainer:
+        encoder = trainer.job.assembly.towers["image"].encoder
+        tower = trainer.rank.parts["image.encoder"].network
+        for number in (0, 1):  # five images; and a video, or text alone
+            if items := trainer.job.train.items_of(number):
+                inputs, _ = stock.inputs(stock.rows[number])
+                expected = inputs.get("pixel_values", inputs.get("pixel_values_videos")).flatten()
+                got = as_the_processor_has_them(encoder.prepare(read_lazily(items, encoder)), tower)
+                assert (got - expected).abs().max() <= 1e-6
 
 
 def test_the_loss_and_every_gradient_are_the_stock_classes(case, tmp_path):

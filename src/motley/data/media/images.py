@@ -51,13 +51,20 @@ class ImageModality(Modality):
     def decode(self, location: str, indexed: Header, encoder: EncoderNeeds) -> Image.Image:
         """An image may have changed since it was indexed, as long as it takes the same features."""
         image = read_image(location)
-        if encoder.layout(MediaSize(IMAGE, *image.size)) != encoder.layout(indexed.size(IMAGE)):
+        if image.size != (indexed.width, indexed.height) and not _has_same_layout(image, indexed, encoder):
             sizes = f"{image.width} × {image.height}, but was {indexed.width} × {indexed.height}"
             raise changed(IMAGE, f"{name_of(location)} is {sizes}")
         return image
 
     def blank(self, size: Size, encoder: EncoderNeeds) -> Image.Image:
         return Image.new("RGB", size)
+
+
+def _has_same_layout(image: Image.Image, indexed: Header, encoder: EncoderNeeds) -> bool:
+    try:
+        return encoder.layout(MediaSize(IMAGE, *image.size)) == encoder.layout(indexed.size(IMAGE))
+    except ValueError:  # the encoder cannot take it as it now is
+        return False
 
 
 def image_header(location: str) -> Header:

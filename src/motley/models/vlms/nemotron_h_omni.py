@@ -75,12 +75,16 @@ class OmniEncoder(NativeBlueprint):
         images = self.processor.image_processor
         least = images.min_num_patches
         most = sizing.get_num_patches_budget(1, self.merge, least, images.max_num_patches, images.max_model_len)
-        return sizing.get_patch_grid_size(height, width, images.patch_size, self.merge, least, most)
+        try:
+            rows, columns = sizing.get_patch_grid_size(height, width, images.patch_size, self.merge, least, most)
+        except ZeroDivisionError:
+            rows = columns = 0
+        if not rows or not columns:
+            raise ValueError("it is too long and thin")
+        return rows, columns
 
     def layout(self, size: MediaSize) -> MediaLayout:
         patches = self.patches(size.width, size.height)
-        if min(patches) == 0:
-            raise ValueError("it is too long and thin")
         return MediaLayout((self.processor.image_start_token, Piece(patches), self.processor.image_end_token))
 
     def _resized(self, image: Image) -> np.ndarray:

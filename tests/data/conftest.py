@@ -13,7 +13,13 @@ def seen(both, tmp_path):
     tiny.noise(tmp_path / "a.png"), tiny.noise(tmp_path / "b.png", 1), tiny.hiss(tmp_path / "a.wav", seconds=0.8)
 
     def shown(view):
-        pieces = {"context": "{text}", "supervised": "⟦{text}⟧", "image": "{text}", "audio": "<audio {tokens}>"}
+        pieces = {
+            "context": "{text}",
+            "supervised": "⟦{text}⟧",
+            "image": "{text}",
+            "video": "<video {tokens}>",
+            "audio": "<audio {tokens}>",
+        }
         text = "".join(pieces[segment.kind].format(**segment._asdict()) for segment in view.segments)
         turns = text.replace("<|im_end|>⟧", "⟧<|im_end|>").removesuffix("<|im_end|>\n").split("<|im_end|>\n")
         return " | ".join(re.sub(r"^<\|im_start\|>(\w+)\n", r"\1: ", turn) for turn in turns)

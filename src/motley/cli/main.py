@@ -229,15 +229,25 @@ def evaluate(
 def generate(
     run: RunFolder,
     overrides: Overrides = None,
-    prompt: Annotated[str | None, Option(help="Media go where it says <image> or <audio>, or else before it.")] = None,
+    prompt: Annotated[
+        str | None, Option(help="Media go where it says <image>, <video> or <audio>, or else before it.")
+    ] = None,
     image: Annotated[list[Path] | None, Option(help="An image file; repeat it for several.")] = None,
+    video: Annotated[list[Path] | None, Option(help="A video file; repeat it for several.")] = None,
     audio: Annotated[list[Path] | None, Option(help="An audio file; repeat it for several.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
 ) -> None:
     """Answer one prompt, greedily."""
     answer = motley.generate(
-        run, prompt, image or (), audio or (), system=system, max_new_tokens=max_new_tokens, overrides=overrides or ()
+        run,
+        prompt,
+        image or (),
+        audio or (),
+        video=video or (),
+        system=system,
+        max_new_tokens=max_new_tokens,
+        overrides=overrides or (),
     )
     print(printable(answer) if sys.stdout.isatty() else answer)
 

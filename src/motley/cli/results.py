@@ -85,6 +85,9 @@ def _summary_rows(summary: "Summary") -> Iterator[tuple[str, str]]:
         yield f"encoders.{name}", counted(item_tokens.count, NOUNS[kind])
         if item_tokens.count:
             yield "  tokens of one", _quantiles(item_tokens)
+    for name, video_tokens in summary.videos.items():
+        yield f"encoders.{name}", counted(video_tokens.count, "video")
+        yield "  tokens of one", _quantiles(video_tokens)
     yield "truncated", f"{summary.truncated:,}"
     yield "skipped", f"{sum(summary.skipped.values()):,}"
     for reason, count in summary.skipped.items():

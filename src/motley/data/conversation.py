@@ -1,10 +1,11 @@
 """The one form that every shape of row is brought to, and how listed media find their places in it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from motley.data.media.locations import Reference
 from motley.data.media.modalities import MODALITIES
 from motley.data.media.modality import IMAGE
 from motley.data.problems import BadSample
@@ -17,10 +18,25 @@ PLAIN = "plain"  # the role of a text that is no chat, and is supervised whole
 
 @dataclass(frozen=True)
 class Media:
-    reference: str | None = None  # a path, address or data URI; None until matched with the row's list
+    reference: Reference | None = (
+        None  # a path, address, data URI or list of frames; None until matched with the row's list
+    )
     kind: str = IMAGE
     offset: float = 0.0  # in seconds
     duration: float | None = None  # in seconds; None reaches to the file's end
+
+    @property
+    def is_stretch(self) -> bool:
+        return bool(self.offset) or self.duration is not None
+
+    def within(self, offset: float, duration: float | None) -> "Media":
+        """This stretch of it. It may be told its stretch twice, but not two different ones."""
+        stretch = replace(self, offset=offset, duration=duration)
+        if not stretch.is_stretch:
+            return self
+        if self.is_stretch and stretch != self:
+            raise BadSample("not a time", f"two different stretches are named of one {NOUNS[self.kind]}")
+        return stretch
 
 
 Part = str | Media
@@ -63,6 +79,9 @@ class Conversation:
     def media(self) -> list[Media]:
         return _media(self.turns)
 
+    def with_changed_media(self, change: Callable[[Media], Media]) -> "Conversation":
+        return replace(self, turns=tuple(_changed(self.turns, change)))
+
     def texts(self) -> list[str]:
         return [part for turn in self.turns for part in turn.parts if isinstance(part, str)]
 
@@ -98,26 +117,35 @@ def _media(turns: Sequence[Turn]) -> list[Media]:
     return [part for turn in turns for part in turn.parts if isinstance(part, Media)]
 
 
+def _changed(turns: Sequence[Turn], change: Callable[[Media], Media]) -> list[Turn]:
+    """The turns with each medium changed, in order."""
+    changed = []
+    for turn in turns:
+        parts = tuple(change(part) if isinstance(part, Media) else part for part in turn.parts)
+        changed.append(replace(turn, parts=parts))
+    return changed
+
+
 def _placed(turns: list[Turn], media: list[Media], kind: str) -> list[Turn]:
     """Fills the turns' slots for this kind with the media, in order. A slot is a `Media` without a reference."""
     slot = Media(kind=kind)
-    if media and slot not in _media(turns):
+
+    def is_slot(medium: Media) -> bool:
+        return medium.kind == kind and medium.reference is None
+
+    if media and not any(map(is_slot, _media(turns))):
         turns = _split_at(turns, PLACEHOLDERS[kind], {PLACEHOLDERS[kind]: slot})
-    if media and slot not in _media(turns):
+    if media and not any(map(is_slot, _media(turns))):
         if numbered := _numbered_placeholders(turns, media):
             return _split_at(turns, "|".join(map(re.escape, numbered)), numbered)
         turns = _with_leading_parts(turns, [slot] * len(media))
-    slots = _media(turns).count(slot)
+    slots = sum(map(is_slot, _media(turns)))
     if slots != len(media):
         detail = f"{counted(slots, f'{PLACEHOLDERS[kind]} placeholder')} but {counted(len(media), NOUNS[kind])}"
         raise BadSample("wrong placeholder count", detail)
 
     waiting = iter(media)
-    filled = []
-    for turn in turns:
-        parts = tuple(next(waiting) if part == slot else part for part in turn.parts)
-        filled.append(replace(turn, parts=parts))
-    return filled
+    return _changed(turns, lambda part: next(waiting).within(part.offset, part.duration) if is_slot(part) else part)
 
 
 def _may_hold_placeholders(turn: Turn, turns: list[Turn]) -> bool:

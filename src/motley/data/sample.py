@@ -79,7 +79,7 @@ class Sample:
         root = os.path.join(media_root, "") if self.items else ""
         items = []
         for item in self.items:
-            described = (item.position, item.rows, portable(item.location, root))
+            described = (item.position, item.rows, "" if item.piece else portable(item.location, root))
             stretch = (item.start, item.width, *item.frames) if MODALITIES[item.kind].is_timed else ()
             items.append(described + stretch)
         digest = hashlib.blake2b(array("i", self.ids), digest_size=8)

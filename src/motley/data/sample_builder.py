@@ -1,17 +1,18 @@
 """From a conversation to a sample: the headers of its media are read, and each gets the room that it takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from motley.data import limits
 from motley.data.conversation import Conversation, Media
-from motley.data.media.locations import MEDIA_ENDINGS, locate, slice_checksum
+from motley.data.media.locations import MEDIA_ENDINGS, kind_by_name, locate, slice_checksum
 from motley.data.media.modalities import MODALITIES
 from motley.data.media.modality import IMAGE, VIDEO
-from motley.data.problems import BadSample
+from motley.data.problems import BadSample, caught
 from motley.data.sample import Item, Medium, Sample
 from motley.data.text.chat import Chat, Tokens
 from motley.data.text.expansion import Expansion
@@ -90,13 +91,20 @@ class SampleBuilder:
                 return kind
         return likeliest
 
+    def is_image(self, reference: str, media_root: Path) -> bool:
+        """Whether something that is listed as a video is only a frame: by its name, or else by its content."""
+        if by_name := kind_by_name(reference):
+            return by_name == IMAGE
+        location = locate(reference, media_root, self.downloads)
+        return not isinstance(caught(MODALITIES[IMAGE].header, location), BadSample)
+
     def _with_media(self, tokens: Tokens, media_root: Path) -> Sample:
         """Each medium's one token becomes the markers and the runs of features that its layout has."""
         # A template may move a turn's images to its front, but keeps the order within each kind.
         queues: dict[str, list[Media]] = {kind: [] for kind in tokens.kinds}
         for medium in reversed(tokens.conversation.media()):
             queues[self.chat.shown_as(medium.kind)].append(medium)
-        laid_out = [self._lay_out(queues[kind].pop(), media_root) for kind in tokens.kinds]
+        laid_out = list(_within_limit(self._lay_out(queues[kind].pop(), media_root) for kind in tokens.kinds))
 
         if any(len(medium.segments) > 1 for medium in laid_out):  # markers may join the text around them in one token
             tokens = self.chat.expanded(tokens, [medium.expansion() for medium in laid_out])
@@ -128,6 +136,17 @@ class SampleBuilder:
         if self.chat.shown_as(medium.kind) != medium.kind:
             segments = _as_images(segments, self.chat.between_images)
         return _LaidOut(segments, replaces_markers)
+
+
+def _within_limit(media: Iterable[_LaidOut]) -> Iterator[_LaidOut]:
+    """Refuses a sample's videos as soon as they take too many tokens, and before those are written."""
+    video_tokens = 0
+    for medium in media:
+        video_tokens += sum(item.rows for item in medium.items if item.kind == VIDEO)
+        if video_tokens > limits.VIDEO_TOKENS:
+            detail = f"its videos take over {limits.VIDEO_TOKENS:,} tokens"
+            raise BadSample("video too long", f"{detail}; lower encoders.image.max_frames or max_tokens")
+        yield medium
 
 
 def _text_sample(tokens: Tokens) -> Sample:

@@ -26,9 +26,13 @@ COLUMNS = {
     "end": ("end", "end_time"),
     "file_name": ("file_name", "file_names"),
     "video": ("videos", "video"),
+    "video_path": ("video_path", "video_paths"),
+    "video_start": ("video_start",),
+    "video_end": ("video_end",),
+    "fps": ("sample_fps", "fps", "frame_rate"),
 }
 KNOWN = frozenset(name for names in COLUMNS.values() for name in names)
-NUMBERED_MEDIUM = re.compile(r"(image|audio)_?(\d{1,4})")  # a column such as `image_2`
+NUMBERED_MEDIUM = re.compile(r"(image|video|audio)_?(\d{1,4})")  # a column such as `image_2`
 JOINABLE = ("system", "prompt", "input", "completion", "reasoning_content", "text")  # may be made of several columns
 JOIN_PIECES = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # a doubled brace, or a column's name in braces
 

@@ -122,6 +122,9 @@ def _data_facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield f"encoders.{name}", counted(item_tokens["count"], NOUNS[kind])
         if item_tokens["count"]:
             yield "tokens of one", _quantiles(item_tokens)
+    for name, video_tokens in summary.get("videos", {}).items():  # earlier releases stored none
+        yield f"encoders.{name}", counted(video_tokens["count"], "video")
+        yield "tokens of one", _quantiles(video_tokens)
     yield "truncated", f"{summary['truncated']:,}"
     yield "skipped", ", ".join(f"{count:,} × {reason}" for reason, count in summary["skipped"].items()) or "0"
     if "omissions" in summary:  # the runs of 0.1.0 have none

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from motley.data.conversation import Conversation, Media, Turn, conversation_of
-from motley.data.media.modality import AUDIO, IMAGE
+from motley.data.media.modality import AUDIO, IMAGE, VIDEO
 from motley.data.problems import BadSample
 from motley.engine.inference import Run, RunLike
 from motley.errors import MotleyError
@@ -20,20 +20,22 @@ def generate(
     image: File | Sequence[File] = (),
     audio: File | Sequence[File] = (),
     *,
+    video: File | Sequence[File] = (),
     system: str | None = None,
     max_new_tokens: int = 128,
     overrides: Iterable[str] = (),
 ) -> str:
-    """Returns the run's greedy answer. Media go where the prompt says `<image>` or `<audio>`, or else before it.
+    """Returns the run's greedy answer.
 
-    The default prompt is the one that captions and transcripts were trained with.
+    Media go where the prompt says `<image>`, `<video>` or `<audio>`, or else before it. The default prompt is the one
+    that captions and transcripts were trained with.
     """
-    files_by_kind = {IMAGE: _as_list(image), AUDIO: _as_list(audio)}
+    files_by_kind = {IMAGE: _as_list(image), VIDEO: _as_list(video), AUDIO: _as_list(audio)}
     media = [Media(os.fspath(file), kind) for kind, files in files_by_kind.items() for file in files]
     if max_new_tokens < 1:
         raise MotleyError(f"--max-new-tokens: must be at least 1, not {max_new_tokens}")
     if prompt is None and not media:
-        raise MotleyError("--prompt: is required without --image or --audio")
+        raise MotleyError("--prompt: is required without --image, --video or --audio")
     opened = Run(run, overrides)
     if prompt is None:
         prompt = _trained_prompt(opened.assembly.recipe.data)

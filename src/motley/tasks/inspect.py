@@ -23,7 +23,7 @@ from motley.recipe import RecipeLike
 class Segment(NamedTuple):
     """A stretch of a sample whose tokens are all of one kind."""
 
-    kind: str  # context, supervised, image or audio
+    kind: str  # context, supervised, image, video or audio
     text: str
     tokens: int
     special: tuple[Span, ...] = ()  # where `text` has special tokens

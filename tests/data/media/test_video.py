@@ -1,13 +1,21 @@
 """Video files, against one plain pass of the decoder over the whole file."""
 
+import struct
 from bisect import bisect_right
 from fractions import Fraction
+from pathlib import Path
 
+import av
 import numpy as np
+import PIL.Image
 import pytest
+from transformers.video_utils import read_video_pyav
 
+from motley.data import limits
+from motley.data.media.locations import FrameList, locate
 from motley.data.media.video import VideoModality
-from tests import videos
+from motley.data.problems import BadSample
+from tests import tiny, videos
 
 VIDEO = VideoModality()
 NTSC = Fraction(30000, 1001)
@@ -67,3 +75,204 @@ def test_at_a_variable_rate_a_number_is_the_frame_on_screen_at_its_time(name, tm
     for numbers in (range(header.frame_count), range(3, header.frame_count, 17)):
         on_screen = [bisect_right(times, 1000 * number / header.fps + 2) - 1 for number in numbers]
         assert numbers_of(read(path, numbers), every) == on_screen
+
+
+@pytest.mark.parametrize("size", [(32, 24), (70, 38)])
+def test_frames_and_figures_are_those_of_transformers_reader(size, tmp_path):
+    path = videos.write(tmp_path / "a.mp4", 40, NTSC, size)
+    expected, metadata = read_video_pyav(path, lambda metadata: [0, 13, 39])
+    header = VIDEO.header(path)
+    assert (header.frame_count, header.fps) == (metadata.total_num_frames, metadata.fps)
+    assert np.array_equal(read(path, [0, 13, 39]), expected)
+
+
+def remuxed(source, target, change):
+    """A copy of a video's packets. `change` may edit each, and says whether it is kept."""
+    with av.open(source) as old, av.open(str(target), "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for packet in old.demux(video=0):
+            if packet.size and change(packet):
+                packet.stream = stream
+                new.mux(packet)
+    return str(target)
+
+
+def test_frames_that_an_edit_list_hides_do_not_count(tmp_path):
+    """As after a cut without encoding, which keeps the frames from the keyframe on."""
+
+    def earlier(packet):
+        packet.pts -= 5 * packet.duration
+        packet.dts -= 5 * packet.duration
+        return True
+
+    whole = videos.write(tmp_path / "whole.mp4")
+    cut = remuxed(whole, tmp_path / "cut.mp4", earlier)
+    assert VIDEO.header(cut).frame_count == 25
+    assert numbers_of(read(cut, [0, 9, 24]), videos.decoded(whole)) == [5, 14, 29]
+
+
+def test_a_sound_track_that_goes_on_does_not_lengthen_the_video(tmp_path):
+    def add_sound(stream):
+        sound = stream.container.add_stream("pcm_s16le", 8000, layout="mono")
+        for second in range(8):
+            frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.int16), layout="mono")
+            frame.sample_rate, frame.pts = 8000, 8000 * second
+            stream.container.mux(sound.encode(frame))
+
+    for name in ("a.mkv", "a.mov", "a.avi"):
+        path = videos.write(tmp_path / name, edit=add_sound)
+        assert VIDEO.header(path).frame_count == 30
+        assert numbers_of(read(path, [3, 29]), videos.decoded(path)) == [3, 29]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm", "a.avi"])
+def test_a_video_may_have_one_frame(name, tmp_path):
+    path = videos.write(tmp_path / name, 1)
+    assert VIDEO.header(path).frame_count == 1
+    assert np.array_equal(read(path, [0, 0]), videos.decoded(path) * 2)
+
+
+def turned(path, a, b, c, d):
+    """Writes a display matrix into an MP4's track header."""
+    content = bytearray(Path(path).read_bytes())
+    matrix = content.index(b"tkhd") + 44
+    struct.pack_into(">5i", content, matrix, *(value << 16 for value in (a, b, 0, c, d)))
+    Path(path).write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [(0, 1, -1, 0), (-1, 0, 0, -1), (0, -1, 1, 0), (-1, 0, 0, 1), (1, 0, 0, -1), (0, 1, 1, 0), (0, -1, -1, 0)],
+    ids=str,
+)
+def test_frames_stand_as_the_display_matrix_puts_them(matrix, tmp_path):
+    path = videos.write(tmp_path / "a.mp4")
+    stored = videos.decoded(path)[17]
+    turned(path, *matrix)
+    a, b, c, d = matrix
+    y, x = np.indices(stored.shape[:2])
+    shown_x, shown_y = a * x + c * y, b * x + d * y  # as the format defines it
+    expected = np.zeros((np.ptp(shown_y) + 1, np.ptp(shown_x) + 1, 3), np.uint8)
+    expected[shown_y - shown_y.min(), shown_x - shown_x.min()] = stored
+    header = VIDEO.header(path)
+    assert (header.height, header.width) == expected.shape[:2]
+    assert np.array_equal(read(path, [17])[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("offset", "duration", "first", "count"),
+    [(1.0, 1.5, 10, 15), (0.7, 0.1, 7, 1), (1.25, 0.5, 13, 5), (2.0, None, 20, 10), (2.5, 99, 25, 5)],
+)
+def test_a_stretch_is_the_frames_that_begin_within_it(offset, duration, first, count, tmp_path):
+    path = videos.write(tmp_path / "a.mkv", muxer={"output_ts_offset": "4"})
+    assert VIDEO.header(path, offset, duration).frame_count == count
+    frames = read(path, range(count), offset, duration)
+    assert numbers_of(frames, videos.decoded(path)) == list(range(first, first + count))
+
+
+@pytest.mark.parametrize("kind", ["mp4", "mkv", "webm", "avi", "fragmented"])
+@pytest.mark.parametrize("share", [0.02, 0.6, 0.9])
+def test_a_file_that_is_cut_short_is_refused_by_its_header(kind, share, tmp_path):
+    name, settings = FILES[kind]
+    settings = {"muxer": {"movflags": "faststart"}} if kind == "mp4" else settings
+    path = Path(videos.write(tmp_path / name, **settings))
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(BadSample, match=r"unreadable video: .*cut short"):
+        VIDEO.header(str(path))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm", "a.avi"])
+def test_a_hole_is_found_by_the_frames_in_it_and_by_no_others(name, tmp_path):
+    """So neither the header nor a frame far from it reads that part of the file."""
+    path = videos.write(tmp_path / name, 240, muxer={"cluster_time_limit": "1000"})
+    every = videos.decoded(path)
+    with av.open(path) as container:
+        places = [packet.pos for packet in container.demux(video=0)]
+    with open(path, "r+b") as file:
+        file.seek(places[110] - 16)
+        file.write(bytes(places[130] - places[110]))
+    assert numbers_of(read(path, [2, 200]), every) == [2, 200]
+    for numbers in ([115], [125], range(100, 140)):
+        with pytest.raises(BadSample, match="unreadable video"):
+            read(path, numbers)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["ffconcat version 1.0\nfile a.mp4\n", "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\na.mp4\n#EXT-X-ENDLIST\n", ""],
+    ids=["concat", "hls", "empty"],
+)
+def test_a_list_of_other_files_is_no_video(text, tmp_path):
+    videos.write(tmp_path / "a.mp4")
+    for name in ("list.mp4", "list.m3u8", "list.ffconcat"):
+        (tmp_path / name).write_text(text)
+        with pytest.raises(BadSample, match="not a known video format; MP4, MOV, WebM, MKV and AVI are read"):
+            VIDEO.header(str(tmp_path / name))
+
+
+def test_what_is_no_video_says_why(tmp_path):
+    with av.open(str(tmp_path / "sound.mp4"), "w") as container:
+        sound = container.add_stream("aac", 8000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
+        frame.sample_rate = 8000
+        container.mux(sound.encode(frame))
+    for location, cause in (("sound.mp4", "holds no video"), ("none.mp4", "missing video"), (".", "not a file")):
+        with pytest.raises(BadSample, match=cause):
+            VIDEO.header(str(tmp_path / location))
+    with pytest.raises(BadSample, match=r"empty video: .* is 3 s long"):
+        VIDEO.header(videos.write(tmp_path / "a.mp4"), offset=3.0)
+
+
+@pytest.mark.parametrize("change", [{"frames": 31}, {"fps": 12}, {"size": (24, 32)}], ids=str)
+def test_a_video_that_has_changed_is_noticed(change, tmp_path):
+    path = videos.write(tmp_path / "a.mp4")
+    indexed = VIDEO.header(path)
+    videos.write(path, **change)
+    assert VIDEO.header(path) != indexed
+    with pytest.raises(BadSample, match=r"changed video: .* but had 30 frames of 32 × 24 at 10 a second"):
+        next(VIDEO.decode_frames(path, indexed, [0]))
+
+
+def test_a_video_beyond_a_limit_is_refused(tmp_path, monkeypatch):
+    long = videos.write(tmp_path / "long.mkv", times=[hour * 3_600_000 for hour in range(8)], options={"bf": "0"})
+    with pytest.raises(BadSample, match=r"video too long: .* over the limit of 21,600 s"):
+        VIDEO.header(long)
+    assert numbers_of(read(long, [0], offset=7300, duration=5), videos.decoded(long)) == [2]
+    with pytest.raises(BadSample, match="video too fast"):
+        VIDEO.header(videos.write(tmp_path / "fast.mp4", fps=2000))
+
+    monkeypatch.setattr(limits, "PIXELS_AFTER_KEYFRAME", 40 * 2**18)
+    assert len(read(videos.write(tmp_path / "keys.mp4", 60), range(60))) == 60
+    with pytest.raises(BadSample, match="over 40 frames after a keyframe"):
+        read(videos.write(tmp_path / "no keys.mp4", 60, options={"g": "99", "sc_threshold": "0"}), [59])
+    monkeypatch.setattr(limits, "FRAME_PIXELS", 700)
+    with pytest.raises(BadSample, match=r"video too large: .* 700 pixels a frame"):
+        VIDEO.header(videos.write(tmp_path / "large.mp4"))
+
+
+def listed(folder, names, fps=0.0):
+    return locate(FrameList(tuple(names), fps), folder)
+
+
+def test_a_list_of_frames_is_its_images(tmp_path):
+    names = [f"{number}.png" for number in range(6)]
+    images = [np.asarray(PIL.Image.open(tiny.noise(tmp_path / name, seed))) for seed, name in enumerate(names)]
+    assert VIDEO.header(listed(tmp_path, names)).size("video") == ("video", 24, 20, 6, 0.0, True)
+    assert numbers_of(read(listed(tmp_path, names), [0, 5, 5]), images) == [0, 5, 5]
+    assert numbers_of(read(listed(tmp_path, names, 2), [0, 1], offset=1.5), images) == [3, 4]
+    with pytest.raises(BadSample, match="no times unless it has an `fps`"):
+        VIDEO.header(listed(tmp_path, names), offset=1.0)
+
+
+def test_a_faulty_list_of_frames_says_why(tmp_path):
+    first = PIL.Image.open(tiny.noise(tmp_path / "a.png"))
+    first.save(tmp_path / "moving.gif", save_all=True, append_images=[first.rotate(180)])
+    tiny.noise(tmp_path / "small.png", size=(8, 8))
+    for name, cause in (("none.png", "missing image"), ("small.png", "unlike sizes"), ("moving.gif", "animated")):
+        with pytest.raises(BadSample, match=cause):
+            VIDEO.header(listed(tmp_path, ["a.png", name]))
+    location = listed(tmp_path, ["a.png"])
+    indexed = VIDEO.header(location)
+    tiny.noise(tmp_path / "a.png", size=(8, 8))
+    with pytest.raises(BadSample, match="changed video"):
+        next(VIDEO.decode_frames(location, indexed, [0]))

@@ -42,6 +42,13 @@ ROWS = [
     {"prompt": QUESTION, "chosen": ANSWER},
     {"prompt": QUESTION, "completion": WRONG, "label": False},
     {"audio_filepath": "a.wav", "text": ANSWER, "offset": 1.5},
+    {"question": QUESTION, "answer": ANSWER, "video": "a.mp4", "video_start": 1.5},
+    {
+        "messages": [
+            say("user", [{"type": "video", "video": ["a.png"], "fps": 2, "start": 1}]),
+            say("assistant", ANSWER),
+        ]
+    },
     {"file_name": "a.png", "caption": ANSWER},
     {"text": ANSWER},
 ]

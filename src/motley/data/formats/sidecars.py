@@ -19,6 +19,6 @@ def rows(file: DataFile) -> Iterator[Row]:
         if isinstance(row.value, dict) and row.value.keys() <= MEDIA_KINDS:
             yield row._replace(value=BadSample("no caption", "there is no .txt or .json file of its name"))
         elif isinstance(row.value, dict) and MEDIA_KINDS.isdisjoint(row.value):
-            yield row._replace(value=BadSample(notes.NO_MEDIUM, "there is no image or clip of its name"))
+            yield row._replace(value=BadSample(notes.NO_MEDIUM, "there is no image, video or clip of its name"))
         else:
             yield row

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from motley.data.index.reader import Index
-from motley.data.media.locations import opened
+from motley.data.media.locations import opened, parts_of
 from motley.errors import counted
 
 WATCHED = 4096  # samples whose media files are looked at; for all of a large data set that would take hours
@@ -80,9 +80,10 @@ def _described(shares: np.ndarray) -> str:
 
 
 def _media_digest(index: Index, number: int) -> int:
-    """A hash of the size and the beginning of each of a sample's files."""
+    """A hash of the size and the beginning of each of a sample's files. Of a list of frames, the ends stand for all."""
     digest = hashlib.blake2b(digest_size=8)
-    for location in dict.fromkeys(item.location for item in index.items_of(number)):
+    media = map(parts_of, dict.fromkeys(item.location for item in index.items_of(number)))
+    for location in dict.fromkeys(part for parts in media for part in (parts[0], parts[-1])):
         if not location.startswith("data:"):
             with suppress(OSError), opened(location) as file:
                 beginning = file.read(WATCHED_BYTES)

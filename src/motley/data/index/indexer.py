@@ -22,6 +22,7 @@ from motley.data.index import notes
 from motley.data.index.records import SCHEMA, WATCHED_MEDIA, Findings, Recorder, RowSource, ThoughtFound
 from motley.data.index.workers import in_order
 from motley.data.media.locations import stamp
+from motley.data.rows.videos import SAMPLING_KEY
 from motley.data.sample_builder import EncoderInfo
 from motley.data.sources.files import contents_stamp
 from motley.errors import MotleyError
@@ -31,7 +32,7 @@ from motley.recipe import Data
 from motley.recipe.files import inline
 from motley.schedule.media_layout import MediaSize
 
-VERSION = 9  # of the cache; raise it when the same input comes to be read differently
+VERSION = 10  # of the cache; raise it when the same input comes to be read differently
 CHUNK_ROWS = 512  # that a process is given at once
 CHUNK_BYTES = 2**21
 THINKS = ".thinks"  # the ending of a file that stands in for the table of data that has a thought
@@ -279,7 +280,10 @@ def _refuse_unread_keys(files: Sequence[IndexedFile]) -> None:
             places.setdefault(key, f"{file.source}, {place}")
     if places:
         listed = "".join(f"\n  {key}: first in {place}" for key, place in sorted(places.items()))
+        cure = "Move what is to be learnt into `content`. "
+        if any(map(SAMPLING_KEY.fullmatch, places)):
+            cure += "How videos are sampled is set for all rows, by encoders.image.fps, max_frames and max_tokens. "
         raise MotleyError(
-            f"turns or parts have keys that Motley does not read:{listed}\nMove what is to be learnt into `content`. "
+            f"turns or parts have keys that Motley does not read:{listed}\n{cure}"
             f"To leave the rest out, set `data.ignore: {inline(sorted(places))}`"
         )

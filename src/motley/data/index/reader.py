@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from motley.data.index.indexer import IndexedFile
 from motley.data.index.records import SCHEMA
@@ -87,6 +88,17 @@ class Index:
         counts = np.concatenate([[0], *(chunk.value_lengths().to_numpy() for chunk in chunks)])
         return _ItemColumns(counts.cumsum(), column("encoder"), column("position"), column("rows"), column("medium"))
 
+    def media_rows(self, encoder: int, kind: str) -> np.ndarray:
+        """The tokens that this encoder's features take, for each medium of this kind."""
+        items = self._items
+        kinds = (chunk.flatten().field("kind") for chunk in self._table["items"].chunks)
+        is_of_kind = np.concatenate([pc.equal(chunk, kind).to_numpy(zero_copy_only=False) for chunk in kinds])
+        chosen = is_of_kind & (items.encoder == encoder)
+        sample_starts = np.repeat(items.starts[:-1], np.diff(items.starts))
+        medium_numbers = sample_starts + items.medium  # no sample has more media than items
+        rows = np.bincount(medium_numbers[chosen], items.rows[chosen]).astype(np.int64)
+        return rows[rows > 0]
+
     def sizes(self, numbers: np.ndarray) -> Sizes:
         """All that planning needs to know of these samples."""
         items = self._items
@@ -116,7 +128,12 @@ class Index:
 
     def items_of(self, number: int) -> list[Item]:
         _, batch, row = self._find(number)
-        return [_item(fields) for fields in batch["items"][row].as_py()]
+        items: list[Item] = []
+        for fields in batch["items"][row].as_py():
+            if fields["location"] is None:  # a later piece of the same medium
+                fields["location"] = items[-1].location
+            items.append(_item(fields))
+        return items
 
     def sample(self, number: int) -> Sample:
         ids, answers = self.tokens_of(number)

@@ -14,13 +14,13 @@ import pyarrow as pa
 from motley.data.conversation import Conversation
 from motley.data.formats.file import Row
 from motley.data.index import notes
-from motley.data.media.locations import is_path, stamp
+from motley.data.media.locations import is_path, parts_of, stamp
 from motley.data.problems import BadSample, caught
 from motley.data.rows.ambiguity import AMBIGUOUS
 from motley.data.rows.media import MediaFiles
 from motley.data.rows.reader import read_row
 from motley.data.rows.schema import RowSchema
-from motley.data.sample import Sample
+from motley.data.sample import Item, Sample
 from motley.data.sample_builder import SampleBuilder
 from motley.data.text.chat import Tokens
 from motley.errors import MotleyError
@@ -125,6 +125,7 @@ class _Recording:
         self.files = MediaFiles(
             kind_of=partial(self.builder.kind_of, media_root=source.media_root),
             exists=lambda reference: os.path.exists(os.path.join(source.media_root, reference)),
+            is_image=partial(self.builder.is_image, media_root=source.media_root),
         )
 
     def of(self, rows: Sequence[Row]) -> tuple[pa.RecordBatch, Findings]:
@@ -226,16 +227,22 @@ class _Recording:
         if sample.items:
             self.counts.update(items[0].kind for items in sample.media())
             self.counts[notes.WIDE] += any(item.wide for item in sample.items)
-            paths = (item.location for item in sample.items if is_path(item.location))
+            locations = (part for items in sample.media() for part in parts_of(items[0].location))
+            paths = filter(is_path, locations)
             self.findings.watched |= {path: stamp(path) for path in paths}
         return {
             **vars(sample),
             "tokens": len(sample.ids),
             "supervised": sample.supervised,
-            "items": [item._asdict() for item in sample.items],
+            "items": list(map(_stored_item, sample.items)),
             "place": place,
             "digest": sample.digest(self.source.media_root),
         }
+
+
+def _stored_item(item: Item) -> dict[str, Any]:
+    """Only a medium's first piece stores the location, which may hold a whole file or a long list of frames."""
+    return item._asdict() | {"location": None if item.piece else item.location}
 
 
 def _cure(bad: BadSample) -> str:

@@ -18,6 +18,7 @@ from motley.schedule.media_layout import MediaSize
 
 # Pillow would hand some other formats, such as EPS, to an outside program.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "ICO")
+ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # further pictures in a JPEG or a TIFF are no frames
 # Pillow trusts the types of a file's tags, so a damaged file can raise nearly anything.
 DECODING_ERRORS = (
     OSError, ValueError, SyntaxError, EOFError, struct.error, TypeError, AttributeError, LookupError, ArithmeticError,
@@ -67,9 +68,12 @@ def _has_same_layout(image: Image.Image, indexed: Header, encoder: EncoderNeeds)
         return False
 
 
-def image_header(location: str) -> Header:
+def image_header(location: str, is_frame: bool = False) -> Header:
     """An image's upright size. It is decoded only if its header does not tell."""
     with _opened(location) as image:
+        if is_frame and image.format in ANIMATED_FORMATS and getattr(image, "is_animated", False):
+            detail = f"{name_of(location)} is an animated image; convert it to MP4, or list its frames"
+            raise BadSample("not a video", detail, location)
         if image.format == "PNG" and _has_trailing_tags(location):
             image.load()
         # Newer versions of Pillow turn a TIFF's size themselves, so it is taken from the tags.

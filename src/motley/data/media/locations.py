@@ -9,6 +9,7 @@ import json
 import os
 import re
 import zlib
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import unquote, urlparse
@@ -48,6 +49,7 @@ class FrameList(NamedTuple):
 Reference = str | FrameList
 
 
+@lru_cache(maxsize=1)  # each of a video's items asks
 def frame_list_of(location: str) -> FrameList | None:
     """The frames of a location that lists some."""
     if not location.startswith(_FRAMES):
@@ -102,6 +104,10 @@ def kind_by_name(value: object) -> str | None:
         return None
     _, dot, ending = value[-LONGEST_ENDING:].rpartition(".")
     return MEDIA_ENDINGS.get(ending.lower()) if dot else None
+
+
+def is_named_as_image(reference: str) -> bool:
+    return kind_by_name(reference) == "image"
 
 
 def looks_like_media(value: object) -> bool:

@@ -11,6 +11,7 @@ from motley.data.media.images import image_header, read_image
 from motley.data.media.locations import FrameList, file_of, frame_list_of, name_of, stamp
 from motley.data.media.modality import VIDEO, EncoderNeeds, Header, Modality, Size
 from motley.data.problems import BadSample, changed
+from motley.recipe.columns import COLUMNS
 
 ROUNDING = 0.02  # of a frame, by which a row's time may miss the frame that it means
 
@@ -23,6 +24,10 @@ class VideoModality(Modality):
     part_types = ("video_url", "input_video", "video")
     tag = "video"
     hints = frozenset(("video", "videos"))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*super().columns, *COLUMNS["video_path"])
 
     def header(self, location: str, offset: float = 0.0, duration: float | None = None) -> Header:
         if frames := frame_list_of(location):
@@ -105,9 +110,9 @@ def _described(whole: Header) -> str:
 
 def _list_header(frames: FrameList) -> Header:
     """Reads every frame's header, so that one that is missing is found before training."""
-    first = image_header(frames.images[0])
+    first = image_header(frames.images[0], is_frame=True)
     for image in frames.images[1:]:
-        header = image_header(image)
+        header = image_header(image, is_frame=True)
         if (header.width, header.height) != (first.width, first.height):
             sizes = f"{header.width} × {header.height}, but the first frame is {first.width} × {first.height}"
             raise BadSample("frames of unlike sizes", f"{name_of(image)} is {sizes}", image)

@@ -22,6 +22,7 @@ from PIL import Image
 from motley.data import limits
 from motley.data.media.containers import AVI, MATROSKA, MOV, Container, container_of
 from motley.data.media.locations import name_of, opened
+from motley.data.media.video_packets import packets_of
 from motley.data.problems import BadSample
 from motley.errors import first_line
 
@@ -156,9 +157,9 @@ class VideoFile:
         """The count of the remaining packets, and the time and duration of the last on screen."""
         count = 0
         last = (self._origin, 0)
-        for packet in self._demuxer.demux(self._stream):
+        for packet in packets_of(self._demuxer, self._stream, self._container.name):
             time = self._time_of(packet)
-            if packet.size and time is not None:
+            if time is not None:
                 count += 1
                 last = max(last, (time, packet.duration or 0))
         return count, *last
@@ -173,7 +174,7 @@ class VideoFile:
     def frames(self, numbers: Sequence[int]) -> Iterator[Image.Image]:
         """These frames, upright. The numbers never fall. Only two frames are held at a time, beside the decoder's."""
         step = self.timing.step
-        lateness = min(max(ROUNDING / self._tick, 1), step / 2)
+        lateness = min(max(ROUNDING / self._tick, Fraction(1)), step / 2)
         self._wanted = [int(self._origin + number * step + lateness) for number in numbers]
         later: Iterator[_Timed] = iter(())
         shown: _Timed | None = None
@@ -186,7 +187,7 @@ class VideoFile:
                 shown = upcoming
                 upcoming = next(later, None)
             if upcoming is None and time > self._end + SHORTFALL / self._tick:
-                raise ValueError(f"its frames end at {self._seconds(shown.time)}, before its header says")
+                raise ValueError(f"its frames end at {float(shown.time * self._tick):.1f} s, before its header says")
             yield self._upright(shown.frame)
 
     def _keyframe_before(self, time: int) -> int:
@@ -235,9 +236,7 @@ class VideoFile:
         since_keyframe = 0
         latest = 0
         longest = 0
-        for packet in self._demuxer.demux(self._stream):
-            if not packet.size:
-                continue
+        for packet in packets_of(self._demuxer, self._stream, self._container.name):
             latest = max(latest, self._time_of(packet) or 0)
             longest = max(longest, packet.duration or 0)  # with B-frames, the last frame's may stand on another packet
             self._end = latest + longest
@@ -286,9 +285,6 @@ class VideoFile:
                 if frame.is_corrupt:
                     raise ValueError(f"a frame is damaged, at {float(time * self._tick):.1f} s")
                 yield _Timed(time, frame)
-
-    def _seconds(self, time: int) -> str:
-        return f"{float((time - self._origin) * self._tick):.1f} s"
 
     def _upright(self, frame: av.VideoFrame) -> Image.Image:
         """A stream may change its size on the way, as a call's recording does. All frames get the size of the first."""

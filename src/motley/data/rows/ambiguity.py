@@ -9,10 +9,11 @@ from typing import Any
 from motley.data.conversation import PLAIN, Conversation
 from motley.data.media.locations import kind_by_name, looks_like_media
 from motley.data.media.modalities import MODALITIES
-from motley.data.media.modality import IMAGE
+from motley.data.media.modality import IMAGE, VIDEO
 from motley.data.problems import BadSample
 from motley.data.rows.keys import REJECTED, is_harmless, is_sentence, nested_names, texts_in
 from motley.data.rows.messages import MEANINGFUL_KEYS
+from motley.data.rows.videos import SAMPLING_KEY
 from motley.recipe.columns import COLUMNS, KNOWN
 from motley.recipe.files import inline
 from motley.recipe.schema import Columns
@@ -37,6 +38,7 @@ CHOICES = _words("choice choices option options candidates endings distractor di
 MASK = _words("mask masks masked weight weights loss desirable")
 BOXES = _words("objects bbox bboxes box boxes regions")
 MEDIA = frozenset[str]().union(*(modality.hints for modality in MODALITIES.values()))
+FRAMES = _words("frames video videos")
 # Words that make a name one about such a column, as in `question_type`.
 ABOUT = _words("type types category class score scores level difficulty answer answers quality rating ratings")
 ORIGINS = _words("url urls link path paths file filename name id key source origin")  # as a name's last word
@@ -46,7 +48,7 @@ PASSAGES = frozenset((*COLUMNS["text"], "source_text", "src_text"))
 CHOICE_NAMES = _words("a b c d e answer_choices answer_options")
 CHATS = _words("messages conversation conversations texts chosen tools functions")
 TIMES = re.compile(
-    r"offset|((audio|segment|seg|clip|t|time)_)?(start|begin|end|stop)(_(time|s|secs?|seconds|ms|sample))?"
+    r"offset|((audio|video|segment|seg|clip|t|time)_)?(start|begin|end|stop)(_(time|s|secs?|seconds|ms|sample))?"
 )
 TEMPLATE_SWITCHES = ("chat_template_kwargs", "enable_thinking", "reasoning_effort")
 
@@ -85,7 +87,10 @@ class UnreadColumns:
         self._check_masks(doubted)
         self._check_question(doubted)
         self._check_answer(doubted)
-        return sorted(name for name, value in self.cells.items() if name in doubted or _is_notable(name, value))
+        notable = {name for name, value in self.cells.items() if name in doubted or _is_notable(name, value)}
+        if any(medium.kind == VIDEO for medium in self.conversation.media()):
+            notable.update(filter(SAMPLING_KEY.fullmatch, self.cells))
+        return sorted(notable)
 
     def _refusal(self, names: list[str], problem: str, cure: Columns | None = None) -> BadSample:
         listed = ", ".join(f"`{name}`" for name in names)
@@ -104,17 +109,25 @@ class UnreadColumns:
             if not (looks_like_media(value) or name in MEDIA or (words & MEDIA and _is_address(value))):
                 continue
             kind = kind_by_name(value) or _hinted_kind(words)
-            if has_media or kind not in MODALITIES:
+            if kind == IMAGE and words & FRAMES and isinstance(value, list):
+                kind = VIDEO
+            if has_media:
                 raise self._refusal([name], "seems to hold further media; list all of a row's under one column")
             raise self._refusal([name], "seems to hold media, but is not read", {kind: name})
 
     def _check_times(self, doubted: Cells) -> None:
         names = [name for name in doubted if TIMES.fullmatch(name)]
-        if not names or not any(MODALITIES[medium.kind].is_timed for medium in self.conversation.media()):
+        timed = (
+            [medium.kind for medium in self.conversation.media() if MODALITIES[medium.kind].is_timed] if names else []
+        )
+        if VIDEO not in timed:  # they say where a clip came from
+            names = [name for name in names if not name.startswith("video_")]
+        if not names or not timed:
             return
         if "duration" in doubted:
             names.append("duration")
-        problem = "may name a stretch of the clip, or where a clip that is cut already came from"
+        noun = MODALITIES[timed[0]].noun
+        problem = f"may name a stretch of the {noun}, or where a {noun} that is cut already came from"
         if any(name.endswith(("_ms", "_sample")) for name in names):
             raise self._refusal(names, f"{problem}, and only seconds are read")
         raise self._refusal(names, problem, {_time_meaning(name): name for name in names})

@@ -86,12 +86,36 @@ def _parsed(cell: str) -> Any:
 
 def seconds_of(value: Any, name: str) -> float | None:
     """A time in seconds, or None for a cell that pandas has left empty."""
-    if value is None or str(value).strip().lower() in ("", "nan"):
+    if _is_blank(value):
         return None
     seconds = _number(value)
     if not 0 <= seconds < math.inf:
         raise BadSample("not a time", f"`{name}` must be seconds, as in 1.5, not {excerpt(value)}")
     return seconds
+
+
+def stretch_of(start: float | None, end: float | None, duration: float | None) -> tuple[float, float | None]:
+    """An offset and a duration. An end counts before a duration, which may be the whole file's."""
+    offset = start or 0.0
+    if end is None:
+        return offset, duration or None
+    if end <= offset:
+        raise BadSample("not a time", f"the clip ends at {end:g} s, but begins at {offset:g} s")
+    return offset, end - offset
+
+
+def rate_of(value: Any, name: str) -> float | None:
+    """Frames a second, or None for a cell that pandas has left empty."""
+    if _is_blank(value):
+        return None
+    rate = _number(value)
+    if not 0 < rate < math.inf:
+        raise BadSample("not a rate", f"`{name}` must be frames a second, as in 2.5, not {excerpt(value)}")
+    return rate
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or str(value).strip().lower() in ("", "nan")
 
 
 def switch_of(value: Any, name: str) -> bool:

@@ -1,21 +1,22 @@
-"""The media that a row lists in its columns, and the stretch of a clip that it names."""
+"""The media that a row lists in its columns, and the stretch of a clip or a video that it names."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from motley.data.conversation import Media
-from motley.data.media.locations import looks_like_media
+from motley.data.conversation import Conversation, Media
+from motley.data.media.locations import is_named_as_image, looks_like_media
 from motley.data.media.modalities import MODALITIES
-from motley.data.media.modality import AUDIO, IMAGE
-from motley.data.problems import BadSample
+from motley.data.media.modality import AUDIO, IMAGE, VIDEO
 from motley.data.rows import cells
+from motley.data.rows.messages import MessageReader
 from motley.data.rows.references import ReferenceReader
 from motley.data.rows.schema import RowCells
+from motley.data.rows.videos import lacks_rate, with_rate
 from motley.recipe.columns import NUMBERED_MEDIUM
 
-MEDIA_MEANINGS = (*MODALITIES, "audio_filepath", "file_name")
+MEDIA_MEANINGS = (*MODALITIES, "audio_filepath", "video_path", "file_name")
 TIME_MEANINGS = ("offset", "duration", "start", "end")
+VIDEO_MEANINGS = frozenset(("video_start", "video_end", "fps", *TIME_MEANINGS))  # that say something of a video
 
 
 class MediaFiles(NamedTuple):
@@ -23,37 +24,59 @@ class MediaFiles(NamedTuple):
 
     kind_of: Callable[[str], str] = lambda reference: IMAGE
     exists: Callable[[str], bool] = lambda reference: True
+    is_image: Callable[[str], bool] = is_named_as_image
 
 
-def listed_media(row: RowCells, references: ReferenceReader, files: MediaFiles) -> list[Media]:
+def listed_media(row: RowCells, reader: MessageReader, files: MediaFiles) -> list[Media]:
     if len(row.keys.names) == 1 and row.meanings.isdisjoint(MEDIA_MEANINGS):  # most chats have only `messages`
         return []
 
-    media = [Media(reference, kind) for kind in MODALITIES for reference in _of_kind(row, kind, references)]
+    media = [medium for kind in MODALITIES for cell in _cells_of(row, kind) for medium in reader.media_in(cell, kind)]
     is_manifest = row.column("audio_filepath") is not None and all(medium.kind != AUDIO for medium in media)
     if is_manifest:
-        media += [Media(reference, AUDIO) for reference in references.all_of(row.take("audio_filepath"))]
+        media += reader.media_in(row.take("audio_filepath"), AUDIO)
     if not media:
-        media = [Media(reference, files.kind_of(reference)) for reference in _file_names(row, references, files)]
-    if not any(map(_is_timed, media)):
+        media = [Media(name, files.kind_of(name)) for name in _file_names(row, reader.references, files)]
+    if not media:  # beside other media, it may only say where those came from
+        media = reader.media_in(row.take("video_path"), VIDEO)
+    if not any(map(_is_clip, media)):
         return media
-    offset, duration = _stretch(row, is_manifest)
-    return [replace(medium, offset=offset, duration=duration) if _is_timed(medium) else medium for medium in media]
+    stretch = _stretch(row, is_manifest)
+    return [medium.within(*stretch) if _is_clip(medium) else medium for medium in media]
 
 
-def _is_timed(medium: Media) -> bool:
-    return MODALITIES[medium.kind].is_timed
+def with_video_columns(conversation: Conversation, row: RowCells) -> Conversation:
+    """Gives the row's stretch to all its videos, also those in messages, and its rate to lists that have none."""
+    if all(medium.kind != VIDEO for medium in conversation.media()):
+        return conversation
+    start = cells.seconds_of(row.take("video_start"), "video_start")
+    end = cells.seconds_of(row.take("video_end"), "video_end")
+    stretch = cells.stretch_of(start, end, None)
+    shared_stretch = _stretch(row, is_manifest=row.column("audio_filepath") is not None)
+
+    def with_columns(medium: Media) -> Media:
+        if medium.kind != VIDEO:
+            return medium
+        if lacks_rate(medium):
+            medium = with_rate(medium, row.take("fps"))
+        return medium.within(*stretch).within(*shared_stretch)
+
+    return conversation.with_changed_media(with_columns)
 
 
-def _of_kind(row: RowCells, kind: str, references: ReferenceReader) -> list[str]:
-    """The references in the kind's own column, and then in numbered ones, such as `image_2`."""
+def _is_clip(medium: Media) -> bool:
+    return MODALITIES[medium.kind].is_timed and medium.kind != VIDEO
+
+
+def _cells_of(row: RowCells, kind: str) -> list[Any]:
+    """The cell in the kind's own column, and then those in numbered ones, such as `image_2`."""
     numbered = []
     for name in row.keys.values.keys() - row.schema.named:
         match = NUMBERED_MEDIUM.fullmatch(name)
         if match and match[1] == kind:
             numbered.append((int(match[2]), name))
     values = [row.take(kind), *(row.keys.take(name) for _, name in sorted(numbered))]
-    return [reference for value in values if value is not None for reference in references.all_of(value)]
+    return [value for value in values if value is not None]
 
 
 def _file_names(row: RowCells, references: ReferenceReader, files: MediaFiles) -> list[str]:
@@ -76,10 +99,5 @@ def _stretch(row: RowCells, is_manifest: bool) -> tuple[float, float | None]:
     elif is_manifest:
         meanings = ("offset", "duration")
     seconds = {meaning: cells.seconds_of(row.take(meaning), meaning) for meaning in meanings}
-    offset = seconds.get("start") or seconds.get("offset") or 0.0
-    end = seconds.get("end")
-    if end is None:
-        return offset, seconds.get("duration") or None
-    if end <= offset:
-        raise BadSample("not a time", f"the clip ends at {end:g} s, but begins at {offset:g} s")
-    return offset, end - offset
+    start = seconds.get("start") or seconds.get("offset")
+    return cells.stretch_of(start, seconds.get("end"), seconds.get("duration"))

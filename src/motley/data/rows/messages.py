@@ -1,17 +1,19 @@
 """Messages, their parts and their tool calls, however a row spells them."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from motley.data.conversation import PLAIN, Call, Media, Part, Turn, with_turn_media
-from motley.data.media.locations import looks_like_media
+from motley.data.media.locations import is_named_as_image, looks_like_media
 from motley.data.media.modalities import MODALITIES
+from motley.data.media.modality import VIDEO
 from motley.data.problems import BadSample
 from motley.data.rows import cells
 from motley.data.rows.keys import Keys, is_empty, is_harmless, is_sentence, nested_names, texts_in
 from motley.data.rows.references import ReferenceReader
+from motley.data.rows.videos import VideoReader
 from motley.errors import either, excerpt
 
 CALL = "call"  # the role of a message that is only a tool call, and the kind of such a part
@@ -62,14 +64,25 @@ def is_message(value: Any) -> bool:
 class MessageReader:
     """Reads the messages of one row, and collects the keys in them that it leaves unread."""
 
-    def __init__(self, ignored: Collection[str] = ()) -> None:
+    def __init__(self, ignored: Collection[str] = (), is_image: Callable[[str], bool] = is_named_as_image) -> None:
         self.ignored = ignored
+        self.is_image = is_image
         self.unread: set[str] = set()
         self.asks_to_learn_a_question = False
 
     @property
     def references(self) -> ReferenceReader:
         return ReferenceReader(self.ignored, self._report_unread)
+
+    @property
+    def videos(self) -> VideoReader:
+        return VideoReader(self.references, self.is_image, self.unread)
+
+    def media_in(self, cell: Any, kind: str) -> list[Media]:
+        """The media that a row or a turn lists under one key."""
+        if kind == VIDEO:
+            return self.videos.all_of(cell)
+        return [Media(reference, kind) for reference in self.references.all_of(cell)]
 
     def turns(self, messages: Sequence[Any]) -> list[Turn]:
         """A message that is only a tool call joins the assistant's turn before it, if there is one."""
@@ -202,6 +215,8 @@ class MessageReader:
             raise BadSample(
                 "unsupported media", f"a part of type {excerpt(kind)}; text, images, video and audio are read"
             )
+        if kind == VIDEO:
+            return self.videos.take(keys)
         reference = self.references.take(keys)
         if not MODALITIES[kind].is_timed or "offset" not in keys.values:
             return Media(reference, kind)
@@ -214,9 +229,8 @@ class MessageReader:
         media = []
         for kind, modality in MODALITIES.items():
             if not keys.unread.keys().isdisjoint(modality.columns):
-                references = self.references.all_of(keys.take(*modality.columns))
-                media += [Media(reference, kind) for reference in references]
-        return media
+                media += self.media_in(keys.take(*modality.columns), kind)
+        return [self.videos.with_settings(medium, keys) if medium.kind == VIDEO else medium for medium in media]
 
     def _call_message(self, content: Any) -> Turn:
         """ShareGPT and ms-swift write a call as JSON, in a message of its own."""

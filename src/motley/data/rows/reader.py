@@ -10,7 +10,7 @@ from motley.data.index import notes
 from motley.data.problems import BadSample
 from motley.data.rows import cells
 from motley.data.rows.ambiguity import AMBIGUOUS, UnreadColumns
-from motley.data.rows.media import MEDIA_MEANINGS, MediaFiles, listed_media
+from motley.data.rows.media import MEDIA_MEANINGS, VIDEO_MEANINGS, MediaFiles, listed_media, with_video_columns
 from motley.data.rows.messages import MessageReader, is_message, tools_of
 from motley.data.rows.nested import flattened
 from motley.data.rows.schema import RowCells, RowSchema
@@ -61,13 +61,13 @@ class _RowReader:
         self.schema = schema
         self.files = files
         self.row = RowCells(fields, schema)
-        self.messages = MessageReader(schema.ignored)
+        self.messages = MessageReader(schema.ignored, files.is_image)
         self.notes: list[str] = []
         self.has_question = False  # in a column or a message
         self.question_join: str | None = None  # the columns of the question, if it is not among messages
 
     def read(self) -> Reading:
-        media = listed_media(self.row, self.messages.references, self.files)
+        media = listed_media(self.row, self.messages, self.files)
         if not media and self.row.meanings.isdisjoint(SHAPE_MEANINGS):
             detail = f"its columns are {list(self.fields)}; say what they hold in data.columns"
             raise BadSample("no known shape", detail)
@@ -102,6 +102,8 @@ class _RowReader:
         if len(turns) > 1 and any(turn.role == PLAIN for turn in turns):
             raise BadSample("unsupported message", "a `pretrain` message is plain text, and must stand alone")
         conversation = conversation_of(turns, media)
+        if not self.row.meanings.isdisjoint(VIDEO_MEANINGS):
+            conversation = with_video_columns(conversation, self.row)
         characters = sum(map(len, conversation.texts()))
         if characters > limits.TEXT_CHARACTERS:
             detail = f"{characters:,} characters are over the limit of {limits.TEXT_CHARACTERS:,}"

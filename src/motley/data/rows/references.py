@@ -46,10 +46,14 @@ class ReferenceReader:
         keys = Keys(entry, self.ignored)
         keys.take("type")
         reference = self.take(keys)
-        if reference is None and any(_may_be_reference(name, value) for name, value in keys.unread.items()):
-            raise BadSample("not a media reference", f"expected `path`, `url` or `bytes`; it has {list(entry)}")
-        self.report(keys)
+        self.finish(keys, found=reference is not None)
         return reference
+
+    def finish(self, keys: Keys, found: bool) -> None:
+        """Accounts for the keys that are left in an object, of which one may be the medium that was not found."""
+        if not found and any(_may_be_reference(name, value) for name, value in keys.unread.items()):
+            raise BadSample("not a media reference", f"expected `path`, `url` or `bytes`; it has {list(keys.values)}")
+        self.report(keys)
 
     def take(self, keys: Keys) -> str | None:
         """Takes the keys that hold or name an object's medium."""

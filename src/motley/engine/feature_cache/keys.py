@@ -1,4 +1,4 @@
-"""Digests of all that decides a frozen encoder's features: one for the encoder, and one for each image or clip."""
+"""Digests of all that decides a frozen encoder's features: one for the encoder, and one for each item."""
 
 import hashlib
 import inspect
@@ -7,15 +7,16 @@ import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
-from motley.data.media.locations import opened
-from motley.data.media.modality import AUDIO, IMAGE
+from motley.data.media.locations import file_of, frame_list_of, opened, stamp
+from motley.data.media.modality import AUDIO, IMAGE, VIDEO
 from motley.data.problems import BadSample
 from motley.data.sample import Item
 from motley.durable import sha256_of
@@ -46,6 +47,7 @@ KEY_DIGITS = 32
 # A file that is larger than this for each frame of a clip, and this for a header, holds much besides that clip.
 FRAME_BYTES = 8
 HEADER_BYTES = 2**16
+REMEMBERED_VIDEOS = 2**16  # whose hashes a worker keeps
 
 
 def encoder_key(assembly: Assembly, name: str, saved: Saved, world: World) -> str:
@@ -145,7 +147,7 @@ def as_bytes(tensor: Tensor) -> memoryview:
 
 
 def item_key(item: Item, encoder: EncoderBlueprint) -> str | None:
-    """The name of an image's or clip's entry. It follows from the content, wherever that lies. None if unreadable."""
+    """The name of an item's entry. It follows from the content, wherever that lies. None if unreadable."""
     try:
         content = _content_digest(item, encoder)
     except (OSError, ValueError, BadSample):
@@ -156,13 +158,43 @@ def item_key(item: Item, encoder: EncoderBlueprint) -> str | None:
 
 def _content_digest(item: Item, encoder: EncoderBlueprint) -> tuple[str, str]:
     """The hash of the item's file; or of a clip's samples, where hashing the whole recording would cost far more."""
+    if item.kind == VIDEO:
+        return _video_digest(item)
     with opened(item.location) as file:
         if item.kind == AUDIO:
             frames = item.width
             if file.seek(0, io.SEEK_END) > FRAME_BYTES * frames + HEADER_BYTES:
                 return "samples", hashlib.sha256(read_lazily([item], encoder)[0]).hexdigest()
         file.seek(0)
-        return "file", hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        return "file", _hash_of(file)
+
+
+def _video_digest(item: Item) -> tuple[str, str]:
+    """The hashes of the item's own frames in a list; or that of its file, which is made once for all its items."""
+    if frames := frame_list_of(item.location):
+        return "frames", " ".join(_file_hash(frames.images[item.start + number]) for number in item.frames)
+    if item.location.startswith("data:"):
+        return "video", _data_uri_hash(item.location)
+    return "video", _remembered_hash(item.location, stamp(file_of(item.location)))
+
+
+@lru_cache(maxsize=REMEMBERED_VIDEOS)
+def _remembered_hash(location: str, _stamp: str) -> str:
+    return _file_hash(location)
+
+
+@lru_cache(maxsize=1)  # it holds the whole video
+def _data_uri_hash(location: str) -> str:
+    return _file_hash(location)
+
+
+def _file_hash(location: str) -> str:
+    with opened(location) as file:
+        return _hash_of(file)
+
+
+def _hash_of(file: BinaryIO) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def _key(values: list[Any]) -> str:

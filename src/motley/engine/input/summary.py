@@ -14,6 +14,7 @@ from motley.errors import counted
 from motley.models.assembly import Assembly
 from motley.recipe import Recipe
 from motley.recipe.changes import for_one_process
+from motley.schedule.media_layout import VIDEO
 from motley.schedule.packs import pack
 from motley.schedule.topology import arrange
 
@@ -79,7 +80,8 @@ class Summary:
     samples: int
     lengths: Distribution  # in tokens
     supervised: int
-    items: dict[str, tuple[str, Distribution]]  # by encoder: its modality, and the tokens of an item
+    items: dict[str, tuple[str, Distribution]]  # by encoder: its modality, and the tokens of an image or clip
+    videos: dict[str, Distribution]  # by encoder that is given some: the tokens of a video's frames
     truncated: int
     omissions: Omissions
     skipped: dict[str, int]  # by reason
@@ -90,18 +92,19 @@ class Summary:
 
 
 def summarise(index: Index, assembly: Assembly, packed_steps: int = STEPS) -> Summary:
-    sizes = index.sizes(np.arange(len(index)))
+    video_rows = {name: index.media_rows(number, VIDEO) for number, name in enumerate(assembly.towers)}
     fills = _pack_fills(index, assembly, packed_steps)
     every_fill = [fill for step in fills for fill in step]
     skipped = sum((file.findings.reasons() for file in index.files), Counter[str]())
     return Summary(
         samples=len(index),
         lengths=Distribution.of(index.tokens),
-        supervised=int(sizes.supervised.sum()),
+        supervised=int(index.supervised.sum(dtype=np.int64)),
         items={
-            name: (tower.encoder.modality, Distribution.of(sizes.item_rows[sizes.item_encoder == number]))
+            name: (tower.encoder.modality, Distribution.of(index.media_rows(number, tower.encoder.modality)))
             for number, (name, tower) in enumerate(assembly.towers.items())
         },
+        videos={name: Distribution.of(rows) for name, rows in video_rows.items() if len(rows)},
         truncated=index.count(notes.TRUNCATED),
         omissions=Omissions.of(index),
         skipped=dict(skipped.most_common()),

@@ -34,6 +34,11 @@ class Planning:
 
     def __init__(self, assembly: Assembly, index: Index, hardware: Hardware) -> None:
         recipe = assembly.recipe
+        if assembly.inline_encoder:
+            raise MotleyError(
+                f"llm.layout: the planner does not cover {assembly.llm.config.model_type}, which trains through "
+                "transformers. Leave the layout out for FSDP on all ranks, or set llm.layout.replicate"
+            )
         if recipe.train.precision == "fp8" and not hardware.fp8:
             raise MotleyError(f"train.precision: {hardware.name} has no fp8 matmuls; set it to auto")
         self.assembly = assembly

@@ -22,6 +22,7 @@ from motley.engine.checkpoint.stored import check_fit
 from motley.engine.input.datasets import sample_builder
 from motley.engine.input.items import read_lazily
 from motley.engine.input.packs import build_pack
+from motley.engine.input.processed import model_inputs
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
 from motley.engine.rank import Rank
@@ -89,6 +90,9 @@ class Model:
         lengths = [len(sample.ids) for sample in samples]
         items = [sample.items for sample in samples] if self.rank.job.assembly.llm.has_three_axes else None
         pack = build_pack(lengths, [(sample.ids, ()) for sample in samples], items=items)
+        if encoder := self.rank.job.assembly.inline_encoder:
+            inputs = tuple(model_inputs(sample.ids, sample.items, encoder) for sample in samples)
+            pack = replace(pack, model_inputs=inputs)
         return to_device(pack.ids, self.device), pack.on_device(self.device, tuple(self._features(samples)))
 
     def _features(self, samples: Sequence[Sample]) -> Iterator[Features]:
@@ -96,7 +100,7 @@ class Model:
         all_items = [
             (start, item) for sample, start in zip(samples, sample_starts, strict=False) for item in sample.items
         ]
-        for number, (name, tower) in enumerate(self.rank.job.assembly.towers.items()):
+        for number, (name, tower) in enumerate(self.rank.job.assembly.scheduled_towers().items()):
             placed = [(start, item) for start, item in all_items if item.encoder == number]
             if not placed:
                 continue

@@ -5,9 +5,10 @@ from textwrap import indent
 from motley.data.conversation import NOUNS
 from motley.data.index.reader import Index
 from motley.data.text.chat import Chat
-from motley.engine.input.datasets import data_files, index_data
+from motley.engine.input.datasets import data_files, index_data, sample_builder
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
+from motley.engine.model.probe import check_inputs_equal_stock
 from motley.engine.runtime.world import device_type
 from motley.hardware.machine import Hardware, local_hardware
 from motley.models.assembly import Assembly, Pinned, assemble, check_keeps_all_parts, check_trains
@@ -33,6 +34,8 @@ def prepare(
     check_trains(assembly)
     needs_hardware = recipe.open_keys or recipe.train.hardware
     hardware = local_hardware(recipe.train, device_type(recipe.train, 1)) if needs_hardware else None
+    if assembly.inline_encoder:
+        check_inputs_equal_stock(assembly, sample_builder(assembly, recipe.data.chat_template))
     indexes, builder = index_data(assembly, files, reporter)
     if hardware and recipe.open_keys:
         assembly = _with_planned_layout(assembly, indexes["train"], hardware, ranks, reporter)

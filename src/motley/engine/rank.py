@@ -14,6 +14,7 @@ from motley.engine.runtime.world import World
 from motley.engine.step.encoding import Encoding
 from motley.engine.step.executor import Executor
 from motley.engine.step.pipeline_stage import PipelineStage
+from motley.models.vlms.fallback.networks import FallbackVlm
 from motley.parallel.feature_exchange import FeatureExchange
 from motley.parallel.mesh import Mesh, Needs, connect
 from motley.recipe.schema import LLM
@@ -35,8 +36,10 @@ class Rank:
             if spec.name != LLM and spec.module in meshes:
                 self.parts[spec.name] = Part(spec, meshes[spec.module], world, saved)
         stages = self._build_stages(meshes[LLM], saved) if LLM in meshes else {}
+        if job.assembly.inline_encoder:
+            self._lend_tower()
         self.caches = FeatureCaches(job, saved, self.fewest_items, world)
-        encodings = {name: self._encoding(name) for name in job.recipe.encoders if name in meshes}
+        encodings = {name: self._encoding(name) for name in job.assembly.scheduled_towers() if name in meshes}
         self.executor = Executor(list(self.parts.values()), stages, encodings, exchanges, world.device, world.note)
 
     def collator(self, index: Index, training: bool) -> Collator:
@@ -49,6 +52,7 @@ class Rank:
             stores={name: cache.store for name, cache in self.caches.by_encoder.items()},
             objective=self.job.objective,
             three_axes=self.job.assembly.llm.has_three_axes,
+            inline_encoder=self.job.assembly.inline_encoder,
         )
 
     def _connect_modules(self) -> dict[str, Mesh]:
@@ -68,7 +72,7 @@ class Rank:
     def _connect_exchanges(self) -> dict[str, FeatureExchange]:
         world, topology = self.world, self.job.topology
         exchanges = {}
-        for name, tower in self.job.assembly.towers.items():
+        for name, tower in self.job.assembly.scheduled_towers().items():
             no_rows = torch.empty((0, tower.projector.outputs), dtype=world.dtype, device=world.device)
             ranks = topology.exchange_ranks(name)
             group = world.group_factory().group([ranks], for_all_to_all=True)
@@ -87,6 +91,12 @@ class Rank:
             widths = job.assembly.llm.width_before(layers.start), job.assembly.llm.width_before(layers.stop)
             stages[number] = PipelineStage(part, number, widths, job.objective, self.world)
         return stages
+
+    def _lend_tower(self) -> None:
+        """An inline tower and its connector run within the LLM's forward pass."""
+        llm = self.parts[LLM].network
+        assert isinstance(llm, FallbackVlm)
+        llm.borrow(part.network for name, part in self.parts.items() if name != LLM)
 
     def _encoding(self, name: str) -> Encoding:
         encoder = self.parts[f"{name}.encoder"]

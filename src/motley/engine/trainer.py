@@ -68,7 +68,7 @@ class Trainer:
         saved_weights = resume.tensors.fill if resume else start
         self.rank = Rank(job, world, saved_weights)
         if isinstance(job.assembly.llm, FallbackBlueprint) and LLM in self.rank.parts:
-            check_equals_stock(self.rank.parts[LLM], job.assembly.llm, world)
+            check_equals_stock(self.rank.parts[LLM], job.assembly, world)
         self.collate = self.rank.collator(job.train, training=True)
         self.optimizer = Optimizer(self.rank.parts.values(), self.settings, world.device)
         self._updater = Updater(self.rank, self.optimizer)

@@ -20,6 +20,19 @@ from motley.models.part_spec import PartSpec
 from motley.models.source import Source, edited
 from motley.models.tower import Tower
 from motley.models.vlms import MOTLEY_TYPE, VLMS
+from motley.models.vlms.fallback.blueprints import (
+    FallbackVlmBlueprint,
+    InlineConnectorBlueprint,
+    InlineEncoderBlueprint,
+)
+from motley.models.vlms.fallback.rules import (
+    edited_config,
+    is_other_vlm,
+    keeps_tower_as_causal_lm,
+    own_tower_settings,
+    usable_processor,
+    without_absent_parts,
+)
 from motley.models.vlms.family import ComposableFamily
 from motley.models.weight_formats import Fp8Format, WeightFormat
 from motley.recipe import Encoder, Recipe
@@ -40,6 +53,7 @@ class Pinned:
     mamba: Mapping[str, Any] | None = None  # see `mamba2.version_dependent_function`
     day: date = field(default_factory=date.today)  # for a chat template that writes the date
     plain_images: bool = False  # a LLaVA's or AyaVision's images are one square from Pillow, as version 0.1.0 had them
+    llm_alone: bool = False  # a VLM of no family is only a language model, as in version 0.1.0
 
     def source(self, module: str, name: str, revision: str | None) -> Source:
         if module in self.folders:
@@ -59,6 +73,15 @@ class Assembly:
     def sources(self) -> dict[str, Source]:
         """By module."""
         return {name: tower.encoder.source for name, tower in self.towers.items()} | {LLM: self.llm.source}
+
+    @property
+    def inline_encoder(self) -> EncoderBlueprint | None:
+        """The tower of a VLM that transformers runs whole."""
+        return next((tower.encoder for tower in self.towers.values() if tower.encoder.is_inline), None)
+
+    def scheduled_towers(self) -> dict[str, Tower]:
+        """Those that have actions of their own in a step, and send their features to the LLM."""
+        return {} if self.inline_encoder else self.towers
 
     def parts(self) -> dict[str, PartSpec]:
         """By name: each encoder and its projector, and last the LLM."""
@@ -129,12 +152,12 @@ def check_trains(assembly: Assembly) -> None:
 
 
 def lost_parts(assembly: Assembly) -> str | None:
-    """What a multimodal LLM would lose. Motley connects the towers of its VLM families only.
+    """What a multimodal model would lose that is run as a language model alone.
 
-    Another model's tower can ride along, untouched, while the model learns text.
+    Its towers can ride along, untouched, while it learns text.
     """
     config = assembly.llm.source.config
-    if config.model_type in VLMS or not media_parts(config):
+    if config.model_type in VLMS or assembly.is_published_vlm or not media_parts(config):
         return None
     if not media_parts(assembly.llm.config):
         return f"is a multimodal {config.model_type} model, whose export loses its tower"
@@ -145,13 +168,17 @@ def lost_parts(assembly: Assembly) -> str | None:
 
 def check_keeps_all_parts(assembly: Assembly) -> None:
     if problem := lost_parts(assembly):
-        raise assembly.llm.source.error(f"{problem}. Start from a LLaVA, or from a text-only model and an encoder")
+        raise assembly.llm.source.error(
+            f"{problem}. Start from a vision-language model, or from a text-only model and an encoder"
+        )
 
 
 def assemble(recipe: Recipe, pinned: Pinned | None = None) -> Assembly:
     warnings: list[str] = []
     pinned = pinned or Pinned()
     llm_source = pinned.source(LLM, recipe.llm.model or "", recipe.llm.revision)
+    if processor := _fallback_processor(llm_source, recipe, pinned, warnings):
+        return _assemble_fallback_vlm(llm_source, processor, recipe, pinned)
     llm = _language_model(llm_source, recipe, warnings)
     if pinned.mamba and isinstance(llm, DecoderBlueprint):
         mamba2.pin_function(llm, pinned.mamba)
@@ -175,10 +202,48 @@ def assemble(recipe: Recipe, pinned: Pinned | None = None) -> Assembly:
     brought_own_encoder = "image" in encoders and "image" not in recipe.encoders
     if recipe.open_keys and brought_own_encoder:
         resolved = replace(resolved, open_keys=tuple(dict.fromkeys(recipe.open_keys + encoder_keys("image"))))
-    if llm.longest is not None and (recipe.data.max_length or 0) > llm.longest:
-        warnings.append(f"data.max_length is lowered to {llm.longest}, the most positions that {llm_source.name} has")
-        resolved = replace(resolved, data=replace(recipe.data, max_length=llm.longest))
+    resolved = _within_positions(resolved, llm, warnings)
     return Assembly(resolved, llm, towers, tuple(warnings), pinned, is_published_vlm)
+
+
+def _within_positions(recipe: Recipe, llm: LanguageBlueprint, warnings: list[str]) -> Recipe:
+    if llm.longest is None or (recipe.data.max_length or 0) <= llm.longest:
+        return recipe
+    warnings.append(f"data.max_length is lowered to {llm.longest}, the most positions that {llm.source.name} has")
+    return replace(recipe, data=replace(recipe.data, max_length=llm.longest))
+
+
+def _fallback_processor(source: Source, recipe: Recipe, pinned: Pinned, warnings: list[str]) -> Any:
+    """The processor of a VLM that is to train whole through transformers; None for any other model.
+
+    One that lacks a processor or a template can still learn text, if its causal class keeps the tower.
+    """
+    if pinned.llm_alone or not is_other_vlm(source.config):
+        return None
+    try:
+        return usable_processor(source, recipe)
+    except MotleyError as error:
+        if recipe.encoders or not keeps_tower_as_causal_lm(source.config):
+            raise
+        warnings.append(f"{error}. So it takes no images, and learns text alone")
+        return None
+
+
+def _assemble_fallback_vlm(llm_source: Source, processor: Any, recipe: Recipe, pinned: Pinned) -> Assembly:
+    name, settings = own_tower_settings(recipe, llm_source)
+    config = edited_config(llm_source, recipe, name, settings)
+    llm = FallbackVlmBlueprint(llm_source, config, recipe.llm.init == "pretrained")
+    warnings = [
+        f"{config.model_type} is not one of Motley's families, so it trains through transformers: "
+        "one sample at a time, uncompiled, and with dp only"
+    ]
+    _check_llm_settings(llm, recipe, warnings)
+    settings = without_absent_parts(name, settings, llm)
+    encoder = InlineEncoderBlueprint(llm, replace(llm_source, key=key_of(name)), settings, processor)
+    towers = {name: Tower(encoder, InlineConnectorBlueprint(llm, encoder))}
+    resolved = replace(recipe, encoders={name: settings}, llm=replace(recipe.llm, revision=llm_source.revision))
+    resolved = _within_positions(resolved, llm, warnings)
+    return Assembly(resolved, llm, towers, tuple(warnings), pinned, is_published_vlm=True)
 
 
 def _language_model(source: Source, recipe: Recipe, warnings: list[str]) -> LanguageBlueprint:
@@ -200,16 +265,22 @@ def _language_model(source: Source, recipe: Recipe, warnings: list[str]) -> Lang
             f"{config.model_type} is not one of Motley's families, so it trains through transformers: "
             "in padded batches, uncompiled, and with dp only"
         )
+    _check_llm_settings(llm, recipe, warnings)
+    return llm
+
+
+def _check_llm_settings(llm: LanguageBlueprint, recipe: Recipe, warnings: list[str]) -> None:
+    source = llm.source
+    if isinstance(llm, FallbackBlueprint):
         if recipe.train.precision == "fp8":
-            raise MotleyError(f"train.precision: fp8 is not supported for {config.model_type}; use bf16")
+            raise MotleyError(f"train.precision: fp8 is not supported for {llm.config.model_type}; use bf16")
         if recipe.llm.router_bias_rate:
-            raise MotleyError(f"llm.router_bias_rate: is not supported for {config.model_type}; leave it out")
+            raise MotleyError(f"llm.router_bias_rate: is not supported for {llm.config.model_type}; leave it out")
     for name in ("balance_loss", "router_bias_rate"):
         if getattr(recipe.llm, name) and not llm.has_experts():
             warnings.append(f"llm.{name} has no effect: {source.name} has no experts")
     if recipe.llm.router_bias_rate and llm.experts() and not llm.build().states():
         warnings.append(f"llm.router_bias_rate has no effect: the routers of {source.name} have no selection bias")
-    return llm
 
 
 def _encoder_settings(recipe: Recipe, llm_source: Source) -> dict[str, Encoder]:

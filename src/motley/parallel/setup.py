@@ -43,8 +43,9 @@ class Setup:
         learners = frozenset(part.module for part in assembly.parts().values() if part.trains and training)
         prefetchers = frozenset(name for name, depth in self.prefetch.items() if depth and training)
         parities = {name: tower.encoder.attention_parity for name, tower in assembly.towers.items()}
+        inline = frozenset(name for name, tower in assembly.towers.items() if tower.encoder.is_inline)
         return StepScheduler(
-            self.topology, assembly.packing(self.micro_tokens), self.wave, learners, prefetchers, parities
+            self.topology, assembly.packing(self.micro_tokens), self.wave, learners, prefetchers, parities, inline
         )
 
     def settings(self) -> dict[str, Any]:

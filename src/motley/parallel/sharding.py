@@ -15,7 +15,7 @@ from motley.parallel.decoder import shard_decoder
 from motley.parallel.encoders import shard_tower
 from motley.parallel.mesh import Mesh
 from motley.parallel.shards import Shards
-from motley.recipe.schema import key_of
+from motley.recipe.schema import LLM, key_of
 from motley.schedule.stages import split_layers
 from motley.schedule.topology import Grid, Topology
 
@@ -25,6 +25,8 @@ def check_layouts(assembly: Assembly, topology: Topology) -> None:
     check_llm(assembly.llm, topology.llm)
     split_layers([1] * assembly.llm.depth, assembly.recipe.llm.layout)
     for name, tower in assembly.towers.items():
+        if tower.encoder.is_inline:
+            _check_inline(assembly, name, topology)
         if (tp := topology.encoders[name].tp) == 1:
             continue
         plan = tower.encoder.tensor_parallel_plan()
@@ -32,6 +34,20 @@ def check_layouts(assembly: Assembly, topology: Topology) -> None:
             raise MotleyError(f"{key_of(name)}.layout.tp: this kind of encoder cannot be split; leave it at 1")
         if plan.heads % tp:
             raise MotleyError(f"{key_of(name)}.layout.tp: {_no_divisor(tp, plan.heads)}")
+
+
+def _check_inline(assembly: Assembly, name: str, topology: Topology) -> None:
+    grid = topology.encoders[name]
+    cause = (
+        f"{assembly.llm.config.model_type} trains through transformers, with a whole tower on each of the LLM's ranks"
+    )
+    if grid.ranks != topology.llm.ranks:
+        module = name if len(grid.ranks) < topology.world else LLM
+        raise MotleyError(f"{key_of(module)}.layout.ranks: {cause}; leave it out")
+    if grid.tp > 1:
+        raise MotleyError(f"{key_of(name)}.layout.tp: {cause}; leave it at 1")
+    if assembly.recipe.encoders[name].layout.replicate not in (None, grid.dp):
+        raise MotleyError(f"{key_of(name)}.layout.replicate: {cause}; leave it out")
 
 
 def check_llm(llm: LanguageBlueprint, grid: Grid) -> None:

@@ -51,3 +51,8 @@ class MediaTokens(NamedTuple):
     @property
     def spelled(self) -> str:
         return self.before + self.placeholder + self.after
+
+    @property
+    def repeated(self) -> str:
+        """The token that stands where features go."""
+        return self.feature or self.placeholder

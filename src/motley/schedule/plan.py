@@ -33,6 +33,7 @@ class StepScheduler:
     learners: frozenset[str] = frozenset()  # the modules with trained weights; an encoder counts its projector's
     prefetchers: frozenset[str] = frozenset()  # the encoders that prefetch
     item_parities: Mapping[str, int | None] = field(default_factory=dict)  # each encoder's `attention_parity`
+    inline: frozenset[str] = frozenset()  # the encoders that run within the LLM's passes
 
     def plan(self, sizes: Sizes, packs: Packs | None = None) -> Plan:
         """The plan for one batch. A caller that has packed the batch already may pass its `packs`."""
@@ -40,6 +41,8 @@ class StepScheduler:
         placements = self._placements(sizes, packs)
 
         without_items = {name for name, waves in placements.items() if not waves}
+        if self.inline and len(sizes.item_rows):  # it is the model's only encoder, so the items are its own
+            without_items -= self.inline
         learners = self.learners - without_items if sizes.supervised.any() else frozenset()
         encoders = [
             EncoderWork(
@@ -63,6 +66,9 @@ class StepScheduler:
     def _placements(self, sizes: Sizes, packs: Packs) -> dict[str, dict[int, Placement]]:
         placements = {}
         for index, (name, grid) in enumerate(self.topology.encoders.items()):
+            if name in self.inline:
+                placements[name] = {}
+                continue
             placements[name] = place(
                 sizes,
                 packs,

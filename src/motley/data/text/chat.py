@@ -79,7 +79,8 @@ class Chat:
             kind: settings.published.get(kind) or self._plain_tokens(kind) for kind in (IMAGE, *settings.media)
         }
         self.placeholders = {kind: tokens.placeholder for kind, tokens in self.media_tokens.items()}
-        self.marks = Marks(self.tokenizer, folder, self.placeholders.values(), settings.spellings_are_tokens)
+        self._media_marks = [*self.placeholders.values(), *(tokens.repeated for tokens in self.media_tokens.values())]
+        self.marks = Marks(self.tokenizer, folder, self._media_marks, settings.spellings_are_tokens)
         self._make_backend()
 
         file = settings.template_file
@@ -112,10 +113,12 @@ class Chat:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.post_processor = None
-        missing = [token for token in (*self.placeholders.values(), BREAK) if token not in self.marks.special]
+        missing = [token for token in (*self._media_marks, BREAK) if token not in self.marks.special]
         self._backend.add_special_tokens([AddedToken(token, normalized=False) for token in missing])
         *placeholder_ids, self._break_id = self._backend.encode("".join(self.placeholders.values()) + BREAK).ids
         self._kinds_by_id = dict(zip(placeholder_ids, self.placeholders, strict=True))
+        by_feature = {tokens.repeated: kind for kind, tokens in self.media_tokens.items()}
+        self._kinds_by_feature_id = {self._backend.token_to_id(token): kind for token, kind in by_feature.items()}
         self.special_ids = set(map(self._backend.token_to_id, self.marks.special))
         # Some tokenizers put a space after every added token. Theirs never join a prompt's end with an answer anyway.
         self._breaks_cleanly = self.decode(self._backend.encode(f"a{BREAK}b").ids).endswith(f"{BREAK}b")
@@ -192,17 +195,18 @@ class Chat:
         return [text if isinstance(text, BadSample) else caught(self._tokenized, text) for text in texts]
 
     def expanded(self, tokens: Tokens, expansions: Sequence[Expansion]) -> Tokens:
-        """The tokens with each medium's placeholder expanded, and so with one placeholder for each piece."""
-        return self._tokens_of(expand_media(tokens.rendered, self.media_tokens, expansions))
+        """The tokens with each medium's placeholder expanded, and so with one feature token for each piece."""
+        return self._tokens_of(expand_media(tokens.rendered, self.media_tokens, expansions), self._kinds_by_feature_id)
 
     def _tokenized(self, rendered: Rendered) -> Tokens:
-        tokens = self._tokens_of(rendered)
+        tokens = self._tokens_of(rendered, self._kinds_by_id)
         media = rendered.conversation.media()
         if sorted(tokens.kinds) != sorted(self.shown_as(medium.kind) for medium in media):
             raise self.renderer.writer.refusal(f"writes {len(tokens.media)} of the sample's {len(media)} media")
         return tokens
 
-    def _tokens_of(self, rendered: Rendered) -> Tokens:
+    def _tokens_of(self, rendered: Rendered, kinds_by_id: Mapping[int, str]) -> Tokens:
+        """`kinds_by_id` has the tokens that stand for media."""
         text = rendered.text
         conversation = rendered.conversation
         has_prefix = not conversation.plain and text.startswith(self._prefix.text)
@@ -224,14 +228,9 @@ class Chat:
             end_token = bisect_left(offsets, stop - prefix.characters, key=itemgetter(0))
             answers.append((len(prefix.ids) + first_token, len(prefix.ids) + end_token))
 
-        positions = self._media_positions(ids)
-        kinds = [self._kinds_by_id[ids[position]] for position in positions]
+        positions = _media_positions(ids, kinds_by_id)
+        kinds = [kinds_by_id[ids[position]] for position in positions]
         return Tokens(ids, positions, kinds, answers, rendered)
-
-    def _media_positions(self, ids: list[int]) -> list[int]:
-        if self._kinds_by_id.keys().isdisjoint(ids):  # much quicker than the loop, for a sample without media
-            return []
-        return [position for position, token in enumerate(ids) if token in self._kinds_by_id]
 
     def _without_breaks(self, encoding: Encoding) -> tuple[list[int], list[Span]]:
         """The ids, and the characters that each stands for."""
@@ -244,6 +243,12 @@ class Chat:
             return ids, offsets
         kept = [position for position, token in enumerate(ids) if token != self._break_id]
         return [ids[position] for position in kept], [offsets[position] for position in kept]
+
+
+def _media_positions(ids: list[int], kinds_by_id: Mapping[int, str]) -> list[int]:
+    if kinds_by_id.keys().isdisjoint(ids):  # much quicker than the loop, for a sample without media
+        return []
+    return [position for position, token in enumerate(ids) if token in kinds_by_id]
 
 
 def load_tokenizer(folder: Path, name: str) -> PreTrainedTokenizerBase:

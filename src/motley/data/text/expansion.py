@@ -50,7 +50,7 @@ def _edits(text: str, media: Mapping[str, MediaTokens], expansions: Sequence[Exp
         if expansion.replaces_markers and has_markers:
             start -= len(tokens.before)
             stop += len(tokens.after)
-        written = "".join(tokens.placeholder if segment is None else segment for segment in expansion.segments)
+        written = "".join(tokens.repeated if segment is None else segment for segment in expansion.segments)
         edits.append(_Edit(start, stop, written))
     return edits
 

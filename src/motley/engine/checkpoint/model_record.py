@@ -41,6 +41,7 @@ class Record:
     day: str  # on which the run began; a chat template that writes a date keeps writing this one
     mamba: dict[str, Any] | None = None  # see `mamba2.version_dependent_function`
     kept_defaults: dict[str, Any] = field(default_factory=dict)  # by key: defaults that have changed since it began
+    llm_alone: bool = False  # see `Pinned`
 
     @staticmethod
     def of(assembly: Assembly, kept_defaults: dict[str, Any]) -> "Record":
@@ -50,6 +51,7 @@ class Record:
             day=assembly.pinned.day.isoformat(),
             mamba=version_dependent_function(assembly.llm),
             kept_defaults=kept_defaults,
+            llm_alone=assembly.pinned.llm_alone,
         )
 
     @staticmethod
@@ -97,8 +99,9 @@ def pinned_by(run: Path) -> Pinned:
     """What the run has fixed about its models."""
     record = Record.read(run)
     if record is None:
-        return Pinned(day=migration.day_of(run), plain_images=True)
-    return Pinned(folders=model_copies(run), mamba=record.mamba, day=date.fromisoformat(record.day))
+        return Pinned(day=migration.day_of(run), plain_images=True, llm_alone=True)
+    day = date.fromisoformat(record.day)
+    return Pinned(folders=model_copies(run), mamba=record.mamba, day=day, llm_alone=record.llm_alone)
 
 
 def _descriptions(module: str, folder: Path) -> dict[str, bytes]:

@@ -1,14 +1,17 @@
 """From a batch to what one rank needs of it: its actions, its slices of packs, its media and its routes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from motley.data.index.reader import Index
+from motley.data.problems import BadSample
 from motley.engine.feature_cache.store import FeatureStore, look_up
 from motley.engine.input.items import HostItems, Placed, decode_items
 from motley.engine.input.packs import HostPack, build_pack
+from motley.engine.input.processed import model_inputs
+from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.tower import Tower
 from motley.objectives.cross_entropy import CrossEntropy
 from motley.objectives.objective import Objective
@@ -61,18 +64,22 @@ class Collator:
     stores: dict[str, FeatureStore] = field(default_factory=dict)  # of the encoders that have a cache
     objective: Objective = field(default_factory=CrossEntropy)
     three_axes: bool = False  # whether the LLM's rotary positions have them
+    inline_encoder: EncoderBlueprint | None = None
 
     def __call__(self, samples: np.ndarray) -> StepInputs:
         topology = self.scheduler.topology
         sizes = self.index.sizes(samples)
         plan = self.scheduler.plan(sizes)
+        failures: dict[int, str] = {}
         packs = []
         if coord := topology.llm.coord(self.rank):
             packs = [self._pack(by_replica[coord.replica], samples, topology.llm, coord) for by_replica in plan.packs]
+            if self.inline_encoder:
+                numbers = [samples[list(by_replica[coord.replica].samples)] for by_replica in plan.packs]
+                packs = [self._with_model_inputs(*pair, failures) for pair in zip(packs, numbers, strict=True)]
 
         items: dict[str, dict[int, HostItems]] = {}
         routes: dict[str, dict[int, Route]] = {}
-        failures: dict[int, str] = {}
         for name, waves in plan.placements.items():
             if self.rank in topology.exchange_ranks(name):
                 routes[name] = {wave: route(placement, topology, name, self.rank) for wave, placement in waves.items()}
@@ -102,6 +109,19 @@ class Collator:
         rows = share(pack.tokens, grid.cp, coord.cp)
         items = map(self.index.items_of, numbers) if self.three_axes else None
         return build_pack(self.index.tokens[numbers].tolist(), tokens, pack.filler, slice(rows.start, rows.stop), items)
+
+    def _with_model_inputs(self, pack: HostPack, numbers: np.ndarray, failures: dict[int, str]) -> HostPack:
+        """The pack is one sample, or a filler. A sample whose media fail runs without them, so that no rank waits."""
+        assert self.inline_encoder is not None
+        items = self.index.items_of(numbers.item()) if len(numbers) else []
+        try:
+            inputs = model_inputs(pack.ids, items, self.inline_encoder)
+        except BadSample as bad:
+            failures[numbers.item()] = str(bad)
+            inputs = model_inputs(np.zeros_like(pack.ids), [], self.inline_encoder)
+        # As arrays, since a worker would hand each tensor over in a file of shared memory.
+        arrays = {name: value.numpy() if torch.is_tensor(value) else value for name, value in inputs.items()}
+        return replace(pack, model_inputs=(arrays,))
 
     def _local_items(self, placement: Placement, coord: MeshCoord, sizes: Sizes, samples: np.ndarray) -> Placed:
         """The items of one wave that this replica encodes."""

@@ -130,7 +130,8 @@ def _read_pieces(items: Sequence[Item], encoder: EncoderBlueprint) -> Iterator[A
         return
     frames = modality.decode_frames(first.location, first.header, [frame for item in items for frame in item.frames])
     for item in items:
-        yield encoder.join_frames(list(islice(frames, len(item.frames))), item.patches)
+        count = len(item.frames)
+        yield encoder.join_frames([encoder.reduce_frame(frame, count) for frame in islice(frames, count)], item.patches)
 
 
 def _blank_piece(item: Item, encoder: EncoderBlueprint) -> Any:

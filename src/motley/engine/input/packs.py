@@ -9,7 +9,8 @@ import torch
 from motley.data.sample import Item
 from motley.engine.input.positions import three_axis_positions
 from motley.kernels.documents import Documents, to_device
-from motley.models.llm.inputs import Features, PackInputs, Targets, TokenCounts
+from motley.models.encoders.protocol import on_device
+from motley.models.llm.inputs import Features, ModelInputs, PackInputs, Targets, TokenCounts
 from motley.schedule.sizes import ragged_range
 
 UNSUPERVISED = -1
@@ -30,6 +31,7 @@ class HostPack:
     ids: np.ndarray
     targets: np.ndarray  # [2, supervised]: the rows that predict, and the ids that they are to predict
     rotary_positions: np.ndarray | None = None
+    model_inputs: tuple[ModelInputs, ...] = ()
 
     def on_device(
         self,
@@ -41,8 +43,9 @@ class HostPack:
         documents = Documents.of(self.lengths, device)
         positions = to_device(self.positions, device)
         rotary_positions = None if self.rotary_positions is None else to_device(self.rotary_positions, device)
+        model_inputs = tuple(on_device(inputs, device) for inputs in self.model_inputs)
         return PackInputs(
-            documents, positions, self.document_lengths, features, targets, token_counts, rotary_positions
+            documents, positions, self.document_lengths, features, targets, token_counts, rotary_positions, model_inputs
         )
 
 

@@ -32,8 +32,8 @@ def _row(part: PartSpec, grid: Grid, stage: int = 0, layers: range | None = None
     trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
     name = f"{LLM} layers {format_ranks(layers)}" if layers and grid.pp > 1 else part.name
     training = f"lora, {_short_count(trained)}" if part.train == "lora" else part.train
-    is_replicated_projector = part.name.endswith(".projector") and len(grid.ranks) > 1
-    layout = "a copy on each" if is_replicated_projector else layout_words(grid)
+    is_replicated = not network.shardable and len(grid.ranks) > 1
+    layout = "a copy on each" if is_replicated else layout_words(grid)
     return format_ranks(grid.stage(stage)), name, _short_count(total), training, layout
 
 

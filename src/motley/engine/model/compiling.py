@@ -25,6 +25,8 @@ def tune_blocks(network: Network, recompute: bool, compile_blocks: bool, experts
         if not recompute and not is_compiled:
             continue
         runner: Runner = _recomputed if recompute else _plain
+        if not network.compilable:
+            runner = _recomputed_as_called
         if is_compiled:
             runner = _compiled(runner)
         block.forward = partial(runner, type(block).forward, block)
@@ -37,6 +39,11 @@ def _plain(forward: Runner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _recomputed(forward: Runner, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
     # Handed to `checkpoint`, the other arguments would be read whole, and a new count of documents would recompile.
     return checkpoint(lambda x: forward(block, x, *args, **kwargs), hidden, use_reentrant=False)
+
+
+def _recomputed_as_called(forward: Runner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """For transformers' layers, some of which get their input by name."""
+    return checkpoint(partial(forward, block, **kwargs), *args, use_reentrant=False)
 
 
 @cache

@@ -43,6 +43,7 @@ class EncoderBlueprint(Blueprint):
     # Only the tower of a published VLM has these.
     media_tokens: Mapping[str, MediaTokens] = MappingProxyType({})  # by kind of media
     processor: Any = None  # transformers' processor of the whole model, with the recipe's bounds
+    is_inline = False  # it runs within the LLM's forward pass, so it has no actions of its own in a step
 
     # For an encoder whose attention spans a whole item: the item's size, in the LLM's tokens, at which attention costs
     # as much as the rest of the encoder. Items are balanced over ranks by it.
@@ -93,6 +94,10 @@ class EncoderBlueprint(Blueprint):
     def cut(self, medium: Any) -> Sequence[Any]:
         """A decoded image or clip as the pieces of its layout, each as `prepare` takes it."""
         return [medium]
+
+    def reduce_frame(self, frame: Any, frames: int) -> Any:
+        """What is kept of a frame until all of its piece's `frames` have been decoded."""
+        return frame
 
     def join_frames(self, frames: Sequence[Any], patches: Patches) -> Any:
         """One piece of a video from its frames, as `prepare` takes it."""

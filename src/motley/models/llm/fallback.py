@@ -87,16 +87,21 @@ class Fallback(LanguageModel):
     @torch.no_grad()
     def generate(self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]) -> list[list[int]]:
         lengths = list(pack.documents.lengths)
-        longest = learned_positions(self.model.config)
         answers = []
         for prompt, embedded in zip(ids.split(lengths), self._embedded(ids, pack).split(lengths), strict=True):
-            room = limit if longest is None else min(limit, longest - len(prompt))
-            greedy = GenerationConfig(max_new_tokens=max(room, 1), eos_token_id=list(stop), pad_token_id=min(stop))
-            mask = torch.ones_like(prompt[None])
+            arguments = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt[None])}
             with with_prompt_embeddings(self.model, embedded[None]):
-                tokens = self.model.generate(prompt[None], attention_mask=mask, generation_config=greedy)
-            answers.append([token for token in tokens[0, len(prompt) :].tolist() if token not in stop])
+                answers.append(self._continuation(arguments, limit, stop))
         return answers
+
+    def _continuation(self, arguments: dict[str, Any], limit: int, stop: Collection[int]) -> list[int]:
+        """Of one prompt."""
+        length = arguments["input_ids"].shape[1]
+        longest = learned_positions(self.model.config)
+        room = limit if longest is None else min(limit, longest - length)
+        greedy = GenerationConfig(max_new_tokens=max(room, 1), eos_token_id=list(stop), pad_token_id=min(stop))
+        tokens = self.model.generate(**arguments, generation_config=greedy)
+        return [token for token in tokens[0, length:].tolist() if token not in stop]
 
     def _embedded(self, ids: Tensor, pack: PackInputs) -> Tensor:
         return with_features(self.model.get_input_embeddings()(ids), pack.features)
@@ -112,10 +117,6 @@ class Fallback(LanguageModel):
         position = pack.positions[rows]
         body_outputs: list[Any] = []  # not every head passes the routers' logits on
 
-        def padded(packed: Tensor) -> Tensor:
-            """On the right, where a causal model never sees it."""
-            return pad_sequence(list(packed.split(list(pack.documents.lengths))), batch_first=True)
-
         def keep_output(_body: nn.Module, _inputs: Any, output: Any) -> None:
             body_outputs.append(output)
 
@@ -124,14 +125,23 @@ class Fallback(LanguageModel):
 
         options = {"output_router_logits": with_routers} if self.top_k else {}
         with (
-            with_prompt_embeddings(self.model, padded(self._embedded(ids, pack))),
             self.model.get_decoder().register_forward_hook(keep_output),
             self.model.get_output_embeddings().register_forward_pre_hook(select_rows),
         ):
-            logits = self.model(input_ids=padded(ids), use_cache=False, **options).logits[0]
+            logits = self._call_model(ids, pack, options)[0]
         if not with_routers or not body_outputs:
             return logits, ()
         return logits, getattr(body_outputs[-1], "router_logits", None) or ()
+
+    def _call_model(self, ids: Tensor, pack: PackInputs, options: dict[str, Any]) -> Tensor:
+        """The logits that the model returns for the pack as a batch."""
+
+        def padded(packed: Tensor) -> Tensor:
+            """On the right, where a causal model never sees it."""
+            return pad_sequence(list(packed.split(list(pack.documents.lengths))), batch_first=True)
+
+        with with_prompt_embeddings(self.model, padded(self._embedded(ids, pack))):
+            return self.model(input_ids=padded(ids), use_cache=False, **options).logits
 
     def _balance_loss(self, router_logits: Sequence[Tensor], pack: PackInputs, token_counts: TokenCounts) -> Tensor:
         """As `Router` works it out, for each sample apart. As in transformers' own, scores are the logits' softmax."""
@@ -151,13 +161,17 @@ class Fallback(LanguageModel):
 
     def _probe(self, ids: Tensor, pack: PackInputs) -> Tensor:
         """[2, tokens, vocabulary]: the logits as they are trained on, and the stock model's for each document alone."""
+        trained_on = self._probed_logits(ids, pack)
+        documents = ids.split(list(pack.documents.lengths))
+        alone = [self.model(input_ids=document[None], use_cache=False).logits[0] for document in documents]
+        return torch.stack([trained_on, torch.cat(alone)]).float()
+
+    def _probed_logits(self, ids: Tensor, pack: PackInputs) -> Tensor:
         every_row = torch.arange(len(ids), device=ids.device)
-        trained_on, router_logits = self._run(ids, pack, every_row, with_routers=self.balance_factor > 0)
+        logits, router_logits = self._run(ids, pack, every_row, with_routers=self.balance_factor > 0)
         if self.balance_factor and not router_logits:
             raise MotleyError(
                 f"llm.balance_loss: {type(self.model).__name__} does not give its routers' logits, so its experts "
                 "cannot be kept in balance; set it to 0"
             )
-        documents = ids.split(list(pack.documents.lengths))
-        alone = [self.model(input_ids=document[None], use_cache=False).logits[0] for document in documents]
-        return torch.stack([trained_on, torch.cat(alone)]).float()
+        return logits

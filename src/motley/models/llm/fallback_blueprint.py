@@ -4,6 +4,7 @@ import copy
 import re
 from functools import cached_property
 from threading import Lock
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -50,16 +51,15 @@ def _tower_weights(model: PreTrainedModel) -> set[str]:
 
 
 class FallbackBlueprint(LanguageBlueprint):
+    auto_class: ClassVar[Any] = AutoModelForCausalLM
+
     def __init__(self, source: Source, config: PreTrainedConfig, pretrained: bool, in_vlm: bool = False) -> None:
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-            raise source.error(f"is of type {config.model_type}, which is no causal language model")
-        if getattr(config, "is_decoder", True) is False and "bert" in config.model_type:
-            raise source.error(f"is a {config.model_type} encoder, which attends both ways; use a causal model")
         self.source = source
         self.config = config
         self.from_files = pretrained
         self.in_vlm = in_vlm
-        skeleton = self._skeleton()
+        self._check_kind()
+        skeleton = self._pristine
         # For some multimodal models, transformers' causal class is the language model alone.
         self.config = config if type(skeleton.config) is type(config) else config.get_text_config()
         text = config.get_text_config()
@@ -70,13 +70,20 @@ class FallbackBlueprint(LanguageBlueprint):
         self.top_k = _top_k(skeleton, text)
         self._tower_weights = _tower_weights(skeleton) if media_parts(self.config) else set()
 
+    def _check_kind(self) -> None:
+        config = self.config
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+            raise self.source.error(f"is of type {config.model_type}, which is no causal language model")
+        if getattr(config, "is_decoder", True) is False and "bert" in config.model_type:
+            raise self.source.error(f"is a {config.model_type} encoder, which attends both ways; use a causal model")
+
     def __getstate__(self) -> dict[str, object]:
         """Ranks get the blueprint without the models that it has built or loaded."""
         return {name: value for name, value in vars(self).items() if name not in ("_loaded", "_pristine")}
 
     def _skeleton(self) -> PreTrainedModel:
         with without_weights():
-            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+            return self.auto_class.from_config(copy.deepcopy(self.config), dtype=torch.float32)
 
     def build(self, layers: range | None = None) -> Fallback:
         return Fallback(self._skeleton(), self.depth, self.top_k)
@@ -110,8 +117,9 @@ class FallbackBlueprint(LanguageBlueprint):
         return {name for name, weight in model.named_parameters() if weight in by_token}
 
     def pretrained(self, name: str, shape: Shape) -> Fill | None:
-        if not self.from_files:
-            return None
+        return self.from_weight_files(name) if self.from_files else None
+
+    def from_weight_files(self, name: str) -> Fill:
         if not self.source.tensors:
             raise self.source.error("has no weights")
         return lambda box: self._weight(name)[box]
@@ -126,7 +134,7 @@ class FallbackBlueprint(LanguageBlueprint):
     def _loaded(self) -> dict[str, Tensor]:
         """transformers knows the model's stored names. In their own dtype, the tensors stay mapped from the files."""
         in_vlm = self.in_vlm
-        loader = AutoModelForImageTextToText if in_vlm else AutoModelForCausalLM
+        loader = AutoModelForImageTextToText if in_vlm else self.auto_class
         config = self.source.config if in_vlm else self.config
         try:
             model, report = loader.from_pretrained(

@@ -1,13 +1,15 @@
 """A pack on the device, as a language model takes it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from motley.kernels.documents import Documents
 from motley.objectives.objective import Objective
+
+ModelInputs = dict[str, Any]  # the arguments of a transformers model's forward pass, as its processor makes them
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class PackInputs:
     targets: Targets | None = None
     token_counts: TokenCounts | None = None  # in training
     rotary_positions: Tensor | None = None  # [tokens, 3] or [tokens], where they are not just `positions`
+    model_inputs: tuple[ModelInputs, ...] = ()  # of each document, for a model that runs its own tower
 
 
 def with_features(embedded: Tensor, features: tuple[Features, ...]) -> Tensor:

@@ -1,0 +1,132 @@
+"""Vision-language models of no family of Motley's, small and with random weights, each with its real processor."""
+
+import transformers
+from tokenizers import processors
+
+from tests import tiny, tiny_vlms
+from tests.tiny_vlms import SIGLIP, saved, template
+
+TEXT = {**tiny_vlms.TEXT, "num_hidden_layers": 2}
+# As InternVL's own does, it writes a line break behind each medium.
+INTERNVL_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{% if part.type == 'image' %}{{ '<IMG_CONTEXT>\n' }}"
+    "{% elif part.type == 'video' %}{{ '<video>\n' }}{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def tokenizer_of(start, end, others=(), **named):
+    """It puts `start` before every text. `named` are the tokens that a processor asks it for."""
+    tokenizer = tiny.tokenizer(None, ("<pad>", start, end), bos_token=start, extra_special_tokens=named)
+    tokenizer.add_tokens(list(others), special_tokens=True)
+    tokenizer.add_tokens(["\n\n\n", "\n\n"])  # so that a marker's line breaks join those of the text
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{start} $A", special_tokens=[(start, tokenizer.bos_token_id)]
+    )
+    return tokenizer
+
+
+def gemma3(folder, kind="gemma3", **changes):
+    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = tokenizer_of("<bos>", "<end_of_turn>", ["<start_of_turn>"], **named)
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
+    config = transformers.Gemma3Config(
+        text_config={**TEXT, **layers, **changes},
+        vision_config={**SIGLIP, "vision_use_head": False},
+        mm_tokens_per_image=4,
+        initializer_range=0.1,
+        **{f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()},
+    )
+    images = transformers.Gemma3ImageProcessor(size={"height": 16, "width": 16})
+    processor = transformers.Gemma3Processor(images, tokenizer, template("gemma3"), image_seq_length=4)
+    saved(folder, config, processor)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.1)  # it starts at zero
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def gemma4(folder, kind="gemma4", **changes):
+    """With embeddings for each layer, layers that share keys and values, and a tower for audio."""
+    named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    tokenizer = tokenizer_of("<bos>", "<turn|>", ["<|turn>", "<|video|>", "<|think|>"], **named)
+    text = {
+        **{**TEXT, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "pad_token_id": 0, "global_head_dim": 16},
+        **{"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 100},
+        **{"vocab_size_per_layer_input": 400, "hidden_size_per_layer_input": 8, "final_logit_softcapping": 5.0},
+        **{"use_bidirectional_attention": "vision", "initializer_range": 0.02},
+    }
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+    vision = {"hidden_size": 16, "intermediate_size": 18, "num_hidden_layers": 2, "patch_size": 2, **heads}
+    audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 8}
+    names = ("boi", "eoi", "image", "audio")
+    config = transformers.Gemma4Config(
+        text_config=text | changes,
+        vision_config={**vision, "pooling_kernel_size": 2, "position_embedding_size": 64, "use_clipped_linears": True},
+        audio_config={**audio, "subsampling_conv_channels": [4, 2]},
+        video_token_id=tokenizer.convert_tokens_to_ids("<|video|>"),
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(named[f"{name}_token"]) for name in names},
+    )
+    patches = {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(**patches),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(num_frames=3, **patches),
+        template("gemma4"),
+    )
+    return saved(folder, config, processor)
+
+
+def internvl(folder, kind="internvl", **changes):
+    named = {"start_image_token": "<img>", "end_image_token": "</img>"}
+    named |= {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"}
+    tokenizer = tiny.tokenizer(None, extra_special_tokens=named)
+    config = transformers.InternVLConfig(
+        text_config={"model_type": "qwen2", **TEXT, **changes},
+        vision_config=SIGLIP,
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=4,
+    )
+    size = {"height": 16, "width": 16}
+    images = transformers.GotOcr2ImageProcessor(size=size, max_patches=4)
+    videos = transformers.InternVLVideoProcessor(size=size, do_sample_frames=True, num_frames=3)
+    return saved(folder, config, transformers.InternVLProcessor(images, tokenizer, videos, 4, INTERNVL_TEMPLATE))
+
+
+def mistral3(folder, kind="mistral3", **changes):
+    marks = ["[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[IMG]", "[IMG_BREAK]", "[IMG_END]"]
+    tokenizer = tokenizer_of("<s>", "</s>", marks)
+    config = transformers.Mistral3Config(
+        text_config={"model_type": "mistral", **TEXT, **changes},
+        vision_config={"model_type": "pixtral", **SIGLIP, "image_size": 32},
+        image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
+        tie_word_embeddings=False,
+    )
+    images = transformers.PixtralImageProcessor(size={"longest_edge": 32}, patch_size=4)
+    # Its default system prompt is some 2,000 of this tokenizer's tokens.
+    short = "{%- if messages[0].role != 'system' %}{% set messages = [{'role': 'system', 'content': 'a'}] + messages %}"
+    chat_template = short + "{% endif -%}" + template("mistral_medium_3_5")
+    return saved(folder, config, transformers.PixtralProcessor(images, tokenizer, 4, 2, chat_template))
+
+
+def qwen3_5(folder, kind="qwen3_5", **changes):
+    """With positions on three axes, and a recurrent state."""
+    tokenizer = tiny_vlms.tokenizer_with(*tiny_vlms.QWEN_TOKENS)
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+    layers = {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": rope, "rms_norm_eps": 1e-2}
+    config = transformers.Qwen3_5Config(
+        text_config={**TEXT, **linear, **layers, "linear_value_head_dim": 8, **changes},
+        vision_config={**tiny_vlms.QWEN_VISION, "depth": 2, "num_position_embeddings": 25, "initializer_range": 0.1},
+        **tiny_vlms.qwen_token_ids(tokenizer),
+    )
+    videos = transformers.Qwen3VLVideoProcessor(patch_size=4, size={"shortest_edge": 128, "longest_edge": 4096})
+    images = tiny_vlms.qwen_images()
+    return saved(folder, config, transformers.Qwen3VLProcessor(images, tokenizer, videos, template("qwen3_vl")))
+
+
+MAKERS = {"gemma3": gemma3, "gemma4": gemma4, "internvl": internvl, "mistral3": mistral3, "qwen3_5": qwen3_5}
+WITH_VIDEO = ("gemma4", "internvl", "qwen3_5")

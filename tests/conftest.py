@@ -7,7 +7,7 @@ import torch
 import transformers
 from hypothesis import HealthCheck, settings
 
-from tests import tiny, tiny_vlms
+from tests import tiny, tiny_other_vlms, tiny_vlms
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -53,7 +53,7 @@ class Shelf:
         return self._made(make, kind, changes)
 
     def vlm(self, kind, **changes):
-        return self._made(tiny_vlms.MAKERS[kind], kind, changes)
+        return self._made((tiny_vlms.MAKERS | tiny_other_vlms.MAKERS)[kind], kind, changes)
 
     def data_for(self, kind):
         return self.with_video if kind in tiny_vlms.WITH_VIDEO else self.data

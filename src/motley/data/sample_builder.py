@@ -66,7 +66,7 @@ class SampleBuilder:
             if medium.kind in self.kinds:
                 continue
             what = MODALITIES[medium.kind].description
-            if medium.kind == VIDEO and IMAGE in self.kinds:
+            if self.chat.published or (medium.kind == VIDEO and IMAGE in self.kinds):
                 raise BadSample("no encoder", f"it has {what}, but this model takes none")
             encoder = IMAGE if medium.kind == VIDEO else medium.kind
             raise BadSample("no encoder", f"it has {what}, but the recipe has no encoders.{encoder}")

@@ -138,6 +138,8 @@ class Assembly:
     def _llm_spec(self) -> PartSpec:
         settings = self.recipe.llm
         balance_loss, bias_rate = (BALANCE_LOSS, ROUTER_BIAS_RATE) if settings.train == "full" else (0.0, 0.0)
+        if not self.llm.experts():  # only Motley's own routers have a bias that moves
+            bias_rate = 0.0
         return replace(
             self._module_spec(LLM, LLM, self.llm),
             balance_loss=balance_loss if settings.balance_loss is None else settings.balance_loss,

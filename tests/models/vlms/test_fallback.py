@@ -1,6 +1,5 @@
 """A vision-language model of no family trains the function of its stock class, on its own processor's outputs."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 
 import motley
 from motley import MotleyError
@@ -27,6 +25,7 @@ from tests.vlm_oracle import StockVlm
 
 # Softmax ignores what is added to all keys alike, so without rotation this gradient is zero, and only rounding.
 KEY_BIAS = re.compile(r"image\.encoder\..*\.k_proj\.bias")
+BUFFER = re.compile(r"put_m(in|ax)$|layer_scalar$")  # Gemma 4's, which every checkpoint holds
 STEADY = ("train.decay=constant", "train.warmup=0")
 
 
@@ -102,7 +101,12 @@ def test_inputs_loss_gradients_and_answers_are_the_stock_classes(kind, recipe_of
 
 @pytest.mark.parametrize(
     ("kind", "connector"),
-    [("gemma3", "multi_modal_projector"), ("gemma4", "embed_vision"), ("internvl", "projector"), ("mistral3", "projector")],
+    [
+        ("gemma3", "multi_modal_projector"),
+        ("gemma4", "embed_vision"),
+        ("internvl", "projector"),
+        ("mistral3", "projector"),
+    ],
 )
 def test_lora_trains_the_language_layers_and_the_connector_and_resumes(kind, connector, recipe_of, tmp_path):
     recipe = recipe_of(kind)
@@ -115,7 +119,7 @@ def test_lora_trains_the_language_layers_and_the_connector_and_resumes(kind, con
 
     names = Checkpoint.latest(whole.output).weights.shapes()
     adapters = {name for name in names if re.fullmatch(r"llm\..*language_model\.layers\..*lora_[ab]", name)}
-    others = names.keys() - adapters
+    others = {name for name in names.keys() - adapters if not BUFFER.search(name)}
     assert adapters and others
     assert all(name.startswith("image.projector.") and connector in name for name in others)
 

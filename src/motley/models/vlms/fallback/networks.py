@@ -74,10 +74,11 @@ class FallbackVlm(Fallback):
             return self.model(**self._arguments(inputs), use_cache=False, **options).logits
 
     def _with_gradient(self, _embedding: nn.Module, _ids: Any, embedded: Tensor) -> Tensor:
-        """Under FSDP all ranks must get gradients for the same weights in the same order, with images or without."""
-        if not isinstance(self, FSDPModule) or not torch.is_grad_enabled():
+        """Every sample has a backward pass. Under FSDP it gives the same weights a gradient, with images or without."""
+        if not torch.is_grad_enabled():
             return embedded
-        return embedded + _zero_from(self._loose_weights(), embedded)
+        weights = self._loose_weights() if isinstance(self, FSDPModule) else []
+        return embedded + _zero_from(weights, embedded)
 
     def _loose_weights(self) -> list[Tensor]:
         """Those outside the blocks that a sample might not reach."""

@@ -1,10 +1,11 @@
 """Vision-language models of no family of Motley's, small and with random weights, each with its real processor."""
 
+import torch
 import transformers
 from tokenizers import processors
 
 from tests import tiny, tiny_vlms
-from tests.tiny_vlms import SIGLIP, saved, template
+from tests.tiny_vlms import SIGLIP, template
 
 TEXT = {**tiny_vlms.TEXT, "num_hidden_layers": 2}
 # As InternVL's own does, it writes a line break behind each medium.
@@ -27,6 +28,19 @@ def tokenizer_of(start, end, others=(), **named):
     return tokenizer
 
 
+def saved(folder, config, processor):
+    torch.manual_seed(0)
+    model = tiny.shaken(transformers.AutoModelForImageTextToText.from_config(config))
+    for name, weight in model.named_parameters():
+        if name.endswith(("mm_input_projection_weight", "position_embedding_table")):
+            weight.data.normal_(std=0.1)  # Gemma's start as all zeros and all ones, which makes all patches alike
+        if name.endswith("A_log"):
+            weight.data.fill_(-3.0)  # with a quick decay, its gradient would be little more than rounding
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
 def gemma3(folder, kind="gemma3", **changes):
     named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     tokenizer = tokenizer_of("<bos>", "<end_of_turn>", ["<start_of_turn>"], **named)
@@ -40,11 +54,7 @@ def gemma3(folder, kind="gemma3", **changes):
     )
     images = transformers.Gemma3ImageProcessor(size={"height": 16, "width": 16})
     processor = transformers.Gemma3Processor(images, tokenizer, template("gemma3"), image_seq_length=4)
-    saved(folder, config, processor)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
-    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.1)  # it starts at zero
-    model.save_pretrained(folder)
-    return str(folder)
+    return saved(folder, config, processor)
 
 
 def gemma4(folder, kind="gemma4", **changes):

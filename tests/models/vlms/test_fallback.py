@@ -215,7 +215,7 @@ def test_a_setting_that_cannot_work_is_refused_by_name(setting, cause, recipe_of
 
 
 def test_a_clip_is_refused_by_name(recipe_of, shelf):
-    with pytest.raises(MotleyError, match="it has .*(audio|clip).*, but this model takes none"):
+    with pytest.raises(MotleyError, match=r"it has .*(audio|clip).*, but this model takes none"):
         train(recipe_of("gemma4", shelf.mixed), "data.on_bad_sample=error")
 
 

@@ -29,6 +29,7 @@ FILES = {
     "mjpeg": ("a.avi", {"codec": "mjpeg"}),
     "vp8": ("a.webm", {"codec": "libvpx"}),
     "hevc": ("a.mp4", {"codec": "libx265", "options": {"x265-params": "log-level=none:pools=none"}}),
+    "av1": ("a.mp4", {"codec": "libsvtav1", "options": {"preset": "12", "svtav1-params": "lp=1"}}),
     "mpeg4": ("a.mp4", {"codec": "mpeg4"}),
     "open gop": ("a.mp4", {"options": {"x264-params": "open-gop=1:bframes=3"}}),
     "open gop in mkv": ("a.mkv", {"options": {"x264-params": "open-gop=1:bframes=3"}}),
@@ -60,7 +61,8 @@ def test_at_a_constant_rate_a_number_is_that_frame(kind, fps, tmp_path):
     every = videos.decoded(path)
     header = VIDEO.header(path)
     assert (header.width, header.height, header.frame_count, header.fps) == (32, 24, 50, float(fps))
-    for numbers in (list(range(50)), [0, 0, 7, 7, 30, 49, 49], list(range(1, 50, 5)), *([n] for n in range(50))):
+    alone = [[number] for number in (*range(9, 26), *range(45, 50))]  # around keyframes, and at the end
+    for numbers in (list(range(50)), [0, 0, 7, 7, 30, 49, 49], list(range(1, 50, 5)), *alone):
         assert numbers_of(read(path, numbers), every) == numbers
 
 
@@ -109,6 +111,35 @@ def test_frames_that_an_edit_list_hides_do_not_count(tmp_path):
     cut = remuxed(whole, tmp_path / "cut.mp4", earlier)
     assert VIDEO.header(cut).frame_count == 25
     assert numbers_of(read(cut, [0, 9, 24]), videos.decoded(whole)) == [5, 14, 29]
+
+
+def test_a_last_frame_without_a_duration_moves_no_other(tmp_path):
+    """It raises the average rate that the header gives."""
+
+    def shorten_last(packet):
+        if packet.pts == 29 * packet.duration:
+            packet.duration = 1
+        return True
+
+    path = remuxed(videos.write(tmp_path / "a.mp4", options={"bf": "0"}), tmp_path / "b.mp4", shorten_last)
+    assert VIDEO.header(path).fps > 10.3
+    assert numbers_of(read(path, range(30)), videos.decoded(path)) == list(range(30))
+
+
+def test_a_stream_that_changes_its_size_keeps_the_first(tmp_path):
+    sizes = [(32, 24), (64, 48)]
+    halves = [videos.write(tmp_path / f"{size[0]}.webm", 10, size=size, codec="libvpx") for size in sizes]
+    with av.open(halves[0]) as first, av.open(halves[1]) as second, av.open(str(tmp_path / "a.webm"), "w") as joined:
+        stream = joined.add_stream_from_template(first.streams.video[0])
+        for milliseconds, half in ((0, first), (1000, second)):
+            for packet in list(half.demux(video=0))[:-1]:
+                packet.pts = packet.dts = packet.pts + milliseconds
+                packet.stream = stream
+                joined.mux(packet)
+    early, late = read(tmp_path / "a.webm", [5, 15])
+    assert np.array_equal(early, videos.decoded(halves[0])[5])
+    halved = np.asarray(PIL.Image.fromarray(videos.decoded(halves[1])[5]).resize(sizes[0], PIL.Image.BILINEAR))
+    assert np.corrcoef(late.flatten(), halved.flatten())[0, 1] > 0.9
 
 
 def test_a_sound_track_that_goes_on_does_not_lengthen_the_video(tmp_path):
@@ -208,6 +239,29 @@ def test_a_list_of_other_files_is_no_video(text, tmp_path):
         (tmp_path / name).write_text(text)
         with pytest.raises(BadSample, match="not a known video format; MP4, MOV, WebM, MKV and AVI are read"):
             VIDEO.header(str(tmp_path / name))
+
+
+def box(name, content):
+    return struct.pack(">I4s", 8 + len(content), name) + content
+
+
+def test_a_movie_whose_frames_lie_in_another_file_is_not_followed(tmp_path):
+    """A QuickTime reference movie has the header of a video, and an alias in place of its frames."""
+    content = bytearray(Path(videos.write(tmp_path / "a.mov")).read_bytes())
+    target = b"disk:a.mov"
+    names = struct.pack(">10xB27s12xB63s16xhh16x", 4, b"disk", 5, b"a.mov", 1, 1)
+    alias = box(b"alis", bytes(4) + names + struct.pack(">hh10shh", 2, len(target), target, -1, 0))
+    entry = content.index(b"dref") + 12
+    growth = len(alias) - 12
+    for name in (b"moov", b"trak", b"mdia", b"minf", b"dinf", b"dref"):
+        size = content.rindex(name, 0, entry) - 4
+        struct.pack_into(">I", content, size, struct.unpack_from(">I", content, size)[0] + growth)
+    content[entry : entry + 12] = alias
+    (tmp_path / "reference.mov").write_bytes(content)
+    with av.open(str(tmp_path / "reference.mov"), options={"enable_drefs": "1"}) as followed:
+        assert len(list(followed.decode(video=0))) == 30
+    with pytest.raises(BadSample, match="unreadable video"):
+        VIDEO.header(str(tmp_path / "reference.mov"))
 
 
 def test_what_is_no_video_says_why(tmp_path):

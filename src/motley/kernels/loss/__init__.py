@@ -74,7 +74,7 @@ class _Problem:
     weight_trains: bool
 
 
-class _Chunk(NamedTuple):
+class _ChunkResult(NamedTuple):
     losses: Tensor  # [rows]
     d_logits: Tensor  # [rows, vocabulary]: the logits' gradient, less its rows' factors
     factors: Tensor  # [rows, 1]
@@ -154,13 +154,13 @@ def _scaled(rows: Tensor, factors: Tensor) -> Tensor:
     return torch.mul(rows, factors, out=torch.empty_like(rows))
 
 
-def _chunk(hidden: Tensor, weight: Tensor, rows: slice, problem: _Problem) -> _Chunk:
+def _chunk(hidden: Tensor, weight: Tensor, rows: slice, problem: _Problem) -> _ChunkResult:
     log_probs, d_logits, divisors = _log_probs(hidden[rows], weight, problem.targets[rows], problem.combine)
     with torch.enable_grad():
         losses = problem.row_loss(log_probs.requires_grad_(), rows)
         (d_log_probs,) = torch.autograd.grad(losses.sum(), log_probs)
     factors = divisors.reciprocal() * (d_log_probs * -problem.scale)
-    return _Chunk(losses.detach(), d_logits, factors[:, None])
+    return _ChunkResult(losses.detach(), d_logits, factors[:, None])
 
 
 def _log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, combine: Combine) -> tuple[Tensor, Tensor, Tensor]:

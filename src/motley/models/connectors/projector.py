@@ -34,8 +34,8 @@ class ProjectorBlueprint(ConnectorBlueprint):
     source: Source | None = None  # of its weights, unless they start anew
     axes: int = 2  # along which neighbours are merged: 1 for audio
 
-    def build(self) -> "Projector":
-        return Projector(self)
+    def build(self) -> "MlpProjector":
+        return MlpProjector(self)
 
     def pretrained(self, name: str, shape: Shape) -> Fill | None:
         if self.source is None:
@@ -57,7 +57,7 @@ def new_projector(settings: recipe.Projector, encoder: EncoderBlueprint, llm_wid
     )
 
 
-class Projector(Connector):
+class MlpProjector(Connector):
     def __init__(self, shape: ProjectorBlueprint) -> None:
         super().__init__()
         self.factor = shape.merge

@@ -26,9 +26,7 @@ from motley.recipe.schema import LLM
 from motley.schedule.topology import Grid, MeshCoord, share
 
 
-class Piece(NamedTuple):
-    """A weight."""
-
+class WeightShape(NamedTuple):
     name: str
     shape: Shape  # of the whole
     trains: bool
@@ -51,7 +49,7 @@ class Held(NamedTuple):
 class Unit:
     """Weights that FSDP gathers together."""
 
-    pieces: tuple[Piece, ...]
+    pieces: tuple[WeightShape, ...]
     experts: bool = False
 
     @cache  # noqa: B019
@@ -62,7 +60,7 @@ class Unit:
                 totals += self._held_of(piece, tp, tensor_rank, ep, shards)
         return Held(*(totals / tp).tolist())
 
-    def _held_of(self, piece: Piece, tp: int, tensor_rank: int, ep: int, shards: int) -> Held:
+    def _held_of(self, piece: WeightShape, tp: int, tensor_rank: int, ep: int, shards: int) -> Held:
         shape = list(piece.shape) or [1]
         if piece.axis is not None:
             shape[piece.axis] = len(share(shape[piece.axis], tp, tensor_rank))
@@ -147,7 +145,7 @@ class Body(Stack):
             layers.append(LayerUnits(take([block]), experts))
         return _NetworkUnits(take([network]), layers)
 
-    def _split_pieces(self, network: Network, mesh: Mesh) -> dict[nn.Parameter, Piece]:
+    def _split_pieces(self, network: Network, mesh: Mesh) -> dict[nn.Parameter, WeightShape]:
         whole_shapes = {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
         roles = network.roles()
         shards = split(network, self.spec.blueprint, mesh)
@@ -157,7 +155,7 @@ class Body(Stack):
             is_cut_by_tp = parameter in shards and roles[name] is not Role.EXPERT
             axis = shards[parameter].axis if is_cut_by_tp else None
             trains = parameter.requires_grad
-            pieces[parameter] = Piece(name, whole_shapes[name], trains, axis, roles[name], parameter in quantizable)
+            pieces[parameter] = WeightShape(name, whole_shapes[name], trains, axis, roles[name], parameter in quantizable)
         return pieces
 
 
@@ -201,7 +199,7 @@ class Anatomy:
         self.towers = {}
         for name, tower in assembly.towers.items():
             weights = parts[f"{name}.projector"].skeleton().named_parameters()
-            projector = Unit(tuple(Piece(key, tuple(weight.shape), weight.requires_grad) for key, weight in weights))
+            projector = Unit(tuple(WeightShape(key, tuple(weight.shape), weight.requires_grad) for key, weight in weights))
             self.towers[name] = TowerAnatomy(tower, Body(parts[f"{name}.encoder"]), projector)
 
     def agreed(self, world: int) -> int:

@@ -99,7 +99,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         recipe = write_demo(folder := Path(name))
         untrained = motley.train(recipe, ["train.steps=0", "train.device=cpu"], reporter=Silent())
-        motley.export(untrained, folder / "start")
+        motley.export(untrained, folder / "start", dtype="fp32")
         # Without workers, Motley's data is not prepared during its peers' turns.
         job, _ = prepare(recipes.load(recipe, ["train.device=cpu", "data.workers=0"]), 1, Silent())
         with join(job.recipe.train, LaunchInfo()) as world, (trainer := Trainer(job, world, Silent())).feed() as feed:

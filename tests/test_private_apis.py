@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AutoTokenizer, LlamaConfig, LlamaModel, WhisperConfig
+from transformers import AutoTokenizer, LlamaConfig, LlamaModel, MixtralConfig, MixtralForCausalLM, WhisperConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 import motley
@@ -162,3 +163,13 @@ def test_a_tokenizer_forgets_the_processor_that_it_came_with(shelf, tmp_path):
     assert saved_processor_class() == "LlavaProcessor"
     private_apis.forget_processor_class(tokenizer)
     assert saved_processor_class() is None
+
+
+def test_reverting_a_conversion_takes_fused_experts_apart():
+    sizes = {"hidden_size": 8, "intermediate_size": 4, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = MixtralForCausalLM(MixtralConfig(**sizes, vocab_size=8, num_hidden_layers=1, num_local_experts=2))
+    name = "model.layers.0.mlp.experts.down_proj"
+    converter = next(entry for entry in get_model_conversion_mapping(model) if "down_proj" in entry.target_patterns[0])
+    apart = private_apis.revert_conversion(model, converter, {name: model.get_parameter(name)})
+    assert list(apart) == [f"model.layers.0.mlp.experts.{expert}.w2.weight" for expert in range(2)]
+    assert torch.equal(torch.stack(list(apart.values())), model.get_parameter(name))

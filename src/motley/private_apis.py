@@ -7,6 +7,7 @@ import torch
 import torch._dynamo
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 compile_chat_template = _compile_jinja_template  # in the sandbox and with the filters of `apply_chat_template`
@@ -40,3 +41,14 @@ def initialise_as(model: PreTrainedModel, module: nn.Module) -> None:
 def forget_processor_class(tokenizer: PreTrainedTokenizerBase) -> None:
     """A tokenizer that came with a processor names that processor's class when it is saved. This ends that."""
     tokenizer._processor_class = None
+
+
+def revert_conversion(
+    model: PreTrainedModel, converter: object, tensors: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """The weights as they were before one of transformers' `WeightConverter`s made them."""
+    model._weight_conversions = [converter]
+    try:
+        return revert_weight_conversion(model, tensors)
+    finally:
+        del model._weight_conversions

@@ -12,6 +12,7 @@ from tokenizers import processors
 
 import motley
 from motley import MotleyError
+from motley.engine.checkpoint.stored import StoredPart
 from motley.engine.logging.reporter import Silent
 from motley.engine.runtime import launch
 from motley.exports import weights as export_weights
@@ -120,6 +121,7 @@ def test_an_existing_llava_is_fine_tuned_as_it_is(layers, strategy, tmp_path):
         tiny.image_processor("clip"), tokenizer, 4, chat_template=PARTS_ONLY, num_additional_image_tokens=1, **choice
     )
     processor.save_pretrained(tmp_path / "llava")
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "llava")  # as a user gets it: with torchvision
     image = tiny.noise(tmp_path / "a.png")
     data = tiny.write_rows(tmp_path / "data.jsonl", [tiny.chat("<image>\nwhat", "cat", image=image)])
 
@@ -160,7 +162,7 @@ def test_a_model_that_fits_no_stock_class_is_warned_of_and_exported_whole_or_in_
 
 def test_an_export_that_computes_something_else_is_not_kept(recipe, tmp_path, monkeypatch):
     run = trained(recipe, "llm.train=lora")
-    monkeypatch.setattr(export_weights.StoredPart, "adapters", lambda part, name: [])
+    monkeypatch.setattr(StoredPart, "adapters", lambda part, name: [])
     with pytest.raises(MotleyError, match="its outputs differ"):
         motley.export(run, tmp_path / "export")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
@@ -175,7 +177,7 @@ def test_a_large_model_is_checked_on_its_first_layers(kind, layers, recipe, shel
     assert motley.export(run, tmp_path / "parts", parts=True).checked_layers == layers
     assert motley.export(run, tmp_path / "some").checked_layers == layers
     assert motley.export(run, tmp_path / "all", full_check=True).checked_layers is None
-    monkeypatch.setattr(export_weights.StoredPart, "adapters", lambda part, name: [])
+    monkeypatch.setattr(StoredPart, "adapters", lambda part, name: [])
     with pytest.raises(MotleyError, match="outputs differ"):
         motley.export(run, tmp_path / "wrong")
 

@@ -1,5 +1,6 @@
 """Exports that no stock class fits."""
 
+import shutil
 import subprocess
 import sys
 
@@ -80,3 +81,28 @@ def test_it_loads_after_importing_motley_and_takes_media_from_memory(both, files
         pipeline.processor(text="<audio><audio>", audio=files[1])
     with pytest.raises(MotleyError, match="start_from"):
         motley.train(both, [f"llm.model={folder}", f"output={tmp_path / 'next'}"])
+
+
+@pytest.mark.parametrize("eye", ["siglip", "radio"])
+def test_model_and_processor_are_saved_as_they_are_then(eye, both, shelf, files, tmp_path):
+    seeing = f"encoders.image={{model: {shelf.encoder(eye)}, max_tokens: 32}}"
+    run = motley.train(both, [seeing, "train.steps=0"], reporter=Silent())
+    folder = motley.export(run, tmp_path / "export", dtype="bf16").folder
+    model = transformers.AutoModelForMultimodalLM.from_pretrained(folder, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    shutil.rmtree(folder)
+    tiny.shaken(model)
+    for _ in range(2):  # also over what is there
+        model.save_pretrained(tmp_path / "saved")
+    processor.save_pretrained(tmp_path / "saved")
+    processor.save_pretrained(tmp_path / "processor")
+
+    def logits(model, processor):
+        chat = ask(("image", files[0]), ("audio", files[1]))
+        return model(**processor.apply_chat_template(chat, tokenize=True, return_dict=True)).logits
+
+    again = transformers.AutoModelForMultimodalLM.from_pretrained(tmp_path / "saved")
+    for place in ("saved", "processor"):
+        assert torch.equal(
+            logits(again, transformers.AutoProcessor.from_pretrained(tmp_path / place)), logits(model, processor)
+        )

@@ -257,11 +257,16 @@ def export(
     run: RunFolder,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
     overrides: Overrides = None,
+    dtype: Annotated[str | None, Option(metavar="T", help="fp32, bf16 or fp16, in place of the source's.")] = None,
+    adapter: Annotated[bool, Option("--adapter", help="Write a PEFT adapter for the source model.")] = False,
     parts: Annotated[bool, Option("--parts", help="Write the LLM, encoders and projectors apart.")] = False,
     full_check: Annotated[bool, Option("--full-check", help="Check all layers of a large model, in memory.")] = False,
 ) -> None:
     """Write a folder that transformers loads, and check that it gives the same logits."""
-    results.show_export(motley.export(run, folder, parts=parts, full_check=full_check, overrides=overrides or ()))
+    exported = motley.export(
+        run, folder, dtype=dtype, adapter=adapter, parts=parts, full_check=full_check, overrides=overrides or ()
+    )
+    results.show_export(exported)
 
 
 def main() -> None:

@@ -119,7 +119,11 @@ def show_export(exported: "Exported") -> None:
     classes = ", ".join(exported.classes)
     cut = f" with the LLM's first {counted(exported.checked_layers, 'layer')}" if exported.checked_layers else ""
     print(f"Exported {classes} to {exported.folder}; reloaded{cut}, its outputs differ by {exported.difference:.1e}")
-    if reason := exported.needs_motley:
+    if exported.rounding:
+        print(f"Rounding to {exported.dtype} moved its logits by {exported.rounding:.1e}; --dtype fp32 avoids that.")
+    if exported.adapter_for:
+        print(f"`PeftModel.from_pretrained` loads it onto {exported.adapter_for}, without Motley.")
+    elif reason := exported.needs_motley:
         print(f"No stock class fits ({reason}). transformers' Auto classes load it after `import motley`.")
         if exported.plugins:
             print(f"First import the plugins that it needs: {printable(', '.join(exported.plugins))}")

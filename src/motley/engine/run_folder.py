@@ -14,7 +14,7 @@ from filelock import Timeout
 from motley import durable
 from motley.data.index.fingerprint import Fingerprint
 from motley.engine.checkpoint.format import FOLDER
-from motley.engine.checkpoint.model_record import MODELS, RECORD, Record, copy_descriptions, is_record
+from motley.engine.checkpoint.model_record import MODELS, RECORD, Record, copy_descriptions, is_record, write_listing
 from motley.engine.checkpoint.saver import cannot_write
 from motley.engine.job import Job
 from motley.engine.logging.metrics import EXPERTS, METRICS, OVERVIEW, SKIPPED, TRACES, WANDB_ID
@@ -93,6 +93,7 @@ def begin(
         try:
             Record.of(job.assembly, kept_defaults).write(run)  # first, since it marks the folder as a run's
             copy_descriptions(run, job.assembly)
+            write_listing(run, job.assembly)
             for folder in damaged:
                 _set_aside(folder)
             durable.replace(run / TEMPLATE, template)

@@ -1,55 +1,56 @@
-"""Writing the files of each kind of export: a language model, a stock VLM, or parts."""
+"""All files of an export but its weights: configs, tokenizer, processor, template and generation settings."""
 
 import copy
 import json
 import shutil
 from dataclasses import fields
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from motley import private_apis
 from motley.data.media.modality import IMAGE
 from motley.data.text.chat import Chat
-from motley.engine.checkpoint.stored import StoredPart
+from motley.data.text.template import Template
 from motley.errors import first_line
 from motley.exports.hf_classes.config import MotleyConfig
+from motley.exports.source_class import source_config, source_processor
 from motley.exports.stock_class import stock_family, ties_head
-from motley.exports.weights import Tensors, stored_tensors, write_weights
 from motley.models.assembly import Assembly
 from motley.models.connectors.projector import ProjectorBlueprint
 from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.encoders.pixels import PROCESSOR_FILES
 from motley.models.encoders.vision import ImageBlueprint
-from motley.models.families.family import HEAD
 from motley.models.llm.fallback_blueprint import media_parts
-from motley.models.llm.protocol import LanguageBlueprint
-from motley.models.source import in_fp32
+from motley.models.source import Source, in_dtype
 from motley.models.tower import Tower
-from motley.models.vlms.family import ComposableFamily
-from motley.recipe.schema import LLM
 
 CODE_REFERENCES = ("auto_map", "custom_pipelines")
+DTYPE_FIELDS = ("dtype", "torch_dtype")
 GENERATION = "generation_config.json"
 # An encoder's settings that an export keeps. The files of Motley's own families hold the second kind already.
 SIZING = ("min_tokens", "max_tokens", "window")
 BUILT_IN = ("config", "image_size", "feature_layer")
 
 
-def write_language_model(folder: Path, assembly: Assembly, parts: dict[str, StoredPart], chat: Chat) -> None:
-    write_weights(folder, stored_tensors(parts[LLM]))
-    describe_language_model(folder, assembly, chat)
+def describe_source(folder: Path, assembly: Assembly, chat: Chat, dtype: torch.dtype) -> None:
+    """For a model that is one source."""
+    processor = source_processor(assembly)
+    if processor is None:
+        describe_language_model(folder, assembly, chat, dtype)
+        return
+    config = source_config(assembly)
+    model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    _write_config(folder, config, model_class.__name__, assembly.llm.source, dtype)
+    describe_prompting(folder, assembly, chat)
 
 
-def describe_language_model(folder: Path, assembly: Assembly, chat: Chat) -> None:
-    """All of its export but the weights."""
-    config = in_fp32(assembly.llm.config)
-    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-    config.save_pretrained(folder)
+def describe_language_model(folder: Path, assembly: Assembly, chat: Chat, dtype: torch.dtype) -> None:
+    config = assembly.llm.config
+    _write_config(folder, config, _causal_class(config), assembly.llm.source, dtype)
     _tokenizer(chat).save_pretrained(folder)
     _write_generation_settings(folder, assembly, chat)
     if media_parts(config):  # its own towers have ridden along, and still need their processor
@@ -59,13 +60,62 @@ def describe_language_model(folder: Path, assembly: Assembly, chat: Chat) -> Non
     _drop_code_references(folder)
 
 
-def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, StoredPart]) -> None:
-    for part in ("encoder", "projector"):
-        write_weights(folder / part, stored_tensors(parts[f"{name}.{part}"]))
+def describe_prompting(folder: Path, assembly: Assembly, chat: Chat) -> None:
+    """The source's processor or else its tokenizer, with the run's template; and the generation settings."""
+    if processor := source_processor(assembly):
+        processor = copy.copy(processor)
+        processor.tokenizer = _tokenizer(chat, processor.tokenizer)
+        if _adds_start_token(chat, processor.chat_template):
+            processor.tokenizer.backend_tokenizer.post_processor = None  # or a prompt would begin with two
+        processor.chat_template = chat.template
+        processor.save_pretrained(folder)
+    else:
+        _tokenizer(chat).save_pretrained(folder)
+    _write_generation_settings(folder, assembly, chat)
+    _drop_code_references(folder)
+
+
+def _adds_start_token(chat: Chat, source_template: Any) -> bool:
+    """Whether the run's template writes a start token that the source's left to the tokenizer."""
+    start = chat.marks.start
+    question = [{"role": "user", "content": [{"type": "text", "text": "?"}]}]
+    templates = chat.template, source_template if isinstance(source_template, str) else ""
+    ours, theirs = (Template(text, chat.tokenizer).attempt(question, prompt=True) for text in templates)
+    return bool(start) and ours.startswith(start) and not theirs.startswith(start)
+
+
+def _causal_class(config: PreTrainedConfig) -> str:
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+
+
+def _write_config(folder: Path, config: PreTrainedConfig, model_class: str, source: Source, dtype: torch.dtype) -> None:
+    """An unedited config keeps the source's spelling, since other readers know other fields than transformers."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if config.to_dict() != source.config.to_dict():
+        config = in_dtype(config, dtype)
+        config.architectures = [model_class]
+        config.save_pretrained(folder)
+        return
+
+    def with_dtype(values: dict[str, Any]) -> dict[str, Any]:
+        values.pop("_name_or_path", None)
+        return values | {field: str(dtype).removeprefix("torch.") for field in DTYPE_FIELDS if values.get(field)}
+
+    values = json.loads((source.folder / "config.json").read_text(encoding="utf-8-sig"), object_hook=with_dtype)
+    if not any(map(values.get, DTYPE_FIELDS)):
+        values["dtype"] = str(dtype).removeprefix("torch.")
+    # A name that transformers lacks is one that servers know the model by.
+    if all(name in dir(transformers) for name in values.get("architectures") or ()):
+        values["architectures"] = [model_class]
+    (folder / "config.json").write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def describe_tower(folder: Path, tower: Tower, dtype: torch.dtype) -> None:
+    """The folders `encoder` and `projector` are there already."""
     assert isinstance(tower.projector, ProjectorBlueprint)
     described = {f.name: getattr(tower.projector, f.name) for f in fields(tower.projector) if f.name != "source"}
     if isinstance(encoder := tower.encoder, LayeredBlueprint):
-        config = in_fp32(encoder.config)
+        config = in_dtype(encoder.config, dtype)
         config.architectures = [encoder.model_class().__name__]
         config.save_pretrained(folder / "encoder")
         encoder.save_processor(folder / "encoder")
@@ -79,7 +129,7 @@ def write_tower(folder: Path, name: str, tower: Tower, parts: dict[str, StoredPa
     (folder / "projector" / "config.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
 
 
-def write_own_class(folder: Path, assembly: Assembly, chat: Chat) -> None:
+def describe_own_class(folder: Path, assembly: Assembly, chat: Chat) -> None:
     """What makes one model of the parts."""
     tokenizer = _with_placeholders(chat)
     encoders = []
@@ -97,46 +147,33 @@ def write_own_class(folder: Path, assembly: Assembly, chat: Chat) -> None:
     _drop_code_references(folder)
 
 
-def write_stock_model(folder: Path, assembly: Assembly, parts: dict[str, StoredPart], chat: Chat) -> None:
-    ((name, tower),) = assembly.towers.items()
+def stock_vocabulary(assembly: Assembly, chat: Chat) -> int:
+    """The size of the vocabulary in a stock class, which needs a row for the image token."""
+    image_id = _with_placeholders(chat).convert_tokens_to_ids(chat.placeholders[IMAGE])
+    return max(assembly.llm.vocabulary, image_id + 1)
+
+
+def describe_stock_model(folder: Path, assembly: Assembly, chat: Chat, dtype: torch.dtype) -> None:
+    """For a model that was built from parts."""
+    (tower,) = assembly.towers.values()
     family = stock_family(tower)
     assert family is not None
     tokenizer = _with_placeholders(chat)
     image_token = chat.placeholders[IMAGE]
-    image_id = tokenizer.convert_tokens_to_ids(image_token)
-    text_config = in_fp32(assembly.llm.config)
-    text_config.vocab_size = max(assembly.llm.vocabulary, image_id + 1)
+    text_config = copy.deepcopy(assembly.llm.config)
+    text_config.vocab_size = stock_vocabulary(assembly, chat)
     text_config.tie_word_embeddings = ties_head(assembly.llm)
-
-    tensors = chain(
-        _language_tensors(family, assembly.llm, parts[LLM], text_config.vocab_size),
-        ((family.stored("encoder", key), tensor) for key, tensor in stored_tensors(parts[f"{name}.encoder"])),
-        ((family.stored("projector", key), tensor) for key, tensor in stored_tensors(parts[f"{name}.projector"])),
-    )
-    write_weights(folder, tensors)
-    family.config(text_config, tower, image_id).save_pretrained(folder)
+    text_config.architectures = [_causal_class(text_config)]  # by this, vLLM chooses its language model
+    config = family.config(text_config, tower, tokenizer.convert_tokens_to_ids(image_token))
+    in_dtype(config, dtype).save_pretrained(folder)
     family.processor(tower, tokenizer, image_token).save_pretrained(folder)
     _write_generation_settings(folder, assembly, chat)
     _drop_code_references(folder)
 
 
-def _language_tensors(family: ComposableFamily, llm: LanguageBlueprint, part: StoredPart, vocabulary: int) -> Tensors:
-    """The LLM's weights within a VLM, whose vocabulary may have grown by the image token."""
-    by_token = llm.vocabulary_keys()
-    for key, tensor in stored_tensors(part):
-        if key in by_token:
-            mean_row = tensor.mean(dim=0, keepdim=True)  # so that a new token's logit is never the largest
-            tensor = torch.cat([tensor, *[mean_row] * (vocabulary - len(tensor))])
-            if llm.tied() and not ties_head(llm):
-                yield family.stored("head", HEAD), tensor.clone()
-        if key.startswith(llm.body):
-            yield family.stored("body", key.removeprefix(llm.body)), tensor
-        else:
-            yield family.stored("head", key), tensor
-
-
-def _tokenizer(chat: Chat) -> PreTrainedTokenizerBase:
-    tokenizer = copy.deepcopy(chat.tokenizer)
+def _tokenizer(chat: Chat, original: PreTrainedTokenizerBase | None = None) -> PreTrainedTokenizerBase:
+    """A copy of the run's tokenizer, or of a processor's, with the run's template."""
+    tokenizer = copy.deepcopy(chat.tokenizer if original is None else original)
     tokenizer.chat_template = chat.template
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(_padding_id(chat))
     return tokenizer
@@ -169,9 +206,11 @@ def _write_generation_settings(folder: Path, assembly: Assembly, chat: Chat) -> 
         raise source.error(f"has an unreadable {GENERATION}: {first_line(error)}") from None
     settings.pop("_from_model_config", None)  # with it, transformers would take the end tokens from config.json
 
-    source_ends = settings.get("eos_token_id")
-    ends = [*chat.stop_ids(), *(source_ends if isinstance(source_ends, list) else [source_ends])]
-    settings["eos_token_id"] = list(dict.fromkeys(token for token in ends if token is not None))
+    given = settings.get("eos_token_id")
+    source_ends = given if isinstance(given, list) else [given]
+    if not set(chat.stop_ids()).issubset(source_ends):
+        ends = dict.fromkeys([*chat.stop_ids(), *source_ends])
+        settings["eos_token_id"] = [token for token in ends if token is not None]
     if settings.get("pad_token_id") is None:
         settings["pad_token_id"] = _padding_id(chat)
     (folder / GENERATION).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

@@ -1,5 +1,6 @@
 """Whether one of transformers' own classes computes the same function as a model, and which."""
 
+from motley.exports.source_class import own_processor
 from motley.models.assembly import Assembly
 from motley.models.encoders.native import NativeBlueprint
 from motley.models.encoders.vision import VisionBlueprint
@@ -17,13 +18,8 @@ def stock_family(tower: Tower) -> ComposableFamily | None:
     return next((family for family in families if family.fits(tower.projector)), None)
 
 
-def has_own_processor(assembly: Assembly) -> bool:
-    """Whether it is a published VLM whose own processor prepares its media."""
-    return assembly.is_published_vlm and all(tower.encoder.processor for tower in assembly.towers.values())
-
-
 def why_no_stock_class(assembly: Assembly) -> str | None:
-    if not assembly.towers or has_own_processor(assembly):
+    if not assembly.towers or own_processor(assembly):
         return None
     if len(assembly.towers) > 1:
         return "it has several encoders"

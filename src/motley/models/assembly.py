@@ -17,7 +17,7 @@ from motley.models.families.family import DecoderBlueprint
 from motley.models.llm.fallback_blueprint import FallbackBlueprint, media_parts
 from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.part_spec import PartSpec
-from motley.models.source import Source, edited
+from motley.models.source import Source, StoredTensor, edited
 from motley.models.tower import Tower
 from motley.models.vlms import MOTLEY_TYPE, VLMS
 from motley.models.vlms.fallback.blueprints import (
@@ -54,11 +54,12 @@ class Pinned:
     day: date = field(default_factory=date.today)  # for a chat template that writes the date
     plain_images: bool = False  # a LLaVA's or AyaVision's images are one square from Pillow, as version 0.1.0 had them
     llm_alone: bool = False  # a VLM of no family is only a language model, as in version 0.1.0
+    listing: Mapping[str, StoredTensor] | None = None  # see `Source.listing`; an export sets it
 
     def source(self, module: str, name: str, revision: str | None) -> Source:
         if module in self.folders:
-            return Source(key_of(module), name, self.folders[module], revision, is_copy=True)
-        return Source.find(key_of(module), name, revision)
+            return Source(key_of(module), name, self.folders[module], revision, is_copy=True, listing=self.listing)
+        return replace(Source.find(key_of(module), name, revision), listing=self.listing)
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,10 @@ class Assembly:
                 for name, tensor in network.named_weights():
                     part.initial(part.blueprint.stable_name(name), tuple(tensor.shape))
             if part.trains and not any(parameter.requires_grad for parameter in network.parameters()):
-                raise MotleyError(f"{key_of(part.module)}.train: LoRA finds no linear layer in it; use full or frozen")
+                key = key_of(part.module)
+                if part.lora and part.lora.targets:
+                    raise MotleyError(f"{key}.lora.targets: LoRA finds no such linear layer in this model")
+                raise MotleyError(f"{key}.train: LoRA finds no linear layer in it; use full or frozen")
 
     def _weight_format(self) -> type[WeightFormat]:
         return Fp8Format if self.recipe.train.precision == "fp8" else WeightFormat

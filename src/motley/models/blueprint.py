@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -173,6 +174,25 @@ def renamed(name: str, rules: Sequence[tuple[str, str]]) -> str:
     return name
 
 
+@dataclass(frozen=True)
+class FileFill:
+    """Reads a weight from a model's files. An export asks it where to put the weight back."""
+
+    pieces: list[StoredTensor]  # which hold equal runs of the weight's rows
+    piece_rows: int
+    row: int  # of each piece, at which its run begins
+
+    def __call__(self, box: Box) -> Tensor:
+        rows = box[0]
+        runs = []
+        for number in range(rows.start // self.piece_rows, math.ceil(rows.stop / self.piece_rows)):
+            start = max(rows.start - number * self.piece_rows, 0)
+            stop = min(rows.stop - number * self.piece_rows, self.piece_rows)
+            stored_rows = slice(self.row + start, self.row + stop)
+            runs.append(self.pieces[number].read((stored_rows, *box[1:])))
+        return runs[0] if len(runs) == 1 else torch.cat(runs)
+
+
 def from_file(source: Source, tensors: Mapping[str, StoredTensor], stored: Stored, shape: Shape) -> Fill:
     """A weight that must be in the files."""
     keys = stored.keys()
@@ -185,15 +205,4 @@ def from_file(source: Source, tensors: Mapping[str, StoredTensor], stored: Store
         has_further_rows = found[1:] == wanted[1:] and found > wanted
         if found != wanted and not (stored.partial and has_further_rows):
             raise source.error(f"has {key} of shape {list(found)}, but its config asks for {list(wanted)}")
-
-    def fill(box: Box) -> Tensor:
-        rows = box[0]
-        pieces = []
-        for piece in range(rows.start // piece_rows, math.ceil(rows.stop / piece_rows)):
-            start = max(rows.start - piece * piece_rows, 0)
-            stop = min(rows.stop - piece * piece_rows, piece_rows)
-            stored_rows = slice(stored.row + start, stored.row + stop)
-            pieces.append(tensors[keys[piece]].read((stored_rows, *box[1:])))
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-
-    return fill
+    return FileFill([tensors[key] for key in keys], piece_rows, stored.row)

@@ -2,9 +2,11 @@
 
 import copy
 import json
-from collections.abc import Mapping
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -24,12 +26,16 @@ DESCRIPTIONS = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.ti
 BACKBONE_FIELDS = ("stage_names", "out_features", "out_indices")
 WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors-*.safetensors"]
 
+# As safetensors calls them.
+FLOAT_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
 
 @dataclass(frozen=True)
 class StoredTensor:
     file: Path
     key: str
     shape: tuple[int, ...]
+    dtype: torch.dtype | None = field(default=None, kw_only=True)  # None unless it is one of `FLOAT_DTYPES`
 
     def read(self, box: tuple[slice, ...]) -> Tensor:
         with safe_open(self.file, "pt") as file:
@@ -90,6 +96,8 @@ class Source:
     folder: Path
     revision: str | None  # the hub's commit
     is_copy: bool = False  # the folder is a run's copy of the model's descriptions, and the weights lie elsewhere
+    # Stands in for the headers of its files, for one who asks where weights lie without reading any.
+    listing: Mapping[str, StoredTensor] | None = field(default=None, compare=False)
 
     @staticmethod
     def find(key: str, name: str, revision: str | None) -> "Source":
@@ -132,16 +140,25 @@ class Source:
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """The weights by key, fetched if need be. Only headers are read."""
+        if self.listing is not None:
+            return dict(self.listing)
         tensors = {}
         for name in self._weight_files():
             try:
                 with safe_open(self.weights_folder / name, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
-                        shape = tuple(file.get_slice(key).get_shape())
-                        tensors[key] = StoredTensor(self.weights_folder / name, key, shape)
+                        header = file.get_slice(key)
+                        shape = tuple(header.get_shape())
+                        dtype = FLOAT_DTYPES.get(header.get_dtype())
+                        tensors[key] = StoredTensor(self.weights_folder / name, key, shape, dtype=dtype)
             except (OSError, SafetensorError) as error:
                 raise self.error(f"has a missing or damaged {name}: {first_line(error)}") from None
         return tensors
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That most of its weights are stored in."""
+        return commonest_dtype((tensor.dtype, math.prod(tensor.shape)) for tensor in self.tensors.values())
 
     def _weight_files(self) -> list[str]:
         single, index = self.weights_folder / WEIGHTS[0], self.weights_folder / "model.safetensors.index.json"
@@ -168,6 +185,15 @@ class Source:
         return {key.removeprefix(prefix): tensor for key, tensor in self.tensors.items() if key.startswith(prefix)}
 
 
+def commonest_dtype(sizes: Iterable[tuple[torch.dtype | None, int]]) -> torch.dtype:
+    """The floating-point dtype that most elements have, from each tensor's dtype and count of elements."""
+    elements = Counter[torch.dtype]()
+    for dtype, count in sizes:
+        if dtype:
+            elements[dtype] += count
+    return max(elements, key=elements.__getitem__, default=torch.float32)
+
+
 def edited(config: PreTrainedConfig, changes: Mapping[str, Any], key: str) -> PreTrainedConfig:
     """A config with the recipe's `config` entries in place of its own."""
     values = config.to_dict()
@@ -192,13 +218,13 @@ def edited(config: PreTrainedConfig, changes: Mapping[str, Any], key: str) -> Pr
         raise MotleyError(f"{key}.config: {' '.join(str(error).split())}") from None
 
 
-def in_fp32(config: PreTrainedConfig) -> PreTrainedConfig:
+def in_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedConfig:
     """A copy to export, without the path that it came from."""
     config = copy.deepcopy(config)
-    config.dtype, config.name_or_path = torch.float32, ""
+    config.dtype, config.name_or_path = dtype, ""
     for name in config.sub_configs:
         if isinstance(inner := getattr(config, name, None), PreTrainedConfig):
-            setattr(config, name, in_fp32(inner))
+            setattr(config, name, in_dtype(inner, dtype))
     return config
 
 

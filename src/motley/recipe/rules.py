@@ -32,6 +32,8 @@ def check(recipe: Recipe) -> None:
         raise BadKey("data.train", "names no file")
     for name, encoder in recipe.encoders.items():
         _check_encoder(name, encoder)
+    for name, module in recipe.modules().items():
+        _check_lora(f"{key_of(name)}.lora", module.lora)
     if recipe.llm.layout.interleave > 1 and recipe.llm.layout.pp == 1:
         raise BadKey("llm.layout.interleave", "needs a pipeline; set llm.layout.pp to 2 or more, or leave it out")
     for first, second in EXCLUSIVE_PAIRS:
@@ -48,6 +50,13 @@ def check(recipe: Recipe) -> None:
     _check_template_args(recipe.data.template_args)
     _check_data_sets("data.train", recipe.data.train)
     _check_data_sets("data.eval", recipe.data.eval)
+
+
+def _check_lora(key: str, lora: Lora) -> None:
+    if lora.targets == ():
+        raise BadKey(f"{key}.targets", "chooses no layer; name attention or mlp, or leave it out")
+    if "experts" in (lora.targets or ()):
+        raise BadKey(f"{key}.targets", "LoRA does not reach routed `experts` yet; `mlp` has the shared ones")
 
 
 def _check_data_sets(key: str, data_sets: tuple[DataSet, ...]) -> None:

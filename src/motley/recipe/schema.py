@@ -100,8 +100,13 @@ class Layout(Section):
 class Lora(Section):
     """The adapters of a module with `train: lora`."""
 
-    rank: Count = setting("The rank of the LoRA adapters, which go on the linear layers of every block.", 16)
+    rank: Count = setting("The rank of the LoRA adapters.", 16)
     alpha: Amount = setting("The strength of the LoRA adapters: their output is scaled by `alpha / rank`.", 32.0)
+    targets: OneOrMore[Choice[Literal["attention", "mlp", "experts"]]] | None = setting(
+        "The linear layers that get LoRA adapters. `attention` is those of all blocks that mix tokens, Mamba too. "
+        "`mlp` is those of MLPs and shared experts. `experts`, the routed ones, is refused so far.",
+        shown="all in every layer",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

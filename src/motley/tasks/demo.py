@@ -75,7 +75,7 @@ def demo(output: str | os.PathLike[str] = "motley-demo", *, reporter: Reporter |
     reporter.note("Answering held-out digits, then again with the images shuffled")
     scores = evaluate(run, reporter=reporter)
     shutil.rmtree(folder / "export", ignore_errors=True)
-    exported = export(run, folder / "export")
+    exported = export(run, folder / "export", dtype="fp32")  # many CPUs are slow in bf16
     return Demo(recipe, run.output, scores, exported, _first_image(folder / "data" / "test.jsonl"))
 
 

@@ -4,23 +4,25 @@ import copy
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 
 from motley import durable
 from motley.engine.checkpoint.model_record import Record
 from motley.engine.checkpoint.stored import StoredPart
 from motley.engine.inference import Run, RunLike
-from motley.errors import MotleyError, in_bytes
-from motley.exports import files as export_files
+from motley.engine.logging.reporter import Reporter
+from motley.errors import MotleyError, counted, either, in_bytes
 from motley.exports import weights as export_weights
-from motley.exports.check import ExportDiffers, check_export
-from motley.exports.stock_class import why_no_stock_class
+from motley.exports.adapter import as_adapter
+from motley.exports.check import Checked, ExportDiffers, check_export
+from motley.exports.forms import Form, as_parts, whole_forms
+from motley.exports.source_class import own_processor
 from motley.models.assembly import assemble
 from motley.paths import local_path
 from motley.recipe.schema import LLM
@@ -29,7 +31,7 @@ from motley.verification.shrink import all_kinds_within, first_layers
 TOLERANCE = 1e-4  # of the largest logit; both sides are in fp32
 DRAFT = ".export.draft"
 AS_IF_EMPTY = (DRAFT, "lost+found")  # a folder that holds only these counts as empty
-FP32_BYTES = 4
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Exported:
     checked_layers: int | None = None  # of the LLM, if not all
     needs_motley: str | None = None  # why no stock class fits, if it loads only after `import motley`
     plugins: tuple[str, ...] = ()  # of the run, if the export loads through Motley, which may need them
+    dtype: str = "fp32"  # of most of its weights
+    rounding: float = 0.0  # how far rounding the weights to their dtypes moved the logits, relative to the largest
+    left_out: tuple[str, ...] = ()  # keys of tensors that the run never loaded, and whose source is gone
+    adapter_for: str | None = None  # the base model, if it is a PEFT adapter
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -51,42 +57,93 @@ def export(
     run: RunLike,
     folder: str | os.PathLike[str],
     *,
+    dtype: str | torch.dtype | None = None,
+    adapter: bool = False,
     parts: bool = False,
     full_check: bool = False,
     overrides: Iterable[str] = (),
 ) -> Exported:
-    """Writes the run in fp32, with LoRA merged, then reloads it and compares its outputs with the run's.
+    """Writes the run as its source was, with LoRA merged, then reloads it and compares its outputs with the run's.
 
-    With `parts`, it writes `llm/`, and `NAME/encoder/` and `NAME/projector/` for each encoder. An LLM of more than one
-    shard is checked on its first layers only, unless `full_check` is set.
+    `dtype` (`fp32`, `bf16` or `fp16`) replaces the source's. With `adapter`, it writes a PEFT adapter. With `parts`, it
+    writes `llm/`, and `NAME/encoder/` and `NAME/projector/` for each encoder. An LLM of more than one shard is checked
+    on its first layers only, unless `full_check` is set.
     """
+    asked_dtype = None if dtype is None else _read_dtype(dtype)
+    if adapter and parts:
+        raise MotleyError("--adapter: cannot be given together with --parts; keep one")
     with _drafting(local_path("DIR", folder)) as draft:
         opened = Run(run, [*overrides, "train.device=cpu", "train.precision=fp32"])
-        stored = {name: StoredPart(spec, opened.checkpoint.weights) for name, spec in opened.assembly.parts().items()}
-        size = sum(map(_exported_bytes, stored.values()))
-        free = shutil.disk_usage(draft).free
-        if size > free:
-            raise MotleyError(f"{folder}: the export takes {in_bytes(size)}, but only {in_bytes(free)} are free there")
-        checks_first_layers = _exported_bytes(stored[LLM]) > export_weights.SHARD_BYTES and not full_check
-        checked = _with_first_layers(opened) if checks_first_layers else opened
+        assembly = opened.assembly
+        stored = {name: StoredPart(spec, opened.checkpoint.weights) for name, spec in assembly.parts().items()}
+        checks_first_layers = _bytes_in_fp32(stored[LLM]) > export_weights.SHARD_BYTES and not full_check
+        compared = _with_first_layers(opened) if checks_first_layers else opened
 
-        needs_motley = None if parts else why_no_stock_class(opened.assembly)
-        attempt = partial(_write_and_check, opened, checked, stored, draft, parts)
+        def attempt(form: Form) -> Checked:
+            _write(form, draft, folder)
+            checked = check_export(compared, form, draft, assembly.llm.depth, in_parts=parts, is_adapter=adapter)
+            _check_outputs(opened, checked, suggests_parts=not (parts or adapter or own_processor(assembly)))
+            return checked
+
+        if adapter:
+            forms: Iterable[Form] = [as_adapter(opened, stored, asked_dtype)]
+        elif parts:
+            forms = [as_parts(opened, stored, asked_dtype)]
+        else:
+            forms = whole_forms(opened, stored, asked_dtype)
+        form, checked = _first_that_holds(forms, attempt)
+
+    if left_out := form.left_out():
+        Reporter().warn(
+            f"the export lacks {counted(len(left_out), 'tensor')} that the run never loaded, such as {left_out[0]}: "
+            f"they could not be copied from {assembly.llm.source.name}"
+        )
+    return Exported(
+        folder=Path(folder).absolute(),
+        classes=checked.classes,
+        difference=checked.difference,
+        checked_layers=compared.assembly.llm.depth if checks_first_layers else None,
+        needs_motley=form.needs_motley,
+        plugins=(assembly.recipe.plugins or ()) if form.needs_motley else (),
+        dtype=next((name for name, known in DTYPES.items() if known == form.dtype), str(form.dtype)),
+        rounding=checked.rounding,
+        left_out=left_out,
+        adapter_for=assembly.llm.source.name if adapter else None,
+    )
+
+
+def _read_dtype(given: str | torch.dtype) -> torch.dtype:
+    """torch's own names count too."""
+    spelling = str(given).lower().removeprefix("torch.")
+    for name, dtype in DTYPES.items():
+        if spelling in (name, str(dtype).removeprefix("torch.")):
+            return dtype
+    raise MotleyError(f"--dtype: must be {either(DTYPES)}, got {given!r}")
+
+
+def _bytes_in_fp32(part: StoredPart) -> int:
+    return torch.float32.itemsize * sum(math.prod(shape) for shape in part.shapes.values())
+
+
+def _first_that_holds(forms: Iterable[Form], attempt: Callable[[Form], Checked]) -> tuple[Form, Checked]:
+    """If none does, the last one's failure is raised."""
+    failure = ""
+    for form in forms:
         try:
-            classes, difference = attempt(needs_motley)
-        except ExportDiffers:
-            if parts or needs_motley or not opened.assembly.towers:
-                raise
-            needs_motley = "Llava and AyaVision compute another function with this LLM"
-            shutil.rmtree(draft)
-            classes, difference = attempt(needs_motley)
-    layers = checked.assembly.llm.depth if checks_first_layers else None
-    plugins = opened.assembly.recipe.plugins if needs_motley else None
-    return Exported(Path(folder).absolute(), classes, difference, layers, needs_motley, plugins or ())
+            return form, attempt(form)
+        except ExportDiffers as error:
+            failure = str(error)  # the error itself would keep the reloaded model in memory
+    raise ExportDiffers(failure)
 
 
-def _exported_bytes(part: StoredPart) -> int:
-    return FP32_BYTES * sum(math.prod(shape) for shape in part.shapes.values())
+def _write(form: Form, draft: Path, folder: str | os.PathLike[str]) -> None:
+    shutil.rmtree(draft)  # it may hold another form
+    draft.mkdir()
+    size = sum(bundle.nbytes for bundle in form.bundles())
+    free = shutil.disk_usage(draft).free
+    if size > free:
+        raise MotleyError(f"{folder}: the export takes {in_bytes(size)}, but only {in_bytes(free)} are free there")
+    form.write(draft)
 
 
 @contextmanager
@@ -124,47 +181,30 @@ def _move_content(source: Path, target: Path) -> None:
         entry.rename(target / entry.name)
 
 
-def _write_and_check(
-    run: Run, checked: Run, stored: dict[str, StoredPart], folder: Path, parts: bool, needs_motley: str | None
-) -> tuple[tuple[str, ...], float]:
-    """Returns the classes that the folder loads as, and how far their outputs are from those of `checked`."""
-    _write(run, stored, folder, parts or bool(needs_motley))
-    if needs_motley:
-        export_files.write_own_class(folder, run.assembly, run.builder.chat)
-    classes, difference = check_export(checked, folder, parts, run.assembly.llm.depth)
-    if not difference <= TOLERANCE:  # also if it is NaN
+def _check_outputs(run: Run, checked: Checked, suggests_parts: bool) -> None:
+    if not checked.difference <= TOLERANCE:  # also if it is NaN
         raise ExportDiffers(
-            f"{run.folder}: reloaded as {classes[0]}, its outputs differ by {difference:.1e}{_advice(run, parts)}"
+            f"{run.folder}: reloaded as {checked.classes[0]}, its outputs differ by {checked.difference:.1e}"
+            f"{_advice(run, checked, suggests_parts)}"
         )
-    return classes, difference
 
 
-def _advice(run: Run, parts: bool) -> str:
+def _advice(run: Run, checked: Checked, suggests_parts: bool) -> str:
+    if not math.isfinite(checked.rounding):
+        return "; its weights may be too large for this dtype, so try --dtype fp32"
     if run.assembly.llm.differs_from_transformers and (record := Record.read(run.folder)):
         return (
             f", because the installed transformers computes another Mamba than the run trained with. Export it with "
             f"the version that it began with; it last trained with {record.libraries['transformers']}"
         )
-    return "" if parts else "; export it with --parts"
-
-
-def _write(run: Run, parts: dict[str, StoredPart], folder: Path, in_parts: bool) -> None:
-    assembly = run.assembly
-    chat = run.builder.chat
-    if in_parts:
-        export_files.write_language_model(folder / LLM, assembly, parts, chat)
-        for name, tower in assembly.towers.items():
-            export_files.write_tower(folder / name, name, tower, parts)
-    elif assembly.towers:
-        export_files.write_stock_model(folder, assembly, parts, chat)
-    else:
-        export_files.write_language_model(folder, assembly, parts, chat)
+    return "; export it with --parts" if suggests_parts else ""
 
 
 def _with_first_layers(run: Run) -> Run:
-    """The same run, with as few of the LLM's layers as hold every kind of block."""
+    """The same run, with as few of the LLM's layers as hold every kind of block and take every set of features."""
     recipe = run.assembly.recipe
-    depth = max(all_kinds_within(run.assembly.llm), 1)
+    feature_sets = [tower.projector.outputs // run.assembly.llm.width for tower in run.assembly.towers.values()]
+    depth = min(max(all_kinds_within(run.assembly.llm), *feature_sets, 1), run.assembly.llm.depth)
     llm = replace(recipe.llm, config=recipe.llm.config | first_layers(run.assembly, depth))
     shallow = copy.copy(run)
     shallow.assembly = assemble(replace(recipe, llm=llm), run.assembly.pinned)

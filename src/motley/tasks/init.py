@@ -16,8 +16,8 @@ encoders:                      # leave out to train on text alone
     model: google/siglip-base-patch16-224   # hub name or folder: SigLIP (2), CLIP, DINOv2, ViT or RADIO
     train: frozen              # frozen | lora | full
     projector:
-      merge: 2                 # 2 × 2 patches become one token
       lr: 1e-3
+      # merge: 2               # 2 × 2 patches become one token; but vLLM serves the export only without this
     # max_tokens: 512          # images keep their shape, and take up to so many tokens
   # audio: {model: openai/whisper-tiny, projector: {merge: 4}}
 

@@ -1,6 +1,7 @@
 """What a run keeps of its models: all that fixes their function, apart from frozen weights.
 
-`run.json` marks a folder as a run's. `models/MODULE/` holds copies of each model's config, tokenizer and processor.
+`run.json` marks a folder as a run's. `models/MODULE/` holds copies of each model's config, tokenizer and processor,
+and `models/llm/tensors.json` the key, shape and dtype of each tensor in the files of `llm.model`.
 """
 
 import hashlib
@@ -18,11 +19,13 @@ from motley.engine.checkpoint import migration
 from motley.errors import MotleyError, first_line
 from motley.models.assembly import Assembly, Pinned
 from motley.models.families.mamba2 import version_dependent_function
+from motley.models.source import FLOAT_DTYPES, StoredTensor
 from motley.recipe.schema import LLM
 from motley.version import VERSION
 
 RECORD = "run.json"
 MODELS = "models"
+LISTING = "tensors.json"
 LIBRARIES = ("torch", "transformers", "tokenizers", "pillow", "torchvision", "av", "soundfile", "soxr")
 MODEL_FILES = ("config.json", "*_config.json")
 TOKENIZER_FILES = (
@@ -134,6 +137,32 @@ def copy_descriptions(run: Path, assembly: Assembly) -> None:
             (target / name).unlink()
         target.rename(folder)
         durable.sync(folder.parent)
+
+
+def write_listing(run: Path, assembly: Assembly) -> None:
+    """Lists the tensors of the LLM's source, so that an export has their keys and dtypes even without its files."""
+    source = assembly.llm.source
+    if source.is_copy or assembly.recipe.llm.init != "pretrained":
+        return
+    dtype_names = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
+    listing = {
+        key: (tensor.dtype and dtype_names[tensor.dtype], tensor.shape) for key, tensor in source.tensors.items()
+    }
+    durable.replace(run / MODELS / LLM / LISTING, json.dumps(listing))
+
+
+def read_listing(run: Path) -> dict[str, StoredTensor] | None:
+    """None for a run that keeps no listing. The tensors cannot be read."""
+    file = run / MODELS / LLM / LISTING
+    try:
+        listing = json.loads(file.read_bytes()).items()
+        return {
+            key: StoredTensor(file, key, tuple(shape), dtype=FLOAT_DTYPES.get(name)) for key, (name, shape) in listing
+        }
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise MotleyError(f"{file}: is damaged: {first_line(error)}") from None
 
 
 def edits(module: str, copy: Path, folder: Path) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """A checkpoint's weights by name and box, without building a model."""
 
+import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -7,8 +8,9 @@ from motley.engine.checkpoint.format import Checkpoint
 from motley.engine.checkpoint.pieces import Pieces
 from motley.errors import MotleyError
 from motley.models.assembly import Assembly
-from motley.models.blueprint import Box, Fill, Shape
+from motley.models.blueprint import Box, Fill, Shape, whole
 from motley.models.linear import ADAPTERS, Linear
+from motley.models.lora import with_adapter
 from motley.models.part_spec import PartSpec
 from motley.recipe import Lora
 
@@ -31,6 +33,18 @@ class StoredPart:
             if isinstance(module, Conv1D) or (isinstance(module, Linear) and module.transposed)
         }
 
+    def base_names(self) -> list[str]:
+        """Of all its weights but LoRA's."""
+        return [name for name in self.shapes if name not in self.spec.adapter_names]
+
+    def has_changed(self, name: str) -> bool:
+        """Whether the checkpoint holds the weight with other values than the recipe starts it with."""
+        saved = self.saved(name)
+        if saved is None:
+            return False
+        box = whole(self.shapes[name])
+        return not torch.equal(saved(box).float(), self._initial(name)(box).float())
+
     def saved(self, name: str) -> Fill | None:
         """A reader of the weight as it is stored, or None if the checkpoint lacks it."""
         return self.weights.fill(f"{self.spec.name}.{name}")
@@ -43,40 +57,31 @@ class StoredPart:
         return [fill for fill in fills if fill]
 
     def merged(self, name: str) -> Fill:
-        """A reader of the weight in fp32, with the checkpoint's adapter added if it has one."""
-        base = self._without_adapter(name)
+        """A reader of the weight in fp32, with the checkpoint's adapter added if it has one. Integers stay integers."""
+        base = self.saved(name) or self._initial(name)
         adapters = self.adapters(name)
         transposed = name in self._transposed
+        buffer = self._buffers.get(name)
+        dtype = torch.float32 if buffer is None or buffer.is_floating_point() else buffer.dtype
 
         def fill(box: Box) -> Tensor:
-            value = base(box)
-            if value.is_floating_point():
-                value = value.float()
+            value = base(box).to(dtype)
             if not adapters or not self.lora:
                 return value
-            if transposed:
-                inputs, outputs = box
-                return value + _lora_delta(adapters, self.lora, outputs, inputs).T
-            outputs, inputs = box
-            return value + _lora_delta(adapters, self.lora, outputs, inputs)
+            read_a, read_b = adapters
+            outputs, inputs = reversed(box) if transposed else box
+            ranks = slice(0, self.lora.rank)
+            scale = self.lora.alpha / self.lora.rank
+            return with_adapter(value, read_a((ranks, inputs)), read_b((outputs, ranks)), scale, transposed)
 
         return fill
 
-    def _without_adapter(self, name: str) -> Fill:
-        """The weight from the checkpoint, or else as the recipe starts it."""
-        if saved := self.saved(name):
-            return saved
+    def _initial(self, name: str) -> Fill:
+        """The weight as the recipe starts it."""
         if name in self._buffers:
-            return lambda box: self._buffers[name][box]
+            return self.spec.blueprint.pretrained(name, self.shapes[name]) or self._buffers[name].__getitem__
         initial, _ = self.spec.initial(name, self.shapes[name])
         return initial
-
-
-def _lora_delta(adapters: list[Fill], lora: Lora, outputs: slice, inputs: slice) -> Tensor:
-    """These rows and columns of `alpha / rank × B @ A`."""
-    read_a, read_b = adapters
-    ranks = slice(0, lora.rank)
-    return lora.alpha / lora.rank * read_b((outputs, ranks)) @ read_a((ranks, inputs))
 
 
 def model_shapes(assembly: Assembly) -> dict[str, Shape]:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,9 +16,17 @@ from transformers import (
 )
 
 from motley.exports.hf_classes.config import MotleyConfig
-from motley.exports.hf_classes.folder import NOT_SAVED, loaded, local_folder, towers_in
+from motley.exports.hf_classes.folder import (
+    loaded,
+    local_folder,
+    read_descriptions,
+    refuse_upload,
+    save_network,
+    towers_in,
+    write_descriptions,
+)
 from motley.models.llm.fallback import with_prompt_embeddings
-from motley.models.tower import TowerModel
+from motley.models.tower import Tower, TowerModel
 from motley.recipe.schema import LLM
 
 Media = dict[str, dict[str, Any]]  # by encoder: `inputs`, and each item's `grids` and `rows`
@@ -26,6 +35,9 @@ Media = dict[str, dict[str, Any]]  # by encoder: `inputs`, and each item's `grid
 class MotleyForConditionalGeneration(PreTrainedModel):
     config_class = MotleyConfig
     _supports_sdpa = True
+
+    blueprints: dict[str, Tower]
+    descriptions: dict[Path, bytes]
 
     def __init__(self, config: MotleyConfig, language_model: Any, towers: dict[str, nn.Module]) -> None:
         super().__init__(config)
@@ -46,15 +58,36 @@ class MotleyForConditionalGeneration(PreTrainedModel):
         llm, report = AutoModelForCausalLM.from_pretrained(folder / LLM, output_loading_info=True, **options)
         embedding = llm.get_input_embeddings().weight
         towers: dict[str, nn.Module] = {}
-        for tower_name, tower in towers_in(folder, config).items():
+        blueprints = towers_in(folder, config)
+        for tower_name, tower in blueprints.items():
             encoder = loaded(tower.encoder, tower.encoder.source, embedding.dtype)
             projector = loaded(tower.projector, tower.projector.source, embedding.dtype)
             towers[tower_name] = TowerModel(encoder, projector).to(embedding.device)
         model = cls(config, llm, towers).eval()
+        model.blueprints = blueprints
+        model.descriptions = read_descriptions(folder, config)
         return (model, report) if wants_report else model
 
-    def save_pretrained(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError(NOT_SAVED)
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        **options: Any,
+    ) -> None:
+        """Writes the folders that `motley export` does. Options such as `max_shard_size` go to the language model."""
+        refuse_upload(options)
+        folder = Path(save_directory)
+        weights = self.state_dict() if state_dict is None else state_dict
+        llm_weights = _under("language_model.", weights)
+        self.language_model.save_pretrained(folder / LLM, is_main_process, llm_weights, **options)
+        if not is_main_process:
+            return
+        for name, tower in self.blueprints.items():
+            save_network(folder / name / "encoder", tower.encoder, _under(f"towers.{name}.encoder.", weights))
+            save_network(folder / name / "projector", tower.projector, _under(f"towers.{name}.projector.", weights))
+        write_descriptions(folder, self.descriptions)
+        self.config.save_pretrained(folder)
 
     @classmethod
     def can_generate(cls) -> bool:
@@ -103,6 +136,10 @@ class MotleyForConditionalGeneration(PreTrainedModel):
     def _rows(self, name: str, items: dict[str, Any], device: torch.device) -> tuple[Tensor, ...]:
         """Each item's rows from one encoder."""
         return self.towers[name](items["inputs"], items["grids"], device).split(items["rows"])
+
+
+def _under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
 
 
 for auto in (AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM):

@@ -9,6 +9,7 @@ import numpy as np
 import PIL.Image
 from transformers import AutoProcessor, AutoTokenizer, BatchFeature, ProcessorMixin
 
+from motley import private_apis
 from motley.data.media.audio import clip_size, read_clip
 from motley.data.media.images import as_shown, read_image
 from motley.data.media.locations import locate
@@ -17,7 +18,13 @@ from motley.data.problems import BadSample
 from motley.data.rows.messages import PART_TYPES
 from motley.data.rows.references import PAYLOADS, reference_of
 from motley.exports.hf_classes.config import MotleyConfig
-from motley.exports.hf_classes.folder import NOT_SAVED, local_folder, towers_in
+from motley.exports.hf_classes.folder import (
+    local_folder,
+    read_descriptions,
+    refuse_upload,
+    towers_in,
+    write_descriptions,
+)
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.tower import Tower
 
@@ -25,6 +32,8 @@ from motley.models.tower import Tower
 class MotleyProcessor(ProcessorMixin):
     towers: dict[str, Tower]
     placeholders: dict[str, str]
+    config: MotleyConfig
+    descriptions: dict[Path, bytes]
 
     def __init__(self, tokenizer: Any, chat_template: str | None = None) -> None:
         super().__init__(tokenizer, chat_template=chat_template)
@@ -36,10 +45,19 @@ class MotleyProcessor(ProcessorMixin):
         processor = cls(tokenizer, tokenizer.chat_template)
         processor.towers = towers_in(folder, config)
         processor.placeholders = {k: tokenizer.convert_ids_to_tokens(n) for k, n in config.placeholder_ids.items()}
+        processor.config = config
+        processor.descriptions = read_descriptions(folder, config)
         return processor
 
-    def save_pretrained(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError(NOT_SAVED)
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Writes the tokenizer, and the configs that say how media are prepared."""
+        refuse_upload(options)
+        folder = Path(save_directory)
+        self.config.save_pretrained(folder)
+        write_descriptions(folder, self.descriptions)
+        self.tokenizer.init_kwargs.pop("processor_class", None)  # AutoProcessor would follow it
+        private_apis.forget_processor_class(self.tokenizer)
+        self.tokenizer.save_pretrained(folder)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.towers)})"

@@ -22,6 +22,11 @@ class Layer(nn.Module):
     def blocks(self) -> Iterator[tuple[BlockShape, nn.Module]]:
         return zip(self.shapes, self.children(), strict=True)
 
+    def lora_target(self, path: str) -> str:
+        """Of the block that holds the linear layer at this path."""
+        block_name, _, _ = path.partition(".")
+        return next(shape.lora_target() for shape in self.shapes if shape.name == block_name)
+
     def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
         """The result, and the router's load. That is returned and not kept, so recomputation cannot count it twice."""
         load = None

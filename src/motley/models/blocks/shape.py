@@ -56,6 +56,10 @@ class BlockShape(ABC):
         """The routed experts that it has."""
         return 0
 
+    def lora_target(self) -> str:
+        """The entry of `lora.targets` that chooses its linear layers. Any block that mixes tokens is `attention`."""
+        return "mlp" if self.row_wise or self.experts() else "attention"
+
     def stored_row(self, weight: str) -> int | None:
         """Where files hold this weight in one tensor with others: the row at which it begins."""
         return None

@@ -57,6 +57,9 @@ class VitLayer(nn.Module):
         self.down = Linear.sized(shape.inner, width, bias=True)
         replace_norms_and_activations(self)
 
+    def lora_target(self, path: str) -> str:
+        return "mlp" if self.get_submodule(path) in (self.gate, self.up, self.down) else "attention"
+
     def forward(self, hidden: Tensor, documents: Documents, angles: Angles | None) -> Tensor:
         q, k, v = self._qkv(self.norm1(hidden), angles)
         hidden = hidden + self.out(bidirectional_attention(q, k, v, documents).flatten(1))

@@ -19,6 +19,7 @@ from transformers import (
 from motley import private_apis
 from motley.errors import MotleyError
 from motley.models.blueprint import Box, Fill, Shape, whole, without_weights
+from motley.models.conversions import unrounded
 from motley.models.llm.fallback import MEDIA_WEIGHTS, Fallback, learned_positions
 from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.rotary import BY_LENGTH
@@ -138,11 +139,16 @@ class FallbackBlueprint(LanguageBlueprint):
         config = self.source.config if in_vlm else self.config
         try:
             model, report = loader.from_pretrained(
-                self.source.weights_folder, config=config, dtype="auto", use_safetensors=True, output_loading_info=True
+                self.source.weights_folder,
+                config=config,
+                dtype=self.source.dtype,
+                use_safetensors=True,
+                output_loading_info=True,
             )
         except RuntimeError as error:
             raise MotleyError(f"{self.source.key}.config: does not fit the weights of {self.source.name}") from error
         weights = {key: value for key, value in model.state_dict().items() if key not in report["missing_keys"]}
+        weights |= unrounded(model, self.source.tensors)
         if in_vlm:
             body = next(name for name, module in model.named_modules() if module is model.get_decoder())
             return {key.replace(f"{body}.", self.body): value for key, value in weights.items()}

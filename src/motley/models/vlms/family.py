@@ -39,8 +39,8 @@ class ComposableFamily(VlmFamily):
         """Whether the class has this kind of projector."""
 
     @abstractmethod
-    def stored(self, part: VlmPart, key: str) -> str:
-        """The key of a weight in the model's files, from its key within its part."""
+    def stored(self, part: VlmPart, key: str, tower: Tower) -> str:
+        """The key of a weight as such models are published, from its key within its part."""
 
     @abstractmethod
     def config(self, text: PreTrainedConfig, tower: Tower, image_id: int) -> PreTrainedConfig: ...

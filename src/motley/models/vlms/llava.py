@@ -11,7 +11,7 @@ from motley.models.connectors.projector import STORED_PREFIX, ProjectorBlueprint
 from motley.models.encoders import encoder_blueprint
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.encoders.vision import ImageBlueprint, VisionBlueprint
-from motley.models.source import Source, in_fp32
+from motley.models.source import Source
 from motley.models.tower import Tower
 from motley.models.vlms.family import ComposableFamily, VlmPart
 from motley.recipe import Encoder
@@ -22,6 +22,8 @@ PREFIXES: dict[VlmPart, str] = {
     "encoder": "vision_tower.",
     "projector": STORED_PREFIX,
 }
+# Published files hold these a level deeper than transformers does in memory, and servers take only that.
+NESTED_TOWERS = ("clip_vision_model", "siglip_vision_model")
 
 
 class Llava(ComposableFamily):
@@ -50,7 +52,9 @@ class Llava(ComposableFamily):
             isinstance(projector, ProjectorBlueprint) and not projector.gated and projector.inner == projector.outputs
         )
 
-    def stored(self, part: VlmPart, key: str) -> str:
+    def stored(self, part: VlmPart, key: str, tower: Tower) -> str:
+        if part == "encoder" and _vision_encoder(tower).config.model_type in NESTED_TOWERS:
+            key = f"vision_model.{key}"
         return PREFIXES[part] + key
 
     def config(self, text: PreTrainedConfig, tower: Tower, image_id: int) -> PreTrainedConfig:
@@ -97,13 +101,12 @@ def common_config(text: PreTrainedConfig, tower: Tower, image_id: int) -> dict[s
     encoder = _vision_encoder(tower)
     layers_from_end = [tap - encoder.config.num_hidden_layers - 1 for tap in encoder.feature_layers]
     return {
-        "vision_config": in_fp32(encoder.config),
+        "vision_config": encoder.config,
         "text_config": text,
         "image_token_index": image_id,
         "vision_feature_layer": layers_from_end[0] if len(layers_from_end) == 1 else layers_from_end,
         "vision_feature_select_strategy": _select_strategy(encoder),
         "tie_word_embeddings": text.tie_word_embeddings,
-        "dtype": "float32",
     }
 
 

@@ -34,6 +34,8 @@ def saved(folder, config, processor):
     for name, weight in model.named_parameters():
         if name.endswith(("mm_input_projection_weight", "position_embedding_table")):
             weight.data.normal_(std=0.1)  # Gemma's start as all zeros and all ones, which makes all patches alike
+        if name.endswith("k_norm.weight") and config.model_type == "gemma4":
+            weight.data *= 0.25  # its attention has no other scale, and a nearly one-hot softmax magnifies rounding
         if name.endswith("A_log"):
             weight.data.fill_(-3.0)  # with a quick decay, its gradient would be little more than rounding
     model.save_pretrained(folder)
@@ -138,5 +140,52 @@ def qwen3_5(folder, kind="qwen3_5", **changes):
     return saved(folder, config, transformers.Qwen3VLProcessor(images, tokenizer, videos, template("qwen3_vl")))
 
 
-MAKERS = {"gemma3": gemma3, "gemma4": gemma4, "internvl": internvl, "mistral3": mistral3, "qwen3_5": qwen3_5}
+def llava_onevision(folder, kind="llava_onevision", **changes):
+    """It cuts an image into tiles only if the sample has no other."""
+    tokenizer = tiny_vlms.tokenizer_with("<image>", "<video>")
+    grids = [[16, 32], [32, 16], [32, 32]]
+    config = transformers.LlavaOnevisionConfig(
+        text_config={"model_type": "qwen2", **TEXT, **changes},
+        vision_config={"model_type": "siglip_vision_model", **SIGLIP, "vision_use_head": False},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        video_token_index=tokenizer.convert_tokens_to_ids("<video>"),
+        image_grid_pinpoints=grids,
+    )
+    size = {"height": 16, "width": 16}
+    processor = transformers.LlavaOnevisionProcessor(
+        transformers.LlavaOnevisionImageProcessor(size=size, image_grid_pinpoints=grids),
+        tokenizer,
+        transformers.LlavaOnevisionVideoProcessor(size=size),
+        num_image_tokens=16,
+        vision_feature_select_strategy="full",
+        chat_template=tiny_vlms.PARTS_ONLY,
+    )
+    return saved(folder, config, processor)
+
+
+def mllama(folder, kind="mllama", **changes):
+    """Its text attends to images in layers of their own, which a sample without one skips."""
+    tokenizer = tokenizer_of("<|begin_of_text|>", "<|im_end|>", ["<|im_start|>", "<|image|>", "<|python_tag|>"])
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_global_layers": 1, "intermediate_layers_indices": [0]}
+    vision = {**sizes, "attention_heads": 4, "intermediate_size": 42, "image_size": 16, "patch_size": 4}
+    text = {**TEXT, "num_hidden_layers": 3, "cross_attention_layers": [1], "pad_token_id": 0, "bos_token_id": 1}
+    config = transformers.MllamaConfig(
+        text_config={**text, "head_dim": 8, **changes},
+        vision_config={**vision, "vision_output_dim": 64},
+        image_token_index=tokenizer.convert_tokens_to_ids("<|image|>"),
+    )
+    chat_template = "{{ bos_token }}" + tiny_vlms.IMAGES_FIRST.replace("<image>", "<|image|>")
+    images = transformers.MllamaImageProcessor(size={"height": 16, "width": 16})
+    return saved(folder, config, transformers.MllamaProcessor(images, tokenizer, chat_template))
+
+
+MAKERS = {
+    "llava_onevision": llava_onevision,
+    "mllama": mllama,
+    "gemma3": gemma3,
+    "gemma4": gemma4,
+    "internvl": internvl,
+    "mistral3": mistral3,
+    "qwen3_5": qwen3_5,
+}
 WITH_VIDEO = ("gemma4", "internvl", "qwen3_5")

@@ -1,6 +1,6 @@
 """From a conversation to a sample: the headers of its media are read, and each gets the room that it takes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -26,6 +26,8 @@ class EncoderInfo(NamedTuple):
     layout: Callable[[MediaSize], MediaLayout]  # raises ValueError for a size that it cannot take
     rows: Callable[[Patches], int]  # the tokens that a piece takes
     settings: str = ""  # whatever these two depend on
+    # In place of `layout`, if a medium's depends on the sample's other media. Such an encoder is its model's only one.
+    joint_layouts: Callable[[tuple[MediaSize, ...]], Sequence[MediaLayout]] | None = None
 
 
 class _LaidOut(NamedTuple):
@@ -104,7 +106,9 @@ class SampleBuilder:
         queues: dict[str, list[Media]] = {kind: [] for kind in tokens.kinds}
         for medium in reversed(tokens.conversation.media()):
             queues[self.chat.shown_as(medium.kind)].append(medium)
-        laid_out = list(_within_limit(self._lay_out(queues[kind].pop(), media_root) for kind in tokens.kinds))
+        found = (self._find(queues[kind].pop(), media_root) for kind in tokens.kinds)
+        is_joint = self.encoders[0].joint_layouts is not None
+        laid_out = list(_within_limit(self._lay_out_jointly(list(found)) if is_joint else map(self._lay_out, found)))
 
         if any(len(medium.segments) > 1 for medium in laid_out):  # markers may join the text around them in one token
             tokens = self.chat.expanded(tokens, [medium.expansion() for medium in laid_out])
@@ -116,26 +120,38 @@ class SampleBuilder:
             places.append((item_positions[0], item_positions[-1] + 1))
         return _text_sample(tokens).with_media(media, places)
 
-    def _lay_out(self, medium: Media, media_root: Path) -> _LaidOut:
+    def _find(self, medium: Media, media_root: Path) -> Item:
+        """What all of a medium's items have in common."""
         location = locate(medium.reference or "", media_root, self.downloads)
         header = MODALITIES[medium.kind].header(location, medium.offset, medium.duration)
-        common = Item(
-            0, 0, 0, location=location, kind=medium.kind, checksum=slice_checksum(location), **header._asdict()
-        )
+        return Item(0, 0, 0, location=location, kind=medium.kind, checksum=slice_checksum(location), **header._asdict())
+
+    def _lay_out(self, common: Item) -> _LaidOut:
+        kind = common.kind
         segments: list[str | Item] = []
         replaces_markers = False
         for number, encoder in enumerate(self.encoders):
-            if medium.kind not in encoder.kinds:
+            if kind not in encoder.kinds:
                 continue
             try:
-                layout = encoder.layout(header.size(medium.kind))
+                layout = encoder.layout(common.header.size(kind))
             except ValueError as error:
-                raise BadSample(f"unsuitable {medium.kind}", f"the model cannot take it: {error}", location) from None
+                raise BadSample(f"unsuitable {kind}", f"the model cannot take it: {error}", common.location) from None
             segments += _items_and_text(layout, encoder, common._replace(encoder=number))
             replaces_markers |= layout.replaces_markers
-        if self.chat.shown_as(medium.kind) != medium.kind:
+        if self.chat.shown_as(kind) != kind:
             segments = _as_images(segments, self.chat.between_images)
         return _LaidOut(segments, replaces_markers)
+
+    def _lay_out_jointly(self, media: list[Item]) -> Iterator[_LaidOut]:
+        (encoder,) = self.encoders
+        assert encoder.joint_layouts is not None
+        try:
+            layouts = encoder.joint_layouts(tuple(common.header.size(common.kind) for common in media))
+        except ValueError as error:
+            raise BadSample("unsuitable media", f"the model cannot take them: {error}", media[0].location) from None
+        for layout, common in zip(layouts, media, strict=True):
+            yield _LaidOut(_items_and_text(layout, encoder, common), layout.replaces_markers)
 
 
 def _within_limit(media: Iterable[_LaidOut]) -> Iterator[_LaidOut]:

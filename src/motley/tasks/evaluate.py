@@ -19,6 +19,7 @@ from motley.engine.evaluation import evaluation_loss
 from motley.engine.inference import Model, Run, RunLike
 from motley.engine.input.datasets import build_indexes, data_files
 from motley.engine.input.items import read_lazily
+from motley.engine.input.processed import model_inputs
 from motley.engine.logging.reporter import Reporter
 from motley.errors import MotleyError
 from motley.models.assembly import Assembly
@@ -65,6 +66,8 @@ def evaluate(
         loss = evaluation_loss(model.rank, index, reporter, count)
         samples = list(_answerable(index, count, assembly))
         shuffled = _with_shuffled_media(samples, recipe.train.seed, assembly.llm.longest)
+        if assembly.inline_encoder:  # its processor may lay a medium out otherwise in another sample
+            shuffled = [sample for sample in shuffled if _media_are_readable(sample, assembly)]
         answers = list(_answers(model, opened.builder.chat, samples, recipe.train.micro_tokens))
         shuffled_answers = list(_answers(model, opened.builder.chat, shuffled, recipe.train.micro_tokens))
     return Scores(
@@ -110,8 +113,10 @@ def _answerable(index: Index, count: int, assembly: Assembly) -> Iterator[Sample
 
 
 def _media_are_readable(sample: Sample, assembly: Assembly) -> bool:
-    encoders = [tower.encoder for tower in assembly.towers.values()]
+    encoders = [tower.encoder for tower in assembly.scheduled_towers().values()]
     try:
+        if assembly.inline_encoder:
+            model_inputs(sample.ids, sample.items, assembly.inline_encoder)
         for number, encoder in enumerate(encoders):
             for _piece in read_lazily([item for item in sample.items if item.encoder == number], encoder):
                 pass

@@ -12,8 +12,10 @@ import pytest
 import motley
 from motley import MotleyError
 from motley.engine import prepare
+from motley.engine.checkpoint import continuation
 from motley.engine.checkpoint import format as checkpoint
 from motley.engine.logging.reporter import Silent
+from motley.models.assembly import Pinned
 from motley.models.llm import fallback
 from tests import tiny
 from tests.drill import results
@@ -62,11 +64,28 @@ def test_adapters_on_a_tower_are_left_behind(shelf, tmp_path, monkeypatch):
     assert_exports_stops_and_goes_on_when_allowed(recipe, "adapters were on the vision tower", "llm.train=lora")
 
 
-def test_a_model_that_is_now_refused_still_exports_its_language_model(shelf, tmp_path, monkeypatch):
-    recipe = tiny.recipe(tiny.qwen3_5(tmp_path / "base"), None, shelf.text, tmp_path / "run")
+def begun_as_a_language_model(recipe, monkeypatch):
+    """As 0.1.0 ran every multimodal model but LLaVA and AyaVision."""
     with monkeypatch.context() as patch:
+        patch.setattr(continuation, "_pinned_by_start_from", lambda recipe: Pinned(llm_alone=True))
         patch.setattr(prepare, "check_keeps_all_parts", lambda assembly: None)
-        begun_in_format_2(recipe)
+        return begun_in_format_2(recipe)
+
+
+def test_a_multimodal_model_that_began_on_text_alone_goes_on_so(shelf, tmp_path, monkeypatch):
+    recipe = tiny.recipe(shelf.vlm("gemma3"), None, shelf.text, tmp_path / "run")
+    run = begun_as_a_language_model(recipe, monkeypatch)
+    names = checkpoint.Checkpoint.latest(run).weights.shapes().keys()
+    motley.export(run, tmp_path / "export")
+    train(recipe, *STEADY, "train.steps=2")
+    assert len(train(recipe, *STEADY).metrics) == 3  # by now it is a run of today's format
+    assert checkpoint.Checkpoint.latest(run).weights.shapes().keys() == names
+    assert all(name.startswith("llm.") for name in names)
+
+
+def test_a_model_that_began_without_its_tower_still_exports_its_language_model(shelf, tmp_path, monkeypatch):
+    recipe = tiny.recipe(shelf.vlm("qwen3_5"), None, shelf.text, tmp_path / "run")
+    begun_as_a_language_model(recipe, monkeypatch)
     assert_exports_stops_and_goes_on_when_allowed(recipe, "export loses its tower")
     assert json.loads((tmp_path / "run-export" / "config.json").read_text())["model_type"] == "qwen3_5_text"
 

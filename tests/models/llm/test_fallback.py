@@ -87,9 +87,9 @@ def test_a_tower_rides_along_untouched_while_its_model_learns_text(shelf, tmp_pa
     assert (folder / "preprocessor_config.json").exists()
 
 
-def test_a_multimodal_model_that_would_lose_a_part_is_refused_at_the_start(recipe, shelf, tmp_path):
-    with pytest.raises(MotleyError, match="gemma3 model, whose own connector Motley cannot use"):
+def test_a_multimodal_model_without_a_processor_is_refused_if_it_would_lose_a_part(recipe, shelf, tmp_path):
+    with pytest.raises(MotleyError, match="gemma has no usable processor"):
         train(recipe, f"llm.model={tiny.gemma3(tmp_path / 'gemma')}", "encoders.image={}")
-    with pytest.raises(MotleyError, match="qwen3_5 model, whose export loses its tower"):
+    with pytest.raises(MotleyError, match="qwen has no usable processor"):
         train(recipe, f"llm.model={tiny.qwen3_5(tmp_path / 'qwen')}", "encoders={}", f"data.train={shelf.text}")
     assert not (tmp_path / "run").exists()

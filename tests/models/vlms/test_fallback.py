@@ -134,7 +134,11 @@ def test_a_frozen_connector_and_a_tower_with_adapters_of_its_own(recipe_of):
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [("gemma4", ["encoders.image.train=full", "llm.recompute=blocks"]), ("mistral3", ["llm.train=lora"])],
+    [
+        ("gemma4", ["encoders.image.train=full", "llm.recompute=blocks"]),
+        ("mistral3", ["llm.train=lora"]),
+        ("mllama", []),
+    ],
 )
 def test_ranks_with_and_without_images_equal_one_process_under_fsdp(kind, settings, recipe_of):
     """In the first step some ranks' samples have no image, and in the second none has."""

@@ -95,7 +95,8 @@ def _encoder_info(assembly: Assembly, name: str) -> EncoderInfo:
     encoder = tower.encoder
     processor = encoder.processor.to_json_string() if encoder.processor else None
     described = repr((sizing, encoder.frame_sampling, processor, version("transformers") if processor else None))
-    return EncoderInfo(encoder.kinds(), encoder.layout, tower.projector.rows, described)
+    joint_layouts = encoder.joint_layouts if encoder.lays_out_jointly else None
+    return EncoderInfo(encoder.kinds(), encoder.layout, tower.projector.rows, described, joint_layouts)
 
 
 def index_data(

@@ -44,6 +44,7 @@ class EncoderBlueprint(Blueprint):
     media_tokens: Mapping[str, MediaTokens] = MappingProxyType({})  # by kind of media
     processor: Any = None  # transformers' processor of the whole model, with the recipe's bounds
     is_inline = False  # it runs within the LLM's forward pass, so it has no actions of its own in a step
+    lays_out_jointly = False  # a medium's layout depends on the sample's other media: see `joint_layouts`
 
     # For an encoder whose attention spans a whole item: the item's size, in the LLM's tokens, at which attention costs
     # as much as the rest of the encoder. Items are balanced over ranks by it.
@@ -90,6 +91,10 @@ class EncoderBlueprint(Blueprint):
         if size.kind != VIDEO:
             return MediaLayout((Piece(patches),))
         return MediaLayout(tuple(Piece(patches, (frame,)) for frame in self.frame_sampling.evenly(size)))
+
+    def joint_layouts(self, sizes: tuple[MediaSize, ...]) -> list[MediaLayout]:
+        """Of all of one sample's media, in their order."""
+        return [self.layout(size) for size in sizes]
 
     def cut(self, medium: Any) -> Sequence[Any]:
         """A decoded image or clip as the pieces of its layout, each as `prepare` takes it."""

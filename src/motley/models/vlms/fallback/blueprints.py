@@ -25,6 +25,7 @@ from motley.recipe import Encoder
 from motley.schedule.media_layout import IMAGE, VIDEO, MediaLayout, MediaSize, Patches
 from motley.schedule.packs import Packing
 
+PROBE_IMAGE = MediaSize(IMAGE, 4 * PROBE_SIDE, 3 * PROBE_SIDE)
 PROBE_VIDEO = MediaSize(VIDEO, PROBE_SIDE, PROBE_SIDE, frame_count=4, fps=2.0, presampled=True)
 LARGE_IMAGES = ((2048, 2048), (2560, 1440), (1024, 3072))  # on which `max_tokens` is tried
 
@@ -96,7 +97,7 @@ class InlineEncoderBlueprint(_InlinePart, EncoderBlueprint):
         self.width = llm.width
         self.processor = processor
         self.frame_sampling = FrameSampling(settings.fps, settings.max_frames)
-        self._layouts: dict[MediaSize, MediaLayout] = {}
+        self._layouts: dict[tuple[MediaSize, ...], list[MediaLayout]] = {}
         self._kind = llm.config.model_type
         refuse_settings(source, settings, "image_size", "min_tokens", "feature_layer")
 
@@ -109,6 +110,7 @@ class InlineEncoderBlueprint(_InlinePart, EncoderBlueprint):
         if settings.max_tokens:
             self._bound_images(settings.max_tokens)
         self._take_video()
+        self.lays_out_jointly = self._depends_on_other_media()
 
     def _bound_images(self, max_tokens: int) -> None:
         key = f"{self.source.key}.max_tokens"
@@ -133,6 +135,14 @@ class InlineEncoderBlueprint(_InlinePart, EncoderBlueprint):
             name = "fps" if self.frame_sampling.fps else "max_frames"
             raise MotleyError(f"{self.source.key}.{name}: this {self._kind} model takes no video; leave it out")
 
+    def _depends_on_other_media(self) -> bool:
+        """MiniCPM-V numbers a sample's images, and LLaVA-OneVision cuts an image into tiles only if it is alone."""
+        for size in (PROBE_IMAGE, PROBE_VIDEO):
+            with suppress(ValueError):  # a processor may take only one of a kind
+                if size.kind in self.media_tokens and self.joint_layouts((size, size)) != [self.layout(size)] * 2:
+                    return True
+        return False
+
     def build(self) -> InlineTower:
         return self.llm.build_tower()
 
@@ -140,9 +150,13 @@ class InlineEncoderBlueprint(_InlinePart, EncoderBlueprint):
         return tuple(self.media_tokens)
 
     def layout(self, size: MediaSize) -> MediaLayout:
-        if size not in self._layouts:
-            self._layouts[size] = self.processing.layout(size, self._frames(size))
-        return self._layouts[size]
+        (layout,) = self.joint_layouts((size,))
+        return layout
+
+    def joint_layouts(self, sizes: tuple[MediaSize, ...]) -> list[MediaLayout]:
+        if sizes not in self._layouts:
+            self._layouts[sizes] = self.processing.layouts([(size, self._frames(size)) for size in sizes])
+        return self._layouts[sizes]
 
     def patches(self, width: int, height: int, /) -> Patches:
         return self.layout(MediaSize(IMAGE, width, height)).pieces[0].patches

@@ -28,6 +28,8 @@ VIDEO_PIXELS = 2**26
 PROBE_SIDE = 224  # pixels
 NOT_FOR_THE_MODEL = ("labels", "video_metadata")
 
+Planned = tuple[MediaSize, Frames | None]  # a medium's size, and of a video the frames that are taken
+
 
 class Medium(NamedTuple):
     """An image or a video, as the processor takes it."""
@@ -72,7 +74,8 @@ class Processing:
         self._feature_ids = feature_ids
         self._gap = processor.tokenizer.eos_token or processor.tokenizer.pad_token
         self._gap_id = self._id_of(self._gap)
-        self._takes_meta: dict[str, bool] = {}  # by kind
+        self._needs_pixels: set[frozenset[str]] = set()  # the kinds of media that fail on the meta device
+        self._added_ids = set(processor.tokenizer.added_tokens_decoder)
 
         picture = Medium.blank(MediaSize(IMAGE, PROBE_SIDE, PROBE_SIDE))
         self.learn(picture)
@@ -94,9 +97,13 @@ class Processing:
         [(feature, _)] = Counter(named or expansion).most_common(1)
         self.media_tokens[kind] = self.media_tokens[kind]._replace(feature=self._decode([feature]))
 
-    def layout(self, size: MediaSize, frames: Frames | None) -> MediaLayout:
+    def layouts(self, media: Sequence[Planned]) -> list[MediaLayout]:
+        """Of one sample's media."""
+        expansions = self._expansions(self._process_blanks(media), len(media))
+        return [self._layout(expansion, *medium) for expansion, medium in zip(expansions, media, strict=True)]
+
+    def _layout(self, expansion: list[int], size: MediaSize, frames: Frames | None) -> MediaLayout:
         """One piece from the medium's first feature to its last. The tokens in between are left to training."""
-        (expansion,) = self._expansions(self._process_blank(size, frames), 1)
         start, stop = self._feature_span(expansion, size.kind)
         before, after = self._decode(expansion[:start]), self._decode(expansion[stop:])
         tokens = self.media_tokens[size.kind]
@@ -108,7 +115,7 @@ class Processing:
 
     def count_features(self, size: MediaSize) -> int:
         """Of an image."""
-        (expansion,) = self._expansions(self._process_blank(size, None), 1)
+        (expansion,) = self._expansions(self._process_blanks([(size, None)]), 1)
         return expansion.count(self._id_of(self.media_tokens[size.kind].repeated))
 
     def model_inputs(self, ids: np.ndarray, spans: Sequence[tuple[int, int]], media: Sequence[Medium]) -> ModelInputs:
@@ -124,11 +131,15 @@ class Processing:
             if last - first != stop - start:
                 raise ValueError(
                     f"it gives one {medium.kind} {last - first:,} tokens, but gave it {stop - start:,} at indexing. "
-                    "That must follow from its size alone, and not from its content or from the sample's other media"
+                    "That must follow from the sizes of the sample's media alone"
                 )
             filled_ids[start:stop] = expansion[first:last]
             markers_before = _shared_length(ids[:start][::-1], expansion[:first][::-1])
             markers_after = _shared_length(ids[stop:], expansion[last:])
+            # Plain text at either end may have joined the sample's own text in other tokens.
+            unmatched = expansion[: first - markers_before] + expansion[last + markers_after :]
+            if any(self._is_marker(token) for token in unmatched):
+                raise ValueError(f"it puts other markers around one {medium.kind} than it did at indexing")
             origins[stop:] = next_gap
             own = np.arange(start - markers_before, stop + markers_after)
             origins[own] = own - start + gap + 1 + first
@@ -139,12 +150,13 @@ class Processing:
                 inputs[name] = inputs[name].index_select(axis, torch.from_numpy(origins))
         return inputs | {"input_ids": torch.from_numpy(filled_ids)[None]}
 
-    def _process_blank(self, size: MediaSize, frames: Frames | None) -> dict[str, Any]:
-        if self._takes_meta.get(size.kind, True):
+    def _process_blanks(self, media: Sequence[Planned]) -> dict[str, Any]:
+        kinds = frozenset(size.kind for size, _ in media)
+        if kinds not in self._needs_pixels:
             with suppress(ValueError):
-                return self._process([Medium.blank(size, frames, "meta")])
-        outputs = self._process([Medium.blank(size, frames)])
-        self._takes_meta[size.kind] = False
+                return self._process([Medium.blank(size, frames, "meta") for size, frames in media])
+        outputs = self._process([Medium.blank(size, frames) for size, frames in media])
+        self._needs_pixels.add(kinds)
         return outputs
 
     def _process(self, media: Sequence[Medium], tail: str = "") -> dict[str, Any]:
@@ -181,20 +193,19 @@ class Processing:
         return expansion.index(feature), len(expansion) - expansion[::-1].index(feature)
 
     def _template_tokens(self, kind: str) -> MediaTokens:
-        """The placeholder, with the added tokens that the template puts directly around it."""
+        """The placeholder, with the markers that the template puts directly around it."""
         placeholder = getattr(self.processor, f"{kind}_token", None)
         written = self._written_for(kind)
-        added = self.processor.tokenizer.added_tokens_decoder
         if placeholder is None and kind == IMAGE:
-            placeholder = next((added[token].content for token in written if token in added), None)
+            placeholder = next((self._decode([token]) for token in written if self._is_marker(token)), None)
         if placeholder is None:
             raise ValueError(f"it has no token for an {kind}" if kind == IMAGE else f"it has no token for a {kind}")
         placeholder = str(placeholder)  # some are AddedToken
         if self._id_of(placeholder) not in written:
             return MediaTokens(placeholder)
         place = written.index(self._id_of(placeholder))
-        before = list(takewhile(added.__contains__, written[:place][::-1]))[::-1]
-        after = list(takewhile(added.__contains__, written[place + 1 :]))
+        before = list(takewhile(self._is_marker, written[:place][::-1]))[::-1]
+        after = list(takewhile(self._is_marker, written[place + 1 :]))
         return MediaTokens(placeholder, self._decode(before), self._decode(after))
 
     def _written_for(self, kind: str) -> list[int]:
@@ -212,6 +223,9 @@ class Processing:
         start = _shared_length(without, with_medium)
         end = _shared_length(without[start:][::-1], with_medium[start:][::-1])
         return with_medium[start : len(with_medium) - end]
+
+    def _is_marker(self, token: int) -> bool:
+        return token in self._added_ids and not self._decode([token]).isspace()
 
     def _id_of(self, token: str) -> int:
         return self.processor.tokenizer.convert_tokens_to_ids(token)

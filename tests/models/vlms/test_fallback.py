@@ -193,7 +193,7 @@ def test_frames_are_shrunk_as_they_are_decoded_if_together_they_are_too_large(re
 def test_a_count_of_tokens_that_differs_from_the_index_is_an_error(recipe_of):
     with trainer_of(recipe_of("mistral3"), "data.on_bad_sample=error") as trainer:
         trainer.job.assembly.inline_encoder.processor.image_processor.size.longest_edge = 8
-        with pytest.raises(MotleyError, match=r"line \d.*gives one image 1 tokens, but gave it \d+ at indexing"):
+        with pytest.raises(MotleyError, match=r"line \d.*gives one image 1 tokens, but gave \d+ at indexing"):
             first_step(trainer)
 
 

@@ -58,6 +58,24 @@ class Medium(NamedTuple):
         return Medium.of(size, torch.zeros((*count, 3, height, width), dtype=torch.uint8, device=device), frames)
 
 
+class _Run(NamedTuple):
+    """Media with no token between them. Llama 3.2's text attends to all of those, but else only to the last."""
+
+    start: int  # in the sample
+    stop: int
+    media: list[Medium]
+
+
+def _runs(spans: Sequence[tuple[int, int]], media: Sequence[Medium]) -> list[_Run]:
+    runs: list[_Run] = []
+    for (start, stop), medium in zip(spans, media, strict=True):
+        if runs and runs[-1].stop == start:
+            runs[-1] = _Run(runs[-1].start, stop, [*runs[-1].media, medium])
+        else:
+            runs.append(_Run(start, stop, [medium]))
+    return runs
+
+
 def frame_size(width: int, height: int, frames: int) -> tuple[int, int]:
     """The size at which the processor gets each of so many frames."""
     scale = min(math.sqrt(VIDEO_PIXELS / (width * height * frames)), 1.0)
@@ -79,7 +97,7 @@ class Processing:
 
         picture = Medium.blank(MediaSize(IMAGE, PROBE_SIDE, PROBE_SIDE))
         self.learn(picture)
-        self._token_axes = _axes_that_differ(self._process([picture]), self._process([picture], tail=self._gap))
+        self._token_axes = _axes_that_differ(self._process([[picture]]), self._process([[picture], []]))
         self._text_outputs: dict[str, Any] = {"input_ids": torch.tensor([[self._gap_id]])}
         with suppress(ValueError):  # some processors insist on an image
             self._text_outputs = self._process([])
@@ -89,7 +107,7 @@ class Processing:
         kind = medium.kind
         self.media_tokens[kind] = self._template_tokens(kind)
         try:
-            (expansion,) = self._expansions(self._process([medium]), 1)
+            (expansion,) = self._expansions(self._process([[medium]]), 1)
         except ValueError:
             del self.media_tokens[kind]
             raise
@@ -120,17 +138,20 @@ class Processing:
 
     def model_inputs(self, ids: np.ndarray, spans: Sequence[tuple[int, int]], media: Sequence[Medium]) -> ModelInputs:
         """The arguments of the model's forward pass for a sample. `spans` are the tokens that its media take."""
-        outputs = self._process(media) if media else self._text_outputs
+        runs = _runs(spans, media)
+        outputs = self._process([run.media for run in runs]) if runs else self._text_outputs
         processed_ids = np.asarray(outputs["input_ids"][0])
-        gaps = self._gaps(outputs, len(media))
+        gaps = self._gaps(outputs, len(runs))
         origins = np.full(len(ids), gaps[0])  # for each of the sample's tokens, the processed one that it is like
         filled_ids = ids.astype(np.int64)
-        for (start, stop), medium, (gap, next_gap) in zip(spans, media, pairwise(gaps), strict=True):
+        for (start, stop, run_media), (gap, next_gap) in zip(runs, pairwise(gaps), strict=True):
             expansion = processed_ids[gap + 1 : next_gap].tolist()
-            first, last = self._feature_span(expansion, medium.kind)
+            first, _ = self._feature_span(expansion, run_media[0].kind)
+            _, last = self._feature_span(expansion, run_media[-1].kind)
+            what = f"one {run_media[0].kind}" if len(run_media) == 1 else f"{len(run_media)} media in a row"
             if last - first != stop - start:
                 raise ValueError(
-                    f"it gives one {medium.kind} {last - first:,} tokens, but gave it {stop - start:,} at indexing. "
+                    f"it gives {what} {last - first:,} tokens, but gave {stop - start:,} at indexing. "
                     "That must follow from the sizes of the sample's media alone"
                 )
             filled_ids[start:stop] = expansion[first:last]
@@ -139,7 +160,7 @@ class Processing:
             # Plain text at either end may have joined the sample's own text in other tokens.
             unmatched = expansion[: first - markers_before] + expansion[last + markers_after :]
             if any(self._is_marker(token) for token in unmatched):
-                raise ValueError(f"it puts other markers around one {medium.kind} than it did at indexing")
+                raise ValueError(f"it puts other markers around {what} than it did at indexing")
             origins[stop:] = next_gap
             own = np.arange(start - markers_before, stop + markers_after)
             origins[own] = own - start + gap + 1 + first
@@ -154,13 +175,16 @@ class Processing:
         kinds = frozenset(size.kind for size, _ in media)
         if kinds not in self._needs_pixels:
             with suppress(ValueError):
-                return self._process([Medium.blank(size, frames, "meta") for size, frames in media])
-        outputs = self._process([Medium.blank(size, frames) for size, frames in media])
+                return self._process([[Medium.blank(size, frames, "meta")] for size, frames in media])
+        outputs = self._process([[Medium.blank(size, frames)] for size, frames in media])
         self._needs_pixels.add(kinds)
         return outputs
 
-    def _process(self, media: Sequence[Medium], tail: str = "") -> dict[str, Any]:
-        text = self._gap + "".join(self.media_tokens[medium.kind].spelled + self._gap for medium in media) + tail
+    def _process(self, runs: Sequence[Sequence[Medium]]) -> dict[str, Any]:
+        """The processor's outputs for these runs of media, with an end token before, between and behind them."""
+        written = ("".join(self.media_tokens[medium.kind].spelled for medium in run) for run in runs)
+        text = self._gap.join(["", *written, ""]) if runs else self._gap
+        media = [medium for run in runs for medium in run]
         arguments: dict[str, Any] = {}
         if images := [medium.pixels for medium in media if medium.kind == IMAGE]:
             arguments["images"] = [images]
@@ -174,10 +198,10 @@ class Processing:
             raise ValueError(first_line(error)) from None
         return {name: value for name, value in outputs.items() if name not in NOT_FOR_THE_MODEL}
 
-    def _gaps(self, outputs: dict[str, Any], media: int) -> list[int]:
+    def _gaps(self, outputs: dict[str, Any], runs: int) -> list[int]:
         """Where the tokens stand that are in place of text."""
         gaps = np.flatnonzero(np.asarray(outputs["input_ids"][0]) == self._gap_id).tolist()
-        if len(gaps) != media + 1:
+        if len(gaps) != runs + 1:
             raise ValueError("it rewrites the text around its media")
         return gaps
 

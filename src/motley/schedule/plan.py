@@ -64,7 +64,7 @@ class StepScheduler:
         )
 
     def _placements(self, sizes: Sizes, packs: Packs) -> dict[str, dict[int, Placement]]:
-        placements = {}
+        placements: dict[str, dict[int, Placement]] = {}
         for index, (name, grid) in enumerate(self.topology.encoders.items()):
             if name in self.inline:
                 placements[name] = {}

@@ -118,7 +118,8 @@ class Chat:
         *placeholder_ids, self._break_id = self._backend.encode("".join(self.placeholders.values()) + BREAK).ids
         self._kinds_by_id = dict(zip(placeholder_ids, self.placeholders, strict=True))
         by_feature = {tokens.repeated: kind for kind, tokens in self.media_tokens.items()}
-        self._kinds_by_feature_id = {self._backend.token_to_id(token): kind for token, kind in by_feature.items()}
+        feature_ids = self._backend.encode("".join(by_feature)).ids
+        self._kinds_by_feature_id = dict(zip(feature_ids, by_feature.values(), strict=True))
         self.special_ids = set(map(self._backend.token_to_id, self.marks.special))
         # Some tokenizers put a space after every added token. Theirs never join a prompt's end with an answer anyway.
         self._breaks_cleanly = self.decode(self._backend.encode(f"a{BREAK}b").ids).endswith(f"{BREAK}b")

@@ -262,7 +262,7 @@ class Processing:
 
 def _shared_length(one: Sequence[int] | np.ndarray, other: Sequence[int]) -> int:
     """Of the beginning that both have."""
-    return len(os.path.commonprefix([list(one[: len(other)]), list(other)]))  # type: ignore[type-var]  # noqa: RUF071
+    return len(os.path.commonprefix([list(one[: len(other)]), list(other)]))  # noqa: RUF071
 
 
 def _axes_that_differ(outputs: dict[str, Any], longer: dict[str, Any]) -> dict[str, int]:

@@ -136,6 +136,11 @@ def _changed_modules(parts: Parts, sources: Sources) -> list[str]:
                     f"--adapter: cannot hold {part_name}.{weight_name}, which is no longer the base's{cause}; "
                     "export it whole"
                 )
+            if any(weights[0].part == LLM and _is_within(other, [_owner(name)]) for other, weights in sources.items()):
+                raise MotleyError(
+                    f"--adapter: cannot hold {name}, which has trained and lies in no module of the tower's own. "
+                    "Export it whole, or train with a frozen projector"
+                )
             modules.add(_owner(name))
     return sorted(module for module in modules if not _is_within(_owner(module), modules))
 

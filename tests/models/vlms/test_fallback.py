@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import motley
 from motley import MotleyError
@@ -19,7 +20,7 @@ from motley.engine.prepare import prepare
 from motley.models.vlms.fallback import processing
 from tests import tiny, tiny_other_vlms, videos
 from tests.drill import results
-from tests.oracle import error, first_step, trainer_of
+from tests.oracle import BF16, error, first_step, trainer_of
 from tests.runs import train
 from tests.vlm_oracle import StockVlm
 
@@ -108,7 +109,9 @@ def test_inputs_loss_gradients_and_answers_are_the_stock_classes(kind, recipe_of
         ("mistral3", "projector"),
     ],
 )
-def test_lora_trains_the_language_layers_and_the_connector_and_resumes(kind, connector, recipe_of, tmp_path):
+def test_lora_trains_the_language_layers_and_the_connector_resumes_and_exports(
+    kind, connector, recipe_of, shelf, tmp_path
+):
     recipe = recipe_of(kind)
     recipe["llm"]["train"] = "lora"
     heard = Warnings()
@@ -122,6 +125,27 @@ def test_lora_trains_the_language_layers_and_the_connector_and_resumes(kind, con
     others = {name for name in names.keys() - adapters if not BUFFER.search(name)}
     assert adapters and others
     assert all(name.startswith("image.projector.") and connector in name for name in others)
+
+    folder = Path(motley.export(whole, tmp_path / "export"))
+    before, after = (load_file(Path(model) / "model.safetensors") for model in (shelf.vlm(kind), folder))
+    assert before.keys() == after.keys()
+    changed = {key for key in before if not torch.equal(before[key], after[key])}
+    assert any(connector in key for key in changed) and any("q_proj" in key for key in changed)
+    assert not any("_tower" in key or "embed_tokens" in key for key in changed)
+    stock = StockVlm(folder, shelf.data)
+    held_out = motley.evaluate(whole, [f"data.eval={shelf.data}"], limit=3, reporter=Silent())
+    assert held_out.loss == pytest.approx(stock.loss(stock.rows[:3]).item(), rel=1e-5)
+
+
+def test_an_adapter_holds_the_connector_unless_peft_has_no_place_for_it(recipe_of, tmp_path):
+    run = train(recipe_of("internvl"), "llm.train=lora", "train.steps=1", *STEADY)
+    folder = Path(motley.export(run, tmp_path / "adapter", adapter=True))
+    assert any("projector" in key for key in load_file(folder / "adapter_model.safetensors"))
+    run = train(
+        recipe_of("llava_onevision"), "llm.train=lora", "train.steps=1", *STEADY, f"output={tmp_path / 'other'}"
+    )
+    with pytest.raises(MotleyError, match=r"--adapter: cannot hold model\.image_newline"):
+        motley.export(run, tmp_path / "refused", adapter=True)
 
 
 def test_a_frozen_connector_and_a_tower_with_adapters_of_its_own(recipe_of):
@@ -168,6 +192,23 @@ def test_max_tokens_bounds_an_image_through_its_processor(kind, bound, recipe_of
     unbounded = (first_inputs(recipe)["input_ids"] == image_id).sum()
     bounded = (first_inputs(recipe, f"encoders.image.max_tokens={bound}")["input_ids"] == image_id).sum()
     assert 0 < bounded <= bound < unbounded
+
+
+def test_a_source_in_bf16_trains_in_bf16_and_its_export_keeps_the_dtype_and_the_bound(recipe_of, shelf, tmp_path):
+    source = shutil.copytree(shelf.vlm("mistral3"), tmp_path / "source")
+    transformers.AutoModelForImageTextToText.from_pretrained(source, dtype=torch.bfloat16).save_pretrained(source)
+    recipe = recipe_of("mistral3")
+    recipe["llm"]["model"] = str(source)
+    settings = ("encoders.image.max_tokens=4", "encoders.image.train=full", "train.precision=bf16", "data.workers=1")
+    run = train(recipe, *settings, "train.steps=1")
+    folder = Path(motley.export(run, tmp_path / "export"))
+    assert {weight.dtype for weight in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
+    assert transformers.AutoProcessor.from_pretrained(folder).image_processor.size.longest_edge == 16
+
+    shutil.copyfile(folder / "processor_config.json", source / "processor_config.json")
+    stock = StockVlm(source, shelf.data)
+    assert run.metrics[0]["loss"] == pytest.approx(stock.loss(stock.rows[:6]).item(), rel=2 * BF16)
+    assert run.metrics[0]["grad_norm/image.encoder"] > 0
 
 
 @pytest.mark.parametrize(("setting", "frames"), [("max_frames=2", 2), ("fps=2.4", 5)])

@@ -155,7 +155,9 @@ class Body(Stack):
             is_cut_by_tp = parameter in shards and roles[name] is not Role.EXPERT
             axis = shards[parameter].axis if is_cut_by_tp else None
             trains = parameter.requires_grad
-            pieces[parameter] = WeightShape(name, whole_shapes[name], trains, axis, roles[name], parameter in quantizable)
+            pieces[parameter] = WeightShape(
+                name, whole_shapes[name], trains, axis, roles[name], parameter in quantizable
+            )
         return pieces
 
 
@@ -199,7 +201,9 @@ class Anatomy:
         self.towers = {}
         for name, tower in assembly.towers.items():
             weights = parts[f"{name}.projector"].skeleton().named_parameters()
-            projector = Unit(tuple(WeightShape(key, tuple(weight.shape), weight.requires_grad) for key, weight in weights))
+            projector = Unit(
+                tuple(WeightShape(key, tuple(weight.shape), weight.requires_grad) for key, weight in weights)
+            )
             self.towers[name] = TowerAnatomy(tower, Body(parts[f"{name}.encoder"]), projector)
 
     def agreed(self, world: int) -> int:

@@ -5,7 +5,6 @@ handler, in the middle of whatever the rank is doing, or waits for ever for the 
 """
 
 import multiprocessing
-import pickle
 import signal
 import traceback
 from collections import deque
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 
 from motley.engine.input.collate import StepInputs
+from motley.engine.input.transfer import receive, send
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError
 from motley.lifetime import end_with_parent, stop_signals_blocked
@@ -138,7 +138,7 @@ class _Worker:
     def _ask(self, samples: np.ndarray) -> StepInputs:
         try:
             self._pipe.send(samples)
-            result = pickle.loads(self._pipe.recv_bytes())
+            result = receive(self._pipe)
         except (EOFError, OSError):
             raise self._death() from None
         if isinstance(result, Exception):
@@ -173,7 +173,7 @@ def _serve(collate: Collate, pipe: Connection) -> None:
             result = MotleyError(str(error))
         except Exception:
             result = RuntimeError(f"a data worker failed:\n{traceback.format_exc()}")
-        pipe.send_bytes(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
+        send(pipe, result)
         del result  # or it would stay in memory while the next step is prepared
 
 

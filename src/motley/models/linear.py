@@ -44,12 +44,15 @@ class Linear(nn.Module):
         """Whether it is only a matmul with its weight, which a fused kernel can take over."""
         return self.bias is None and self.lora_a is None and self.format.is_plain
 
+    def local_bias(self) -> Tensor | None:
+        """The bias that this rank adds."""
+        if self.bias is None or self.adds_bias:
+            return self.bias
+        return self.bias * 0  # it stays in the graph, which must be the same on all ranks
+
     def forward(self, x: Tensor) -> Tensor:
-        bias: Tensor | None = self.bias
-        if bias is not None and not self.adds_bias:
-            bias = bias * 0  # it stays in the graph, which must be the same on all ranks
         weight = self.weight.T if self.transposed else self.weight
-        y = self.format.matmul(x, [weight], bias)
+        y = self.format.matmul(x, [weight], self.local_bias())
         if self.lora_a is not None and self.lora_b is not None:
             y = y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
         return self.hooks.scatter(y)

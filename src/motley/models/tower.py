@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from motley.kernels.documents import take_rows
 from motley.models.blueprint import Network
 from motley.models.connectors.connector import Connector, ConnectorBlueprint
 from motley.models.encoders.protocol import EncoderBlueprint, Patches, on_device
@@ -43,10 +44,10 @@ class TowerModel(nn.Module):
         """From what the encoder's `prepare` has returned to [features, the encoder's width]."""
         return self.encoder(**on_device(prepared, device))
 
-    def project(self, features: Tensor, grids: Sequence[Patches], rows: Tensor | None = None) -> Tensor:
+    def project(self, features: Tensor, grids: Sequence[Patches], rows: np.ndarray | None = None) -> Tensor:
         """[rows, the LLM's width]: all of them, or those that are named, in that order."""
         merged = self.projector.merge(features, grids)
-        return self.projector(merged if rows is None else merged.index_select(0, rows))
+        return self.projector(merged if rows is None else take_rows(merged, rows))
 
     def forward(self, prepared: Mapping[str, Any], grids: Sequence[Patches], device: torch.device) -> Tensor:
         return self.project(self.encode(prepared, device), grids)

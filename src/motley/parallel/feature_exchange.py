@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from motley.kernels.documents import to_device
+from motley.kernels.documents import take_rows, to_device
 from motley.models.llm.inputs import Features
 from motley.parallel.groups import Group, InFlight
 from motley.schedule.routes import Route
@@ -35,8 +35,7 @@ class FeatureExchange:
         """One pack's rows. Their gradients gather in the wave's buffer."""
         buffer = self._wait(self._arrivals[wave]).requires_grad_(learns)
         taken = np.flatnonzero(route.microbatch == microbatch)
-        rows, positions = to_device(np.stack([taken, route.position[taken]]), buffer.device)
-        return Features(positions, buffer.index_select(0, rows))
+        return Features(to_device(route.position[taken], buffer.device), take_rows(buffer, taken))
 
     def send_back(self, wave: int, route: Route) -> None:
         buffer = self._wait(self._arrivals.pop(wave))

@@ -11,7 +11,6 @@ from motley.engine.input.items import HostItems
 from motley.engine.model.part import Part
 from motley.engine.runtime.world import World
 from motley.engine.step.prefetch import Prefetcher
-from motley.kernels.documents import to_device
 from motley.models.tower import TowerModel
 
 
@@ -43,8 +42,7 @@ class Encoding:
 
     def project(self, wave: int, items: HostItems, sent: np.ndarray) -> None:
         """Only the rows that this rank sends are projected, in the order that it sends them. Blank items' never are."""
-        rows = to_device(sent, self.device)
-        self._projected[wave] = self.tower.project(self._features.pop(wave), items.grids, rows)
+        self._projected[wave] = self.tower.project(self._features.pop(wave), items.grids, sent)
 
     def outgoing(self, wave: int) -> Tensor:
         """The projected rows. They are kept here only if their gradient is to come back."""

@@ -1,7 +1,7 @@
 """Attention within each document of a pack.
 
-In bf16 on a GPU it takes the whole pack at once: in `hopper.py` where that applies, and else in torch's `varlen_attn`.
-Everywhere else, `scaled_dot_product_attention` takes the documents apart.
+In bf16 on a GPU it takes the whole pack at once: in `hopper.py` or `bidirectional_hopper.py` where they apply, and else
+in torch's `varlen_attn`. Everywhere else, `scaled_dot_product_attention` takes the documents apart.
 """
 
 import inspect
@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from motley.kernels.attention import hopper
+from motley.kernels.attention import bidirectional_hopper, hopper
 from motley.kernels.documents import Documents
+from motley.kernels.rotary import split_rotated
 from motley.kernels.triton_operator import on_hopper
 
 QUERY_BLOCK = 512  # the queries that share one mask, where the PyTorch version has a sliding window
@@ -46,8 +47,21 @@ def bidirectional_attention(q: Tensor, k: Tensor, v: Tensor, documents: Document
     """Attention for encoders, in which a token sees its whole document."""
     if not _fits_varlen_kernel(q):
         return _by_document(q, k, v, documents, F.scaled_dot_product_attention)
+    if q.shape[-1] in bidirectional_hopper.HEAD_DIMS and on_hopper():
+        out, _ = bidirectional_hopper.attention(q, k, v, documents.tiles, documents.wide_tiles)
+        return out
     starts, longest = documents.starts, documents.longest
     return varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(UNLIMITED, UNLIMITED))  # type: ignore
+
+
+def rotary_bidirectional_attention(qkv: Tensor, cos: Tensor, sin: Tensor, documents: Documents) -> Tensor:
+    """The same on a GPU, from a joint projection whose q and k are still to be rotated. See `split_rotated`."""
+    head_dim = 2 * cos.shape[-1]
+    heads = qkv.shape[1] // (3 * head_dim)
+    if head_dim == bidirectional_hopper.ROTARY_HEAD_DIM and on_hopper():
+        return bidirectional_hopper.rotary_attention(qkv, cos, sin, heads, documents.tiles, documents.wide_tiles)
+    q, k, v = split_rotated(qkv, cos, sin, heads, heads)
+    return bidirectional_attention(q, k, v, documents)
 
 
 def _fits_varlen_kernel(q: Tensor) -> bool:

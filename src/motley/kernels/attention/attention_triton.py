@@ -1,7 +1,7 @@
 # mypy: disable-error-code="no-untyped-def"
 """FlashAttention for Hopper, causal and within the documents of a pack.
 
-A program takes one tile of one document for one head, and the tiles with the most work start first. It holds its tile
+A program takes one tile of one document for one head, in the order of `Documents.tiles`. It holds its tile
 and streams the other operands through TMA, which reads on past a document's end; the masks give those rows no weight.
 
 Names follow Triton's tutorial on fused attention: `m` counts queries and `n` keys, `qk` holds scores and `p`
@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from motley.kernels.documents import TILE_TOKENS
+from motley.kernels.documents import TILE_TOKENS, WIDE_TILE_TOKENS
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 FORWARD_CONFIG: dict[str, Any] = {"BLOCK_M": TILE_TOKENS, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3}
@@ -29,11 +29,25 @@ SUM_BLOCK_ROWS = 16
 
 
 @triton.jit
-def _this_programs_tile(tiles_ptr, HEADS: tl.constexpr):
-    """Returns the head, and the tile's row of `Documents.tiles`: its document's start and length, and its offset."""
-    entry_ptr = tiles_ptr + tl.program_id(0) // HEADS * 3
+def this_programs_tile(tiles_ptr, HEADS: tl.constexpr):
+    """Returns the head, and from `Documents.tiles` the tile's document's start and length, and its offset."""
+    entry_ptr = tiles_ptr + tl.program_id(0) // HEADS * 4
     head = tl.program_id(0) % HEADS
     return head, tl.load(entry_ptr), tl.load(entry_ptr + 1), tl.load(entry_ptr + 2)
+
+
+@triton.jit
+def padded_doc_start(tiles_ptr, HEADS: tl.constexpr):
+    return tl.load(tiles_ptr + tl.program_id(0) // HEADS * 4 + 3)
+
+
+@triton.jit
+def store_row_stats(stats_ptr, stats_stride, tiles_ptr, head, offs_m, doc_length, lse, delta, HEADS: tl.constexpr):
+    """Leaves a tile's `lse`, to base 2, and `delta` for the kernel for dk and dv. See `new_row_stats`."""
+    lse_ptrs = stats_ptr + 2 * head * stats_stride + padded_doc_start(tiles_ptr, HEADS) + offs_m
+    has_rows = doc_length > 0
+    tl.store(lse_ptrs, tl.where(offs_m < doc_length, lse, float("inf")), mask=has_rows)
+    tl.store(lse_ptrs + stats_stride, delta, mask=has_rows)
 
 
 @triton.jit
@@ -48,7 +62,7 @@ def _attention_forward_kernel(
     q_ptr, k_desc, v_desc, out_ptr, lse_ptr, tiles_ptr, sm_scale, tokens,
     HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    head, doc_start, doc_length, start_m = _this_programs_tile(tiles_ptr, HEADS)
+    head, doc_start, doc_length, start_m = this_programs_tile(tiles_ptr, HEADS)
     offs_m = start_m + tl.arange(0, BLOCK_M)
     kv_column = head // GROUP_SIZE * HEAD_DIM
     q_offsets = _tile_offsets(doc_start, offs_m, head, HEADS, HEAD_DIM)
@@ -77,11 +91,11 @@ def _attention_forward_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _attention_dq_kernel(
-    q_ptr, k_desc, v_desc, out_ptr, d_out_ptr, lse_ptr, delta_ptr, dq_ptr, tiles_ptr, sm_scale, tokens,
+    q_ptr, k_desc, v_desc, out_ptr, d_out_ptr, lse_ptr, stats_ptr, stats_stride, dq_ptr, tiles_ptr, sm_scale, tokens,
     HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """Besides dq, it stores each query's `delta`, the sum of `out × d_out`, for the kernel that follows."""
-    head, doc_start, doc_length, start_m = _this_programs_tile(tiles_ptr, HEADS)
+    head, doc_start, doc_length, start_m = this_programs_tile(tiles_ptr, HEADS)
     offs_m = start_m + tl.arange(0, BLOCK_M)
     kv_column = head // GROUP_SIZE * HEAD_DIM
     q_offsets = _tile_offsets(doc_start, offs_m, head, HEADS, HEAD_DIM)
@@ -91,10 +105,10 @@ def _attention_dq_kernel(
     d_out = tl.load(d_out_ptr + q_offsets, mask=mask_m[:, None], other=0.0)
     out = tl.load(out_ptr + q_offsets, mask=mask_m[:, None], other=0.0)
     delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
-    tl.store(delta_ptr + lse_offsets, delta, mask=mask_m)
+    lse = tl.load(lse_ptr + lse_offsets, mask=mask_m, other=0.0) * LOG2_E
+    store_row_stats(stats_ptr, stats_stride, tiles_ptr, head, offs_m, doc_length, lse, delta, HEADS)
 
     dq = tl.zeros((BLOCK_M, HEAD_DIM), tl.float32)
-    lse = tl.load(lse_ptr + lse_offsets, mask=mask_m, other=0.0) * LOG2_E
     for start_n in tl.range(0, tl.minimum(start_m + BLOCK_M, doc_length), BLOCK_N):
         k = k_desc.load([doc_start + start_n, kv_column])
         qk = tl.dot(q, tl.trans(k))
@@ -109,14 +123,14 @@ def _attention_dq_kernel(
     tl.store(dq_ptr + q_offsets, (dq * sm_scale).to(q.dtype), mask=mask_m[:, None])
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def _attention_dkdv_kernel(
-    q_desc, k_ptr, v_ptr, d_out_desc, lse_ptr, delta_ptr, dk_ptr, dv_ptr, tiles_ptr, sm_scale, tokens,
+    q_desc, k_ptr, v_ptr, d_out_desc, stats_desc, dk_ptr, dv_ptr, tiles_ptr, sm_scale,
     HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     HEADS_PER_PROGRAM: tl.constexpr,
 ):  # fmt: skip
     """The part of dk and dv from HEADS_PER_PROGRAM query heads. Its blocks are transposed: [keys, queries]."""
-    head_block, doc_start, doc_length, tile_offset = _this_programs_tile(tiles_ptr, HEADS // HEADS_PER_PROGRAM)
+    head_block, doc_start, doc_length, tile_offset = this_programs_tile(tiles_ptr, HEADS // HEADS_PER_PROGRAM)
     # Here a document's first tile has the most work, so the offset counts back from its last tile.
     start_n = tl.maximum(doc_length - 1, 0) // BLOCK_N * BLOCK_N - tile_offset
     offs_n = start_n + tl.arange(0, BLOCK_N)
@@ -129,23 +143,22 @@ def _attention_dkdv_kernel(
 
     dk = tl.zeros((BLOCK_N, HEAD_DIM), tl.float32)
     dv = tl.zeros((BLOCK_N, HEAD_DIM), tl.float32)
+    stats_start = padded_doc_start(tiles_ptr, HEADS // HEADS_PER_PROGRAM)
     for step in tl.range(0, query_blocks * HEADS_PER_PROGRAM):
         head = head_block * HEADS_PER_PROGRAM + step % HEADS_PER_PROGRAM
         start_m = start_n + step // HEADS_PER_PROGRAM * BLOCK_M
         q = q_desc.load([doc_start + start_m, head * HEAD_DIM])
         d_out = d_out_desc.load([doc_start + start_m, head * HEAD_DIM])
         offs_m = start_m + tl.arange(0, BLOCK_M)
-        lse_base = head * tokens + doc_start
-        # An infinite lse gives the queries past the document's end a probability of 0.
-        lse = tl.load(lse_ptr + lse_base + offs_m, mask=offs_m < doc_length, other=float("inf")) * LOG2_E
+        lse = stats_desc.load([2 * head, stats_start + start_m])
         qkT = tl.dot(k, tl.trans(q))
-        pT = tl.exp2(qkT * (sm_scale * LOG2_E) - lse[None, :])
+        pT = tl.exp2(qkT * (sm_scale * LOG2_E) - lse)
         if start_m < start_n + BLOCK_N:
             pT = tl.where(offs_n[:, None] <= offs_m[None, :], pT, 0.0)
         dv = tl.dot(pT.to(k.dtype), d_out, dv)
-        delta = tl.load(delta_ptr + lse_base + offs_m, mask=offs_m < doc_length, other=0.0)
+        delta = stats_desc.load([2 * head + 1, stats_start + start_m])
         dpT = tl.dot(v, tl.trans(d_out))
-        dsT = pT * (dpT - delta[None, :])
+        dsT = pT * (dpT - delta)
         dk = tl.dot(dsT.to(k.dtype), q, dk)
 
     out_offsets = _tile_offsets(doc_start, offs_n, head_block, HEADS // HEADS_PER_PROGRAM, HEAD_DIM)
@@ -189,7 +202,7 @@ def backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: T
     heads_per_program = max(count for count in range(1, MAX_HEADS_PER_PROGRAM + 1) if group_size % count == 0)
     head_blocks = heads // heads_per_program
 
-    delta = torch.empty_like(lse)
+    stats = new_row_stats(q, tiles)
     dq = torch.empty_like(q)
     dk_partials = q.new_empty((tokens, head_blocks, head_dim))
     dv_partials = q.new_empty((tokens, head_blocks, head_dim))
@@ -197,18 +210,28 @@ def backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: T
     k_desc = _descriptor(k, DQ_CONFIG["BLOCK_N"])
     v_desc = _descriptor(v, DQ_CONFIG["BLOCK_N"])
     _attention_dq_kernel[(len(tiles) * heads,)](
-        q, k_desc, v_desc, out, d_out, lse, delta, dq, tiles, sm_scale, tokens,
+        q, k_desc, v_desc, out, d_out, lse, stats, stats.stride(0), dq, tiles, sm_scale, tokens,
         HEADS=heads, GROUP_SIZE=group_size, HEAD_DIM=head_dim, **DQ_CONFIG,
     )  # fmt: skip
 
     q_desc = _descriptor(q, DKDV_CONFIG["BLOCK_M"])
     d_out_desc = _descriptor(d_out, DKDV_CONFIG["BLOCK_M"])
+    stats_desc = TensorDescriptor.from_tensor(stats, [1, DKDV_CONFIG["BLOCK_M"]])
     _attention_dkdv_kernel[(len(tiles) * head_blocks,)](
-        q_desc, k, v, d_out_desc, lse, delta, dk_partials, dv_partials, tiles, sm_scale, tokens,
+        q_desc, k, v, d_out_desc, stats_desc, dk_partials, dv_partials, tiles, sm_scale,
         HEADS=heads, GROUP_SIZE=group_size, HEAD_DIM=head_dim, HEADS_PER_PROGRAM=heads_per_program, **DKDV_CONFIG,
     )  # fmt: skip
-    del delta  # makes room for the sums
+    del stats, stats_desc  # makes room for the sums
     return [dq, _sum_partials(dk_partials, kv_heads), _sum_partials(dv_partials, kv_heads)]
+
+
+def new_row_stats(q: Tensor, tiles: Tensor) -> Tensor:
+    """Room for two rows a head: its queries' `lse` and `delta`, with each document padded to whole wide tiles.
+
+    The padding lets TMA fetch them; masked loads would nearly double the instructions in the loop for dk and dv. In it,
+    `lse` is infinite, which gives the queries past a document's end a probability of 0.
+    """
+    return q.new_empty((2 * q.shape[1], len(tiles) * WIDE_TILE_TOKENS), dtype=torch.float32)
 
 
 def _descriptor(x: Tensor, block_tokens: int) -> TensorDescriptor:

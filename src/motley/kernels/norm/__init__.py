@@ -1,4 +1,4 @@
-"""The RMS norm at the start of a residual block."""
+"""The RMS norm or LayerNorm at the start of a residual block."""
 
 from typing import Any
 
@@ -19,40 +19,56 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * (x_fp32 * rstd).to(x.dtype)
 
 
-def norm_with_residual(hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Returns `hidden` for the residual connection, and its norm.
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Compiled, it takes the mean and the variance in two steps. The compiler's own variance divides for each value."""
+    if not torch.compiler.is_compiling():
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+    centred = x.float() - x.float().mean(dim=-1, keepdim=True)
+    normed = centred * torch.rsqrt(centred.square().mean(dim=-1, keepdim=True) + eps)
+    return (normed * weight + bias).to(x.dtype)
 
-    In compiled code on a GPU, one kernel sums the gradients that come back along both, and computes the weight's.
+
+def norm_with_residual(hidden: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Returns `hidden` for the residual connection, and its norm: with a `bias` LayerNorm, and else the RMS norm.
+
+    In compiled code on a GPU, one kernel sums the gradients that come back along both, and computes the weights'.
     """
     is_compiled_for_gpu = torch.compiler.is_compiling() and bf16_on_cuda(hidden)
     if is_compiled_for_gpu and weight.requires_grad and len(weight) <= TRITON_MAX_WIDTH:
-        return _NormWithResidual.apply(hidden, weight, eps)
-    return hidden, rms_norm(hidden, weight, eps)
+        return _NormWithResidual.apply(hidden, weight, bias, eps)
+    return hidden, _norm(hidden, weight, bias, eps)
+
+
+def _norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    return rms_norm(x, weight, eps) if bias is None else layer_norm(x, weight, bias, eps)
 
 
 @torch.compiler.allow_in_graph
 class _NormWithResidual(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(hidden, weight)
         ctx.eps = eps
-        return hidden.view_as(hidden), rms_norm(hidden, weight, eps)
+        ctx.is_layer_norm = bias is not None
+        return hidden.view_as(hidden), _norm(hidden, weight, bias, eps)
 
     @staticmethod
-    def backward(ctx: Any, d_residual: Tensor, dy: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, d_residual: Tensor, dy: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
         hidden, weight = ctx.saved_tensors
-        d_hidden, d_weight = _norm_with_residual_backward(d_residual, dy, hidden, weight, ctx.eps)
-        return d_hidden, d_weight, None
+        d_hidden, d_weights = _norm_with_residual_backward(d_residual, dy, hidden, weight, ctx.eps, ctx.is_layer_norm)
+        return d_hidden, d_weights[0], d_weights[1] if ctx.is_layer_norm else None, None
 
 
-def _fake_gradients(d_residual: Tensor, dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), torch.empty_like(weight)
+def _fake_gradients(
+    d_residual: Tensor, dy: Tensor, x: Tensor, weight: Tensor, eps: float, is_layer_norm: bool
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), weight.new_empty((2 if is_layer_norm else 1, weight.shape[0]))
 
 
 @nondifferentiable_operator(_fake_gradients)
 def _norm_with_residual_backward(
-    d_residual: Tensor, dy: Tensor, x: Tensor, weight: Tensor, eps: float
+    d_residual: Tensor, dy: Tensor, x: Tensor, weight: Tensor, eps: float, is_layer_norm: bool
 ) -> tuple[Tensor, Tensor]:
     from motley.kernels.norm import norm_triton
 
-    return norm_triton.backward(d_residual.contiguous(), dy.contiguous(), x.contiguous(), weight, eps)
+    return norm_triton.backward(d_residual.contiguous(), dy.contiguous(), x.contiguous(), weight, eps, is_layer_norm)

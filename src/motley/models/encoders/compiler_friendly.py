@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import GELUTanh, NewGELUActivation
 
+from motley.kernels.norm import layer_norm, norm_with_residual
+
 
 class LayerNorm(nn.LayerNorm):
-    """Takes the mean and the variance in two steps. The compiler's own variance divides once for each value."""
-
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
-            return super().forward(x)
-        centred = x.float() - x.float().mean(dim=-1, keepdim=True)
-        normed = centred * torch.rsqrt(centred.square().mean(dim=-1, keepdim=True) + self.eps)
-        return (normed * self.weight + self.bias).to(x.dtype)
+        return layer_norm(x, self.weight, self.bias, self.eps)
+
+    def with_residual(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """`hidden` for the residual, and its norm for the block. One kernel then adds the two gradients."""
+        return norm_with_residual(hidden, self.weight, self.eps, self.bias)
 
 
 class TanhGelu(GELUTanh):

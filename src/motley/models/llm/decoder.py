@@ -137,12 +137,17 @@ class Decoder(LanguageModel):
     def _embedded(self, ids: Tensor, pack: PackInputs) -> list[Tensor]:
         """The first layer's input, and then each later set of features, with zeros in the rows of text."""
         embedded = self.hooks.embedding_lookup(ids, self.embed, self.architecture.padding).to(self.dtype)
-        results = [with_features(embedded, pack.features)]
-        width = self.architecture.width
+        if not self.architecture.later_features:
+            return [with_features(embedded, pack.features)]
+        # One split has one gradient, where each slice would have its own of the full width.
+        sets = [entry.rows.split(self.architecture.width, dim=1) for entry in pack.features]
+        first = tuple(replace(entry, rows=rows[0]) for entry, rows in zip(pack.features, sets, strict=True))
+        results = [with_features(embedded, first)]
         for number in range(1, 1 + self.architecture.later_features):
             later = torch.zeros_like(embedded)
-            for entry in pack.features:
-                later.index_copy_(0, entry.positions, entry.rows[:, number * width : (number + 1) * width])
+            for entry, rows in zip(pack.features, sets, strict=True):
+                if number < len(rows):  # an encoder that is not the model's own has only the first set
+                    later.index_copy_(0, entry.positions, rows[number])
             results.append(later)
         return results
 

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 from motley.kernels.documents import Documents
 from motley.models.blocks import AttentionShape, BlockShape, MlpShape, MoeShape, RouterShape
 from motley.models.connectors.connector import Connector
+from motley.models.encoders.compiler_friendly import LayerNorm
 from motley.models.encoders.packed_vit import VitShape
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.families import qwen3_moe
@@ -123,7 +124,7 @@ class Qwen3Encoder(QwenEncoder):
 class Merger(nn.Module):
     def __init__(self, norm_width: int, merged_width: int, outputs: int) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(norm_width, EPS, device="meta")
+        self.norm = LayerNorm(norm_width, EPS, device="meta")
         self.linear_fc1 = Linear.sized(merged_width, merged_width, bias=True)
         self.linear_fc2 = Linear.sized(merged_width, outputs, bias=True)
 
@@ -146,13 +147,15 @@ class Qwen3Connector(Connector):
             Merger(merged_width, merged_width, outputs) for _ in range(deep_sets)
         )
 
+    def blocks(self) -> list[nn.Module]:
+        return [self.merger, *self.deepstack_merger_list]
+
     def merge(self, features: Tensor, grids: Sequence[Patches]) -> Tensor:
         return features.unflatten(0, (-1, self.square))
 
     def forward(self, merged: Tensor) -> Tensor:
-        mergers = [self.merger, *self.deepstack_merger_list]
         sets = merged.split(self.width, dim=2)
-        return torch.cat([merger(squares) for merger, squares in zip(mergers, sets, strict=True)], dim=1)
+        return torch.cat([merger(squares) for merger, squares in zip(self.blocks(), sets, strict=True)], dim=1)
 
 
 class Qwen3Vl(VlmFamily):

@@ -38,7 +38,7 @@ def workload_of(peer: dict[str, object]) -> str:
 
 def speed_bars(lines: list[dict[str, object]]) -> str:
     """Each workload whose peer ran too."""
-    peers = {workload_of(own): own for own in lines if "trainer" not in own and "scan" not in own}
+    peers = {workload_of(own): own for own in lines if not own.keys() & {"trainer", "scan", "tower"}}
     mine = {own["workload"]: own for own in lines if "trainer" in own}
     pairs = [
         (label, mine[name], peers[key])

@@ -34,6 +34,7 @@ PEERS_OF = {
     "moe": ["moe.py --compile"],
     "vlm": ["vlm.py", "vlm_trl.py"],
     "video": [],
+    "towers": ["../towers.py", "../towers.py --without-kernels"],
     "scan": ["../scan.py --tokens 32768"],  # which times Motley's too
 }
 

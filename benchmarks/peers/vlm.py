@@ -2,7 +2,7 @@
 
 Samples are packed, and both tower and LLM use varlen attention. Every layer, the mergers and the tower's stem are
 compiled. The patch embedding is a linear layer, and Liger's loss runs on supervised tokens only. All that depends only
-on sizes is computed before the clock starts, and the model's parts are called directly, so nothing waits for the device.
+on sizes is computed before the clock starts. The model's parts are called directly, so nothing waits for the device.
 """
 
 import argparse

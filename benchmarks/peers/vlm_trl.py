@@ -5,11 +5,13 @@ Beyond the workload's own settings it gets one more, in its favour: as many data
 """
 
 import argparse
+import multiprocessing
 import tempfile
 import time
 from pathlib import Path
 
 import datasets
+import huggingface_hub
 import torch
 import trl
 from on_disk import write_rows, write_vlm
@@ -66,6 +68,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--timed-steps", type=int, default=workloads.TIMED_STEPS)
     args = parser.parse_args()
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report each trainer that is made
+    multiprocessing.set_start_method("fork", force=True)  # as in a script of its own, also where this one was spawned
     numbers = range(workloads.WARMUP_STEPS + args.timed_steps)
     clock = StepClock()
     with tempfile.TemporaryDirectory() as folder:

@@ -108,7 +108,6 @@ def test_a_fractional_weight_is_refused_unless_it_is_ignored(mask):
         (asked([{"type": "audio", "audio": "a.wav", "start_time": 1, "end_time": 2}]), {"start_time", "end_time"}),
         ({"texts": [{"user": "q", "assistant": "a", "hint": "h"}]}, {"hint"}),
     ],
-    ids=str,
 )
 def test_an_unknown_key_in_a_turn_or_part_is_reported_until_it_is_ignored(row, keys):
     assert read_row(row, RowSchema()).unread_keys == keys

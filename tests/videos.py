@@ -31,8 +31,8 @@ def write(
     with av.open(str(path), "w", container_options=muxer or {}) as container:
         b_frames = {"bf": "2", "b_strategy": "0"} if codec in ("libx264", "mpeg4") else {}
         stream = container.add_stream(codec, Fraction(fps), {"g": str(KEYFRAME_EVERY), **b_frames, **(options or {})})
-        stream.width, stream.height = size
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream.codec_context.width, stream.codec_context.height = size
+        stream.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         stream.codec_context.thread_count = 1
         stream.codec_context.time_base = MILLISECOND if times else 1 / Fraction(fps)
         if edit:

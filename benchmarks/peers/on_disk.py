@@ -99,7 +99,7 @@ def _write_video(folder: Path, seconds: int) -> str:
     file = folder / f"{seconds}s.mp4"
     with av.open(file, "w") as container:
         stream = container.add_stream("libx264", VIDEO_FPS, {"preset": "veryfast"}, width=width, height=height)
-        stream.bit_rate = VIDEO_BIT_RATE
+        stream.codec_context.bit_rate = VIDEO_BIT_RATE
         for number in range(frames):
             view = scene[number : number + height, 2 * number : 2 * number + width]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(view + grains[number % len(grains)], "rgb24")))

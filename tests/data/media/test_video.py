@@ -88,6 +88,15 @@ def test_frames_and_figures_are_those_of_transformers_reader(size, tmp_path):
     assert np.array_equal(read(path, [0, 13, 39]), expected)
 
 
+@pytest.mark.parametrize("name", ["a.avi", "a.mkv"])
+def test_a_title_need_not_be_utf8(name, tmp_path):
+    path = Path(videos.write(tmp_path / name, edit=lambda stream: stream.metadata.update(title="Cafe du Nord")))
+    expected = videos.decoded(path)
+    assert b"Cafe du Nord" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Cafe du Nord", "Café du Nord".encode("latin-1")))
+    assert numbers_of(read(str(path), [0, 29]), expected) == [0, 29]
+
+
 def remuxed(source, target, change):
     """A copy of a video's packets. `change` may edit each, and says whether it is kept."""
     with av.open(source) as old, av.open(str(target), "w") as new:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from itertools import chain, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 from av.container import InputContainer
@@ -28,6 +28,8 @@ from motley.errors import first_line
 
 # FFmpeg reads through Python's file object. It may open nothing by itself, such as the tracks that a MOV refers to.
 OPEN_OPTIONS = {"protocol_whitelist": "none", "enable_drefs": "0", "max_pixels": str(limits.FRAME_PIXELS)}
+# A title need not be UTF-8. PyAV 19 takes any by itself and has no such argument, but it needs Python 3.12.
+ANY_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 READ_BYTES = 2**16
 ROUNDING = Fraction(2, 1000)  # seconds by which a timestamp may be late, since Matroska keeps whole milliseconds
 SHORTFALL = 1  # seconds by which the last packet may end before the header says
@@ -66,9 +68,7 @@ def open_video(location: str) -> Iterator["VideoFile"]:
             if container.length and size < container.length:
                 raise ValueError(f"it is cut short, at {size:,} of {container.length:,} bytes")
             file.seek(0)
-            with av.open(
-                file, "r", container.name, OPEN_OPTIONS, metadata_errors="ignore", buffer_size=READ_BYTES
-            ) as demuxer:
+            with av.open(file, "r", container.name, OPEN_OPTIONS, buffer_size=READ_BYTES, **ANY_METADATA) as demuxer:
                 yield VideoFile(demuxer, container, location)
     except FileNotFoundError as error:
         raise BadSample("missing video", f"there is no file {error.filename}", location) from None
@@ -85,7 +85,7 @@ class VideoFile:
         self._container = container
         self._location = location
         self._stream = _main_stream(demuxer)
-        self._tick = self._stream.time_base or Fraction(1)
+        self._tick = _fraction(self._stream.time_base) or Fraction(1)
         self._decoder = self._stream.codec_context
         self._check_size(self._decoder.width, self._decoder.height)
         self._decoder.options = {"max_pixels": OPEN_OPTIONS["max_pixels"]}
@@ -117,7 +117,7 @@ class VideoFile:
     def _stated_timing(self) -> Timing | None:
         """From the header alone, if that counts the frames."""
         stream = self._stream
-        fps = stream.average_rate
+        fps = _fraction(stream.average_rate)
         is_counted = stream.frames and self._container.length and self._container.name != MATROSKA
         if not (is_counted and fps and stream.duration):
             return None
@@ -142,7 +142,7 @@ class VideoFile:
 
     def _measured_timing(self) -> Timing:
         """From the packets after the last keyframe; or from all, if the rate is not stated either. None is decoded."""
-        fps = self._stream.average_rate if self._container.length else None
+        fps = _fraction(self._stream.average_rate) if self._container.length else None
         self._seek(FAR_FUTURE if fps else None)
         count, last, duration = self._scan()
         if fps and not count:
@@ -166,7 +166,7 @@ class VideoFile:
 
     def _counted_rate(self, count: int, span: int) -> Fraction:
         """The rate that FFmpeg guesses, if that gives this count of frames, since it is exact; else their average."""
-        guessed = self._stream.guessed_rate
+        guessed = _fraction(self._stream.guessed_rate)
         if guessed and round(span * self._tick * guessed) == count - 1:
             return guessed
         return (count - 1) / (span * self._tick) if count > 1 and span > 0 else Fraction(1)
@@ -292,6 +292,11 @@ class VideoFile:
         pixels = self._converter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
         image = Image.fromarray(pixels)
         return image if self._rotation is None else image.transpose(self._rotation)
+
+
+def _fraction(ratio: Any) -> Fraction | None:
+    """One of PyAV's ratios, if it is set. From version 19 on they have a type of their own."""
+    return Fraction(ratio.numerator, ratio.denominator) if ratio else None
 
 
 def _main_stream(demuxer: InputContainer) -> av.VideoStream:

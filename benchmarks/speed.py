@@ -37,6 +37,7 @@ PEERS_OF = {
     "towers": ["../towers.py", "../towers.py --without-kernels"],
     "scan": ["../scan.py --tokens 32768"],  # which times Motley's too
 }
+ON_REQUEST = ("vlm", "video", "towers")  # beside the others, they would crowd the card while all compile
 
 
 def slowest_kernels(step: Callable[[], object]) -> dict[str, float]:
@@ -98,7 +99,8 @@ def peer(command: str, turn: Turn) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(PEERS_OF), help=f"of {', '.join(PEERS_OF)}")
+    unasked = [name for name in PEERS_OF if name not in ON_REQUEST]
+    parser.add_argument("workloads", nargs="*", default=unasked, help=f"of {', '.join(PEERS_OF)}")
     parser.add_argument("--set", nargs="+", default=[], help="overrides of Motley's recipe")
     parser.add_argument("--peers", nargs="*", help="workloads whose peers run; peers/README.md says what they need")
     parser.add_argument("--profile", action="store_true", help="list the kernels that Motley spends most time in")

@@ -98,11 +98,11 @@ def summary(best: Prediction) -> dict[str, object]:
     }
 
 
-def planning_seconds(best: Prediction, assembly: Assembly, sizes: Sizes) -> float:
+def planning_seconds(best: Prediction, assembly: Assembly, sizes: Sizes, machines: tuple[int, ...]) -> float:
     """What a data worker does before it reads tokens and media: the plan, its rank's routes and its actions."""
     topology, times = best.setup.topology, []
     for _ in range(5):
-        started, plan = perf_counter(), best.setup.scheduler(assembly).plan(sizes)
+        started, plan = perf_counter(), best.setup.scheduler(assembly, machines=machines).plan(sizes)
         for name, waves in plan.placements.items():
             for placement in waves.values():
                 route(placement, topology, name, 0)
@@ -122,7 +122,8 @@ def study(model: str, gpus: int, hardware: str) -> dict[str, object]:
         if not sees:
             return found | {"text": summary(best)}
         found |= {"search_s": round(perf_counter() - started, 1), "best": summary(best)}
-        found["step_plan_s"] = round(planning_seconds(best, assembly, workload.steps[0]), 3)
+        machines = predictor.hardware.machines(gpus)
+        found["step_plan_s"] = round(planning_seconds(best, assembly, workload.steps[0], machines), 3)
         for placement in (SHARED, DISJOINT, SINGLE):
             found[placement] = next(map(summary, search.best(1, [placement])), None)
     return found

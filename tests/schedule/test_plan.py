@@ -49,7 +49,8 @@ def scenario(seed, world):
 
     learners, prefetchers = (frozenset(name for name in [*encoders, "llm"] if rng.random() < 0.7) for _ in range(2))
     packing, wave = Packing(int(rng.choice([30, 100, 1000]))), int(rng.integers(1, 5))
-    scheduler = StepScheduler(Topology(world, llm, encoders), packing, wave, learners, prefetchers)
+    machines = tuple(rank // (1 + seed % 8) for rank in range(world))
+    scheduler = StepScheduler(Topology(world, llm, encoders), packing, wave, learners, prefetchers, machines=machines)
     sizes = draw_sizes(rng, int(rng.choice([1, 5, min(12 * dp, 400)])), len(encoders))
     return scheduler, sizes, scheduler.plan(sizes)
 

@@ -55,5 +55,5 @@ class Job:
     def setup(self) -> Setup:
         return Setup.of(self.recipe, self.topology, self.stages)
 
-    def scheduler(self, training: bool) -> StepScheduler:
-        return self.setup().scheduler(self.assembly, training)
+    def scheduler(self, training: bool, machines: tuple[int, ...] = ()) -> StepScheduler:
+        return self.setup().scheduler(self.assembly, training, machines)

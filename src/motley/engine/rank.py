@@ -45,7 +45,7 @@ class Rank:
     def collator(self, index: Index, training: bool) -> Collator:
         return Collator(
             index=index,
-            scheduler=self.job.scheduler(training),
+            scheduler=self.job.scheduler(training, self.world.machines),
             towers=self.job.assembly.towers,
             rank=self.world.rank,
             fewest_items=self.fewest_items,

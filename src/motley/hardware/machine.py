@@ -44,6 +44,10 @@ class Hardware(Section):
     def usable_bytes(self) -> float:
         return USABLE * self.memory_gib * 2**30
 
+    def machines(self, ranks: int) -> tuple[int, ...]:
+        """The number of each rank's machine."""
+        return tuple(rank // self.gpus_per_node for rank in range(ranks))
+
     def tflops(self, itemsize: int) -> float:
         """Sustained by matmuls on numbers of so many bytes."""
         return self.matmul_tflops if itemsize == 2 else self.fp32_tflops

@@ -39,14 +39,13 @@ class Setup:
         wave = recipe.train.wave or usual_wave(recipe, topology)
         return Setup(topology, stages, recomputed, prefetch, recipe.train.micro_tokens, wave)
 
-    def scheduler(self, assembly: Assembly, training: bool = True) -> StepScheduler:
+    def scheduler(self, assembly: Assembly, training: bool = True, machines: tuple[int, ...] = ()) -> StepScheduler:
         learners = frozenset(part.module for part in assembly.parts().values() if part.trains and training)
         prefetchers = frozenset(name for name, depth in self.prefetch.items() if depth and training)
         parities = {name: tower.encoder.attention_parity for name, tower in assembly.towers.items()}
         inline = frozenset(name for name, tower in assembly.towers.items() if tower.encoder.is_inline)
-        return StepScheduler(
-            self.topology, assembly.packing(self.micro_tokens), self.wave, learners, prefetchers, parities, inline
-        )
+        packing = assembly.packing(self.micro_tokens)
+        return StepScheduler(self.topology, packing, self.wave, learners, prefetchers, parities, inline, machines)
 
     def settings(self) -> dict[str, Any]:
         """As keys of a recipe."""

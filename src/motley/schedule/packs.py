@@ -81,14 +81,14 @@ def _bins_by_cost(
     bins: list[list[int]] = [[] for _ in range(count)]
     bin_tokens = [0] * count
     bin_costs = [0] * count
-    by_tokens = [(0, index) for index in range(count)]  # heaps, for `_least_loaded`
+    by_tokens = [(0, index) for index in range(count)]  # heaps, for `least_loaded`
     by_cost = [(0, index) for index in range(count)]
 
     for sample in samples:
         fullest_allowed = max(capacity - lengths[sample], 0)
-        chosen = _least_loaded(by_cost, bin_costs)
+        chosen = least_loaded(by_cost, bin_costs)
         if bin_tokens[chosen] > fullest_allowed:
-            chosen = _least_loaded(by_tokens, bin_tokens)
+            chosen = least_loaded(by_tokens, bin_tokens)
         if bin_tokens[chosen] > fullest_allowed:
             chosen = len(bins)
             for index in range(chosen, chosen + growth):
@@ -103,7 +103,7 @@ def _bins_by_cost(
     return bins
 
 
-def _least_loaded(heap: list[tuple[int, int]], loads: list[int]) -> int:
+def least_loaded(heap: list[tuple[int, int]], loads: list[int]) -> int:
     """The bin with the least load. `heap` holds (load, bin); loads only grow, so stale entries are mended lazily."""
     while True:
         recorded_load, index = heap[0]

@@ -1,12 +1,13 @@
 """Load balancing for encoders: which replica encodes which item."""
 
-import heapq
 from dataclasses import dataclass
 
 import numpy as np
 
+from motley.schedule.balance import NOWHERE, Balancer
 from motley.schedule.packs import Packs
 from motley.schedule.sizes import Sizes
+from motley.schedule.topology import Grid
 
 BUNDLES_A_REPLICA = 4  # a medium is cut into runs of pieces that cost about this share of a replica's work
 
@@ -25,43 +26,56 @@ class Placement:
 
 
 def place(
-    sizes: Sizes, packs: Packs, *, wave_size: int, encoder: int, replicas: int, attention_parity: int | None
+    sizes: Sizes,
+    packs: Packs,
+    *,
+    wave_size: int,
+    encoder: int,
+    grid: Grid,
+    llm: Grid,
+    machines: np.ndarray,
+    attention_parity: int | None,
 ) -> dict[int, Placement]:
-    """By wave, for the waves in which this encoder has items. The costliest item goes to the least busy replica.
+    """By wave, for the waves in which this encoder has items. An item's home is the rank that needs its first row.
 
-    `attention_parity` is as in `Packing`, in an item's rows. Without it, an item's cost is linear in its rows.
+    `machines` gives each rank's. `attention_parity` is as in `Packing`, in an item's rows. Without it, an item's cost
+    is linear in its rows.
     """
     locations = _locate_samples(sizes.tokens, packs)
-    all_items = np.flatnonzero(sizes.item_encoder == encoder)
-    item_waves = locations[sizes.item_sample[all_items], 0] // wave_size
-    # A heap of (load, replica). It is carried from wave to wave, so that replicas take turns at the leftovers.
-    loads = [(0, replica) for replica in range(replicas)]
+    microbatch, target, sample_start, pack_tokens = locations[sizes.item_sample].T
+    position = sample_start + sizes.item_position
+    home_rank = np.array(llm.stage(0))[target * llm.slices + position * llm.slices // pack_tokens]
+    replica_on = np.full(len(machines), NOWHERE)
+    replica_on[list(grid.ranks)] = np.arange(len(grid.ranks)) // grid.tp
+    balancer = Balancer(machines[list(grid.ranks[:: grid.tp])].tolist())
 
+    all_items = np.flatnonzero(sizes.item_encoder == encoder)
+    item_waves = microbatch[all_items] // wave_size
     placements = {}
     for wave in np.unique(item_waves).tolist():
         items = all_items[item_waves == wave]
         rows = sizes.item_rows[items]
         costs = rows * (attention_parity + rows) if attention_parity else rows
-        bundle = _bundles(sizes, items, costs, replicas)
+        bundle = _bundles(sizes, items, costs, grid.dp)
         bundle_costs = np.bincount(bundle, costs).astype(np.int64)
         costliest_first = np.argsort(-bundle_costs, kind="stable")
+        homes = home_rank[items[np.searchsorted(bundle, costliest_first)]]
         bundle_sources = np.empty_like(costliest_first)
-        bundle_sources[costliest_first] = _assign_to_least_loaded(bundle_costs[costliest_first], loads)
-        in_order = np.argsort(-bundle_costs[bundle], kind="stable")
-        items = items[in_order]
-        sources = bundle_sources[bundle[in_order]]
+        bundle_sources[costliest_first] = balancer.assign(
+            bundle_costs[costliest_first].tolist(), replica_on[homes].tolist(), machines[homes].tolist()
+        )
 
-        by_replica = np.argsort(sources, kind="stable")
+        sources = bundle_sources[bundle]
+        by_replica = np.lexsort((-bundle_costs[bundle], sources))
         items = items[by_replica]
-        microbatch, target, sample_start, pack_tokens = locations[sizes.item_sample[items]].T
         placements[wave] = Placement(
             item=items,
             rows=sizes.item_rows[items],
             source=sources[by_replica],
-            target=target,
-            microbatch=microbatch,
-            position=sample_start + sizes.item_position[items],
-            pack_tokens=pack_tokens,
+            target=target[items],
+            microbatch=microbatch[items],
+            position=position[items],
+            pack_tokens=pack_tokens[items],
         )
     return placements
 
@@ -80,16 +94,6 @@ def _bundles(sizes: Sizes, items: np.ndarray, costs: np.ndarray, replicas: int) 
     largest = max(costs.sum() // (BUNDLES_A_REPLICA * replicas), 1)
     begins_bundle = begins_medium | (np.diff(within_medium // largest, prepend=0) != 0)
     return np.cumsum(begins_bundle) - 1
-
-
-def _assign_to_least_loaded(costs: np.ndarray, loads: list[tuple[int, int]]) -> np.ndarray:
-    """The replica of each item. The items' costs are added to the heap `loads`."""
-    replicas = []
-    for cost in costs.tolist():
-        load, replica = loads[0]
-        heapq.heapreplace(loads, (load + cost, replica))
-        replicas.append(replica)
-    return np.array(replicas)
 
 
 def _locate_samples(tokens: np.ndarray, packs: Packs) -> np.ndarray:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from motley.schedule.actions import Action
 from motley.schedule.order import EncoderWork, global_order
 from motley.schedule.packs import Packing, Packs, pack
@@ -34,6 +36,7 @@ class StepScheduler:
     prefetchers: frozenset[str] = frozenset()  # the encoders that prefetch
     item_parities: Mapping[str, int | None] = field(default_factory=dict)  # each encoder's `attention_parity`
     inline: frozenset[str] = frozenset()  # the encoders that run within the LLM's passes
+    machines: tuple[int, ...] = ()  # a number for each rank's; if empty, all ranks are on one
 
     def plan(self, sizes: Sizes, packs: Packs | None = None) -> Plan:
         """The plan for one batch. A caller that has packed the batch already may pass its `packs`."""
@@ -64,6 +67,7 @@ class StepScheduler:
         )
 
     def _placements(self, sizes: Sizes, packs: Packs) -> dict[str, dict[int, Placement]]:
+        machines = np.array(self.machines or (0,) * self.topology.world)
         placements: dict[str, dict[int, Placement]] = {}
         for index, (name, grid) in enumerate(self.topology.encoders.items()):
             if name in self.inline:
@@ -74,7 +78,9 @@ class StepScheduler:
                 packs,
                 wave_size=self.wave_size,
                 encoder=index,
-                replicas=grid.dp,
+                grid=grid,
+                llm=self.topology.llm,
+                machines=machines,
                 attention_parity=self.item_parities.get(name),
             )
         return placements

@@ -41,6 +41,7 @@ class World:
     dtype: torch.dtype  # that the model computes in
     compiled: bool
     cores: int  # this rank's share of the machine's
+    machines: tuple[int, ...]  # each rank's machine, known by the first rank on it
     store: dist.Store
     watchdog: Watchdog
     stopwatch: Stopwatch
@@ -127,6 +128,7 @@ def join(settings: Train, launch_info: LaunchInfo) -> Iterator[World]:
     timeout = TIMEOUT + timedelta(seconds=settings.timeout)
     store = open_store(launch_info, timeout)
     everyone = _connect(launch_info, store, device, timeout)
+    machines = tuple(_all_gather(everyone, launch_info.rank - launch_info.local_rank))
     status = RankStatus(launch_info, gather=partial(_all_gather, everyone))
     watchdog = Watchdog(launch_info, store, status, settings.timeout)
     try:
@@ -136,6 +138,7 @@ def join(settings: Train, launch_info: LaunchInfo) -> Iterator[World]:
             dtype=dtype,
             compiled=can_compile and settings.compile is not False,
             cores=cores() // launch_info.local_size,
+            machines=machines,
             store=store,
             watchdog=watchdog,
             stopwatch=Stopwatch(device),

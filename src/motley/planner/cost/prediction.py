@@ -263,7 +263,8 @@ class Predictor:
     def _step_work(self, setup: Setup, step: int) -> StepWork:
         """One of the workload's steps, planned as training would plan it."""
         packs, counts = self._packs(step, setup.micro_tokens, _packing_grid(setup.topology.llm))
-        plan = setup.scheduler(self.anatomy.assembly).plan(self.workload.steps[step], packs)
+        scheduler = setup.scheduler(self.anatomy.assembly, machines=self.hardware.machines(setup.topology.world))
+        plan = scheduler.plan(self.workload.steps[step], packs)
         waves = {}
         for name, placements in plan.placements.items():
             items = self._items[name][step]

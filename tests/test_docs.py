@@ -117,23 +117,20 @@ def test_a_block_from_a_plugin_trains_under_pp_and_dp_from_the_command_line(shel
 
 
 def test_the_tutorial_leads_from_a_table_to_an_export(shelf, tmp_path, monkeypatch, capsys):
-    """Only its two models are exchanged, for tiny ones."""
+    """Only its model is exchanged, for a tiny one."""
     monkeypatch.chdir(tmp_path)
-    Path("data/photos").mkdir(parents=True)
-    for seed, name in enumerate(("cat", "dog")):
-        tiny.noise(f"data/photos/{name}.jpg", seed)
-    for name in ("train", "test"):
-        Path(f"data/{name}.csv").write_text(*blocks("tutorial.md", "csv"))
+    exec(*blocks("tutorial.md", "python"), {})
+    assert Path("data/train.csv").read_text().startswith(*blocks("tutorial.md", "csv"))
     recipe = yaml.safe_load(*blocks("tutorial.md", "yaml"))
-    recipe["llm"]["model"], recipe["encoders"]["image"]["model"] = shelf.llm(), shelf.encoder()
+    recipe["llm"]["model"] = shelf.vlm("idefics3")
     tiny.write_recipe(tmp_path, recipe)
     for command in "".join(blocks("tutorial.md", "sh")).splitlines():
         monkeypatch.setattr(sys, "argv", shlex.split(command))
         with pytest.raises(SystemExit) as ending:
             main()
         assert ending.value.code == 0, command
-    assert "⟦A dog, asleep.<|im_end|>⟧" in capsys.readouterr().out
-    assert Path("runs/photos/report.html").exists() and Path("my-model/model.safetensors").exists()
+    assert "⟦ 1<end_of_utterance>⟧" in capsys.readouterr().out
+    assert Path("runs/digits/report.html").exists() and Path("my-model/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)

@@ -5,6 +5,7 @@ import torch
 
 import motley
 from motley.engine.checkpoint.format import Checkpoint, folder_of
+from motley.engine.checkpoint.pieces import Pieces
 from motley.engine.logging.metrics import read_metrics
 from motley.engine.logging.reporter import Silent
 from motley.kernels.adamw import AdamwSettings, AdamwTensors, adamw
@@ -109,7 +110,7 @@ def test_a_background_save_holds_the_step_that_it_is_named_for(recipe, tmp_path)
         settings = [*shared, f"train.save_in_background={background}", f"output={tmp_path / background}"]
         motley.train(recipe, settings, reporter=Silent())
     for step in (1, 2):
-        ours, theirs = (Checkpoint(folder_of(tmp_path / name, step)).tensors for name in ("true", "false"))
+        ours, theirs = (Pieces.of(Checkpoint(folder_of(tmp_path / name, step)).files) for name in ("true", "false"))
         assert ours.shapes() == theirs.shapes()
         for kind in ("llm.", "image.", "adam_mean.", "adam_square.", "adam_updates."):
             names = {name: whole(shape) for name, shape in ours.shapes().items() if name.startswith(kind)}

@@ -139,5 +139,5 @@ def test_skips_in_a_row_end_the_run_and_keep_the_last_good_weights(recipe, tmp_p
         motley.train(recipe, ["train.steps=9", "train.max_skips=3"], reporter=Silent())
     metrics, checkpoint = read_metrics(tmp_path / "run"), Checkpoint.latest(tmp_path / "run")
     assert [(line["updated"], line["grad_norm"] is None) for line in metrics] == [(True, False), *[(False, True)] * 3]
-    assert all(piece.isfinite().all() for _, piece in checkpoint.tensors.each("llm.embed"))
+    assert all(piece.isfinite().all() for _, piece in checkpoint.weights.each("llm.embed"))
     assert checkpoint.progress.updates == 1

@@ -52,7 +52,7 @@ def test_the_evaluation_loss_is_transformers_token_mean(layout, recipe, shelf):
 
 def test_zero_steps_still_give_a_checkpoint_without_copies_of_frozen_weights(recipe):
     run = train(recipe, "train.steps=0", "llm.train=lora", "encoders.image.train=frozen")
-    tensors = Checkpoint.latest(run.output).tensors
+    tensors = Checkpoint.latest(run.output).weights
     assert tensors.fill("image.projector.linear_1.weight") and tensors.fill("llm.layers.0.mlp.up.lora_a")
     assert not tensors.fill("llm.layers.0.mlp.up.weight")
 

@@ -25,8 +25,14 @@ from motley.engine.checkpoint.rescue import Rescue
 from motley.engine.checkpoint.retention import prune
 from motley.engine.checkpoint.saver import NO_SPACE, CannotWrite, Saver, cannot_write
 from motley.engine.evaluation import evaluation_loss
-from motley.engine.input.bad_samples import BadMedia, check_bad_share, without_failures
-from motley.engine.input.collate import StepInputs
+from motley.engine.input.bad_samples import (
+    BadMedia,
+    check_bad_share,
+    leave_out_ahead,
+    report_left_out,
+    without_failures,
+)
+from motley.engine.input.collate import Failures, StepInputs
 from motley.engine.input.feed import Feed
 from motley.engine.job import Job
 from motley.engine.logging.gauges import read_gauges
@@ -65,7 +71,7 @@ class Trainer:
         self.reporter = Deferring(reporter)
         self.settings = job.recipe.train
 
-        saved_weights = resume.tensors.fill if resume else start
+        saved_weights = resume.weights.fill if resume else start
         self.rank = Rank(job, world, saved_weights)
         if isinstance(job.assembly.llm, FallbackBlueprint) and LLM in self.rank.parts:
             check_equals_stock(self.rank.parts[LLM], job.assembly, world)
@@ -148,33 +154,40 @@ class Trainer:
         self, inputs: StepInputs, feed: Feed | None = None, observe: Callable[[], None] | None = None
     ) -> StepResult:
         """Run the plan, agree, update. `observe` is called while the weights hold their raw gradients."""
-        drawn = len(inputs.samples)
         factor = lr_factor(self.settings, self.progress.updates, self.steps)
         self.world.watchdog.step = self.progress.step + 1
+        self._report_left_out(inputs.left_out)
         data_wait = 0.0
         while True:
             loss = self.rank.executor.run(inputs, feed)
             if observe:
                 observe()
+            fails_ahead = bool(feed and feed.failures_ahead())
             if feed:
                 data_wait += feed.waited()
-            verdict = self._agree_and_update(loss, inputs, factor, data_wait)
+            verdict = self._agree_and_update(loss, inputs, factor, data_wait, fails_ahead)
+            if feed and verdict.flags.bad_media_ahead:
+                for outdated in leave_out_ahead(feed, self.world):
+                    self.rank.executor.forget(outdated)
             if not verdict.flags.bad_media:
                 break
             self._weights_intact = True  # the update was skipped
             inputs = self._without_bad_media(inputs)
             feed = None  # the steps after this one have been prefetched already
 
-        self._advance(drawn, inputs, verdict)
-        bad_samples = drawn - len(inputs.samples)
+        self._advance(inputs, verdict)
+        bad_samples = len(inputs.drawn) - len(inputs.samples)
         metrics = step_metrics(self.job, self.progress.step, inputs, verdict, factor, bad_samples)
         cache_counts = tuple(map(int, verdict.statistics[CACHE_COUNTS]))
         metrics |= self.rank.caches.report(cache_counts, self.reporter)
         return StepResult(metrics, verdict, inputs.samples)
 
-    def _agree_and_update(self, loss: Tensor, inputs: StepInputs, factor: float, data_wait: float) -> Verdict:
+    def _agree_and_update(
+        self, loss: Tensor, inputs: StepInputs, factor: float, data_wait: float, fails_ahead: bool
+    ) -> Verdict:
         flags = Flags(
             bad_media=bool(inputs.failures),
+            bad_media_ahead=fails_ahead,
             stop=bool(self.request.signal or self._deferred_failure()),
             save=self._saver is not None and self._saver.timer.due(),
         )
@@ -187,16 +200,21 @@ class Trainer:
 
     def _without_bad_media(self, inputs: StepInputs) -> StepInputs:
         """The step, planned again without the samples whose media did not decode."""
+        again = without_failures(inputs, self.collate, self.world)
+        self._report_left_out({sample: why for sample, why in again.left_out.items() if sample not in inputs.left_out})
+        return again
+
+    def _report_left_out(self, left_out: Failures) -> None:
         skip = self.job.recipe.data.on_bad_sample == "skip"
         log = self._journal.log if self._journal else None
         list_bad = partial(log.list_bad, self.progress.step + 1) if log else None
-        return without_failures(inputs, self.collate, skip, self.world, self.reporter, list_bad)
+        report_left_out(left_out, self.collate.index, skip, self.reporter, list_bad)
 
-    def _advance(self, drawn: int, inputs: StepInputs, verdict: Verdict) -> None:
+    def _advance(self, inputs: StepInputs, verdict: Verdict) -> None:
         progress = self.progress
         progress.step += 1
-        progress.samples += drawn
-        progress.bad_samples += drawn - len(inputs.samples)
+        progress.samples += len(inputs.drawn)
+        progress.bad_samples += len(inputs.drawn) - len(inputs.samples)
         if not verdict.updated:
             progress.skips_in_a_row += 1
         elif inputs.supervised:

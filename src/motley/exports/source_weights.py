@@ -91,7 +91,7 @@ def _loaded_without_edits(assembly: Assembly, parts: Mapping[str, StoredPart], l
     try:
         unedited = assemble(replace(recipe, llm=replace(recipe.llm, config={}), encoders=encoders), assembly.pinned)
         specs = unedited.parts()
-        bundles = placed(unedited, {name: StoredPart(specs[name], Pieces(())) for name in parts}, listing)
+        bundles = placed(unedited, {name: StoredPart(specs[name], Pieces.of(())) for name in parts}, listing)
     except MotleyError:  # the edit mends a config that does not fit its own weights
         return set()
     return {key for bundle in bundles for key in bundle.shapes}

@@ -118,7 +118,7 @@ class _ReferenceStep:
                 weight.publish()
 
     def _recorded(self, kind: Kind) -> Pieces:
-        return Pieces(self.folder.glob(f"{kind}-{self.number}-*"))
+        return Pieces.of(self.folder.glob(f"{kind}-{self.number}-*"))
 
     def _compare_and_adopt_gradients(self) -> None:
         """A step that is planned again for bad media comes here twice. As in the ranks' files, the second stands."""

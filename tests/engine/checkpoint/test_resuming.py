@@ -179,7 +179,8 @@ def test_a_stored_run_resumes_with_every_bit_of_its_weights_and_optimizer_state(
     """The oracle is torch's own reader. The steps after it cannot be compared so strictly: CPUs round differently."""
     run = shutil.copytree(STORED, tmp_path / "stored") / f"format-{number}"
     checkpoint = Checkpoint.latest(run)
-    stored = {name: torch.empty(shape) for name, shape in checkpoint.tensors.shapes().items()}
+    shapes = checkpoint.weights.shapes() | checkpoint.optimizer_state.shapes()
+    stored = {name: torch.empty(shape) for name, shape in shapes.items()}
     dcp.load(stored, storage_reader=dcp.HuggingFaceStorageReader(str(checkpoint.folder)), no_dist=True)
     resumed = {}
 

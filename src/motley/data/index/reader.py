@@ -58,6 +58,10 @@ class Index:
     def supervised(self) -> np.ndarray:
         return self._table["supervised"].to_numpy()
 
+    def load_sizes(self) -> None:
+        """Builds the arrays that `sizes` reads, each of which is as long as the data set."""
+        _ = self.tokens, self.supervised, self._items
+
     def digests(self) -> np.ndarray:
         return self._table["digest"].to_numpy()
 

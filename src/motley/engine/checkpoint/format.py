@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from motley.durable import Seal, sha256_of
+from motley.engine.checkpoint.catalog import Catalog, Summary
 from motley.engine.checkpoint.pieces import THREADS, Piece, Pieces
 from motley.engine.model.part import Part
 from motley.engine.runtime.world import World
@@ -120,16 +122,30 @@ class Checkpoint:
 
     @cached_property
     def weights(self) -> Pieces:
-        return Pieces(file for file in self.files if file.name.startswith(WEIGHTS))
+        return Pieces.of(self._named(WEIGHTS))
 
     @cached_property
-    def tensors(self) -> Pieces:
-        """The weights, and the optimizer's state."""
-        return Pieces(self.files)
+    def optimizer_state(self) -> Pieces:
+        return Pieces.of(self._named(OPTIMIZER))
+
+    def read_headers_together(self, world: World, only: str = "") -> None:
+        """All ranks call this. They share out the headers, so that none has to open every file."""
+
+        def pieces_of(kind: str) -> Pieces:
+            share = self._named(kind)[world.rank :: world.everyone.size]
+            shares = world.gather_on_first([Summary.of(file) for file in share])
+            return Pieces(world.on_first(lambda: Catalog(chain.from_iterable(shares))))
+
+        self.weights = pieces_of(WEIGHTS)
+        if only != WEIGHTS:
+            self.optimizer_state = pieces_of(OPTIMIZER)
+
+    def _named(self, beginning: str) -> list[Path]:
+        return [file for file in self.files if file.name.startswith(beginning)]
 
     def verify(self, world: World | None = None, only: str = "") -> None:
         """Checks the files whose names begin with `only`. All ranks of `world` call this, and share them out."""
-        files = [file for file in self.files if file.name.startswith(only)]
+        files = self._named(only)
         if world:
             files = files[world.rank :: world.everyone.size]
         with ThreadPoolExecutor(THREADS) as pool:
@@ -154,8 +170,8 @@ class Checkpoint:
     def restore(self, optimizer: Optimizer) -> None:
         """Reads the update rule's state. A weight that did not train before keeps the state that it starts with."""
         for _, (name, box, tensor) in _rule_state(optimizer):
-            if self.tensors.fill(name):
-                tensor.copy_(self.tensors.read(name, box, tensor.dtype))
+            if self.optimizer_state.fill(name):
+                tensor.copy_(self.optimizer_state.read(name, box, tensor.dtype))
 
 
 def weight_pieces(parts: Iterable[Part]) -> Iterator[Piece]:

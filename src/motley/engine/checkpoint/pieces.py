@@ -6,7 +6,6 @@ torch's distributed checkpoint in its safetensors form, and its reader opens the
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -15,18 +14,17 @@ from pathlib import Path
 from threading import Event
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from motley.durable import Seal, write_sealed
-from motley.errors import MotleyError, first_line
+from motley.engine.checkpoint.catalog import OFFSETS, Catalog, Summary
+from motley.errors import MotleyError
 from motley.models.blueprint import Box, Fill, Shape, extent, whole
 from motley.models.source import StoredTensor
 
 FILE_BYTES = 2**31
 CHUNK_BYTES = 2**26  # of a tensor on a GPU, this much is in host memory at once
 THREADS = 4  # that write or hash files
-OFFSETS = "DCP_SHARDING_INFO"  # the key, in a file's metadata, of where each piece begins in its whole tensor
 DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -110,50 +108,38 @@ def _header(pieces: list[Piece]) -> bytes:
 
 
 class Pieces:
-    """A reader of the tensors that some files hold in pieces. Opening it reads only their headers."""
+    """A reader of the tensors that some files hold in pieces. A read opens only the files that it needs."""
 
-    def __init__(self, files: Iterable[Path]) -> None:
-        self._pieces: dict[str, list[tuple[Box, StoredTensor]]] = defaultdict(list)
-        for path in files:
-            try:
-                self._read_header(path)
-            except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-                raise MotleyError(f"{path}: is missing or damaged: {first_line(error)}") from None
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
 
-    def _read_header(self, path: Path) -> None:
-        with safe_open(path, "pt") as file:
-            for name, entry in json.loads(file.metadata()[OFFSETS]).items():
-                starts = entry["saved_offsets"]
-                shape = tuple(file.get_slice(name).get_shape())
-                box = tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
-                self._pieces[name].append((box, StoredTensor(path, name, shape)))
+    @staticmethod
+    def of(files: Iterable[Path]) -> "Pieces":
+        """From each file's header."""
+        return Pieces(Catalog(map(Summary.of, files)))
 
     def shapes(self) -> dict[str, Shape]:
-        """The shape of each whole tensor, which ends on each axis where its furthest piece does."""
-        shapes = {}
-        for name, pieces in self._pieces.items():
-            stops = [[axis.stop for axis in box] for box, _ in pieces]  # [pieces, axes]
-            shapes[name] = tuple(max(axis_stops) for axis_stops in zip(*stops, strict=True))
-        return shapes
+        """Of the whole tensors."""
+        return self._catalog.shapes()
 
     def each(self, name: str) -> Iterator[tuple[Box, Tensor]]:
         """A tensor's pieces as they were stored, each with its box."""
-        for box, stored in self._pieces.get(name, ()):
-            yield box, stored.read(whole(stored.shape))
+        for path, box in self._catalog.pieces(name):
+            yield box, StoredTensor(path, name, extent(box)).read(whole(extent(box)))
 
     def fill(self, name: str) -> Fill | None:
         """A function that reads any box of this tensor, or None if the files hold no such tensor."""
-        return partial(self.read, name) if name in self._pieces else None
+        return partial(self.read, name) if name in self._catalog else None
 
     def read(self, name: str, box: Box, dtype: torch.dtype = torch.float32) -> Tensor:
         """One box of a tensor, put together from the stored pieces that overlap it."""
         values = torch.empty(extent(box), dtype=dtype)
         covered = 0
-        for stored_box, stored in self._pieces.get(name, ()):
+        for path, stored_box in self._catalog.pieces(name, within=box):
             overlap = _intersection(box, stored_box)
-            if all(size > 0 for size in extent(overlap)):
-                values[_relative_to(overlap, box)] = stored.read(_relative_to(overlap, stored_box))
-                covered += math.prod(extent(overlap))
+            stored = StoredTensor(path, name, extent(stored_box))
+            values[_relative_to(overlap, box)] = stored.read(_relative_to(overlap, stored_box))
+            covered += math.prod(extent(overlap))
         if covered != values.numel():
             raise MotleyError(f"the stored pieces of {name} do not make up the model's weight of that name")
         return values

@@ -58,6 +58,8 @@ def last_good(
 def _open_verified(folder: Path, world: World | None, only: str) -> Checkpoint:
     checkpoint = world.on_first(lambda: Checkpoint(folder)) if world else Checkpoint(folder)
     checkpoint.verify(world, only)
+    if world:
+        checkpoint.read_headers_together(world, only)
     return checkpoint
 
 

@@ -88,7 +88,7 @@ def model_shapes(assembly: Assembly) -> dict[str, Shape]:
     """The shape of each of the model's weights, under the name that a checkpoint gives it."""
     shapes = {}
     for spec in assembly.parts().values():
-        for name, shape in StoredPart(spec, Pieces(())).shapes.items():
+        for name, shape in StoredPart(spec, Pieces.of(())).shapes.items():
             shapes[f"{spec.name}.{name}"] = shape
     return shapes
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from motley.data.index.reader import Index
-from motley.engine.input.collate import Collator, StepInputs
+from motley.engine.input.collate import Collator, Failures, StepInputs
+from motley.engine.input.feed import Feed
 from motley.engine.logging.reporter import Reporter
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError
@@ -18,22 +17,35 @@ class BadMedia(MotleyError):
     """Raised on all ranks at once, with the weights as the last step left them."""
 
 
-def without_failures(
-    step: StepInputs,
-    collate: Collator,
+def leave_out_ahead(feed: Feed, world: World) -> list[StepInputs]:
+    """Has the steps to come planned again without the samples that any rank has failed to decode so far.
+
+    All ranks call this once they know that there is one. Returns the inputs that will now never be used.
+    """
+    by_step: dict[int, Failures] = {}
+    for of_a_rank in world.gather(feed.failures_ahead()):
+        for step, failures in of_a_rank.items():
+            by_step.setdefault(step, {}).update(failures)
+    return feed.leave_out(by_step)
+
+
+def without_failures(step: StepInputs, collate: Collator, world: World) -> StepInputs:
+    """The same for a step that has run already: a feed's first, or one whose media failed only as it ran."""
+    left_out = dict(step.left_out)
+    for failures in world.gather(step.failures):
+        left_out |= failures
+    return collate(step.drawn, left_out)
+
+
+def report_left_out(
+    left_out: Failures,
+    index: Index,
     skip: bool,
-    world: World,
     reporter: Reporter,
     listed: Callable[[int, str, str], None] | None = None,
-) -> StepInputs:
-    """The step, planned again without the samples whose media failed on any rank. Unless `skip`, they end the run.
-
-    All ranks call this once they know of a failure. `listed` gets each such sample's number, place and reason.
-    """
-    reasons: dict[int, str] = {}
-    for rank_failures in world.gather(step.failures):
-        reasons |= rank_failures
-    failures = [(sample, collate.index.place(sample), reasons[sample]) for sample in sorted(reasons)]
+) -> None:
+    """Unless `skip`, such samples end the run. `listed` gets each one's number, place and reason."""
+    failures = [(sample, index.place(sample), left_out[sample]) for sample in sorted(left_out)]
     if listed:
         for sample, place, reason in failures:
             listed(sample, place, reason)
@@ -41,8 +53,6 @@ def without_failures(
         if not skip:
             raise BadMedia(f"{place}: {reason}. Mend it, or set data.on_bad_sample to skip")
         reporter.warn(f"skipped {place}: {reason}")
-    has_failed = np.isin(step.samples, list(reasons))
-    return collate(step.samples[~has_failed])
 
 
 def check_bad_share(index: Index, limit: float, listed_in: str, bad: int = 0, drawn: int = 0) -> None:

@@ -23,10 +23,14 @@ from motley.schedule.routes import Route, route
 from motley.schedule.sizes import Sizes
 from motley.schedule.topology import Grid, MeshCoord, share
 
+Failures = dict[int, str]  # why a sample's media did not decode, by its number in the index
+
 
 @dataclass(frozen=True)
 class StepInputs:
-    samples: np.ndarray  # numbers in the index
+    drawn: np.ndarray  # its samples' numbers in the index
+    left_out: Failures  # those of them that all ranks know to be bad
+    samples: np.ndarray  # the others
     actions: tuple[actions.Action, ...]
     learners: frozenset[str]  # the modules that get gradients
     tokens: int  # of the whole step, as the next two
@@ -36,7 +40,7 @@ class StepInputs:
     packs: list[HostPack]  # by microbatch
     items: dict[str, dict[int, HostItems]]  # by encoder and wave
     routes: dict[str, dict[int, Route]]
-    failures: dict[int, str]  # samples with an item that this rank could not decode, and why
+    failures: Failures  # those of `samples` with an item that this rank could not decode
 
     def pin_memory(self) -> "StepInputs":
         """So that the media reach the GPU without holding the host up."""
@@ -66,11 +70,16 @@ class Collator:
     three_axes: bool = False  # whether the LLM's rotary positions have them
     inline_encoder: EncoderBlueprint | None = None
 
-    def __call__(self, samples: np.ndarray) -> StepInputs:
+    def __post_init__(self) -> None:
+        self.index.load_sizes()  # before data workers are forked, or each would make a copy of its own
+
+    def __call__(self, drawn: np.ndarray, left_out: Failures | None = None) -> StepInputs:
+        left_out = left_out or {}
+        samples = drawn[~np.isin(drawn, list(left_out))]
         topology = self.scheduler.topology
         sizes = self.index.sizes(samples)
         plan = self.scheduler.plan(sizes)
-        failures: dict[int, str] = {}
+        failures: Failures = {}
         packs = []
         if coord := topology.llm.coord(self.rank):
             packs = [self._pack(by_replica[coord.replica], samples, topology.llm, coord) for by_replica in plan.packs]
@@ -89,6 +98,8 @@ class Collator:
                     for wave, placement in waves.items()
                 }
         return StepInputs(
+            drawn=drawn,
+            left_out=left_out,
             samples=samples,
             actions=actions.project(plan.events, topology, self.rank),
             learners=plan.learners,
@@ -110,7 +121,7 @@ class Collator:
         items = map(self.index.items_of, numbers) if self.three_axes else None
         return build_pack(self.index.tokens[numbers].tolist(), tokens, pack.filler, slice(rows.start, rows.stop), items)
 
-    def _with_model_inputs(self, pack: HostPack, numbers: np.ndarray, failures: dict[int, str]) -> HostPack:
+    def _with_model_inputs(self, pack: HostPack, numbers: np.ndarray, failures: Failures) -> HostPack:
         """The pack is one sample, or a filler. A sample whose media fail runs without them, so that no rank waits."""
         assert self.inline_encoder is not None
         items = self.index.items_of(numbers.item()) if len(numbers) else []
@@ -132,7 +143,7 @@ class Collator:
         items_of = {number: self.index.items_of(number) for number in set(numbers)}
         return [(number, items_of[number][place]) for number, place in zip(numbers, within_sample, strict=True)]
 
-    def _decode(self, name: str, placed: Placed, failures: dict[int, str]) -> HostItems:
+    def _decode(self, name: str, placed: Placed, failures: Failures) -> HostItems:
         encoder = self.towers[name].encoder
         if name in self.stores:
             return look_up(placed, encoder, self.stores[name], self.fewest_items, failures)

@@ -8,8 +8,9 @@ import multiprocessing
 import signal
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import cycle, islice
 from multiprocessing.connection import Connection
 from time import perf_counter
@@ -17,7 +18,7 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from motley.engine.input.collate import StepInputs
+from motley.engine.input.collate import Failures, StepInputs
 from motley.engine.input.transfer import receive, send
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError
@@ -27,11 +28,26 @@ from motley.schedule.timeline import DATA
 MOST_WORKERS = 8
 STEPS_AHEAD = 2  # for each worker
 
-Collate = Callable[[np.ndarray], StepInputs]
+Collate = Callable[[np.ndarray, Failures], StepInputs]
 
 
 class WorkerDied(MotleyError):
     """A data worker's process has ended, mostly because the host ran out of memory."""
+
+
+@dataclass
+class _Step:
+    """One of the steps to come."""
+
+    number: int  # counted from the feed's first
+    drawn: np.ndarray  # its samples' numbers in the index
+    inputs: Future[StepInputs] | None = None  # None until a worker or the rank itself has taken it on
+
+    def finished(self) -> StepInputs | None:
+        """Its inputs, if they are there by now."""
+        if self.inputs is None or not self.inputs.done() or self.inputs.exception():
+            return None
+        return self.inputs.result()
 
 
 class Feed:
@@ -45,16 +61,16 @@ class Feed:
         if workers is None:
             workers = max(min(world.cores - 1, MOST_WORKERS), 0)
         self._collate = collate
-        self._batches = iter(batches)
+        self._batches = enumerate(batches)
         self._world = world
         self._waited = 0.0
-        self._pending: deque[tuple[np.ndarray, Future[StepInputs]]] = deque()  # with the workers, and their samples
-        self._ready: deque[StepInputs] = deque()  # fetched, but not yet used
+        self._steps: deque[_Step] = deque()
+        self._left_out: dict[int, Failures] = {}  # by step
         self.failure: Exception | None = None  # a worker's death, since which the rank prepares its steps itself
         with stop_signals_blocked():
             self._workers = [_Worker(collate, world) for _ in range(workers)]
         self._round_robin = cycle(self._workers)
-        self._submit(STEPS_AHEAD * workers)
+        self._draw(STEPS_AHEAD * workers)
 
     def __enter__(self) -> "Feed":
         return self
@@ -62,23 +78,46 @@ class Feed:
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
             worker.end()
-        self._batches = iter(())
-        self._pending.clear()
-        self._ready.clear()
+        self._batches = enumerate(())
+        self._steps.clear()
 
     def __iter__(self) -> "Feed":
         return self
 
     def __next__(self) -> StepInputs:
-        if not self._ready and not self._fetch():
+        inputs = next(self.ahead(1), None)
+        if inputs is None:
             raise StopIteration
-        return self._ready.popleft()
+        self._left_out.pop(self._steps.popleft().number, None)
+        self._draw(STEPS_AHEAD * len(self._workers))
+        return inputs
 
     def ahead(self, steps: int) -> Iterator[StepInputs]:
         """Up to so many steps after the current one, without using them up."""
         for position in range(steps):
-            if position < len(self._ready) or self._fetch():
-                yield self._ready[position]
+            if inputs := self._awaited(position):
+                yield inputs.result()
+
+    def failures_ahead(self) -> dict[int, Failures]:
+        """By step, the samples that this rank has failed to decode so far. It waits to know those of the next step."""
+        self._awaited(0)
+        prepared = {step.number: step.finished() for step in self._steps}
+        return {number: inputs.failures for number, inputs in prepared.items() if inputs and inputs.failures}
+
+    def leave_out(self, failures: Mapping[int, Failures]) -> list[StepInputs]:
+        """Has these steps prepared anew without these samples. Returns the inputs that will now never be used."""
+        for number, samples in failures.items():
+            self._left_out[number] = self._left_out.get(number, {}) | samples
+        outdated = []
+        for position, step in enumerate(self._steps):
+            if step.number not in failures:
+                continue
+            if inputs := step.finished():
+                outdated.append(inputs)
+            if step.inputs:
+                step.inputs.cancel()
+            step.inputs = self._given_to_a_worker(step) if position else None  # the next step cannot queue
+        return outdated
 
     def waited(self) -> float:
         """Seconds spent waiting for data since this was last asked."""
@@ -86,38 +125,42 @@ class Feed:
         self._waited = 0.0
         return waited
 
-    def _submit(self, steps: int) -> None:
-        """Hands so many more steps to the workers, in turn."""
-        for samples in islice(self._batches, steps):
-            worker = next(self._round_robin)
-            self._pending.append((samples, worker.prepare(samples)))
+    def _draw(self, steps: int) -> None:
+        """Until so many are to come."""
+        for number, drawn in islice(self._batches, max(steps - len(self._steps), 0)):
+            step = _Step(number, drawn)
+            step.inputs = self._given_to_a_worker(step)
+            self._steps.append(step)
 
-    def _fetch(self) -> bool:
-        """Adds the next step to those that are ready. False if there is none."""
+    def _given_to_a_worker(self, step: _Step) -> Future[StepInputs] | None:
+        if not self._workers:
+            return None
+        return next(self._round_robin).prepare(step.drawn, self._left_out.get(step.number, {}))
+
+    def _awaited(self, position: int) -> Future[StepInputs] | None:
+        """A step to come, once it is prepared or has failed. None if there is no such step."""
+        self._draw(position + 1)
+        if position >= len(self._steps):
+            return None
+        step = self._steps[position]
         self._world.note(DATA)
         started = perf_counter()
-        inputs = self._next_inputs()
+        error = step.inputs.exception() if step.inputs else None
+        if isinstance(error, WorkerDied):  # the other ranks cannot save until this one has run its step
+            self.failure = self.failure or error
+            step.inputs = None
+        step.inputs = step.inputs or self._prepared_here(step)
         self._waited += perf_counter() - started
-        if inputs is None:
-            return False
-        self._ready.append(inputs)
-        return True
+        return step.inputs
 
-    def _next_inputs(self) -> StepInputs | None:
-        if not self._pending:
-            samples = next(self._batches, None)
-            return None if samples is None else self._prepare_here(samples)
-        samples, future = self._pending.popleft()
+    def _prepared_here(self, step: _Step) -> Future[StepInputs]:
+        """An error is kept, as a worker's is, so that it does not cost the step before."""
+        inputs: Future[StepInputs] = Future()
         try:
-            inputs = future.result()
-        except WorkerDied as death:  # the other ranks are in this step already, and cannot save until it ends
-            self.failure = self.failure or death
-            inputs = self._prepare_here(samples)
-        self._submit(1)
+            inputs.set_result(_pinned(self._collate(step.drawn, self._left_out.get(step.number, {})), self._world))
+        except Exception as error:
+            inputs.set_exception(error)
         return inputs
-
-    def _prepare_here(self, samples: np.ndarray) -> StepInputs:
-        return _pinned(self._collate(samples), self._world)
 
 
 class _Worker:
@@ -132,12 +175,12 @@ class _Worker:
         workers_end.close()
         self._receiver = ThreadPoolExecutor(max_workers=1, thread_name_prefix="motley-feed")
 
-    def prepare(self, samples: np.ndarray) -> Future[StepInputs]:
-        return self._receiver.submit(self._ask, samples)
+    def prepare(self, drawn: np.ndarray, left_out: Failures) -> Future[StepInputs]:
+        return self._receiver.submit(self._ask, drawn, left_out)
 
-    def _ask(self, samples: np.ndarray) -> StepInputs:
+    def _ask(self, drawn: np.ndarray, left_out: Failures) -> StepInputs:
         try:
-            self._pipe.send(samples)
+            self._pipe.send((drawn, left_out))
             result = receive(self._pipe)
         except (EOFError, OSError):
             raise self._death() from None
@@ -165,10 +208,10 @@ def _serve(collate: Collate, pipe: Connection) -> None:
     end_with_parent()
     torch.set_num_threads(1)
     while True:
-        samples = pipe.recv()
+        drawn, left_out = pipe.recv()
         result: StepInputs | Exception
         try:
-            result = collate(samples)
+            result = collate(drawn, left_out)
         except MotleyError as error:
             result = MotleyError(str(error))
         except Exception:

@@ -78,10 +78,12 @@ class World:
                 result = work()
             except MotleyError as error:
                 problem = error
-        result, problem = self.gather((result, problem))[0]
-        if problem:
+        if problem := self.gather(problem)[0]:  # and none goes on before all have come
             raise problem
-        return cast(Value, result)
+        shared = [result]
+        if self.everyone.size > 1:
+            dist.broadcast_object_list(shared)
+        return cast(Value, shared[0])
 
 
 def _all_gather(everyone: Group, value: Value) -> list[Value]:

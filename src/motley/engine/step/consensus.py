@@ -16,6 +16,7 @@ class Flags(NamedTuple):
     """Each holds for the whole job if any rank raises it."""
 
     bad_media: bool = False  # an item did not decode, so the step is to be planned again
+    bad_media_ahead: bool = False  # the same, of a step to come
     stop: bool = False  # the job is to save and end
     save: bool = False  # the rolling checkpoint is due
 

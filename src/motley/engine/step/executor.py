@@ -45,6 +45,12 @@ class Executor:
             part.release()
         return loss
 
+    def forget(self, step: StepInputs) -> None:
+        """Drops what was prefetched for a step that has been planned again."""
+        for name, encoding in self.encodings.items():
+            if encoding.prefetcher:
+                encoding.prefetcher.forget(step.items[name].values())
+
     def _perform(self, action: actions.Action, step: StepInputs, feed: Feed | None) -> Tensor | None:
         match action:
             case actions.Encode(name, wave):

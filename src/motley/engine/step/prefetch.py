@@ -38,12 +38,20 @@ class Prefetcher:
 
     def take(self, items: HostItems) -> Tensor:
         """Features for the main stream. Items that were never queued, as an evaluation's, leave the queue alone."""
-        is_next = bool(self.queue) and self.queue[0].items is items
-        entry = self.queue.pop(0) if is_next else self._launch(items)
+        entry = self._pop(items) or self._launch(items)
         if entry.done:
             torch.cuda.current_stream().wait_event(entry.done)
             entry.features.record_stream(torch.cuda.current_stream())
         return entry.features
+
+    def forget(self, unused: Iterable[HostItems]) -> None:
+        """Frees the places of items that will never be taken."""
+        for items in unused:
+            self._pop(items)
+
+    def _pop(self, items: HostItems) -> _Encoded | None:
+        places = [place for place, entry in enumerate(self.queue) if entry.items is items]
+        return self.queue.pop(places[0]) if places else None
 
     def _launch(self, items: HostItems) -> _Encoded:
         if not self.stream:

@@ -18,6 +18,7 @@ from motley.engine.input.processed import model_inputs
 from motley.engine.logging.reporter import Silent
 from motley.engine.prepare import prepare
 from motley.models.vlms.fallback import processing
+from motley.models.vlms.fallback.networks import FallbackVlm
 from tests import tiny, tiny_other_vlms, videos
 from tests.drill import results
 from tests.oracle import BF16, error, first_step, trainer_of
@@ -146,6 +147,15 @@ def test_an_adapter_holds_the_connector_unless_peft_has_no_place_for_it(recipe_o
     )
     with pytest.raises(MotleyError, match=r"--adapter: cannot hold model\.image_newline"):
         motley.export(run, tmp_path / "refused", adapter=True)
+
+
+def test_the_blocks_are_the_language_layers_though_another_part_has_as_many():
+    """Janus's image tokenizer has lists of two."""
+    with torch.device("meta"):
+        model = transformers.JanusForConditionalGeneration(
+            transformers.JanusConfig(text_config={"num_hidden_layers": 2})
+        )
+    assert FallbackVlm(model, depth=2, top_k=0).blocks() == list(model.model.language_model.layers)
 
 
 def test_a_frozen_connector_and_a_tower_with_adapters_of_its_own(recipe_of):

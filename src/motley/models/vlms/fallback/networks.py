@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from motley.models.blueprint import Network
 from motley.models.connectors.connector import Connector
-from motley.models.llm.fallback import Fallback
+from motley.models.llm.fallback import Fallback, layers_of
 from motley.models.llm.inputs import ModelInputs, PackInputs
 from motley.models.vlms.fallback.parts import VISION, layer_lists, lend
 from motley.schedule.media_layout import Patches
@@ -56,7 +56,8 @@ class FallbackVlm(Fallback):
 
     def blocks(self) -> list[nn.Module]:
         """Without layers of cross-attention, which a sample without images skips, and with them FSDP's gathers."""
-        return [layer for layer in super().blocks() if not hasattr(layer, "cross_attn")]
+        layers = layers_of(self.model.get_decoder(), self.depth)
+        return [layer for layer in layers if not hasattr(layer, "cross_attn")]
 
     def borrow(self, networks: Iterable[Network]) -> None:
         """Gives the model its tower and then its connector, once they have their weights."""

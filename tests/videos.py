@@ -1,5 +1,6 @@
 """Small videos for tests, written with PyAV, and their frames as a plain reader decodes them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import av
 import numpy as np
 
 CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9", ".avi": "mpeg4"}
+B_FRAMES = {"bf": "2", "b_strategy": "0"}
+SETTINGS = {"mpeg4": B_FRAMES, "libx264": B_FRAMES | {"x264-params": "asm=0"}}  # with SIMD, its output varies
 KEYFRAME_EVERY = 12
 MILLISECOND = Fraction(1, 1000)
 
@@ -29,14 +32,16 @@ def write(
     """
     codec = codec or CODECS[Path(path).suffix]
     with av.open(str(path), "w", container_options=muxer or {}) as container:
-        b_frames = {"bf": "2", "b_strategy": "0"} if codec in ("libx264", "mpeg4") else {}
-        stream = container.add_stream(codec, Fraction(fps), {"g": str(KEYFRAME_EVERY), **b_frames, **(options or {})})
+        settings = {"g": str(KEYFRAME_EVERY), **SETTINGS.get(codec, {}), **(options or {})}
+        stream = container.add_stream(codec, Fraction(fps), settings)
         stream.codec_context.width, stream.codec_context.height = size
         stream.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         stream.codec_context.thread_count = 1
         stream.codec_context.time_base = MILLISECOND if times else 1 / Fraction(fps)
         if edit:
             edit(stream)
+        with ThreadPoolExecutor(1) as thread:  # as root, SVT-AV1 gives the thread that opens it real-time priority
+            thread.submit(stream.codec_context.open, strict=False).result()
         for picture, time in zip(
             pictures(len(times) if times else frames, size, seed), times or range(frames), strict=True
         ):

@@ -221,6 +221,16 @@ def test_a_file_that_is_cut_short_is_refused_by_its_header(kind, share, tmp_path
         VIDEO.header(str(path))
 
 
+@pytest.mark.parametrize("header_bytes", [0, 3, 7])
+def test_a_fragment_that_ends_before_its_data_is_cut_short(header_bytes, tmp_path):
+    name, settings = FILES["fragmented"]
+    path = Path(videos.write(tmp_path / name, **settings))
+    last_data_box = path.read_bytes().rindex(b"mdat") - 4
+    path.write_bytes(path.read_bytes()[: last_data_box + header_bytes])
+    with pytest.raises(BadSample, match=r"unreadable video: .*cut short"):
+        VIDEO.header(str(path))
+
+
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm", "a.avi"])
 def test_a_hole_is_found_by_the_frames_in_it_and_by_no_others(name, tmp_path):
     """So neither the header nor a frame far from it reads that part of the file."""

@@ -15,6 +15,7 @@ AVI = "avi"
 
 FIRST_BOXES = (b"ftyp", b"styp", b"moov", b"mdat", b"free", b"wide", b"skip", b"pnot")
 ESSENTIAL_BOXES = (b"moov", b"moof", b"mdat")  # some cameras write bytes behind the last box that are no box
+BOX_HEADER_BYTES = 8
 MOST_BOXES = 100_000  # that are looked at
 EBML_HEADER = b"\x1a\x45\xdf\xa3"
 EBML_SEGMENT = b"\x18\x53\x80\x67"
@@ -50,11 +51,13 @@ def _mov_length(file: BinaryIO) -> int:
         size, name, long_size = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
         if size == 1:
             size = long_size
-        if size < 8:  # 0 stands for the rest of the file
+        if size < BOX_HEADER_BYTES:  # 0 stands for the rest of the file
             break
         position += size
         if name in ESSENTIAL_BOXES:
             length = position
+        if name == b"moof":  # it only describes a fragment, whose data are in the next box
+            length += BOX_HEADER_BYTES
     return length
 
 

@@ -275,4 +275,4 @@ def test_an_image_that_changes_its_size_during_a_run_is_a_bad_sample(recipe, tmp
             PIL.Image.fromarray(np.zeros((20, 90), dtype=np.uint8)).save(tmp_path / "a.png")
 
     with pytest.raises(MotleyError, match=r"line 1: changed image: .* is 90 × 20, but was 24 × 20"):
-        motley.train(recipe, [*overrides, "train.steps=2"], reporter=Replacing())
+        motley.train(recipe, [*overrides, "train.steps=3"], reporter=Replacing())

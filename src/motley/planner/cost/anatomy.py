@@ -209,7 +209,7 @@ class Anatomy:
     def agreed(self, world: int) -> int:
         """The values in a step's last all-reduce."""
         llm = self.assembly.llm
-        losses_and_flags = 5
+        losses_and_flags = 6
         norms = sum(part.trains for part in self.assembly.parts().values())
         gauges = 4 * world
         return losses_and_flags + norms + gauges + len(llm.routed_layers()) * llm.experts()

@@ -10,7 +10,7 @@ from motley.schedule.plan import StepScheduler
 from motley.schedule.sizes import Sizes, ragged_range
 from motley.schedule.topology import Grid, Topology
 
-PARITY = 2000
+PARITY = 691  # of SigLIP so400m with merged patches
 IMAGE_ROWS = {
     "uniform": lambda rng, count: rng.integers(64, 1025, count),
     "mostly small": lambda rng, count: np.exp(rng.uniform(np.log(16), np.log(1024), count)).astype(int),
@@ -57,7 +57,9 @@ def test_few_images_leave_their_machine(world, tp, samples_a_rank, kind):
     leaves = placement.source // 8 != placement.target * tp // 8
     assert leaves.mean() < 0.1
     assert placement.rows[leaves].sum() < 0.1 * placement.rows.sum()
-    assert (placement.source // tp == placement.target).mean() > 0.5
+    assert (placement.source // tp == placement.target).mean() > 0.4
+    rows = np.bincount(placement.source, placement.rows)  # which set a replica's memory
+    assert rows.max() < 1.2 * rows.mean()
     assert_as_even_as_without_homes(placement, world)
 
 

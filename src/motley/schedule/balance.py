@@ -2,6 +2,9 @@
 
 Work stays on its home replica while that has room, and else on the same machine. First, though, each machine hands its
 excess to others in a few costly pieces. Otherwise many cheap ones would leave at the end, when no room is left.
+
+No replica gets far ahead of its neighbours either. Those behind would collect all the cheap pieces, which take more
+memory for their cost.
 """
 
 import heapq
@@ -34,10 +37,12 @@ class Balancer:
         mean = (sum(loads) + sum(costs)) // len(loads)
         moved = self._move_excess(costs, machines, mean)
         replicas = []
-        for number, (cost, replica) in enumerate(zip(costs, homes, strict=True)):
-            if number in moved or replica == NOWHERE or loads[replica] + cost > mean:
-                slack = min(mean // SLACK, costs[0] - cost)
-                replica = self._away_from_home(moved.get(number, machines[number]), mean - cost, slack)
+        for number, (cost, home) in enumerate(zip(costs, homes, strict=True)):
+            slack = min(mean // SLACK, costs[0] - cost)
+            replica = self._away_from_home(moved.get(number, machines[number]), mean - cost, slack)
+            has_home = home != NOWHERE and number not in moved
+            if has_home and loads[home] + cost <= mean and loads[home] <= loads[replica] + cost:
+                replica = home
             loads[replica] += cost
             replicas.append(replica)
         return replicas

@@ -8,7 +8,7 @@ from motley.reports import charts
 from motley.reports.markup import Markup, element
 
 STYLE = Markup((Path(charts.__file__).parent / "style.css").read_text())
-NAMES = {"dense": "Dense with images", "dense-fp8": "The same in fp8", "moe": "Experts"}
+NAMES = {"dense": "Dense with images", "dense-fp8": "The same in fp8", "moe": "Experts", "vlm": "Qwen3-VL-2B"}
 NAMES |= {"hybrid-8192": "Hybrid, 8K", "hybrid-32768": "Hybrid, 32K"}
 
 
@@ -33,12 +33,12 @@ def workload_of(peer: dict[str, object]) -> str:
         return "moe"
     if "tokens" in peer:
         return f"hybrid-{peer['tokens']}"
-    return "dense"
+    return str(peer["peer"]) if peer["peer"] in ("vlm", "trl") else "dense"
 
 
 def speed_bars(lines: list[dict[str, object]]) -> str:
     """Each workload whose peer ran too."""
-    peers = {workload_of(own): own for own in lines if not own.keys() & {"trainer", "scan"}}
+    peers = {workload_of(own): own for own in lines if not own.keys() & {"trainer", "scan", "tower"}}
     mine = {own["workload"]: own for own in lines if "trainer" in own}
     pairs = [
         (label, mine[name], peers[key])

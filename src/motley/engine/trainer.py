@@ -32,8 +32,9 @@ from motley.engine.input.bad_samples import (
     report_left_out,
     without_failures,
 )
-from motley.engine.input.collate import Failures, StepInputs
+from motley.engine.input.collate import StepInputs
 from motley.engine.input.feed import Feed
+from motley.engine.input.items import Failures
 from motley.engine.job import Job
 from motley.engine.logging.gauges import read_gauges
 from motley.engine.logging.journal import Journal
@@ -176,8 +177,7 @@ class Trainer:
             feed = None  # the steps after this one have been prefetched already
 
         self._advance(inputs, verdict)
-        bad_samples = len(inputs.drawn) - len(inputs.samples)
-        metrics = step_metrics(self.job, self.progress.step, inputs, verdict, factor, bad_samples)
+        metrics = step_metrics(self.job, self.progress.step, inputs, verdict, factor)
         cache_counts = tuple(map(int, verdict.statistics[CACHE_COUNTS]))
         metrics |= self.rank.caches.report(cache_counts, self.reporter)
         return StepResult(metrics, verdict, inputs.samples)
@@ -214,7 +214,7 @@ class Trainer:
         progress = self.progress
         progress.step += 1
         progress.samples += len(inputs.drawn)
-        progress.bad_samples += len(inputs.drawn) - len(inputs.samples)
+        progress.bad_samples += inputs.bad_samples
         if not verdict.updated:
             progress.skips_in_a_row += 1
         elif inputs.supervised:

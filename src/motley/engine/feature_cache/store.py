@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from motley.engine.feature_cache.keys import as_bytes, item_key
-from motley.engine.input.items import HostItems, Lookup, Placed, decode_items
+from motley.engine.input.items import Failures, HostItems, Lookup, Placed, decode_items
 from motley.errors import first_line
 from motley.models.encoders.protocol import EncoderBlueprint
 
@@ -81,7 +81,7 @@ def _write_atomically(file: Path, chunks: Iterable[bytes | memoryview]) -> None:
 
 
 def look_up(
-    placed: Placed, encoder: EncoderBlueprint, store: FeatureStore, fewest: int, failures: dict[int, str]
+    placed: Placed, encoder: EncoderBlueprint, store: FeatureStore, fewest: int, failures: Failures
 ) -> HostItems:
     """What a data worker calls in place of `decode_items`: it reads the hits, and decodes only the misses."""
     keys = [item_key(item, encoder) for _, item in placed]

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from motley.data.index.reader import Index
-from motley.engine.input.collate import Collator, Failures, StepInputs
+from motley.engine.input.collate import Collator, StepInputs
 from motley.engine.input.feed import Feed
+from motley.engine.input.items import Failures
 from motley.engine.logging.reporter import Reporter
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError

@@ -8,7 +8,7 @@ import torch
 from motley.data.index.reader import Index
 from motley.data.problems import BadSample
 from motley.engine.feature_cache.store import FeatureStore, look_up
-from motley.engine.input.items import HostItems, Placed, decode_items
+from motley.engine.input.items import Failures, HostItems, Placed, decode_items
 from motley.engine.input.packs import HostPack, build_pack
 from motley.engine.input.processed import model_inputs
 from motley.models.encoders.protocol import EncoderBlueprint
@@ -22,8 +22,6 @@ from motley.schedule.plan import StepScheduler
 from motley.schedule.routes import Route, route
 from motley.schedule.sizes import Sizes
 from motley.schedule.topology import Grid, MeshCoord, share
-
-Failures = dict[int, str]  # why a sample's media did not decode, by its number in the index
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,11 @@ class StepInputs:
     items: dict[str, dict[int, HostItems]]  # by encoder and wave
     routes: dict[str, dict[int, Route]]
     failures: Failures  # those of `samples` with an item that this rank could not decode
+
+    @property
+    def bad_samples(self) -> int:
+        """How many of those drawn are left out. One may have been drawn twice."""
+        return len(self.drawn) - len(self.samples)
 
     def pin_memory(self) -> "StepInputs":
         """So that the media reach the GPU without holding the host up."""

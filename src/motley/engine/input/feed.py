@@ -18,7 +18,8 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from motley.engine.input.collate import Failures, StepInputs
+from motley.engine.input.collate import StepInputs
+from motley.engine.input.items import Failures
 from motley.engine.input.transfer import receive, send
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError

@@ -16,6 +16,7 @@ from motley.data.sample import Item
 from motley.models.encoders.protocol import EncoderBlueprint, Patches
 
 Placed = list[tuple[int, Item]]  # each with the number of its sample
+Failures = dict[int, str]  # why a sample's media did not decode, by its number in the index
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Lookup:
     found: list[int]
     features: np.ndarray | Tensor  # of those found: [rows, a row's bytes]
     missed: list[int]  # these are encoded. Under tp, they come to include what another rank did not find
-    failures: dict[int, str]  # why a sample's media did not decode, by its number; shared by the whole step
+    failures: Failures  # shared by the whole step
 
 
 @dataclass
@@ -84,7 +85,7 @@ class _PieceReader:
 
 
 def decode_items(
-    placed: Placed, encoder: EncoderBlueprint, fewest: int, failures: dict[int, str]
+    placed: Placed, encoder: EncoderBlueprint, fewest: int, failures: Failures
 ) -> tuple[HostItems, list[bool]]:
     """Prepares the items, with blanks after them up to `fewest`, and says which of them were intact.
 

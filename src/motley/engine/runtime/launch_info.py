@@ -23,6 +23,11 @@ class LaunchInfo:
     store: str = "env://"  # the rendezvous URL
     abort: Callable[[Exception], None] | None = None  # under Motley's own launcher: ends the job, from any thread
 
+    @property
+    def first_on_machine(self) -> int:
+        """The lowest rank of this machine."""
+        return self.rank - self.local_rank
+
     @staticmethod
     def from_torchrun() -> "LaunchInfo | None":
         """From the variables that torchrun and launchers like it set, or None if this process has none."""

@@ -27,8 +27,7 @@ class RankStatus:
             with suppress(OSError), tempfile.NamedTemporaryFile(prefix="motley-", delete=False) as file:
                 file.write(bytes(size))
                 created = file.name
-        first_on_machine = launch_info.rank - launch_info.local_rank
-        path = gather(created)[first_on_machine]
+        path = gather(created)[launch_info.first_on_machine]
         with suppress(OSError, ValueError), open(path, "r+b") as shared:
             self.memory = mmap.mmap(shared.fileno(), size)
         self.write("starting")

@@ -130,7 +130,7 @@ def join(settings: Train, launch_info: LaunchInfo) -> Iterator[World]:
     timeout = TIMEOUT + timedelta(seconds=settings.timeout)
     store = open_store(launch_info, timeout)
     everyone = _connect(launch_info, store, device, timeout)
-    machines = tuple(_all_gather(everyone, launch_info.rank - launch_info.local_rank))
+    machines = tuple(_all_gather(everyone, launch_info.first_on_machine))
     status = RankStatus(launch_info, gather=partial(_all_gather, everyone))
     watchdog = Watchdog(launch_info, store, status, settings.timeout)
     try:

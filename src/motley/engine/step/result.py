@@ -28,9 +28,7 @@ class StepResult:
         return self.verdict.statistics[EXPERT_TOKENS]
 
 
-def step_metrics(
-    job: Job, step: int, inputs: StepInputs, verdict: Verdict, lr_factor: float, bad_samples: int
-) -> dict[str, Any]:
+def step_metrics(job: Job, step: int, inputs: StepInputs, verdict: Verdict, lr_factor: float) -> dict[str, Any]:
     rates = {name: part.lr * lr_factor for name, part in job.assembly.parts().items() if part.trains}
     first_rate = next(iter(rates.values()), 0.0)
     metrics = {
@@ -41,7 +39,7 @@ def step_metrics(
         "tokens": inputs.tokens,
         "supervised_tokens": inputs.supervised,
         "samples": len(inputs.samples),
-        "bad_samples": bad_samples,
+        "bad_samples": inputs.bad_samples,
         "updated": verdict.updated and bool(inputs.supervised),
         **{f"grad_norm/{part}": norm for part, norm in verdict.norms.items()},
         **{f"lr/{part}": rate for part, rate in rates.items()},

@@ -40,7 +40,7 @@ class OneLayer(Network):
 
 def milliseconds(shape: VitShape, lengths: list[int], rotary: bool) -> dict[str, float]:
     network = OneLayer(shape)
-    tune_blocks(network, recompute=False, compile_blocks=True, experts_communicate=False)
+    tune_blocks(network, recompute="none", compile_blocks=True)
     hidden, outer = torch.randn(2, sum(lengths), shape.width, device="cuda", dtype=torch.bfloat16)
     hidden = hidden.clone().requires_grad_()
     documents = Documents.of(lengths, hidden.device)

@@ -2,12 +2,15 @@
 
 import gc
 import multiprocessing
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from files import VlmWorkload, Workload
@@ -26,17 +29,18 @@ class Turn:
     @contextmanager
     def after(self, warm_up: Callable[[], object]) -> Iterator[None]:
         try:
-            with _freeing():
+            with freeing():
                 warm_up()
         finally:
             self.compiled.wait()
-        with self.card, _freeing():
+        self.card.wait()
+        with freeing():
             torch.cuda.reset_peak_memory_stats()
             yield
 
 
 @contextmanager
-def _freeing() -> Iterator[None]:
+def freeing() -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -47,21 +51,31 @@ def _freeing() -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
-def in_turns(work: Callable[..., None], cases: Sequence[tuple[object, ...]]) -> None:
-    """A process for each case, which is given its `Turn` last."""
+def in_turns(
+    work: Callable[..., None], cases: Sequence[tuple[object, ...]], sources: Sequence[str | None] = ()
+) -> None:
+    """A process for each case, which is given its `Turn` last. It has the card once those before it have ended.
+
+    A case with an entry in `sources` imports Motley from that folder.
+    """
     context = multiprocessing.get_context("spawn")
-    turn = Turn(context.Barrier(len(cases)), context.Lock())
-    processes = [context.Process(target=work, args=(*case, turn)) for case in cases]
-    for process in processes:
-        process.start()
-    for process in processes:
+    compiled = context.Barrier(len(cases))
+    turns = [Turn(compiled, context.Event()) for _ in cases]
+    processes = [context.Process(target=work, args=(*case, turn)) for case, turn in zip(cases, turns, strict=True)]
+    for process, source in zip_longest(processes, sources):
+        with patch.object(sys, "path", [source, *sys.path] if source else sys.path):
+            process.start()
+    for process, turn in zip(processes, turns, strict=True):
+        turn.card.set()
         process.join()
     raise SystemExit(any(process.exitcode for process in processes))
 
 
-def job_of(workload: Workload | VlmWorkload, folder: Path, steps: int, overrides: Sequence[str] = ()) -> Job:
+def job_of(
+    workload: Workload | VlmWorkload, folder: Path, steps: int, overrides: Sequence[str] = (), ranks: int = 1
+) -> Job:
     folder.mkdir()
-    return prepare(recipes.load(workload.write(folder, steps), overrides), 1, Silent())[0]
+    return prepare(recipes.load(workload.write(folder, steps), overrides), ranks, Silent())[0]
 
 
 def shallow(workload: Workload | VlmWorkload) -> Workload | VlmWorkload:

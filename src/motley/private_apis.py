@@ -6,6 +6,7 @@ Nothing here falls back: if a new version drops one of these names, Motley fails
 import torch
 import torch._dynamo
 from torch import nn
+from torch.utils import _pytree
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -15,6 +16,7 @@ foreach_add_ = torch._foreach_add_
 foreach_norm = torch._foreach_norm
 scaled_mm = torch._scaled_mm
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
+tree_leaves = _pytree.tree_leaves
 
 # Unlike `scaled_dot_product_attention`, these return and take the log-sum-exp, so they fit into an operator of ours.
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention

@@ -34,6 +34,10 @@ EVERY_EXPERT = "llm.config.num_experts_per_tok=8"  # so that rounding cannot cha
 CASES = {
     "mamba cp and ep": case(4, "", "cp: 2, ep: 2", FROZEN, EVERY_EXPERT, "llm.recompute=blocks", model="hybrid"),
     "gated experts, fsdp and ep": case(4, "", "ep: 2", FROZEN, EVERY_EXPERT, model="qwen3 moe"),
+    "ep, selectively recomputed": case(
+        2, "", "ep: 2", FROZEN, EVERY_EXPERT, SMALL, "llm.recompute=selective", model="qwen3 moe"
+    ),
+    "hsdp, weights kept": case(4, "", "replicate: 2, reshard: false, shard_gradients: true", FROZEN, SMALL),
     "fsdp on the fused gate": case(2, "", "", FROZEN, SMALL, model="wide heads"),
     "disjoint, pp and tp": case(6, "ranks: 0-1, tp: 2", "ranks: 2-5, pp: 2, tp: 2", SMALL, model="tied"),
     "tp on heads that take the Triton kernels": case(2, "", "tp: 2", FROZEN, model="wide heads"),

@@ -33,6 +33,17 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_recomputed_layer_keeps_only_its_input(name, tmp_path):
+    assert max(kept_by_layer(name, "blocks", tmp_path)) <= 1.1
+
+
+@pytest.mark.parametrize("name", ["narrow, fused", "wide", "experts"])
+def test_a_selectively_recomputed_layer_keeps_the_result_of_attention_too(name, tmp_path):
+    *kept, _ = kept_by_layer(name, "selective", tmp_path)
+    assert 2 <= min(kept) <= max(kept) <= 2.1
+
+
+def kept_by_layer(name, recompute, tmp_path):
+    """In units of a layer's result, which is the next one's input."""
     kind, shape, overrides = CASES[name]
     transformers.AutoConfig.for_model(kind, vocab_size=512, **shape).save_pretrained(tmp_path / "llm")
     tiny.tokenizer().save_pretrained(tmp_path / "llm")
@@ -46,13 +57,12 @@ def test_a_recomputed_layer_keeps_only_its_input(name, tmp_path):
     def after(*_):
         kept[-1] += torch.cuda.memory_allocated()
 
-    settings = ["train.device=cuda", "llm.init=random", "llm.recompute=blocks", *overrides]
+    settings = ["train.device=cuda", "llm.init=random", f"llm.recompute={recompute}", *overrides]
     with trainer_of(recipe, *settings) as trainer, trainer.feed() as feed:
         trainer.step(next(feed), feed)
         for layer in trainer.rank.parts["llm"].network.blocks():
             layer.register_forward_pre_hook(before)
             layer.register_forward_hook(after)
         trainer.step(next(feed), feed)
-    result = 2 * TOKENS * shape["hidden_size"]  # a layer's, in bytes, which is the next one's input
-    print(name, [round(own / result, 2) for own in kept])
-    assert len(kept) == LAYERS and max(kept) <= 1.1 * result
+    assert len(kept) == LAYERS
+    return [size / (2 * TOKENS * shape["hidden_size"]) for size in kept]

@@ -37,6 +37,7 @@ MODELS = {
 ENCODERS = {kind: (kind, {}) for kind in tiny.ENCODERS}
 ENCODERS |= {"swiglu": ("dinov2", {"use_swiglu_ffn": True}), "radio with registers": ("radio", {"num_registers": 3})}
 RECOMPUTE = ("llm.recompute=blocks", "encoders.image.recompute=blocks")
+SELECTIVE = ("llm.recompute=selective", "encoders.image.recompute=selective")
 LORA = ("llm.train=lora", "encoders.image.train=lora")
 
 PICKED = {
@@ -44,6 +45,11 @@ PICKED = {
     "fsdp": case(2),
     "fsdp, uneven shards": case(3, model="tied"),
     "fsdp, weights kept": case(2, "reshard: false", "reshard: false"),
+    "fsdp, weights kept and gradients sharded": case(
+        3, "", "reshard: false, shard_gradients: true", "train.micro_tokens=40"
+    ),
+    "hsdp, gradients kept": case(4, "", "replicate: 2, shard_gradients: false", "train.micro_tokens=40"),
+    "selective recomputation": case(4, "tp: 2", "tp: 2, cp: 2", *SELECTIVE),
     "plain replicas": case(2, "replicate: 2", "replicate: 2"),
     "hsdp": case(4, "replicate: 2", "replicate: 2", model="qwen2"),
     "more replicas than samples": case(8),
@@ -89,6 +95,7 @@ PICKED = {
     ),
     "random weights": case(4, "tp: 2", "tp: 2", "llm.init=random", "encoders.image.init=random"),
     "through transformers": case(3, "ranks: [0]", "", "llm.recompute=blocks", model="gpt2"),
+    "through transformers, selective": case(2, "", "", "llm.recompute=selective", model="gpt2"),
     "through transformers, lora": case(2, "", "", "llm.train=lora", model="gpt2"),
 }
 

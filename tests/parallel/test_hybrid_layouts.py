@@ -12,7 +12,7 @@ from motley.engine.logging.reporter import Silent
 from tests import tiny
 from tests.drill import results
 from tests.oracle import trainer_of
-from tests.parallel.layouts import FROZEN, LORA, RECOMPUTE, assert_equals_one_process, case, recipe_of
+from tests.parallel.layouts import FROZEN, LORA, RECOMPUTE, SELECTIVE, assert_equals_one_process, case, recipe_of
 
 BALANCED = "llm.balance_loss=0.05"  # large enough for a fault in it to show in the routers' gradients
 
@@ -32,6 +32,8 @@ CASES = {
     "ep from dp": hybrid(2, "ep: 2"),
     "ep from tp": hybrid(2, "tp: 2, ep: 2", model="qwen3 moe"),
     "ep from cp, recomputed": hybrid(2, "cp: 2, ep: 2", *RECOMPUTE),
+    "ep, selectively recomputed": hybrid(4, "ep: 4", *SELECTIVE, "train.micro_tokens=50"),
+    "ep from cp, selectively recomputed": hybrid(2, "cp: 2, ep: 2", *SELECTIVE, model="qwen3 moe"),
     "an expert on each rank": hybrid(8, "tp: 2, cp: 2, ep: 8"),
     "ep and fsdp": hybrid(4, "ep: 2", *RECOMPUTE, model="qwen3 moe"),
     "ep and hsdp": hybrid(8, "ep: 2, replicate: 2"),

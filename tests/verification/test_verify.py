@@ -14,7 +14,7 @@ from motley.engine.model.part import Part
 from motley.engine.model.weights import MasterWeight
 from motley.engine.step.executor import Executor
 from motley.optim import adamw
-from motley.parallel.fsdp import FullSharding
+from motley.parallel.fsdp_unit import ShardedParameter
 from motley.verification import replay
 from motley.verification.replay import record
 from tests import tiny
@@ -29,12 +29,10 @@ def wrong_route():
 
 
 def mean_for_a_sum():
-    def averaging(sharding, last):
-        for unit in sharding.units:
-            unit.set_gradient_divide_factor(2.0)
-        before(sharding, last)
+    def averaging(parameter, piece):
+        add(parameter, piece / 2)
 
-    before, FullSharding.before_backward = FullSharding.before_backward, averaging
+    add, ShardedParameter.add_gradient = ShardedParameter.add_gradient, averaging
 
 
 def missing_tp_reduction():

@@ -192,8 +192,10 @@ def describe(setup: Setup) -> str:
         if len(grid.ranks) < setup.topology.world:
             label += f" on {len(grid.ranks):,}"
         layout = layout_words(grid)
-        if name in setup.recomputed:
+        if setup.recompute[name] == "blocks":
             layout += ", recomputed"
+        elif setup.recompute[name] == "selective":
+            layout += ", selectively recomputed"
         modules.append(f"{label}: {layout}")
     if len(modules) == 1:
         return modules[0].removeprefix(f"{LLM}: ")

@@ -245,7 +245,7 @@ class Trainer:
         self.rank.executor.run(collate(np.array(samples)))
         for part in self.rank.parts.values():
             part.forget_step()
-        self.world.stopwatch.waited()  # so that these waits are not put down to the first step
+        self.world.stopwatch.forget_waits()  # so that these waits are not put down to the first step
 
     @contextmanager
     def _recording(self, run: Path, frozen: Mapping[str, Origin]) -> Iterator[tuple[Journal, Saver]]:

@@ -12,10 +12,11 @@ expert's rows from there on.
 import math
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from motley.kernels.multiprocessors import persistent_programs
 
 BLOCK_M = tl.constexpr(128)
 BLOCK_N = tl.constexpr(256)
@@ -75,5 +76,4 @@ def block_shape(*sizes: Any) -> list[int]:
 
 
 def persistent_grid(tensor: Tensor) -> tuple[int]:
-    """One program for each multiprocessor of the tensor's device."""
-    return (torch.cuda.get_device_properties(tensor.device).multi_processor_count,)
+    return (persistent_programs(tensor.device),)

@@ -122,7 +122,7 @@ class Assembly:
             lr=train.lr if settings.lr is None else settings.lr,
             seed=train.seed,
             lora=settings.lora if settings.train == "lora" else None,
-            recompute=settings.recompute != "none",
+            recompute=settings.recompute,
             pretrained=settings.init == "pretrained",
         )
 

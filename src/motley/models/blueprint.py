@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from motley.models.source import Source, StoredTensor
+from motley.recipe.schema import Recompute
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]  # a part of a tensor: a start and a stop along each axis
@@ -44,13 +45,17 @@ def expert_modules(root: nn.Module) -> list[nn.Module]:
 
 
 class Network(nn.Module):
-    recomputed = False  # its blocks run again in the backward pass
+    recompute: Recompute = "none"  # what its blocks run again in the backward pass
     row_multiple = 1  # of the rows that its matmuls can take
     compilable = True  # its blocks may be compiled
     shardable = True  # FSDP may shard it. If not, each of its module's ranks holds all of it
 
     def blocks(self) -> list[nn.Module]:
         """The repeated layers: each is compiled, recomputed and gathered as one."""
+        return []
+
+    def after_blocks(self) -> list[nn.Parameter]:
+        """The parameters that only what follows the last block reads. FSDP moves them while the blocks run."""
         return []
 
     def compute_in(self, dtype: torch.dtype) -> set[str]:

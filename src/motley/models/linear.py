@@ -5,14 +5,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from motley.kernels.main_grad import with_main_grad
 from motley.models.blueprint import Role
 from motley.models.parallel_hooks import ParallelHooks
 from motley.models.weight_formats import WeightFormat
 
 ADAPTERS = ("lora_a", "lora_b")  # what the names of an adapter's weights end in, in checkpoints too
+FUSED_MIN_NUMEL = 2**23  # a smaller weight's gradient has too few tiles to hide their addition to the sum
 
 
-class Linear(nn.Module):
+class FusedGradients(nn.Module):
+    """A module whose kernels can add its weights' gradients straight to their `MainGrad`s.
+
+    They do once the engine has given it an anchor, which `kernels/main_grad` explains.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.anchor: Tensor | None = None
+
+
+class Linear(FusedGradients):
     parameter_roles = tuple((name, Role.ADAPTER) for name in ADAPTERS)
 
     lora_a: nn.Parameter | None  # [rank, inputs]
@@ -51,11 +64,21 @@ class Linear(nn.Module):
         return self.bias * 0  # it stays in the graph, which must be the same on all ranks
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.T if self.transposed else self.weight
-        y = self.format.matmul(x, [weight], self.local_bias())
+        y = self._matmul(x)
         if self.lora_a is not None and self.lora_b is not None:
             y = y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
         return self.hooks.scatter(y)
+
+    def _matmul(self, x: Tensor) -> Tensor:
+        if self.anchor is not None and self._is_worth_fusing(x):
+            weight = self.weight.detach()
+            return with_main_grad(F.linear(x, weight, self.local_bias()), x, weight, self.anchor)
+        weight = self.weight.T if self.transposed else self.weight
+        return self.format.matmul(x, [weight], self.local_bias())
+
+    def _is_worth_fusing(self, x: Tensor) -> bool:
+        is_plain = self.format.is_plain and not self.transposed and x.dim() == 2
+        return is_plain and self.weight.numel() >= FUSED_MIN_NUMEL and torch.compiler.is_compiling()
 
 
 def meta_parameter(*shape: int) -> nn.Parameter:

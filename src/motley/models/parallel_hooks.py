@@ -6,10 +6,13 @@ from torch import Tensor
 
 from motley.kernels.main_grad.embedding import embedding_lookup
 from motley.kernels.mamba.gated_norm import gated_norm
+from motley.kernels.moe.experts import ExpertMlps
+from motley.recipe.schema import Recompute
 
 
 class ParallelHooks:
     splits_rows = False  # sequence parallelism: between blocks, the tensor ranks share a pack's rows out
+    exchanges_rows = False  # expert parallelism: rows travel to their experts
 
     def gather(self, hidden: Tensor) -> Tensor:
         """Before a block's first projections: the rows that sequence parallelism has spread."""
@@ -42,9 +45,11 @@ class ParallelHooks:
         """`y` is [tokens, heads, head_dim]; the gate and the result are [tokens, channels]."""
         return gated_norm(y.flatten(1), gate, gain, width, eps)
 
-    def run_experts(self, experts: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
-        """What the experts make of these rows, which are sorted by expert."""
-        return experts(rows, counts)
+    def start_experts(
+        self, mlps: ExpertMlps, rows: Tensor, choices: Tensor, weights: Tensor, recompute: Recompute
+    ) -> Callable[[], Tensor]:
+        """Only if `exchanges_rows`. Returns a function that awaits each row's weighted sum of its experts' results."""
+        raise NotImplementedError
 
     def sum_over_slices(self, counts: Tensor) -> Tensor:
         """Over the ranks that share a pack. It has no gradient."""

@@ -8,7 +8,7 @@ from motley.models.blueprint import Blueprint, Fill, Network, Role, Shape, seed_
 from motley.models.lora import add_adapters, fresh_adapter
 from motley.models.weight_formats import WeightFormat
 from motley.recipe import Lora
-from motley.recipe.schema import Training
+from motley.recipe.schema import Recompute, Training
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class PartSpec:
     lr: float
     seed: int
     lora: Lora | None = None
-    recompute: bool = False
+    recompute: Recompute = "none"
     balance_loss: float = 0.0
     router_bias_rate: float = 0.0
     weight_format: type[WeightFormat] = WeightFormat  # of its blocks' linear layers

@@ -15,6 +15,9 @@ from torch import Tensor
 
 from motley.parallel.groups import Group
 
+# The operators whose results are no larger than a rank's own rows. Selective recomputation keeps them.
+EXCHANGE_OPERATORS = ("motley.reduce_scatter", "motley.all_reduce", "motley.all_to_all")
+
 _NAMED: WeakValueDictionary[str, Group] = WeakValueDictionary()  # an operator's arguments cannot be objects
 
 

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from motley.models.blocks.layer import Layer
-from motley.models.blocks.splits import ChannelSplit, ExpertSplit, HeadSplit, Split
+from motley.models.blocks.shape import BlockShape
+from motley.models.blocks.splits import ChannelSplit, ExpertSplit, HeadSplit
 from motley.models.linear import Linear
 from motley.models.llm.decoder import Decoder
 from motley.models.parallel_hooks import ParallelHooks
@@ -54,16 +55,16 @@ def shard_decoder(decoder: Decoder, mesh: Mesh) -> Shards:
     for layer in decoder.blocks():
         assert isinstance(layer, Layer)
         for shape, block in layer.blocks():
-            shards |= _shard_block(block, shape.split(), mesh)
+            shards |= _shard_block(block, shape, mesh)
     return shards
 
 
-def _shard_block(block: nn.Module, split: Split | None, mesh: Mesh) -> Shards:
-    match split:
+def _shard_block(block: nn.Module, shape: BlockShape, mesh: Mesh) -> Shards:
+    match split := shape.split():
         case HeadSplit():
             return _shard_heads(block, split, mesh)
         case ExpertSplit():
-            return _shard_experts(block, split, mesh)
+            return _shard_experts(block, split, shape.experts(), mesh)
         case ChannelSplit() if mesh.tp.size > 1:
             return _shard_channels(block, split, mesh)
     return {}  # every rank holds it whole, and runs it on its own slice
@@ -96,8 +97,8 @@ def _shard_heads(block: nn.Module, split: HeadSplit, mesh: Mesh) -> Shards:
     return shards
 
 
-def _shard_experts(block: nn.Module, split: ExpertSplit, mesh: Mesh) -> Shards:
-    hooks = ExpertParallelHooks(mesh)
+def _shard_experts(block: nn.Module, split: ExpertSplit, count: int, mesh: Mesh) -> Shards:
+    hooks = ExpertParallelHooks(mesh, count)
     _set_hooks(block, hooks)
     _set_hooks(block.get_submodule(split.router), hooks)
     experts = block.get_submodule(split.experts)

@@ -3,11 +3,16 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+# Since torch 2.13 these two have new names.
+_RENAMED = hasattr(dist.ProcessGroup, "all_gather_single_coalesced")
+_ALL_GATHER = "all_gather_single_coalesced" if _RENAMED else "allgather_into_tensor_coalesced"
+_REDUCE_SCATTER = "reduce_scatter_single_coalesced" if _RENAMED else "reduce_scatter_tensor_coalesced"
 
 
 @dataclass
@@ -23,6 +28,22 @@ class InFlight:
             self.work.wait()
         self.work = self.outgoing = None
         return self.rows
+
+
+@dataclass
+class Pending:
+    """The results of a coalesced collective that may still be running."""
+
+    results: list[Tensor]
+    work: dist.Work | None = None
+    inputs: Sequence[Tensor] = ()  # must outlive it
+
+    def wait(self) -> list[Tensor]:
+        if self.work is not None:
+            self.work.wait()
+        self.work = None
+        self.inputs = ()
+        return self.results
 
 
 @dataclass(frozen=True)
@@ -54,6 +75,24 @@ class Group:
         work = dist.all_to_all_single(rows, outgoing, list(receive_counts), list(send_counts), self.handle, True)
         return InFlight(rows, work, outgoing)
 
+    def all_gather(self, wholes: list[Tensor], pieces: list[Tensor]) -> Pending:
+        """Start to fill each of `wholes` from the members' pieces. This rank's lie in their places already."""
+        if self.size == 1 or not wholes:
+            return Pending(wholes)
+        return Pending(wholes, getattr(self.handle, _ALL_GATHER)(wholes, pieces), pieces)
+
+    def reduce_scatter(self, pieces: list[Tensor], wholes: list[Tensor]) -> Pending:
+        """Start to sum each of the members' `wholes`. This rank's part of each sum goes into `pieces`."""
+        if not wholes:
+            return Pending(pieces)
+        return Pending(pieces, getattr(self.handle, _REDUCE_SCATTER)(pieces, wholes), wholes)
+
+    def all_reduce(self, tensors: list[Tensor]) -> Pending:
+        """Start to sum these in place."""
+        if self.handle is None or not tensors:
+            return Pending(tensors)
+        return Pending(tensors, self.handle.allreduce_coalesced(tensors))
+
 
 @dataclass(frozen=True)
 class GroupFactory:
@@ -63,13 +102,11 @@ class GroupFactory:
     device: torch.device
     timeout: timedelta
 
-    def group(
-        self, partition: Iterable[Iterable[int]], for_all_to_all: bool = False, even_alone: bool = False
-    ) -> Group:
+    def group(self, partition: Iterable[Iterable[int]], for_all_to_all: bool = False) -> Group:
         """A group for each of these disjoint sets of ascending ranks. Returns this rank's, or it alone."""
         mine = Group((self.rank,), 0)
         for ranks in (tuple(map(int, members)) for members in partition):
-            handle = dist.new_group(list(ranks), self.timeout) if len(ranks) > 1 or even_alone else None
+            handle = dist.new_group(list(ranks), self.timeout, pg_options=self._options()) if len(ranks) > 1 else None
             if self.rank in ranks:
                 mine = Group(ranks, ranks.index(self.rank), cast(dist.ProcessGroup | None, handle))
         # NCCL connects at first use and blocks while it does, which is safe only here, where all go in one order.
@@ -78,3 +115,7 @@ class GroupFactory:
         if for_all_to_all:
             mine.all_to_all(probe, [1] * mine.size, [1] * mine.size).wait()
         return mine
+
+    def _options(self) -> Any:
+        """With high priority, a collective gets its multiprocessors ahead of the kernels that it is to run beside."""
+        return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if self.device.type == "cuda" else None

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch.distributed.device_mesh import DeviceMesh
 
 from motley.parallel.groups import Group, GroupFactory
 from motley.schedule.topology import Grid, MeshCoord
@@ -15,28 +13,16 @@ from motley.schedule.topology import Grid, MeshCoord
 class FsdpGroups:
     """The ranks that hold the same weights: `shard` share out one copy, and `copies` hold the same piece."""
 
-    ranks: np.ndarray  # [copies, shards]
     shard: Group
     copies: Group
     first_copy: bool
-
-    @property
-    def connected(self) -> bool:
-        """Whether FSDP manages these weights."""
-        return self.shard.handle is not None
+    connected: bool  # FSDP manages these weights
 
     def rows(self, total: int) -> slice:
         """This rank's part of a weight's first axis, as FSDP cuts it."""
         rows_each = math.ceil(total / self.shard.size)
         start = self.shard.index * rows_each
         return slice(min(start, total), min(start + rows_each, total))
-
-    def for_fsdp(self, device: torch.device) -> DeviceMesh:
-        assert self.shard.handle is not None
-        if self.copies.handle is None:
-            return DeviceMesh.from_group(self.shard.handle, device.type, mesh_dim_names=("shard",))
-        groups = [self.copies.handle, self.shard.handle]
-        return DeviceMesh.from_group(groups, device.type, self.ranks.tolist(), mesh_dim_names=("replicate", "shard"))
 
 
 @dataclass(frozen=True)
@@ -98,8 +84,8 @@ def connect(grid: Grid, factory: GroupFactory, needs: Needs) -> Mesh | None:
 def _fsdp_groups(ranks: np.ndarray, factory: GroupFactory, used: bool) -> FsdpGroups | None:
     """`ranks` is [sets of weights, copies, shards]. None if this rank is not among them."""
     _, copy_count, shard_count = ranks.shape
-    shard = factory.group(ranks.reshape(-1, shard_count) if used else [], even_alone=True)
+    shard = factory.group(ranks.reshape(-1, shard_count) if used else [])
     copies = factory.group(ranks.swapaxes(1, 2).reshape(-1, copy_count) if used else [])
-    for weight_set, copy, _ in np.argwhere(ranks == factory.rank):
-        return FsdpGroups(ranks[weight_set], shard, copies, first_copy=bool(copy == 0))
+    for _, copy, _ in np.argwhere(ranks == factory.rank):
+        return FsdpGroups(shard, copies, first_copy=bool(copy == 0), connected=used)
     return None

@@ -6,7 +6,7 @@ from typing import Any
 from motley.models.assembly import Assembly
 from motley.recipe import Recipe
 from motley.recipe.ranks import format_ranks
-from motley.recipe.schema import LLM, key_of
+from motley.recipe.schema import LLM, Recompute, key_of
 from motley.schedule.plan import StepScheduler
 from motley.schedule.topology import Grid, Topology
 
@@ -27,17 +27,17 @@ def usual_wave(recipe: Recipe, topology: Topology) -> int:
 class Setup:
     topology: Topology
     stages: tuple[range, ...]  # the layers of each
-    recomputed: frozenset[str]  # modules
+    recompute: dict[str, Recompute]  # by module
     prefetch: dict[str, int]  # by encoder
     micro_tokens: int
     wave: int
 
     @staticmethod
     def of(recipe: Recipe, topology: Topology, stages: tuple[range, ...]) -> "Setup":
-        recomputed = frozenset(name for name, module in recipe.modules().items() if module.recompute != "none")
+        recompute = {name: module.recompute for name, module in recipe.modules().items()}
         prefetch = {name: encoder.prefetch for name, encoder in recipe.encoders.items()}
         wave = recipe.train.wave or usual_wave(recipe, topology)
-        return Setup(topology, stages, recomputed, prefetch, recipe.train.micro_tokens, wave)
+        return Setup(topology, stages, recompute, prefetch, recipe.train.micro_tokens, wave)
 
     def scheduler(self, assembly: Assembly, training: bool = True, machines: tuple[int, ...] = ()) -> StepScheduler:
         learners = frozenset(part.module for part in assembly.parts().values() if part.trains and training)
@@ -52,7 +52,7 @@ class Setup:
         settings: dict[str, Any] = {}
         for name, grid in self.topology.grids().items():
             settings[f"{key_of(name)}.layout"] = self._layout(grid)
-            settings[f"{key_of(name)}.recompute"] = "blocks" if name in self.recomputed else "none"
+            settings[f"{key_of(name)}.recompute"] = self.recompute[name]
             if name != LLM:
                 settings[f"{key_of(name)}.prefetch"] = self.prefetch[name]
         waves = {"train.wave": self.wave} if self.topology.encoders else {}
@@ -72,4 +72,6 @@ class Setup:
             layout["stages"] = [len(layers) for layers in self.stages]
         if grid.reshard != (grid.pp == 1):
             layout["reshard"] = grid.reshard
+        if grid.shard_gradients != grid.reshard:
+            layout["shard_gradients"] = grid.shard_gradients
         return layout

@@ -37,6 +37,7 @@ DEFAULT_TEXT_LENGTH = 4096
 EXCLUSIVE_PAIRS = (("steps", "epochs"), ("batch_size", "batch_tokens"))  # keys of `train`: at most one of a pair is set
 
 Columns = ByName[Text | None]  # from Motley's names to a file's; None for a column that is not to be read
+Recompute = Literal["none", "selective", "blocks"]
 Training = Literal["frozen", "lora", "full"]
 _TRAINING_HELP = (
     "Which of the module's weights learn: `frozen` trains none, `lora` trains low-rank adapters on top of them, and "
@@ -52,7 +53,7 @@ class Layout(Section):
         "The ranks that hold this module, as `0-3`, `0-1,6` or `[7]`. Every rank needs a module.", shown="all"
     )
     dp: Count | None = setting(
-        "The data-parallel size. Weights, gradients and optimizer state are sharded over these replicas (FSDP2).",
+        "The data-parallel size. Weights, gradients and optimizer state are sharded over these replicas (FSDP).",
         shown="what is left",
     )
     replicate: Count | None = setting(
@@ -90,9 +91,14 @@ class Layout(Section):
         shown="balanced by cost",
     )
     reshard: Flag | None = setting(
-        "Whether FSDP frees the gathered weights after each pass. `false` keeps them, which takes more memory, and "
-        "reduces gradients only once a step.",
+        "Whether FSDP frees a layer's gathered weights after each pass. `false` keeps them for the step, which takes "
+        "more memory and fewer all-gathers.",
         shown="true, but false under `pp`",
+    )
+    shard_gradients: Flag | None = setting(
+        "Whether FSDP reduce-scatters a layer's gradients in every microbatch. `false` sums them whole in fp32 and "
+        "reduces them once a step, which takes more memory.",
+        shown="as `reshard`",
     )
 
 
@@ -131,9 +137,10 @@ class Module(Section):
     train: Choice[Training] = setting(_TRAINING_HELP, "frozen", "LLM `full`, encoder `frozen`")
     lr: Amount | None = setting("The module's peak learning rate.", shown="`train.lr`")
     lora: Lora = setting("The rank and strength of the adapters, with `train: lora`.", Lora())
-    recompute: Choice[Literal["none", "blocks"]] = setting(
+    recompute: Choice[Recompute] = setting(
         "Activation checkpointing. `none` keeps activations for the backward pass. `blocks` keeps only each layer's "
-        "input, and runs the layer again in the backward pass.",
+        "input, and runs the layer again in the backward pass. `selective` also keeps what is dear to redo: the "
+        "results of attention and of exchanges between ranks.",
         "none",
         changes_result=False,
     )

@@ -37,6 +37,7 @@ class Grid:
     cp: int = 1
     pp: int = 1
     reshard: bool = True  # FSDP frees a layer's gathered weights after each pass
+    shard_gradients: bool = True  # and reduces its gradients in each backward pass, not only in the step's last
     ep: int = 1  # carved from dp × cp × tp, innermost
     splits_heads: bool = True  # if not, tp splits only the MLPs and the vocabulary
     interleave: int = 1  # virtual stages on each pipeline rank
@@ -178,6 +179,7 @@ def grid_of(name: str, module: Module, world: int, needed: int = 0) -> Grid:
         raise MotleyError(
             f"{key}.ep: {layout.ep} does not divide dp × cp × tp, {stage_size}; use {either(divisors(stage_size))}"
         )
+    reshard = layout.pp == 1 if layout.reshard is None else layout.reshard
     return Grid(
         ranks,
         dp=dp,
@@ -185,7 +187,8 @@ def grid_of(name: str, module: Module, world: int, needed: int = 0) -> Grid:
         tp=layout.tp,
         cp=layout.cp,
         pp=layout.pp,
-        reshard=layout.pp == 1 if layout.reshard is None else layout.reshard,
+        reshard=reshard,
+        shard_gradients=reshard if layout.shard_gradients is None else layout.shard_gradients,
         ep=layout.ep,
         splits_heads=layout.tp_plan == "all",
         interleave=layout.interleave,

@@ -1,35 +1,56 @@
 """Recomputation and compilation, block by block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from motley import private_apis
+from motley.kernels.attention import ATTENTION_OPERATORS
 from motley.models.blueprint import Network, expert_modules
+from motley.parallel.collectives import EXCHANGE_OPERATORS
+from motley.recipe.schema import Recompute
 
 Runner = Callable[..., Any]
+KEPT_OPERATORS = frozenset({*ATTENTION_OPERATORS, *EXCHANGE_OPERATORS})  # whose results `selective` keeps
 
 
-def tune_blocks(network: Network, recompute: bool, compile_blocks: bool, experts_communicate: bool) -> None:
-    """Only each block's `forward` is replaced, so weight names stay and FSDP's hooks stay outside compiled code."""
-    network.recomputed = recompute
+def tune_blocks(network: Network, recompute: Recompute, compile_blocks: bool, exchanges_rows: bool = False) -> None:
+    """Only methods are replaced, so weight names stay and FSDP's hooks stay outside compiled code."""
+    network.recompute = recompute
+    is_compiled = compile_blocks and network.compilable
+    if recompute == "none" and not is_compiled:
+        return
+    runner = (RUNNERS if network.compilable else RUNNERS_AS_CALLED)[recompute]
+    if is_compiled:
+        runner = _compiled(runner)
     for block in network.blocks():
-        # Experts on several ranks are gathered, and their rows counted on the host, in the middle of their layer.
-        is_interrupted = experts_communicate and bool(expert_modules(block))
-        is_compiled = compile_blocks and network.compilable and not is_interrupted
-        if not recompute and not is_compiled:
-            continue
-        runner: Runner = _recomputed if recompute else _plain
-        if not network.compilable:
-            runner = _recomputed_as_called
-        if is_compiled:
-            runner = _compiled(runner)
-        block.forward = partial(runner, type(block).forward, block)
+        for module, name in _methods(block, exchanges_rows):
+            setattr(module, name, partial(runner, getattr(type(module), name), module))
+
+
+def _methods(layer: nn.Module, exchanges_rows: bool) -> Iterator[tuple[nn.Module, str]]:
+    """What runs as one. The host counts the rows of an exchange, so its layer is taken in the parts around it."""
+    if not (exchanges_rows and expert_modules(layer)):
+        yield layer, "forward"
+        return
+    for block in layer.children():
+        if around_exchange := getattr(block, "around_exchange", None):
+            yield from around_exchange()
+        else:
+            yield block, "forward"
+
+
+def _keep_dear_results(_context: Any, operator: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
+    is_dear = str(operator).rpartition(".")[0] in KEPT_OPERATORS  # less the overload's name
+    return CheckpointPolicy.MUST_SAVE if is_dear else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_SELECTIVE = partial(create_selective_checkpoint_contexts, _keep_dear_results)
 
 
 def _plain(forward: Runner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -41,9 +62,21 @@ def _recomputed(forward: Runner, block: nn.Module, hidden: Tensor, *args: Any, *
     return checkpoint(lambda x: forward(block, x, *args, **kwargs), hidden, use_reentrant=False)
 
 
+def _selective(forward: Runner, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(lambda x: forward(block, x, *args, **kwargs), hidden, use_reentrant=False, context_fn=_SELECTIVE)
+
+
 def _recomputed_as_called(forward: Runner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """For transformers' layers, some of which get their input by name."""
     return checkpoint(partial(forward, block, **kwargs), *args, use_reentrant=False)
+
+
+def _selective_as_called(forward: Runner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(forward, block, **kwargs), *args, use_reentrant=False, context_fn=_SELECTIVE)
+
+
+RUNNERS: dict[Recompute, Runner] = {"none": _plain, "selective": _selective, "blocks": _recomputed}
+RUNNERS_AS_CALLED: dict[Recompute, Runner] = {"selective": _selective_as_called, "blocks": _recomputed_as_called}
 
 
 @cache

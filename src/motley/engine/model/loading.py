@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from motley.engine.model.weights import MasterWeight, Weight
+from motley.engine.model.weights import MasterWeight, ShardedWeight, Weight
 from motley.models.blueprint import Box, Fill, Network, Role, Shape, whole
 from motley.models.part_spec import PartSpec
+from motley.parallel.fsdp import FullSharding
 from motley.parallel.groups import Group
 from motley.parallel.mesh import FsdpGroups, Mesh
 from motley.parallel.shards import Shard, Shards
@@ -35,10 +37,11 @@ class WeightLoader:
         self._piece_shapes = _shapes(self._network)
         self._shards = {name: shards[piece] for name, piece in self._network.named_parameters() if piece in shards}
 
-    def load(self, saved: Saved, cores: int) -> tuple[list[Weight], list[Weight]]:
+    def load(self, saved: Saved, sharding: FullSharding | None, cores: int) -> tuple[list[Weight], list[Weight]]:
         """Fills the network, which has memory by now. Returns its states and its parameters."""
         states = dict(self._state(name, buffer, saved) for name, buffer in self._network.states().items())
-        parameters = dict(self._parameter(name, piece, saved) for name, piece in self._network.named_parameters())
+        pieces = self._network.named_parameters()
+        parameters = dict(self._parameter(name, piece, saved, sharding) for name, piece in pieces)
         fills = states | parameters
         with ThreadPoolExecutor(max(min(LOADING_THREADS, cores), 1)) as pool:
             list(pool.map(_load, fills.keys(), fills.values()))
@@ -61,7 +64,9 @@ class WeightLoader:
         )
         return weight, saved(weight.name) or blueprint.pretrained(stable_name, shape) or buffer.__getitem__
 
-    def _parameter(self, name: str, parameter: nn.Parameter, saved: Saved) -> tuple[Weight, Fill]:
+    def _parameter(
+        self, name: str, parameter: nn.Parameter, saved: Saved, sharding: FullSharding | None
+    ) -> tuple[Weight, Fill]:
         spec, role, shape = self._spec, self._roles[name], self._whole_shapes[name]
         stable_name = spec.blueprint.stable_name(name)
         full_name = f"{spec.name}.{stable_name}"
@@ -70,8 +75,7 @@ class WeightLoader:
         if fill is None:
             fill, in_model_files = spec.initial(stable_name, shape)
 
-        has_compute_copy = parameter.requires_grad and parameter.dtype != torch.float32
-        weight = (MasterWeight if has_compute_copy else Weight)(
+        weight = _weight_class(parameter, sharding)(
             name=full_name,
             role=role,
             shape=shape,
@@ -93,7 +97,7 @@ class WeightLoader:
     def _box(self, name: str) -> Box:
         piece = self._piece_shapes[name]
         box = list(whole(piece))
-        if self._uses_fsdp:
+        if self._uses_fsdp and piece:
             box[0] = self._fsdp_groups(name).rows(piece[0])
         if shard := self._shards.get(name):
             within_piece = box[shard.axis]
@@ -111,7 +115,17 @@ class WeightLoader:
     def _is_primary_replica(self, name: str) -> bool:
         if self._roles[name] is Role.EMBEDDING and self._mesh.ends.index > 0:
             return False
+        is_scalar = not self._whole_shapes[name]
+        if is_scalar and self._uses_fsdp and self._fsdp_groups(name).shard.index > 0:
+            return False
         return self._partial_over(name).index == 0 and self._fsdp_groups(name).first_copy
+
+
+def _weight_class(parameter: nn.Parameter, sharding: FullSharding | None) -> Callable[..., Weight]:
+    if sharding:
+        return partial(ShardedWeight, sharded=sharding.parameters[parameter])
+    has_compute_copy = parameter.requires_grad and parameter.dtype != torch.float32
+    return MasterWeight if has_compute_copy else Weight
 
 
 def materialize(network: Network, device: torch.device) -> None:

@@ -1,13 +1,16 @@
 """How a network's large matmuls run, once its weights have their memory."""
 
+from functools import partial
+
 from torch import nn
 
 from motley.errors import MotleyError
 from motley.kernels.main_grad import MainGrad, new_anchor
-from motley.models.blocks.mlp import FusedGradients
+from motley.kernels.triton_operator import bf16_on_cuda
 from motley.models.blueprint import Network
-from motley.models.linear import Linear, quantizable_linears
+from motley.models.linear import FusedGradients, Linear, quantizable_linears
 from motley.models.weight_formats import WeightFormat
+from motley.parallel.fsdp import FullSharding
 
 
 def fuse_gradients(network: Network) -> None:
@@ -15,13 +18,14 @@ def fuse_gradients(network: Network) -> None:
     for module in network.modules():
         if isinstance(module, FusedGradients):
             weights = list(module.parameters())
-            module.anchor = new_anchor(weights[0].device) if all(map(MainGrad.of, weights)) else None
+            can_fuse = all(MainGrad.of(weight) and bf16_on_cuda(weight) for weight in weights)
+            module.anchor = new_anchor(weights[0].device) if can_fuse else None
 
 
 class FormattedWeights:
     """The linear layers whose weights are in another format than the plain one."""
 
-    def __init__(self, network: Network, weight_format: type[WeightFormat], uses_fsdp: bool) -> None:
+    def __init__(self, network: Network, weight_format: type[WeightFormat], sharding: FullSharding | None) -> None:
         self._format = weight_format
         self._groups: list[list[Linear]] = []
         if weight_format.is_plain:
@@ -31,13 +35,21 @@ class FormattedWeights:
         for name, linear in linears.items():
             _check_sizes(name, linear, weight_format)
             linear.format = weight_format()
-        if not uses_fsdp:  # sharded weights are there only during a pass, so no step can prepare them
-            self._groups = _matmul_groups(network, list(linears.values()))
+        groups = _matmul_groups(network, list(linears.values()))
+        if sharding is None:
+            self._groups = groups
+        elif not sharding.reshard:  # else the weights are there only during a pass, which rounds them itself
+            for unit in sharding.units:
+                weights = {sharded.parameter for sharded in unit.parameters}
+                unit.on_gathered = partial(self._prepare, [group for group in groups if group[0].weight in weights])
 
     def prepare_step(self) -> None:
-        if self._groups:
-            formats = [group[0].format for group in self._groups]
-            self._format.prepare_step(formats, [[linear.weight for linear in group] for group in self._groups])
+        self._prepare(self._groups)
+
+    def _prepare(self, groups: list[list[Linear]]) -> None:
+        if groups:
+            formats = [group[0].format for group in groups]
+            self._format.prepare_step(formats, [[linear.weight for linear in group] for group in groups])
 
 
 def _check_sizes(name: str, linear: Linear, weight_format: type[WeightFormat]) -> None:

@@ -1,5 +1,6 @@
 """A part of the model on this rank: built without memory, sharded, and only then filled with its own pieces."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from motley.engine.model.weights import MasterWeight, Weight
 from motley.engine.runtime.world import World
 from motley.models.blueprint import Network, Role
 from motley.models.part_spec import PartSpec
-from motley.parallel.fsdp import FullSharding
+from motley.parallel.fsdp import FullSharding, drop_elements
 from motley.parallel.groups import Group
 from motley.parallel.mesh import Mesh
 from motley.parallel.sharding import split
@@ -28,17 +29,18 @@ class Part:
         # On the meta device.
         loader = WeightLoader(spec, network, mesh, uses_fsdp)
         loader.note_shards(split(network, spec.blueprint, mesh))
-        tune_blocks(network, spec.recompute, world.compiled, experts_communicate=mesh.experts.connected)
+        tune_blocks(network, spec.recompute, world.compiled, exchanges_rows=mesh.ep.size > 1)
         _set_dtypes(network, world.dtype, uses_fsdp)
-        self.sharding = FullSharding(network, mesh, world.device, world.dtype) if uses_fsdp else None
+        shapes = drop_elements(network) if uses_fsdp else {}
 
         # With memory.
         materialize(network, world.device)
-        states, parameters = loader.load(saved, world.cores)
+        self.sharding = FullSharding(network, mesh, shapes) if uses_fsdp else None
+        states, parameters = loader.load(saved, self.sharding, world.cores)
         self.weights = [*states, *parameters]
         self.trained = [weight for weight in parameters if weight.trains]
         self.changing = [*self.trained, *states] if spec.router_bias_rate else self.trained
-        self._formatted = FormattedWeights(network, spec.weight_format, uses_fsdp)
+        self._formatted = FormattedWeights(network, spec.weight_format, self.sharding)
         fuse_gradients(network)
         self.routers = routers_of(network, mesh.stage, spec.balance_loss, spec.router_bias_rate)
 
@@ -48,12 +50,14 @@ class Part:
                 weight.main_grad.single_pack = packs == 1
         self._formatted.prepare_step()
 
-    def before_backward(self, last: bool) -> None:
-        if self.sharding:
-            self.sharding.before_backward(last)
+    def backward_pass(self, last: bool) -> AbstractContextManager[None]:
+        """Each backward pass runs inside this. It may be the step's `last`."""
+        return self.sharding.backward_pass(last) if self.sharding else nullcontext()
 
     def finish_gradients(self) -> None:
-        """Sum what FSDP does not: routers' loads, weights that several ranks hold whole, and tied embeddings."""
+        """Await FSDP's sums. Then sum routers' loads, weights that several ranks hold whole, and tied embeddings."""
+        if self.sharding:
+            self.sharding.finish_gradients()
         if self.routers:
             self.routers.finish()
         for group in (self.mesh.tp, self.mesh.stage):
@@ -74,10 +78,10 @@ class Part:
 
 
 def _set_dtypes(network: Network, dtype: torch.dtype, uses_fsdp: bool) -> None:
-    """FSDP's shards are the fp32 masters. Without it, a parameter is the compute copy of a `MasterWeight`."""
+    """A parameter is the copy that the model computes with. Its `Weight` holds the fp32 master."""
     needs_no_copy = network.compute_in(dtype)
     for name, parameter in network.named_parameters():
-        is_master = parameter.requires_grad and (uses_fsdp or name in needs_no_copy)
+        is_master = parameter.requires_grad and name in needs_no_copy and not uses_fsdp
         parameter.data = parameter.data.to(torch.float32 if is_master else dtype)
 
 

@@ -1,13 +1,13 @@
 """This rank's piece of a weight: its values, its gradient, and where it lies in the whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from motley.kernels.main_grad import MainGrad
 from motley.models.blueprint import Box, Role, Shape
+from motley.parallel.fsdp_unit import ShardedParameter
 from motley.parallel.groups import Group
 
 
@@ -29,13 +29,13 @@ class Weight:
 
     def value(self) -> Tensor:
         """In fp32, if it trains."""
-        return _local(self.parameter.detach())
+        return self.parameter.detach()
 
     def gradient(self) -> Tensor:
         """In fp32. A missing one is zero."""
         if self.parameter.grad is None:
             self.parameter.grad = torch.zeros_like(self.parameter)
-        return _local(self.parameter.grad)
+        return self.parameter.grad
 
     def gradient_as_held(self) -> Tensor:
         """The same values, in bf16 if one backward pass gave them all."""
@@ -54,7 +54,7 @@ class Weight:
 
 @dataclass(eq=False)
 class MasterWeight(Weight):
-    """The model computes with a bf16 copy, made once a step, of an fp32 master. Under FSDP, gathering does the same."""
+    """The model computes with a bf16 copy, made once a step, of an fp32 master."""
 
     def __post_init__(self) -> None:
         self._master = torch.empty_like(self.parameter, dtype=torch.float32)
@@ -82,6 +82,19 @@ class MasterWeight(Weight):
         self.parameter.detach().copy_(self._master)
 
 
-@torch.no_grad()
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+@dataclass(eq=False)
+class ShardedWeight(Weight):
+    """Under FSDP the shard is the fp32 master, and gathering makes the copy that the model computes with."""
+
+    sharded: ShardedParameter = field(kw_only=True)
+
+    def value(self) -> Tensor:
+        return self.sharded.shard
+
+    def gradient(self) -> Tensor:
+        if self.sharded.gradient is None:
+            self.sharded.gradient = torch.zeros_like(self.sharded.shard)
+        return self.sharded.gradient
+
+    def forget_gradient(self) -> None:
+        self.sharded.gradient = None

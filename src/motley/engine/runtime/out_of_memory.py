@@ -33,12 +33,14 @@ def _helpful_settings(job: Job) -> Iterator[str]:
         key = key_of(name)
         grid = job.topology.grids()[name]
         keeps_activations = name == LLM or module.train != "frozen"  # a frozen LLM still passes gradients back
-        if module.recompute == "none" and keeps_activations:
+        if module.recompute != "blocks" and keeps_activations:
             yield f"{key}.recompute=blocks: keeps only each layer's input"
         if grid.replicate > 1:
             yield f"{key}.layout.replicate=1: shards its weights and optimizer state"
         if grid.shards > 1 and not grid.reshard:
             yield f"{key}.layout.reshard=true: gathers one layer at a time"
+        if grid.shards > 1 and module.layout.shard_gradients is False:
+            yield f"{key}.layout.shard_gradients=true: holds one layer's whole gradients at a time"
         if name != LLM and recipe.encoders[name].prefetch:
             yield f"{key}.prefetch=0: encodes nothing ahead"
     wave = job.scheduler(training=True).wave_size if recipe.encoders else 1

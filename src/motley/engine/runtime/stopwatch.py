@@ -1,5 +1,6 @@
 """Where a rank's time goes. On a GPU the marks are events in its stream, so taking them makes nobody wait."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -21,7 +22,7 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda"
-        self._waits: list[tuple[str, Mark, Mark]] = []  # since `waited` was last asked
+        self._waits: deque[tuple[str, Mark, Mark]] = deque()  # that `waited` has not counted yet
         self._tracing = False
         self._traced_waits: list[Interval] = []
         self._traced_starts: list[tuple[Action | str, Mark]] = []
@@ -37,17 +38,20 @@ class Stopwatch:
             start = self._mark()
             flight.wait()
             self._waits.append((cause, start, self._mark()))
+            if self._tracing:
+                self._traced_waits.append(self._waits[-1])
         return flight.rows
 
     def waited(self) -> dict[str, float]:
-        """Seconds by cause, since this was last asked. The host waits until the device is past the last of them."""
+        """Seconds by cause, since this was last asked. A wait that the device is not past yet counts the next time."""
         totals: dict[str, float] = {}
-        for cause, start, end in reversed(self._waits):  # the last first, so that the host waits only once
+        while self._waits and _has_passed(self._waits[0][2]):
+            cause, start, end = self._waits.popleft()
             totals[cause] = totals.get(cause, 0.0) + _seconds_between(start, end)
-        if self._tracing:
-            self._traced_waits += self._waits
-        self._waits.clear()
         return totals
+
+    def forget_waits(self) -> None:
+        self._waits.clear()
 
     def begin(self, what: Action | str) -> None:
         """Marks the start of an action, which lasts until the next begins."""
@@ -81,6 +85,10 @@ class Stopwatch:
             start_seconds = _seconds_between(step_start, start) - zero
             end_seconds = _seconds_between(step_start, end) - zero
             spans.append(TimeSpan(what, start_seconds, end_seconds))
+
+
+def _has_passed(mark: Mark) -> bool:
+    return isinstance(mark, float) or mark.query()
 
 
 def _seconds_between(start: Mark, end: Mark) -> float:

@@ -50,5 +50,5 @@ class Encoding:
         return rows.detach() if rows.requires_grad else self._projected.pop(wave)
 
     def backward(self, wave: int, gradient: Tensor, last: bool) -> None:
-        self.encoder.before_backward(last)
-        self._projected.pop(wave).backward(gradient)
+        with self.encoder.backward_pass(last):
+            self._projected.pop(wave).backward(gradient)

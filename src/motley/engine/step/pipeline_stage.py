@@ -56,9 +56,9 @@ class PipelineStage:
         return output.detach() if self._is_last and self.mesh.tp.index == 0 else None
 
     def backward(self, microbatch: int, last: bool) -> None:
-        self.part.before_backward(last)
         gradient = unit_gradient(self.device) if self._is_last else self._wait(self._output_gradients.pop(microbatch))
-        self._outputs.pop(microbatch).backward(gradient)
+        with self.part.backward_pass(last):
+            self._outputs.pop(microbatch).backward(gradient)
         if self.number > 0:
             input_gradient = self._inputs.pop(microbatch).rows.grad
             assert input_gradient is not None

@@ -25,6 +25,16 @@ UNLIMITED = -1  # as one side of `varlen_attn`'s window
 # Versions of torch without this flag take grouped-query attention unasked.
 _GQA_FLAG = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
+# Every operator that attention may come to, here and in transformers.
+ATTENTION_OPERATORS = (
+    "motley.attention",
+    "motley.bidirectional_attention",
+    "torch_attn._varlen_attn",
+    "aten._scaled_dot_product_flash_attention",
+    "aten._scaled_dot_product_flash_attention_for_cpu",
+    "aten._scaled_dot_product_efficient_attention",
+)
+
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [documents, heads, length, head_dim]
 
 

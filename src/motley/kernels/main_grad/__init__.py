@@ -1,7 +1,7 @@
 """A bf16 weight's gradients from all packs of a step, summed in fp32, like Megatron's `main_grad`.
 
 The largest matmuls add their weights' gradients to that sum as they compute them (gradient accumulation fusion), which
-saves a pass over both. Compiled code reaches a sum through an operator that finds it by the weight's address. The
+saves a pass over both. Compiled code reaches a sum through an operator that finds it by the weight's storage. The
 compiler would drop an operator whose result is unused, so that result is the gradient of an *anchor*: a tensor of one
 element, whose value means nothing.
 """
@@ -16,7 +16,7 @@ from motley.kernels.triton_operator import nondifferentiable_operator, on_hopper
 
 TRITON_MIN_NUMEL = 2**20  # smaller gradients are added by torch
 
-_BY_ADDRESS: "WeakValueDictionary[int, MainGrad]" = WeakValueDictionary()
+_BY_STORAGE: "WeakValueDictionary[int, MainGrad]" = WeakValueDictionary()
 
 
 class MainGrad:
@@ -27,14 +27,15 @@ class MainGrad:
         self.total: Tensor | None = None
         self.single_pack = True  # the step has one pack, so the gradient stays in bf16
         weight.register_post_accumulate_grad_hook(self._take_grad)
+        self._storage = weight.untyped_storage()  # under FSDP its address changes, but not its identity
         if weight.is_cuda:
-            _BY_ADDRESS[weight.data_ptr()] = self
+            _BY_STORAGE[id(self._storage)] = self
 
     @staticmethod
     def of(weight: Tensor) -> "MainGrad | None":
-        """The sum that a kernel may add this weight's gradient to. Only plain parameters on a GPU have one."""
+        """The sum that a kernel may add this weight's gradient to. Only parameters on a GPU have one."""
         if weight.is_cuda and type(weight) is nn.Parameter:
-            return _BY_ADDRESS.get(weight.data_ptr())
+            return _BY_STORAGE.get(id(weight.untyped_storage()))
         return None
 
     def _take_grad(self, weight: Tensor) -> None:
@@ -55,6 +56,8 @@ class MainGrad:
 
     def add_product(self, dy: Tensor, x: Tensor) -> None:
         """Adds `dy.T @ x`, the weight gradient of a linear layer with inputs `x` and output gradients `dy`."""
+        if self.total is not None and not self.single_pack:
+            self.total = self.total.float()  # autograd may have left the first gradient
         self.total = accumulate_product(self.total, dy, x, dy.dtype if self.single_pack else torch.float32)
 
     def add_grouped(self, dy: Tensor, x: Tensor, ends: Tensor) -> None:
@@ -95,7 +98,7 @@ def _anchor_gradient(dy: Tensor, *_: Tensor | None) -> Tensor:
 @nondifferentiable_operator(_anchor_gradient)
 def add_to_main_grad(dy: Tensor, x: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
     """Adds to the sum of a linear layer's weight, or with `ends` of experts' weights. Returns an anchor's gradient."""
-    main_grad = _BY_ADDRESS[weight.data_ptr()]
+    main_grad = _BY_STORAGE[id(weight.untyped_storage())]
     if ends is None:
         main_grad.add_product(dy, x)
     else:
@@ -103,8 +106,8 @@ def add_to_main_grad(dy: Tensor, x: Tensor, weight: Tensor, ends: Tensor | None)
     return _anchor_gradient(dy)
 
 
-def with_main_grad(y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor) -> Tensor:
-    """Returns `y`, which was computed from `x` and the experts' detached `weight`.
+def with_main_grad(y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor | None = None) -> Tensor:
+    """Returns `y`, which was computed from `x` and a detached `weight`: a linear layer's, or with `ends` experts'.
 
     When the gradient of `y` arrives, that of the weight is added to its sum.
     """
@@ -114,7 +117,7 @@ def with_main_grad(y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: T
 @torch.compiler.allow_in_graph
 class _WithMainGrad(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor) -> Tensor:
+    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, anchor: Tensor, ends: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, ends)
         return y.view_as(y)
 

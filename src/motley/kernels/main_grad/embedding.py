@@ -32,6 +32,8 @@ class _EmbeddingLookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor | None, None]:
         main_grad = MainGrad.of(ctx.table)
+        if main_grad and main_grad.total is None and not main_grad.single_pack:
+            main_grad.total = torch.zeros_like(ctx.table, dtype=torch.float32)
         accumulated = main_grad.total if main_grad else ctx.table.grad
         if accumulated is None or accumulated.dtype != torch.float32:
             d_table = torch.ops.aten.embedding_dense_backward(dy, ctx.ids, len(ctx.table), ctx.padding_idx, False)

@@ -90,7 +90,7 @@ def _swiglu_matmul_kernel(
 @triton.jit(do_not_specialize=["M"])
 def _grouped_matmul_kernel(
     x_desc, weight_desc, second_x_desc, second_weight_desc, out_desc, tile_list_ptr, M,
-    N: tl.constexpr, K: tl.constexpr, WEIGHT_IS_KN: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, WEIGHT_IS_KN: tl.constexpr, SQUARED_RELU: tl.constexpr = False,
 ):  # fmt: skip
     """`x` times each expert's weight, which is [N, K] or else [K, N]. The product of a second pair may be added."""
     num_pid_n: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
@@ -115,6 +115,8 @@ def _grouped_matmul_kernel(
 
         expert, start_m, rows_left, pid_n = locate_tile(epilogue_tile_id, tile_list_ptr, num_pid_m, M, num_pid_n)
         epilogue_tile_id += tl.num_programs(0)
+        if SQUARED_RELU:
+            acc = tl.maximum(acc, 0.0, propagate_nan=tl.PropagateNan.ALL) * acc
         left, right = split_columns(acc)
         store_ragged(out_desc, start_m, rows_left, [0, pid_n * BLOCK_N], left.to(tl.bfloat16))
         store_ragged(out_desc, start_m, rows_left, [0, pid_n * BLOCK_N + HALF_N], right.to(tl.bfloat16))
@@ -164,7 +166,7 @@ def _as_one_tensor(gate: Tensor, up: Tensor) -> tuple[TensorDescriptor, bool]:
     return TensorDescriptor(first, [2, *gate.shape], strides, block_shape(2, HALF_N, BLOCK_K)), up_first
 
 
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor, squared_relu: bool = False) -> Tensor:
     M, K = x.shape
     N = len(weight) // len(ends)
     out = x.new_empty((M, N))
@@ -172,7 +174,7 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     out_desc = create_ragged_descriptor(out, block_shape(BLOCK_M, HALF_N))
     _grouped_matmul_kernel[persistent_grid(x)](
         _rows_descriptor(x), weight_desc, None, None, out_desc, _tile_list(ends, M), M,
-        N=N, K=K, WEIGHT_IS_KN=False, **MATMUL_CONFIG,
+        N=N, K=K, WEIGHT_IS_KN=False, SQUARED_RELU=squared_relu, **MATMUL_CONFIG,
     )  # fmt: skip
     return out
 

@@ -74,23 +74,6 @@ def sort_by_expert(keys: Tensor, limit: int | None = None) -> tuple[Tensor, Tens
     return order, inverse
 
 
-def permute(rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    """`rows[order]`. Given the inverse, the backward pass is a gather too, and needs no atomic additions."""
-    return _Permute.apply(rows, order, inverse)
-
-
-class _Permute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return rows.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        (inverse,) = ctx.saved_tensors
-        return dy.index_select(0, inverse), None, None
-
-
 def dispatch(rows: Tensor, order: Tensor, positions: Tensor) -> Tensor:
     """A copy of each token's row for each of its choices, sorted by expert."""
     return _Dispatch.apply(rows, order, positions)
@@ -135,6 +118,17 @@ def _expert_by_expert(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """An expert without rows runs too, so that it stays in the autograd graph."""
     rows_by_expert = rows.split(counts.tolist())
     return torch.cat([F.linear(x, weight) for x, weight in zip(rows_by_expert, weights, strict=True)])
+
+
+def fits_grouped_kernels(matrix: Tensor) -> bool:
+    return bf16_on_cuda(matrix) and matrix.shape[-1] % 8 == 0
+
+
+def grouped_matmul(rows: Tensor, matrices: Tensor, counts: list[int], ends: Tensor) -> Tensor:
+    """Each expert's rows times its matrix, where the host knows the `counts` too."""
+    if fits_grouped_kernels(rows) and fits_grouped_kernels(matrices):
+        return F.grouped_mm(rows, matrices, offs=ends)
+    return torch.cat([x @ matrix for x, matrix in zip(rows.split(counts), matrices, strict=True)])
 
 
 def combine(expert_outputs: Tensor, weights: Tensor, order: Tensor, positions: Tensor) -> Tensor:

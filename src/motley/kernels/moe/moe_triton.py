@@ -1,5 +1,7 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Kernels that choose each token's experts, and copy its row to them."""
+"""Kernels that choose each token's experts, copy its row to them, and sum their results."""
+
+from typing import Any
 
 import torch
 import triton
@@ -64,10 +66,93 @@ def scatter_to_experts(
     width = rows.shape[1]
     out = rows.new_empty((tokens * top_k, width))
     d_weights = rows.new_empty(positions.shape, dtype=torch.float32)
-    block = triton.next_power_of_2(width)
-    num_warps = min(max(block // ELEMENTS_PER_WARP, 1), 16)
     _scatter_to_experts_kernel[(tokens,)](
-        rows, positions, weights, expert_outputs, out, d_weights,
-        TOP_K=top_k, WIDTH=width, BLOCK=block, num_warps=num_warps,
-    )  # fmt: skip
+        rows, positions, weights, expert_outputs, out, d_weights, TOP_K=top_k, **_row_config(width)
+    )
     return out, d_weights
+
+
+@triton.jit(do_not_specialize=["length"])
+def _spread_rows_kernel(
+    rows_ptr, places_ptr, buffer_ptr, length, CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    values = tl.load(rows_ptr + row * WIDTH + columns, mask=columns < WIDTH)
+    for choice in tl.static_range(CHOICES):
+        place = tl.load(places_ptr + row * CHOICES + choice).to(tl.int64)
+        tl.store(buffer_ptr + place * WIDTH + columns, values, mask=(columns < WIDTH) & (place < length))
+
+
+def spread_rows(rows: Tensor, places: Tensor, length: int) -> Tensor:
+    buffer = rows.new_empty((length, rows.shape[1]))
+    _spread_rows_kernel[(len(rows),)](rows, places, buffer, length, places.shape[1], **_row_config(rows.shape[1]))
+    return buffer
+
+
+@triton.jit(do_not_specialize=["length"])
+def _collect_rows_kernel(
+    buffer_ptr, places_ptr, weights_ptr, out_ptr, length,
+    CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(CHOICES):
+        place = tl.load(places_ptr + row * CHOICES + choice).to(tl.int64)
+        mask = (columns < WIDTH) & (place < length)
+        term = tl.load(buffer_ptr + place * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
+        if weights_ptr is not None:
+            term *= tl.load(weights_ptr + row * CHOICES + choice)
+        total += term
+    tl.store(out_ptr + row * WIDTH + columns, total.to(out_ptr.dtype.element_ty), mask=columns < WIDTH)
+
+
+def collect_rows(buffer: Tensor, places: Tensor, weights: Tensor | None, out: Tensor) -> Tensor:
+    config = _row_config(buffer.shape[1])
+    _collect_rows_kernel[(len(places),)](buffer, places, weights, out, len(buffer), places.shape[1], **config)
+    return out
+
+
+@triton.jit
+def _weighted_activation_backward_kernel(
+    d_products_ptr, gates_ptr, products_ptr, weights_ptr, d_weights_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    """With gates the activation is SwiGLU, as `mlp/gated.py` saves it. Without them it is a squared ReLU."""
+    row = tl.program_id(0).to(tl.int64)
+    mask = tl.arange(0, BLOCK) < WIDTH
+    offsets = row * WIDTH + tl.arange(0, BLOCK)
+    d_product = tl.load(d_products_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    product = tl.load(products_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    if gates_ptr is not None:
+        gate = tl.load(gates_ptr + offsets, mask=mask, other=1.0).to(tl.float32)
+    weight = tl.load(weights_ptr + row)
+    tl.store(d_weights_ptr + row, tl.sum(d_product * product))
+    tl.store(products_ptr + offsets, (product * weight).to(tl.bfloat16), mask=mask)
+
+    d_product *= weight
+    if gates_ptr is None:
+        d_up = d_product * 2 * tl.sqrt(product)
+    else:
+        sigmoid = tl.sigmoid(gate)
+        d_gate = d_product * (product / gate + product * (1 - sigmoid))  # `product / gate` is `sigmoid × up`
+        tl.store(gates_ptr + offsets, d_gate.to(tl.bfloat16), mask=mask)
+        d_up = d_product * gate * sigmoid
+    tl.store(d_products_ptr + offsets, d_up.to(tl.bfloat16), mask=mask)
+
+
+def weighted_activation_backward(d_products: Tensor, gates: Tensor | None, products: Tensor, weights: Tensor) -> Tensor:
+    """Returns the gradient of each row's weight, and works in place on the rest.
+
+    `d_products` becomes the gradient of `up`, `gates` become their own gradient, and `products` are weighted.
+    """
+    d_weights = torch.empty_like(weights)
+    config = _row_config(products.shape[1])
+    _weighted_activation_backward_kernel[(len(products),)](d_products, gates, products, weights, d_weights, **config)
+    return d_weights
+
+
+def _row_config(width: int) -> dict[str, Any]:
+    """For a kernel whose programs each take a whole row."""
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // ELEMENTS_PER_WARP, 1), 16)}

@@ -9,6 +9,7 @@ from motley.kernels.norm import norm_with_residual, rms_norm
 from motley.models.cache import Cache
 from motley.models.linear import meta_parameter
 from motley.models.rotary import Angles
+from motley.recipe.schema import Recompute
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Context:
     angles: Angles | None  # of the rotary embedding
     balance: BalanceWeights | None = None  # in training, if the stage has experts
     cache: Cache | None = None  # in generation
-    recomputed: bool = False  # the whole layer runs again in the backward pass
+    recompute: Recompute = "none"  # what of the layer runs again in the backward pass
     wanted_rows: Tensor | None = None  # the layer's last block, which is row-wise, runs on these alone
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
@@ -13,7 +13,7 @@ from motley.kernels.mlp.activations import squared_relu
 from motley.models.blocks.common import Context, RmsNorm
 from motley.models.blocks.shape import BlockShape, Footprint
 from motley.models.blocks.splits import ChannelSplit
-from motley.models.linear import Linear
+from motley.models.linear import FusedGradients, Linear
 from motley.models.parallel_hooks import ParallelHooks
 
 
@@ -57,17 +57,6 @@ def activation_named(name: str) -> Callable[[Tensor], Tensor]:
     return squared_relu if name == "relu2" else ACT2FN[name]
 
 
-class FusedGradients(nn.Module):
-    """A module whose kernels can add its weights' gradients straight to their `MainGrad`s.
-
-    They do once the engine has given it an anchor, which `kernels/main_grad` explains.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.anchor: Tensor | None = None
-
-
 class FeedForward(FusedGradients):
     """The MLP without norm and residual. It is also a shared expert."""
 
@@ -87,7 +76,7 @@ class FeedForward(FusedGradients):
             return self.down.hooks.scatter(gated.gated_feed_forward(x, *weights, anchor=self.anchor))
         gate = self.gate(x)
         up = self.up(x)
-        if torch.compiler.is_compiling() and self.down.format.is_plain and not context.recomputed:
+        if torch.compiler.is_compiling() and self.down.format.is_plain and context.recompute == "none":
             # The backward pass reads both anyway and makes their product again, so a third less is kept. The compiler
             # always keeps a checkpoint's inputs, so this one would defeat a checkpoint around the whole layer.
             return checkpoint(self._down_of_product, gate, up, use_reentrant=False)

@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from motley.kernels.mlp import gated
 from motley.kernels.moe import combine, dispatch, grouped_linear, sort_by_expert
+from motley.kernels.moe.experts import ExpertMlps, expert_mlps
 from motley.models.blocks.common import Context, RmsNorm
-from motley.models.blocks.mlp import FeedForward, FusedGradients, MlpShape, activation_named
+from motley.models.blocks.mlp import FeedForward, MlpShape, activation_named
 from motley.models.blocks.router import Router, RouterShape
 from motley.models.blocks.shape import BlockShape, Footprint
 from motley.models.blocks.splits import ExpertSplit
 from motley.models.blueprint import Role
-from motley.models.linear import Linear, meta_parameter
+from motley.models.linear import FusedGradients, Linear, meta_parameter
 from motley.models.parallel_hooks import ParallelHooks
 
 ROUTING_VALUES = 40  # that scoring, choosing and sorting move, for each token and expert
@@ -92,6 +93,9 @@ class Experts(FusedGradients):
             activated = self.activation(grouped_linear(rows, self.gate, counts, self.anchor)) * up
         return grouped_linear(activated, self.down, counts, self.anchor)
 
+    def mlps(self) -> ExpertMlps:
+        return expert_mlps(self.gate, self.up, self.down, self.activation, self.is_silu)
+
 
 class Moe(nn.Module):
     def __init__(self, shape: MoeShape, width: int, eps: float) -> None:
@@ -106,6 +110,8 @@ class Moe(nn.Module):
         self.widen = Linear.sized(shape.latent, width, shape.latent_bias) if shape.latent else nn.Identity()
 
     def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+        if self.hooks.exchanges_rows:
+            return self._across_ranks(hidden, context)
         hidden, normed = self.norm.with_residual(hidden)
         choices, weights, load = self.router(normed, context)
 
@@ -116,8 +122,24 @@ class Moe(nn.Module):
         counts = torch.searchsorted(flat_choices[order], experts).diff()
 
         rows = dispatch(self.narrow(normed), order, inverse)
-        outputs = self.hooks.run_experts(self.experts, rows, counts)
+        outputs = self.experts(rows, counts)
         mixed = self.widen(combine(outputs, weights, order, inverse))
         if self.shared is not None:
             mixed = mixed + self.shared.transform(normed, context)
         return hidden + mixed, load
+
+    def _across_ranks(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+        """The shared expert runs while the routed experts' last results are on their way."""
+        normed, choices, weights, load = self.route(hidden, context)
+        routed = self.hooks.start_experts(self.experts.mlps(), self.narrow(normed), choices, weights, context.recompute)
+        if self.shared is not None:
+            hidden = hidden + self.shared.transform(normed, context)
+        return hidden + self.widen(routed()), load
+
+    def route(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        normed = self.norm(hidden)
+        return normed, *self.router(normed, context)
+
+    def around_exchange(self) -> list[tuple[nn.Module, str]]:
+        """The methods that are compiled and recomputed, where rows travel to their experts."""
+        return [(self, "route")] if self.shared is None else [(self, "route"), (self.shared, "transform")]

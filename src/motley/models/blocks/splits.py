@@ -36,7 +36,7 @@ class HeadSplit:
 
 @dataclass(frozen=True)
 class ExpertSplit:
-    """Expert parallelism: a rank holds some experts whole, and tokens travel to them."""
+    """Expert parallelism: a rank holds some experts whole, and tokens travel to them by `hooks.start_experts`."""
 
     experts: str  # the submodule, all of whose parameters are the experts' stacked by rows
     router: str

@@ -70,7 +70,7 @@ class VisionTower(LayeredEncoder):
 
     def forward(self, pixels: Tensor) -> Tensor:
         hidden = self.run_layers(self.embed(pixels), *self.layer_arguments)
-        return hidden[:, self.dropped_tokens :].flatten(0, 1).clone()  # FSDP warns of an output that is a view
+        return hidden[:, self.dropped_tokens :].flatten(0, 1).clone()
 
 
 class ImageBlueprint(LayeredBlueprint):

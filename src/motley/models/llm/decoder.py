@@ -64,6 +64,12 @@ class Decoder(LanguageModel):
     def blocks(self) -> list[nn.Module]:
         return list(self.layers.values())
 
+    def after_blocks(self) -> list[nn.Parameter]:
+        if not self.is_last_stage:
+            return []
+        is_also_looked_up = self.architecture.tied and self.is_first_stage
+        return [self.norm.weight] if is_also_looked_up else [self.norm.weight, self._head_weight()]
+
     def compute_in(self, dtype: torch.dtype) -> set[str]:
         """A table that is only looked up needs no rounded copy: its rows are rounded as they are read."""
         self.dtype = dtype
@@ -93,7 +99,7 @@ class Decoder(LanguageModel):
     def _logits_of(self, hidden: Tensor) -> Tensor:
         return self.norm(hidden) @ self._head_weight().T
 
-    def _head_weight(self) -> Tensor:
+    def _head_weight(self) -> nn.Parameter:
         return self.embed if self.architecture.tied else self.head
 
     def _supervised_rows(self, inputs: Tensor, pack: PackInputs, rows: Tensor) -> StageOutput:
@@ -118,7 +124,7 @@ class Decoder(LanguageModel):
             angles=self.rotary.angles(rotary_positions, pack.document_lengths) if self.rotary else None,
             balance=self._balance_weights(pack, len(hidden)),
             cache=cache,
-            recomputed=self.recomputed,
+            recompute=self.recompute,
         )
         router_loads = {}
         for name, layer in self.layers.items():

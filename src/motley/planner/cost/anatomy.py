@@ -165,7 +165,7 @@ def _first_rank_mesh(tp: int, splits_heads: bool) -> Mesh:
     """A mesh that can split weights, but not communicate."""
     tensor_ranks = Group(tuple(range(tp)), 0)
     alone = Group((0,), 0)
-    unsharded = FsdpGroups(np.zeros((1, 1)), alone, alone, first_copy=True)
+    unsharded = FsdpGroups(alone, alone, first_copy=True, connected=False)
     return Mesh(
         grid=Grid(tensor_ranks.ranks, tp=tp, splits_heads=splits_heads),
         coord=MeshCoord(0, 0, 0, 0),

@@ -174,7 +174,7 @@ class Predictor:
         modules = {}
         for name, grid in setup.topology.grids().items():
             stages = setup.stages if name == LLM else (None,)
-            recompute = name in setup.recomputed
+            recompute = setup.recompute[name] != "none"
             # Hashing thousands of ranks would be slow. The first one and the grid's sizes stand in for them.
             key = (name, world, grid.ranks[0], replace(grid, ranks=()), stages, recompute)
             if key not in self._module_costs:

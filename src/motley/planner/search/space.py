@@ -258,7 +258,7 @@ class Space:
         return Setup(
             topology=Topology(self.world, grids[LLM], {name: grids[name] for name in self.anatomy.towers}),
             stages=stages,
-            recomputed=frozenset(name for name in grids if candidate[f"{name}.recompute"]),
+            recompute={name: "blocks" if candidate[f"{name}.recompute"] else "none" for name in grids},
             prefetch={name: candidate[f"{name}.prefetch"] for name in self.anatomy.towers},
             micro_tokens=candidate["micro_tokens"],
             wave=candidate["wave"],

@@ -10,14 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedModel
 
 from motley.models.blueprint import Network
 from motley.models.connectors.connector import Connector
 from motley.models.llm.fallback import Fallback, layers_of
 from motley.models.llm.inputs import ModelInputs, PackInputs
-from motley.models.vlms.fallback.parts import VISION, layer_lists, lend
+from motley.models.vlms.fallback.parts import layer_lists, lend
 from motley.schedule.media_layout import Patches
 
 PIXELS = re.compile(r"pixel|patch|image")  # the inputs that take the model's dtype, if they are floats at all
@@ -48,12 +46,6 @@ class InlineConnector(InlineNetwork, Connector):
 class FallbackVlm(Fallback):
     """It runs one sample at a time, so no padding, mask or recurrent state can carry anything between samples."""
 
-    def __init__(self, model: PreTrainedModel, depth: int, top_k: int) -> None:
-        super().__init__(model, depth, top_k)
-        for block in self.blocks():
-            if any(VISION.search(name) for name, _ in block.named_parameters()):
-                block.register_forward_pre_hook(_reach_vision_weights, with_kwargs=True)
-
     def blocks(self) -> list[nn.Module]:
         """Without layers of cross-attention, which a sample without images skips, and with them FSDP's gathers."""
         layers = layers_of(self.model.get_decoder(), self.depth)
@@ -75,18 +67,8 @@ class FallbackVlm(Fallback):
             return self.model(**self._arguments(inputs), use_cache=False, **options).logits
 
     def _with_gradient(self, _embedding: nn.Module, _ids: Any, embedded: Tensor) -> Tensor:
-        """Every sample has a backward pass. Under FSDP it gives the same weights a gradient, with images or without."""
-        if not torch.is_grad_enabled():
-            return embedded
-        weights = self._loose_weights() if isinstance(self, FSDPModule) else []
-        return embedded + _zero_from(weights, embedded)
-
-    def _loose_weights(self) -> list[Tensor]:
-        """Those outside the blocks that a sample might not reach."""
-        tables = (module for module in self.modules() if isinstance(module, nn.Embedding))
-        reached = (*self.blocks(), *tables, self.model.get_output_embeddings())
-        others = {weight for module in reached for weight in module.parameters()}
-        return [weight for weight in self.parameters() if weight not in others]
+        """Every sample has a backward pass through all layers, with images or without, as FSDP's ranks must."""
+        return embedded + embedded.new_zeros((), requires_grad=torch.is_grad_enabled())
 
     def _arguments(self, inputs: ModelInputs) -> dict[str, Any]:
         """For a new sample."""
@@ -103,22 +85,3 @@ class FallbackVlm(Fallback):
     def _probe(self, ids: Tensor, pack: PackInputs) -> Tensor:
         """[tokens, vocabulary]: the logits as they are trained on."""
         return self._probed_logits(ids, pack).float()
-
-
-def _reach_vision_weights(
-    block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A layer may have weights for the tokens of images only, such as experts. FSDP needs their gradient even so."""
-    if not isinstance(block, FSDPModule) or not torch.is_grad_enabled():
-        return args, kwargs
-    weights = [weight for name, weight in block.named_parameters() if VISION.search(name)]
-    if args:
-        return (args[0] + _zero_from(weights, args[0]), *args[1:]), kwargs
-    hidden = kwargs["hidden_states"]
-    return args, kwargs | {"hidden_states": hidden + _zero_from(weights, hidden)}
-
-
-def _zero_from(weights: Iterable[Tensor], like: Tensor) -> Tensor:
-    """A zero that requires a gradient, and that gives each of these weights a gradient of zero."""
-    zero = like.new_zeros((), requires_grad=True)
-    return sum((weight.flatten()[:0].sum() for weight in weights if weight.requires_grad), zero)

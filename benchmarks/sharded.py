@@ -1,0 +1,234 @@
+"""Motley as rank 0 of 8 on one card, with free links and with timed ones. Every figure is emulated: see `links.py`."""
+
+import argparse
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from files import WORKLOADS, Workload, texts, workloads
+from links import FREE, Emulator, Link, first_of
+from speed import slowest_kernels
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig
+from turns import Turn, in_turns, job_of, shallow
+
+from motley.engine.auto_layout import Planning
+from motley.engine.input.feed import Feed
+from motley.engine.job import Job
+from motley.engine.logging.reporter import Silent
+from motley.engine.trainer import Trainer
+from motley.hardware.machine import local_hardware
+from motley.kernels import moe
+from motley.models import blueprint
+from motley.models.blocks import router
+from motley.tasks.bench import timed_steps
+
+RANKS = 8
+DOCUMENT = 4096  # tokens
+LONGEST_PACK = 32768
+MOST_EXPERTS = 128
+WIDEST = 4096
+KEEP = "llm.layout.reshard=false"
+EP = f"llm.layout.ep={RANKS}"
+
+QWEN3 = {"head_dim": 128, "num_attention_heads": 32, "vocab_size": 151936}
+QWEN3_8B = AutoConfig.for_model(
+    "qwen3", hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8, **QWEN3
+)
+QWEN3_30B = AutoConfig.for_model(
+    "qwen3_moe",
+    hidden_size=2048,
+    num_hidden_layers=48,
+    num_key_value_heads=4,
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=768,
+    norm_topk_prob=True,
+    **QWEN3,
+)
+NANO = AutoConfig.for_model(
+    "nemotron_h",
+    hybrid_override_pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    hidden_size=2688,
+    intermediate_size=1856,
+    num_attention_heads=32,
+    num_key_value_heads=2,
+    head_dim=128,
+    mamba_num_heads=64,
+    mamba_head_dim=64,
+    n_groups=8,
+    ssm_state_size=128,
+    n_routed_experts=128,
+    num_experts_per_tok=6,
+    moe_intermediate_size=1856,
+    moe_shared_expert_intermediate_size=3712,
+    routed_scaling_factor=2.5,
+    vocab_size=131072,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    ranks: int = RANKS
+    before: tuple[str, ...] = ()  # the settings for the code under `--before`, in place of the workload's
+
+    @property
+    def has_experts(self) -> bool:
+        return EP in self.workload.overrides
+
+
+def text(llm: PreTrainedConfig, documents: int, micro_tokens: int, *settings: str) -> Workload:
+    """Each rank has so many documents in a step."""
+    steps = texts(lambda _: [DOCUMENT] * documents * RANKS)
+    return Workload(llm, steps, micro_tokens, all_supervised=True, overrides=list(settings), steps=1)
+
+
+def dense_for_all(step: int) -> list[workloads.Sample]:
+    """64 of the dense workload's samples for each rank."""
+    return [sample for rank in range(RANKS) for sample in workloads.dense_step(RANKS * step + rank)[:64]]
+
+
+def cases(documents: int) -> dict[str, Case]:
+    recomputed = (EP, "llm.recompute=blocks", "train.micro_tokens=16384")
+    return {
+        "dense-alone": Case(WORKLOADS["dense"], ranks=1),
+        "dense": Case(replace(WORKLOADS["dense"], step=dense_for_all, overrides=[KEEP], steps=2), before=(KEEP,)),
+        "8b-fp8": Case(text(QWEN3_8B, documents, 4096, KEEP, "llm.layout.shard_gradients=true", "train.precision=fp8")),
+        "8b-tp2": Case(text(QWEN3_8B, documents, 16384, KEEP, "llm.layout.tp=2")),
+        "8b": Case(text(QWEN3_8B, documents, 4096, KEEP), before=("train.micro_tokens=8192",)),
+        "nano": Case(text(NANO, documents, 16384, EP, "llm.recompute=blocks"), before=recomputed),
+        "30b": Case(text(QWEN3_30B, documents, 8192, EP, "llm.recompute=selective"), before=recomputed),
+    }
+
+
+class Routing:
+    """Balanced, each token takes experts drawn evenly at random. Else the routers choose, at their random weights."""
+
+    def __init__(self) -> None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.is_balanced = torch.ones((), dtype=torch.bool, device=device)
+        self.even_scores = torch.rand(LONGEST_PACK, MOST_EXPERTS, device=device)
+        self.noise = 0.02 * torch.randn(MOST_EXPERTS, WIDEST, device=device)
+
+    def top_k_experts(self, scores: Tensor, top_k: int) -> Tensor:
+        even_scores = self.even_scores[: scores.shape[0], : scores.shape[1]]
+        return moe.top_k_experts(torch.where(self.is_balanced, even_scores, scores), top_k)
+
+    def fp32_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """An emulated all-gather repeats the rank's own rows of the router's weight. Other values take their place."""
+        values = self.noise[: weight.shape[0], : weight.shape[1]].to(weight.dtype)
+        return moe.fp32_linear(x, weight - weight.detach() + values)
+
+
+def drawn_on_the_card(shape: Sequence[int], std: float, seed: int) -> Callable[[Any], Tensor]:
+    """In place of Motley's random weights, which the host takes far longer to draw."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return lambda box: torch.randn(blueprint.extent(box), device=device).mul_(std)
+
+
+@dataclass
+class Played:
+    """The played rank at work."""
+
+    trainer: Trainer
+    feed: Feed
+    emulator: Emulator
+    routing: Routing
+
+    def rate(self, link: Link, steps: int, balanced: bool = True) -> dict[str, Any]:
+        """Tokens a second for each GPU."""
+        self.emulator.link = link
+        self.emulator.takes_busiest = not balanced
+        self.routing.is_balanced.fill_(balanced)
+        metrics = timed_steps(self.trainer, self.feed, steps)
+        assert all(step["updated"] for step in metrics), "a loss or a gradient is not finite"
+        rates = [round(step["tokens_per_s"] / self.trainer.world.everyone.size) for step in metrics]
+        return {"tokens_per_s": round(median(rates)), "steps": rates, "peak_gib": round(metrics[-1]["peak_gib"], 1)}
+
+
+@contextmanager
+def playing(job: Job, routing: Routing) -> Iterator[Played]:
+    with (
+        patch.object(router, "top_k_experts", routing.top_k_experts),
+        patch.object(router, "fp32_linear", routing.fp32_linear),
+        patch.object(blueprint, "normal", drawn_on_the_card),
+        first_of(job.topology.world, job.recipe.train) as (world, emulator),
+    ):
+        trainer = Trainer(job, world, Silent())
+        with trainer.feed() as feed:
+            yield Played(trainer, feed, emulator, routing)
+
+
+def jobs_of(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[Job, Job]:
+    """The case, and a shallow one that compiles to the same programs. Their data repeats for as long as is needed."""
+    settings = ["train.steps=1000", "data.workers=2", *overrides]
+    small = replace(shallow(case.workload), step=lambda _: case.workload.step(0)[: 4 * case.ranks])
+    whole = job_of(case.workload, folder / "whole", case.workload.steps, settings, case.ranks)
+    return whole, job_of(small, folder / "shallow", 1, settings, case.ranks)
+
+
+def warm_up(job: Job, routing: Routing) -> None:
+    with playing(job, routing) as played:
+        played.rate(FREE, steps=1)
+
+
+def predicted(job: Job) -> dict[str, float]:
+    prediction = Planning(job.assembly, job.train, local_hardware(job.recipe.train, "cuda")).predictor.predict(
+        job.setup()
+    )
+    return {
+        "tokens_per_s": round(prediction.tokens_per_s / job.topology.world),
+        "peak_gib": round(prediction.peak_gib, 1),
+    }
+
+
+def measure(name: str, is_before: bool, args: argparse.Namespace, turn: Turn) -> None:
+    case = cases(args.documents)[name]
+    if is_before:
+        case = replace(case, workload=replace(case.workload, overrides=list(case.before)))
+    link = Link(multiprocessors=args.multiprocessors)
+    line: dict[str, Any] = {"case": name, "code": "before" if is_before else "motley", "emulated": case.ranks > 1}
+    with tempfile.TemporaryDirectory() as folder:
+        job, small = jobs_of(case, Path(folder), [] if is_before else args.set)
+        routing = Routing()
+        try:
+            with turn.after(lambda: warm_up(small, routing)), playing(job, routing) as played:
+                played.rate(link, steps=1)
+                line["timed"] = played.rate(link, args.steps)
+                if case.ranks > 1:
+                    line["free"] = played.rate(FREE, args.steps)
+                if args.profile and not is_before:
+                    line["kernels_ms"] = slowest_kernels(lambda: played.rate(link, steps=1))
+                if case.has_experts and not is_before:
+                    line["real_routing"] = played.rate(link, args.steps, balanced=False)
+        finally:
+            print(json.dumps(line | {"predicted": predicted(job)}), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(cases(1)), help=f"of {', '.join(cases(1))}")
+    parser.add_argument("--documents", type=int, default=16, help="for each rank and step")
+    parser.add_argument("--steps", type=int, default=3, help="for each figure, after one of warm-up")
+    parser.add_argument("--multiprocessors", type=int, default=Link.multiprocessors, help="that a collective holds")
+    parser.add_argument("--set", nargs="+", default=[], help="overrides of the recipes")
+    parser.add_argument("--before", help="the `src` folder of another commit, which is measured too")
+    parser.add_argument("--profile", action="store_true", help="list the kernels that Motley spends most time in")
+    args = parser.parse_args()
+    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    earlier = [name for name in args.cases if args.before and cases(1)[name].before]
+    turns = [*((name, True, args) for name in earlier), *((name, False, args) for name in args.cases)]
+    in_turns(measure, turns, sources=[args.before] * len(earlier))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""The experts' MLPs in single steps, without autograd, for a caller that puts communication between the steps.
+
+Rows are sorted by expert. Each row's result is to be multiplied by its router's weight. The backward pass applies that
+weight to the input of `down` instead, so it never needs the experts' results, nor runs `down` again.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from motley.kernels.main_grad import MainGrad
+from motley.kernels.mlp.activations import squared_relu
+from motley.kernels.moe import fits_grouped_kernels, grouped_matmul
+from motley.kernels.triton_operator import on_hopper
+
+
+class Runs(NamedTuple):
+    """Each expert's rows."""
+
+    counts: list[int]
+    ends: Tensor  # int32, on the device
+
+
+class RowGradients(NamedTuple):
+    router_weights: Tensor  # [rows]
+    projections: tuple[Tensor, ...]  # of the results of `gate`, if there is one, and of `up`
+    weighted_products: Tensor  # no gradient: the input of `down`, times the router's weights
+
+
+@dataclass(frozen=True)
+class ExpertMlps:
+    """On any device, with any activation."""
+
+    projections: tuple[Tensor, ...]  # the weights `gate`, if there is one, and `up`, each stacked by rows
+    down: Tensor
+    activation: Callable[[Tensor], Tensor]
+
+    def activate(self, rows: Tensor, runs: Runs) -> tuple[Tensor, ...]:
+        """What `outputs` and `backward` need."""
+        return tuple(_matmul(rows, weight, runs, transposed=True) for weight in self.projections)
+
+    def outputs(self, activations: tuple[Tensor, ...], runs: Runs) -> Tensor:
+        return _matmul(self._products(activations), self.down, runs, transposed=True)
+
+    def backward(self, d_outputs: Tensor, activations: tuple[Tensor, ...], weights: Tensor, runs: Runs) -> RowGradients:
+        """`d_outputs` is the gradient of the weighted results. `activations` may be overwritten."""
+        d_products = _matmul(d_outputs, self.down, runs, transposed=False)
+        with torch.enable_grad():
+            leaves = [value.detach().requires_grad_() for value in (weights, *activations)]
+            weighted = (self._products(tuple(leaves[1:])) * leaves[0][:, None]).to(d_products.dtype)
+            d_weights, *d_projections = torch.autograd.grad(weighted, leaves, d_products)
+        return RowGradients(d_weights, tuple(d_projections), weighted.detach())
+
+    def input_gradient(self, d_projections: tuple[Tensor, ...], runs: Runs) -> Tensor:
+        pairs = zip(d_projections, self.projections, strict=True)
+        first, *others = (_matmul(gradient, weight, runs, transposed=False) for gradient, weight in pairs)
+        return sum(others, first)
+
+    def _products(self, activations: tuple[Tensor, ...]) -> Tensor:
+        first, *up = activations
+        return self.activation(first) * up[0] if up else self.activation(first)
+
+
+class HopperExpertMlps(ExpertMlps):
+    """SwiGLU or a squared ReLU, applied as the matmul before it stores its tiles."""
+
+    def activate(self, rows: Tensor, runs: Runs) -> tuple[Tensor, ...]:
+        from motley.kernels.mlp import gated_hopper
+
+        if len(self.projections) == 1:
+            return (gated_hopper.grouped_linear(rows, self.projections[0], runs.ends, squared_relu=True),)
+        gate, up = self.projections
+        return gated_hopper.gates_and_products(rows, gate, up, runs.ends)
+
+    def outputs(self, activations: tuple[Tensor, ...], runs: Runs) -> Tensor:
+        from motley.kernels.mlp import gated_hopper
+
+        return gated_hopper.grouped_linear(activations[-1], self.down, runs.ends)
+
+    def backward(self, d_outputs: Tensor, activations: tuple[Tensor, ...], weights: Tensor, runs: Runs) -> RowGradients:
+        from motley.kernels.mlp import gated_hopper
+        from motley.kernels.moe import moe_triton
+
+        *gates, products = activations
+        d_products = gated_hopper.input_gradient(d_outputs, self.down, runs.ends)
+        d_weights = moe_triton.weighted_activation_backward(d_products, gates[0] if gates else None, products, weights)
+        return RowGradients(d_weights, (*gates, d_products), products)
+
+    def input_gradient(self, d_projections: tuple[Tensor, ...], runs: Runs) -> Tensor:
+        from motley.kernels.mlp import gated_hopper
+
+        first, *second = zip(d_projections, self.projections, strict=True)
+        return gated_hopper.input_gradient(*first, runs.ends, second_layer=second[0] if second else None)
+
+
+def expert_mlps(
+    gate: Tensor | None, up: Tensor, down: Tensor, activation: Callable[[Tensor], Tensor], is_silu: bool
+) -> ExpertMlps:
+    """The fastest kind that can take these weights."""
+    is_fusable = activation is squared_relu if gate is None else is_silu
+    is_fused = is_fusable and fits_grouped_kernels(up) and fits_grouped_kernels(down) and on_hopper()
+    projections = (up,) if gate is None else (gate, up)
+    return (HopperExpertMlps if is_fused else ExpertMlps)(projections, down, activation)
+
+
+def weight_gradient(weight: Tensor, dy: Tensor, x: Tensor, runs: Runs) -> Tensor | None:
+    """Each expert's `dy.T @ x`, stacked by rows. None where a kernel has added it to the weight's `MainGrad`."""
+    main_grad = MainGrad.of(weight)
+    if main_grad and fits_grouped_kernels(dy) and fits_grouped_kernels(x):
+        main_grad.add_grouped(dy, x, runs.ends)
+        return None
+    by_expert = zip(dy.split(runs.counts), x.split(runs.counts), strict=True)
+    return torch.cat([expert_dy.T @ expert_x for expert_dy, expert_x in by_expert])
+
+
+def _matmul(rows: Tensor, weight: Tensor, runs: Runs, transposed: bool) -> Tensor:
+    matrices = weight.unflatten(0, (len(runs.counts), -1))
+    return grouped_matmul(rows, matrices.mT if transposed else matrices, runs.counts, runs.ends)

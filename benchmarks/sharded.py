@@ -29,6 +29,7 @@ from motley.hardware.machine import local_hardware
 from motley.kernels import moe
 from motley.models import blueprint
 from motley.models.blocks import router
+from motley.parallel.decoder import VocabParallelHooks
 from motley.tasks.bench import timed_steps
 
 RANKS = 8
@@ -135,6 +136,11 @@ def drawn_on_the_card(shape: Sequence[int], std: float, seed: int) -> Callable[[
     return lambda box: torch.randn(blueprint.extent(box), device=device).mul_(std)
 
 
+def folded_into_own_vocabulary(hooks: VocabParallelHooks, ids: Tensor) -> Tensor:
+    """No other tensor rank adds its embeddings, and the gradient of a row of zeros would overflow in the norms."""
+    return ids % len(hooks.local_tokens)
+
+
 @dataclass
 class Played:
     """The played rank at work."""
@@ -161,6 +167,7 @@ def playing(job: Job, routing: Routing) -> Iterator[Played]:
         patch.object(router, "top_k_experts", routing.top_k_experts),
         patch.object(router, "fp32_linear", routing.fp32_linear),
         patch.object(blueprint, "normal", drawn_on_the_card),
+        patch.object(VocabParallelHooks, "local_targets", folded_into_own_vocabulary),
         first_of(job.topology.world, job.recipe.train) as (world, emulator),
     ):
         trainer = Trainer(job, world, Silent())

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import AutoTokenizer, LlamaConfig, LlamaModel, MixtralConfig, MixtralForCausalLM, WhisperConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 import motley
@@ -69,6 +70,17 @@ def test_foreach_add_works_in_place():
     steps = [torch.tensor(1.0), torch.tensor(5.0)]
     private_apis.foreach_add_(steps, [torch.tensor(2.0)] * 2)
     assert [step.item() for step in steps] == [3, 7]
+
+
+def test_foreach_copy_rounds_sources_of_any_dtype():
+    targets = [torch.zeros(2).bfloat16(), torch.zeros(1).bfloat16()]
+    private_apis.foreach_copy_(targets, [torch.tensor([1.0, 1 + 2**-10]), torch.tensor([3.0]).bfloat16()])
+    assert [target.tolist() for target in targets] == [[1, 1], [3]]
+
+
+def test_tree_leaves_looks_into_a_models_output():
+    hidden = torch.zeros(1)
+    assert private_apis.tree_leaves((BaseModelOutput(last_hidden_state=hidden), [None, 2])) == [hidden, None, 2]
 
 
 def test_foreach_norm_takes_an_order_and_a_dtype():

@@ -13,6 +13,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 compile_chat_template = _compile_jinja_template  # in the sandbox and with the filters of `apply_chat_template`
 foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
 scaled_mm = torch._scaled_mm
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic

@@ -38,6 +38,8 @@ CASES = {
         2, "", "ep: 2", FROZEN, EVERY_EXPERT, SMALL, "llm.recompute=selective", model="qwen3 moe"
     ),
     "hsdp, weights kept": case(4, "", "replicate: 2, reshard: false, shard_gradients: true", FROZEN, SMALL),
+    "tp and fsdp, with sums in the matmuls": case(4, "", "tp: 2", FROZEN, SMALL, model="large matmuls"),
+    "lora under fsdp": case(2, "", "", FROZEN, "llm.train=lora"),
     "fsdp on the fused gate": case(2, "", "", FROZEN, SMALL, model="wide heads"),
     "disjoint, pp and tp": case(6, "ranks: 0-1, tp: 2", "ranks: 2-5, pp: 2, tp: 2", SMALL, model="tied"),
     "tp on heads that take the Triton kernels": case(2, "", "tp: 2", FROZEN, model="wide heads"),

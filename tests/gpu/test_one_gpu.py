@@ -85,7 +85,7 @@ def test_a_run_trains_resumes_scores_and_exports(recipe, shelf, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_triton_adamw_equals_torchs_in_float64(dtype):
     torch.manual_seed(0)
-    values = [torch.randn(shape, device="cuda") for shape in ((1,), (3, 700), (64, 64))]
+    values = [torch.randn(shape, device="cuda") for shape in ((1,), (3, 700), (64, 64), (2100, 2048))]
     exact = [value.double().requires_grad_() for value in values]
     starts = [value.detach().clone() for value in exact]
     optimizer = torch.optim.AdamW(exact, 0.1, (0.9, 0.999), 1e-3, 0.2)

@@ -23,6 +23,10 @@ MODELS = {
         "qwen2",
         {"head_dim": 64, "num_attention_heads": 4, "intermediate_size": 96, "num_hidden_layers": 2},
     ),
+    "large matmuls": (
+        "llama",
+        {"hidden_size": 2304, "intermediate_size": 7424, "num_hidden_layers": 2, "initializer_range": 0.02},
+    ),
     "window": ("mistral", {"sliding_window": 5}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {}),

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 from motley.kernels.main_grad import with_main_grad
 from motley.models.blueprint import Role
 from motley.models.parallel_hooks import ParallelHooks
-from motley.models.weight_formats import WeightFormat
+from motley.models.weight_formats import WeightFormat, stacked
 
 ADAPTERS = ("lora_a", "lora_b")  # what the names of an adapter's weights end in, in checkpoints too
 FUSED_MIN_NUMEL = 2**23  # a smaller weight's gradient has too few tiles to hide their addition to the sum
@@ -64,21 +64,24 @@ class Linear(FusedGradients):
         return self.bias * 0  # it stays in the graph, which must be the same on all ranks
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.is_plain_matmul() and can_overlap(self, self.hooks):
+            return self.hooks.project_and_scatter(x, self.weight, self.anchor_if_large())
         y = self._matmul(x)
         if self.lora_a is not None and self.lora_b is not None:
             y = y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
         return self.hooks.scatter(y)
 
+    def anchor_if_large(self) -> Tensor | None:
+        return self.anchor if self.weight.numel() >= FUSED_MIN_NUMEL else None
+
     def _matmul(self, x: Tensor) -> Tensor:
-        if self.anchor is not None and self._is_worth_fusing(x):
+        anchor = self.anchor_if_large()
+        is_plain = self.format.is_plain and not self.transposed and x.dim() == 2
+        if anchor is not None and is_plain and torch.compiler.is_compiling():
             weight = self.weight.detach()
-            return with_main_grad(F.linear(x, weight, self.local_bias()), x, weight, self.anchor)
+            return with_main_grad(F.linear(x, weight, self.local_bias()), x, weight, anchor)
         weight = self.weight.T if self.transposed else self.weight
         return self.format.matmul(x, [weight], self.local_bias())
-
-    def _is_worth_fusing(self, x: Tensor) -> bool:
-        is_plain = self.format.is_plain and not self.transposed and x.dim() == 2
-        return is_plain and self.weight.numel() >= FUSED_MIN_NUMEL and torch.compiler.is_compiling()
 
 
 def meta_parameter(*shape: int) -> nn.Parameter:
@@ -91,18 +94,32 @@ def can_join(first: Linear) -> bool:
     return (torch.compiler.is_compiling() or not first.format.is_plain) and first.lora_a is None
 
 
-def project_all(x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
-    """Each layer's output for one input."""
-    if not can_join(linears[0]):
-        return tuple(linear(x) for linear in linears)
-    return joined_output(x, *linears).split([linear.weight.shape[0] for linear in linears], dim=-1)
+def can_overlap(linear: Linear, hooks: ParallelHooks) -> bool:
+    """Whether this layer's matmul runs beside the collective of tensor parallelism that goes with it."""
+    is_plain = linear.format.is_plain and linear.lora_a is None
+    return hooks.overlaps_matmuls and is_plain and torch.compiler.is_compiling()
 
 
-def joined_output(x: Tensor, *linears: Linear) -> Tensor:
-    """The layers' outputs side by side, from one matmul in the first one's format."""
+def project_all(x: Tensor, *linears: Linear, gather: ParallelHooks | None = None) -> tuple[Tensor, ...]:
+    """Each layer's output for one input, whose rows the hooks in `gather` gather first."""
+    if can_join(linears[0]):
+        return joined_output(x, *linears, gather=gather).split([linear.weight.shape[0] for linear in linears], dim=-1)
+    if gather is not None:
+        x = gather.gather(x)
+    return tuple(linear(x) for linear in linears)
+
+
+def joined_output(x: Tensor, *linears: Linear, gather: ParallelHooks | None = None) -> Tensor:
+    """The same outputs side by side, from one matmul in the first layer's format."""
+    weights = [linear.weight for linear in linears]
     biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
     bias = torch.cat(biases) if biases else None
-    return linears[0].format.matmul(x, [linear.weight for linear in linears], bias)
+    if gather is not None and can_overlap(linears[0], gather):
+        (outputs,) = gather.gather_and_project(x, [stacked(weights)], anchor=None)
+        return outputs if bias is None else outputs + bias
+    if gather is not None:
+        x = gather.gather(x)
+    return linears[0].format.matmul(x, weights, bias)
 
 
 def adopt_linears(block: nn.Module) -> dict[str, Linear]:

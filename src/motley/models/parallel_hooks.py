@@ -1,6 +1,6 @@
 """The places where a sharded model talks to other ranks. On one rank all are the identity."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from motley.recipe.schema import Recompute
 
 class ParallelHooks:
     splits_rows = False  # sequence parallelism: between blocks, the tensor ranks share a pack's rows out
+    overlaps_matmuls = False  # it has `gather_and_project` and `project_and_scatter`
     exchanges_rows = False  # expert parallelism: rows travel to their experts
 
     def gather(self, hidden: Tensor) -> Tensor:
@@ -21,6 +22,14 @@ class ParallelHooks:
     def scatter(self, partial: Tensor) -> Tensor:
         """After a block's last projection: the sum of the ranks' partial results."""
         return partial
+
+    def gather_and_project(self, hidden: Tensor, weights: Sequence[Tensor], anchor: Tensor | None) -> Sequence[Tensor]:
+        """`gather`, and a matmul with each of these weights, side by side in time."""
+        raise NotImplementedError
+
+    def project_and_scatter(self, x: Tensor, weight: Tensor, anchor: Tensor | None) -> Tensor:
+        """A matmul and `scatter`, side by side in time."""
+        raise NotImplementedError
 
     def to_heads(self, by_head: tuple[Tensor, ...], by_group: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Before attention or a scan: the whole pack for some heads, in place of some of the pack for more heads.

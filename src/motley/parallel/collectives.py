@@ -16,7 +16,7 @@ from torch import Tensor
 from motley.parallel.groups import Group
 
 # The operators whose results are no larger than a rank's own rows. Selective recomputation keeps them.
-EXCHANGE_OPERATORS = ("motley.reduce_scatter", "motley.all_reduce", "motley.all_to_all")
+EXCHANGE_OPERATORS = ("motley.reduce_scatter", "motley.all_reduce", "motley.all_to_all", "motley.matmuls_scatter")
 
 _NAMED: WeakValueDictionary[str, Group] = WeakValueDictionary()  # an operator's arguments cannot be objects
 
@@ -27,6 +27,10 @@ def name_of(group: Group) -> str:
     name = next(name for name in names if _NAMED.get(name, group) is group)  # the first that is free, or its own
     _NAMED[name] = group
     return name
+
+
+def group_named(name: str) -> Group:
+    return _NAMED[name]
 
 
 def _gathered(x: Tensor, group: str) -> Tensor:

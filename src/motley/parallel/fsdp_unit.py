@@ -36,10 +36,10 @@ class ShardedParameter:
 
         dtype = torch.float32 if parameter.requires_grad else parameter.dtype
         self.is_resident = self._ranks == 1 and dtype == parameter.dtype  # the shard is the parameter itself
-        self._piece = self.place if self.is_resident else parameter.new_zeros(self._piece_shape, dtype=dtype)
+        self.piece = self.place if self.is_resident else parameter.new_zeros(self._piece_shape, dtype=dtype)
         own_rows = groups.rows(rows)
         self._shard_shape = torch.Size((own_rows.stop - own_rows.start, *shape[1:]) if shape else ())
-        self.shard = self._without_padding(self._piece)
+        self.shard = self._without_padding(self.piece)
 
         self.main_grad = MainGrad(parameter) if parameter.requires_grad else None  # of the whole parameter
         self.gradient: Tensor | None = None  # of the shard, summed over all ranks
@@ -49,9 +49,7 @@ class ShardedParameter:
             self.free()
 
     def allocate(self) -> None:
-        """Gives the parameter memory, and rounds this rank's piece into its place there."""
         self.gathered.untyped_storage().resize_(self.gathered.nbytes)
-        self.place.copy_(self._piece)
 
     def free(self) -> None:
         self.gathered.untyped_storage().resize_(0)
@@ -59,15 +57,16 @@ class ShardedParameter:
     def take_whole_gradient(self) -> Tensor:
         """This rank's term of the whole parameter's gradient, in fp32 and padded. It is zero if there was none."""
         assert self.main_grad is not None
+        self.main_grad.widen()
         total, self.main_grad.total = self.main_grad.total, None
         if total is None:
-            return self._piece.new_zeros(self.gathered.shape)
+            return self.piece.new_zeros(self.gathered.shape)
         if total.shape != self.gathered.shape:
             total = F.pad(total.flatten(), (0, self.gathered.numel() - total.numel())).view(self.gathered.shape)
-        return total.float().contiguous()
+        return total.contiguous()
 
     def new_piece(self) -> Tensor:
-        return torch.empty_like(self._piece)
+        return torch.empty_like(self.piece)
 
     def add_gradient(self, piece: Tensor) -> None:
         gradient = self._without_padding(piece)
@@ -100,8 +99,10 @@ class Unit:
         self._has_memory = True
         for parameter in self._movable:
             parameter.allocate()
-        wholes = [parameter.gathered for parameter in self._movable]
-        self._gathering = self.groups.shard.all_gather(wholes, [parameter.place for parameter in self._movable])
+        places = [parameter.place for parameter in self._movable]
+        if places:
+            private_apis.foreach_copy_(places, [parameter.piece for parameter in self._movable])  # which rounds them
+        self._gathering = self.groups.shard.all_gather([parameter.gathered for parameter in self._movable], places)
 
     def gather(self) -> None:
         """From here on, the weights may be read."""

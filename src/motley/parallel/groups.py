@@ -76,7 +76,7 @@ class Group:
         return InFlight(rows, work, outgoing)
 
     def all_gather(self, wholes: list[Tensor], pieces: list[Tensor]) -> Pending:
-        """Start to fill each of `wholes` from the members' pieces. This rank's lie in their places already."""
+        """Start to fill each of `wholes` from the members' pieces. This rank's may lie in their places already."""
         if self.size == 1 or not wholes:
             return Pending(wholes)
         return Pending(wholes, getattr(self.handle, _ALL_GATHER)(wholes, pieces), pieces)

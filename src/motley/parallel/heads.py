@@ -5,13 +5,14 @@ for the whole pack on fewer heads, so documents, windows and the scan's state ne
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from motley.models.parallel_hooks import ParallelHooks
-from motley.parallel import collectives
+from motley.parallel import collectives, overlapped_matmuls
 from motley.parallel.groups import Group
 from motley.parallel.mesh import Mesh
 from motley.schedule.topology import share
@@ -35,12 +36,21 @@ class SequenceParallelHooks(ParallelHooks):
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh  # its groups' names are valid only while they live
         self.tp = _name_unless_alone(mesh.tp)
+        self.overlaps_matmuls = self.tp is not None
 
     def gather(self, hidden: Tensor) -> Tensor:
         return collectives.all_gather(hidden, self.tp) if self.tp else hidden
 
     def scatter(self, partial: Tensor) -> Tensor:
         return collectives.reduce_scatter(partial, self.tp) if self.tp else partial
+
+    def gather_and_project(self, hidden: Tensor, weights: Sequence[Tensor], anchor: Tensor | None) -> Sequence[Tensor]:
+        assert self.tp is not None
+        return overlapped_matmuls.gather_and_project(hidden, weights, anchor, self.tp)
+
+    def project_and_scatter(self, x: Tensor, weight: Tensor, anchor: Tensor | None) -> Tensor:
+        assert self.tp is not None
+        return overlapped_matmuls.project_and_scatter(x, weight, anchor, self.tp)
 
 
 class ReplicatedBlockHooks(ParallelHooks):

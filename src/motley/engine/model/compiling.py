@@ -1,5 +1,6 @@
 """Recomputation and compilation, block by block."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from functools import cache, partial
@@ -86,6 +87,8 @@ def _compiled(runner: Runner) -> Runner:
     With head counts and the like left open too, tracing a block takes several times as long.
     """
     private_apis.allow_recompilations(64)  # kinds of block, twice
+    # Its one warning is of in-place operations under `selective`. The results that are kept have none.
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
     program = torch.compile(runner, dynamic=False, options={"shape_padding": False})  # it would hinge on the rows
 
     def run(forward: Runner, block: nn.Module, *args: Any) -> Any:

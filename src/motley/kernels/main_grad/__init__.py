@@ -54,10 +54,21 @@ class MainGrad:
         else:
             self.total = self.total.float().add_(gradient)
 
+    def widen(self) -> None:
+        """Makes the sum fp32, where it is still a first gradient as autograd left it."""
+        if self.total is None or self.total.dtype == torch.float32:
+            return
+        if self.total.is_cuda and self.total.numel() >= TRITON_MIN_NUMEL:
+            from motley.kernels.main_grad import main_grad_triton
+
+            self.total = main_grad_triton.add(self.total.contiguous(), None)
+        else:
+            self.total = self.total.float()
+
     def add_product(self, dy: Tensor, x: Tensor) -> None:
         """Adds `dy.T @ x`, the weight gradient of a linear layer with inputs `x` and output gradients `dy`."""
-        if self.total is not None and not self.single_pack:
-            self.total = self.total.float()  # autograd may have left the first gradient
+        if not self.single_pack:
+            self.widen()
         self.total = accumulate_product(self.total, dy, x, dy.dtype if self.single_pack else torch.float32)
 
     def add_grouped(self, dy: Tensor, x: Tensor, ends: Tensor) -> None:

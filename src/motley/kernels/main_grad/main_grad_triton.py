@@ -16,11 +16,12 @@ WGRAD_CONFIG: dict[str, Any] = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 32, "
 def _add_in_fp32_kernel(total_ptr, gradient_ptr, out_ptr, numel, BLOCK: tl.constexpr):
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(total_ptr + offsets, mask=offsets < numel).to(tl.float32)
-    total += tl.load(gradient_ptr + offsets, mask=offsets < numel).to(tl.float32)
+    if gradient_ptr is not None:
+        total += tl.load(gradient_ptr + offsets, mask=offsets < numel).to(tl.float32)
     tl.store(out_ptr + offsets, total, mask=offsets < numel)
 
 
-def add(total: Tensor, gradient: Tensor) -> Tensor:
+def add(total: Tensor, gradient: Tensor | None) -> Tensor:
     """The sum in fp32, in place if `total` is fp32. torch's kernel for mixed dtypes takes nearly twice as long."""
     out = total if total.dtype == torch.float32 else torch.empty_like(total, dtype=torch.float32)
     numel = total.numel()

@@ -82,7 +82,7 @@ class Attention(nn.Module):
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         hidden, normed = self.norm.with_residual(hidden)
-        q, k, v = self._qkv(self.hooks.gather(normed), context.angles)
+        q, k, v = self._qkv(normed, context.angles)
         if context.cache is None:
             q, k, v = self.hooks.to_heads((q,), (k, v))
             attended = attention(q.contiguous(), k.contiguous(), v.contiguous(), context.documents, self.window)
@@ -92,10 +92,10 @@ class Attention(nn.Module):
         return hidden + self.out(attended.flatten(1))
 
     def _qkv(self, x: Tensor, angles: Angles | None) -> tuple[Tensor, ...]:
-        """Queries, keys and values, each [tokens, heads, head_dim], normalised and rotated."""
+        """Queries, keys and values of the gathered rows, each [tokens, heads, head_dim], normalised and rotated."""
         if angles is not None and self.head_dim in FUSED_HEAD_DIMS and can_join(self.q) and bf16_on_cuda(x):
             return self._fused_qkv(x, angles)
-        projected = project_all(x, self.q, self.k, self.v)
+        projected = project_all(x, self.q, self.k, self.v, gather=self.hooks)
         q, k, v = (rows.unflatten(-1, (-1, self.head_dim)) for rows in projected)
         q = self.q_norm(q)
         k = self.k_norm(k)
@@ -109,5 +109,5 @@ class Attention(nn.Module):
         gains = None
         if isinstance(self.q_norm, RmsNorm) and isinstance(self.k_norm, RmsNorm):
             gains = torch.stack([self.q_norm.weight, self.k_norm.weight])
-        qkv = joined_output(x, self.q, self.k, self.v)
+        qkv = joined_output(x, self.q, self.k, self.v, gather=self.hooks)
         return tuple(split_rotated(qkv, *angles, heads, kv_heads, gains, self.norm.eps))

@@ -1,6 +1,6 @@
 """A feed-forward block, gated or not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ from motley.kernels.mlp.activations import squared_relu
 from motley.models.blocks.common import Context, RmsNorm
 from motley.models.blocks.shape import BlockShape, Footprint
 from motley.models.blocks.splits import ChannelSplit
-from motley.models.linear import FusedGradients, Linear
+from motley.models.linear import FusedGradients, Linear, can_overlap
 from motley.models.parallel_hooks import ParallelHooks
 
 
@@ -69,13 +69,23 @@ class FeedForward(FusedGradients):
         self.is_silu = shape.activation == "silu"
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
-        if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        weights = self.gate.weight, self.up.weight, self.down.weight
-        if self.is_silu and self.down.is_plain_matmul() and x.shape[1] <= gated.MAX_WIDTH and gated.fits(x, *weights):
+        if self.gate is not None and self._fits_fused_kernel(x):
+            weights = self.gate.weight, self.up.weight, self.down.weight
             return self.down.hooks.scatter(gated.gated_feed_forward(x, *weights, anchor=self.anchor))
-        gate = self.gate(x)
-        up = self.up(x)
+        return self._from_projections([linear(x) for linear in self._projections()], context)
+
+    def _projections(self) -> list[Linear]:
+        return [self.up] if self.gate is None else [self.gate, self.up]
+
+    def _fits_fused_kernel(self, x: Tensor) -> bool:
+        if self.gate is None or not self.is_silu or not self.down.is_plain_matmul() or x.shape[1] > gated.MAX_WIDTH:
+            return False
+        return gated.fits(x, self.gate.weight, self.up.weight, self.down.weight)
+
+    def _from_projections(self, projected: Sequence[Tensor], context: Context) -> Tensor:
+        if self.gate is None:
+            return self.down(self.activation(projected[0]))
+        gate, up = projected
         if torch.compiler.is_compiling() and self.down.format.is_plain and context.recompute == "none":
             # The backward pass reads both anyway and makes their product again, so a third less is kept. The compiler
             # always keeps a checkpoint's inputs, so this one would defeat a checkpoint around the whole layer.
@@ -94,4 +104,8 @@ class Mlp(FeedForward):
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         hidden, normed = self.norm.with_residual(hidden)
+        if self.up.is_plain_matmul() and can_overlap(self.up, self.hooks) and not self._fits_fused_kernel(normed):
+            weights = [linear.weight for linear in self._projections()]
+            projected = self.hooks.gather_and_project(normed, weights, self.up.anchor_if_large())
+            return hidden + self._from_projections(projected, context)
         return hidden + self.transform(self.hooks.gather(normed), context)

@@ -102,12 +102,15 @@ def cases(documents: int) -> dict[str, Case]:
     recomputed = (EP, "llm.recompute=blocks", "train.micro_tokens=16384")
     return {
         "dense-alone": Case(WORKLOADS["dense"], ranks=1),
-        "dense": Case(replace(WORKLOADS["dense"], step=dense_for_all, overrides=[KEEP], steps=2), before=(KEEP,)),
-        "8b-fp8": Case(text(QWEN3_8B, documents, 4096, KEEP, "llm.layout.shard_gradients=true", "train.precision=fp8")),
-        "8b-tp2": Case(text(QWEN3_8B, documents, 16384, KEEP, "llm.layout.tp=2")),
-        "8b": Case(text(QWEN3_8B, documents, 4096, KEEP), before=("train.micro_tokens=8192",)),
+        "dense": Case(
+            replace(WORKLOADS["dense"], step=dense_for_all, micro_tokens=24576, overrides=[KEEP], steps=2),
+            before=(KEEP,),
+        ),
+        "8b-fp8": Case(text(QWEN3_8B, documents, 8192, "train.precision=fp8")),
+        "8b-tp2": Case(text(QWEN3_8B, documents, 12288, KEEP, "llm.layout.tp=2")),
+        "8b": Case(text(QWEN3_8B, documents, 8192), before=("train.micro_tokens=8192",)),
         "nano": Case(text(NANO, documents, 16384, EP, "llm.recompute=blocks"), before=recomputed),
-        "30b": Case(text(QWEN3_30B, documents, 8192, EP, "llm.recompute=selective"), before=recomputed),
+        "30b": Case(text(QWEN3_30B, documents, 16384, EP, "llm.recompute=blocks"), before=recomputed),
     }
 
 

@@ -50,6 +50,7 @@ def test_routed_experts_equal_float64(kind, tokens, width, inner, recompute):
 
     mlps = expert_mlps(weights[0] if gated else None, *weights[-2:], activation, is_silu=activation is F.silu)
     hooks = ExpertParallelHooks(SimpleNamespace(ep=ALONE, slices=ALONE), experts)
+    hooks.chunks = 2
     got = hooks.start_experts(mlps, x, choices, scores, recompute)()
     got.backward(outer := torch.randn_like(got))
 

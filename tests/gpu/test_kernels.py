@@ -57,7 +57,9 @@ def test_the_compiled_branch_equals_float64(rows, width):
 
 
 @pytest.mark.parametrize("packs", [1, 3])
-@pytest.mark.parametrize("kind", ["finished", "product", "grouped", "grouped, as on other cards"])
+@pytest.mark.parametrize(
+    "kind", ["finished", "product", "grouped", "grouped, one by one", "grouped, as on other cards"]
+)
 def test_a_sum_of_gradients_equals_float64(kind, packs, monkeypatch):
     """Beyond one pack it is in fp32. One expert has no rows."""
     torch.manual_seed(0)
@@ -74,6 +76,8 @@ def test_a_sum_of_gradients_equals_float64(kind, packs, monkeypatch):
             weight.backward(own := own.bfloat16())
         elif kind == "product":
             total.add_product(dy, x)
+        elif "one by one" in kind:
+            total.add_products(dy.split(counts), x.split(counts))
         else:
             total.add_grouped(dy, x, torch.tensor(counts, device="cuda").cumsum(0, dtype=torch.int32))
         expected += own.double()

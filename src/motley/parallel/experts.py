@@ -1,7 +1,7 @@
 """Expert parallelism: rows travel to the ranks that hold their experts, and their weighted sums travel back.
 
-A rank's tokens go in chunks, so that the experts work on one while the others are on their way. The backward pass is
-written out, since it too puts its exchanges behind computation: behind the weights' gradients above all.
+Between machines a rank's tokens go in chunks, so that the experts work on one while the other is on its way. The
+backward pass is written out, to put its exchanges behind the recomputation and behind the weights' gradients.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,12 @@ from motley.parallel.groups import Group, InFlight
 from motley.parallel.mesh import Mesh
 from motley.recipe.schema import Recompute
 
-CHUNKS = 2
+MACHINE_RANKS = 8  # the most that are taken to share a machine
+
+
+def exchange_chunks(ranks: int) -> int:
+    """Within a machine, a second chunk's smaller matmuls and further launches cost as much as it hides."""
+    return 1 if ranks <= MACHINE_RANKS else 2
 
 
 class ExpertParallelHooks(ParallelHooks):
@@ -30,6 +35,7 @@ class ExpertParallelHooks(ParallelHooks):
         self.mesh = mesh  # its groups' names are valid only while they live
         self.slices = collectives.name_of(mesh.slices) if mesh.slices.size > 1 else None
         self.experts = experts
+        self.chunks = exchange_chunks(mesh.ep.size)
         self.exchanges_rows = mesh.ep.size > 1
 
     def sum_over_slices(self, counts: Tensor) -> Tensor:
@@ -38,7 +44,9 @@ class ExpertParallelHooks(ParallelHooks):
     def start_experts(
         self, mlps: ExpertMlps, rows: Tensor, choices: Tensor, weights: Tensor, recompute: Recompute
     ) -> Callable[[], Tensor]:
-        exchange = _Exchange(self.mesh.ep, mlps, self.experts, recompute if torch.is_grad_enabled() else "blocks")
+        if not torch.is_grad_enabled():
+            recompute = "blocks"  # which keeps the least
+        exchange = _Exchange(self.mesh.ep, mlps, self.experts, self.chunks, recompute)
         link = _Start.apply(exchange, choices, rows, weights, *mlps.projections, mlps.down)
         return partial(_Finish.apply, exchange, link)
 
@@ -78,10 +86,11 @@ class _Chunk:
 class _Exchange:
     """One pass of one block. It keeps the experts' activations, or the rows that it received, or only its own rows."""
 
-    def __init__(self, group: Group, mlps: ExpertMlps, experts: int, recompute: Recompute) -> None:
+    def __init__(self, group: Group, mlps: ExpertMlps, experts: int, chunks: int, recompute: Recompute) -> None:
         self._group = group
         self._mlps = mlps
         self._experts = experts
+        self._chunk_count = chunks
         self._recompute = recompute
         self._chunks: list[_Chunk] = []
         self._rows: Tensor | None = None
@@ -89,7 +98,8 @@ class _Exchange:
     def start(self, rows: Tensor, choices: Tensor, weights: Tensor) -> None:
         self._rows = rows.detach() if self._recompute == "blocks" else None
         all_runs = self._dispatch(rows, choices, weights)
-        with beside_collectives():
+        self._mlps.await_weights()
+        with beside_collectives(self._chunk_count > 1):
             for chunk, runs in zip(self._chunks, all_runs, strict=True):
                 chunk.arrivals = Arrivals.of(chunk.take("labels"), runs)
                 chunk.send_back("results", self._run_experts(chunk, chunk.take("rows")))
@@ -99,8 +109,8 @@ class _Exchange:
 
     def _dispatch(self, rows: Tensor, choices: Tensor, weights: Tensor) -> list[Runs]:
         """Makes the chunks, and starts to send their rows."""
-        ranks = self._group.size
-        spans = [slice(len(rows) * number // CHUNKS, len(rows) * (number + 1) // CHUNKS) for number in range(CHUNKS)]
+        ranks, chunks = self._group.size, self._chunk_count
+        spans = [slice(len(rows) * number // chunks, len(rows) * (number + 1) // chunks) for number in range(chunks)]
         plans = [plan_departures(choices[span], weights[span], self._experts, ranks) for span in spans]
         outgoing = torch.stack([counts for _, _, counts in plans], dim=1)  # [ranks, chunks, 1 + a rank's experts]
         incoming = self._group.all_to_all(outgoing, [1] * ranks, [1] * ranks).wait()
@@ -124,7 +134,7 @@ class _Exchange:
             chunk.send("labels", labels)
             chunk.send("rows", buffers[number])
             self._chunks.append(chunk)
-        return [Runs(received[number, 1:].sum(axis=1).tolist(), ends[number].clone()) for number in range(CHUNKS)]
+        return [Runs(received[number, 1:].sum(axis=1).tolist(), ends[number].clone()) for number in range(chunks)]
 
     def _run_experts(self, chunk: _Chunk, received: Tensor) -> Tensor:
         """For each received row, the weighted sum of its experts' results."""
@@ -157,12 +167,16 @@ class _Exchange:
         """The gradients of the rows, of the router's weights, and of the experts' weights."""
         weights = (*self._mlps.projections, self._mlps.down)
         totals: list[Tensor | None] = [None] * len(weights)
-        with beside_collectives():
-            for chunk in self._chunks:
-                for number, operands in enumerate(self._experts_backward(chunk)):
-                    if weights[number].requires_grad:
+        self._mlps.await_weights()
+        for chunk in self._chunks:
+            with beside_collectives(self._chunk_count > 1):
+                all_operands = self._experts_backward(chunk)
+            for number, operands in enumerate(all_operands):
+                if weights[number].requires_grad:
+                    with beside_collectives(self._chunk_count > 1 or number == 0):
                         gradient = weight_gradient(weights[number], *operands, chunk.arrivals.runs)
-                        totals[number] = _plus(totals[number], gradient)
+                    totals[number] = _plus(totals[number], gradient)
+            del all_operands  # before the next chunk's are made
 
         d_rows = self._collect("row gradients")
         d_weights = [
@@ -180,7 +194,8 @@ class _Exchange:
             chunk.send_back("row gradients", chunk.take("gradients"))
             return []
         inputs = chunk.for_experts(received)
-        activations = chunk.activations or self._mlps.activate(inputs, runs)
+        with beside_collectives():  # the gradients are arriving
+            activations = chunk.activations or self._mlps.activate(inputs, runs)
         chunk.received, chunk.activations = None, ()
 
         d_outputs = chunk.for_experts(chunk.take("gradients"))

@@ -40,6 +40,7 @@ class FullSharding:
         self._shapes = {parameter: shapes[name] for name, parameter in network.named_parameters()}
         self.parameters: dict[nn.Parameter, ShardedParameter] = {}
 
+        self._behind_exchange: set[Unit] = set()
         blocks = list(dict.fromkeys(network.blocks()))
         uses = Counter(parameter for _, parameter in network.named_parameters(remove_duplicate=False))
         self.layers = [self._layer_units(block, mesh, uses) for block in blocks]
@@ -65,6 +66,10 @@ class FullSharding:
         """A weight that is used outside the layer too is left to the root."""
         expert_weights = [parameter for module in expert_modules(block) for parameter in module.parameters()]
         experts = self._unit(expert_weights, mesh.experts)
+        for module in expert_modules(block):
+            if mesh.ep.size > 1 and hasattr(module, "await_weights"):
+                module.await_weights = experts.gather  # type: ignore[assignment]
+                self._behind_exchange.add(experts)
         uses_here = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
         only_here = [parameter for parameter, count in uses_here.items() if count == uses[parameter]]
         dense = self._unit(only_here, mesh.weights)
@@ -83,7 +88,16 @@ class FullSharding:
 
     def _before_layer(self, number: int, *_: Any) -> None:
         following = self.layers[number + 1] if number + 1 < len(self.layers) else (self._tail,)
-        _gather(self.layers[number], prefetch=following)
+        self._gather(self.layers[number], prefetch=following)
+
+    def _gather(self, units: Units, prefetch: Units) -> None:
+        """Experts are awaited once their rows are on the way. If a rank holds them whole, it rounds them only then."""
+        for unit in (*units, *prefetch):
+            if unit.groups.shard.size > 1 or unit not in self._behind_exchange:
+                unit.start_gather()
+        for unit in units:
+            if unit not in self._behind_exchange:
+                unit.gather()
 
     def _after_layer(self, number: int, _block: nn.Module, _inputs: Any, outputs: Any) -> None:
         layer = self.layers[number]
@@ -118,7 +132,7 @@ class FullSharding:
             self._reduce([self._tail])
         self._reached_call = call
         self._end_layer_backward()
-        _gather(layer, prefetch=earlier)
+        self._gather(layer, prefetch=earlier)
         self._in_backward = layer
 
     def _end_layer_backward(self) -> None:
@@ -158,13 +172,6 @@ class FullSharding:
 
 def _needs_gradient(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
-
-
-def _gather(units: Units, prefetch: Units) -> None:
-    for unit in (*units, *prefetch):
-        unit.start_gather()
-    for unit in units:
-        unit.gather()
 
 
 def _free(units: Iterable[Unit]) -> None:

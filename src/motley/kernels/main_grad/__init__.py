@@ -6,6 +6,7 @@ compiler would drop an operator whose result is unused, so that result is the gr
 element, whose value means nothing.
 """
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -70,6 +71,19 @@ class MainGrad:
         if not self.single_pack:
             self.widen()
         self.total = accumulate_product(self.total, dy, x, dy.dtype if self.single_pack else torch.float32)
+
+    def add_products(self, dys: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
+        """The same for experts, with a matmul for each."""
+        self.widen()
+        shape = (len(dys) * dys[0].shape[1], xs[0].shape[1])
+        is_first = self.total is None
+        if self.total is None:
+            self.total = dys[0].new_empty(shape, dtype=torch.float32)
+        for total, dy, x in zip(self.total.chunk(len(dys)), dys, xs, strict=True):
+            if len(x):
+                torch.addmm(total, dy.T, x, out_dtype=torch.float32, beta=0 if is_first else 1, out=total)
+            elif is_first:
+                total.zero_()
 
     def add_grouped(self, dy: Tensor, x: Tensor, ends: Tensor) -> None:
         """Adds `dy.T @ x` for each expert. Rows are sorted by expert, and each expert's end at its entry of `ends`."""

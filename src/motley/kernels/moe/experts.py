@@ -16,6 +16,10 @@ from motley.kernels.mlp.activations import squared_relu
 from motley.kernels.moe import fits_grouped_kernels, grouped_matmul
 from motley.kernels.triton_operator import on_hopper
 
+# From so many weights and mean rows on, a cuBLAS matmul for each expert's gradient beats the grouped kernel.
+OWN_MATMUL_WEIGHTS = 2**22
+OWN_MATMUL_ROWS = 2048
+
 
 class Runs(NamedTuple):
     """Each expert's rows."""
@@ -37,6 +41,7 @@ class ExpertMlps:
     projections: tuple[Tensor, ...]  # the weights `gate`, if there is one, and `up`, each stacked by rows
     down: Tensor
     activation: Callable[[Tensor], Tensor]
+    await_weights: Callable[[], None]  # each pass calls it before any other method
 
     def activate(self, rows: Tensor, runs: Runs) -> tuple[Tensor, ...]:
         """What `outputs` and `backward` need."""
@@ -97,20 +102,29 @@ class HopperExpertMlps(ExpertMlps):
 
 
 def expert_mlps(
-    gate: Tensor | None, up: Tensor, down: Tensor, activation: Callable[[Tensor], Tensor], is_silu: bool
+    gate: Tensor | None,
+    up: Tensor,
+    down: Tensor,
+    activation: Callable[[Tensor], Tensor],
+    is_silu: bool,
+    await_weights: Callable[[], None] = lambda: None,
 ) -> ExpertMlps:
     """The fastest kind that can take these weights."""
     is_fusable = activation is squared_relu if gate is None else is_silu
     is_fused = is_fusable and fits_grouped_kernels(up) and fits_grouped_kernels(down) and on_hopper()
     projections = (up,) if gate is None else (gate, up)
-    return (HopperExpertMlps if is_fused else ExpertMlps)(projections, down, activation)
+    return (HopperExpertMlps if is_fused else ExpertMlps)(projections, down, activation, await_weights)
 
 
 def weight_gradient(weight: Tensor, dy: Tensor, x: Tensor, runs: Runs) -> Tensor | None:
     """Each expert's `dy.T @ x`, stacked by rows. None where a kernel has added it to the weight's `MainGrad`."""
     main_grad = MainGrad.of(weight)
     if main_grad and fits_grouped_kernels(dy) and fits_grouped_kernels(x):
-        main_grad.add_grouped(dy, x, runs.ends)
+        fills_the_card = dy.shape[1] * x.shape[1] >= OWN_MATMUL_WEIGHTS
+        if fills_the_card and len(x) >= OWN_MATMUL_ROWS * len(runs.counts):
+            main_grad.add_products(dy.split(runs.counts), x.split(runs.counts))
+        else:
+            main_grad.add_grouped(dy, x, runs.ends)
         return None
     by_expert = zip(dy.split(runs.counts), x.split(runs.counts), strict=True)
     return torch.cat([expert_dy.T @ expert_x for expert_dy, expert_x in by_expert])

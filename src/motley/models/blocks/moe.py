@@ -1,5 +1,6 @@
 """A mixture of experts that drops no token. It works on whichever rows a rank holds, so it gathers none."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -80,6 +81,7 @@ class Experts(FusedGradients):
         self.down = meta_parameter(count * width, shape.inner)
         self.activation = activation_named(shape.activation)
         self.is_silu = shape.activation == "silu"
+        self.await_weights: Callable[[], None] = lambda: None  # under `ep`, FSDP leaves it to the exchange to call this
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         """`rows` are sorted by expert, and each expert has `counts` of them."""
@@ -94,7 +96,7 @@ class Experts(FusedGradients):
         return grouped_linear(activated, self.down, counts, self.anchor)
 
     def mlps(self) -> ExpertMlps:
-        return expert_mlps(self.gate, self.up, self.down, self.activation, self.is_silu)
+        return expert_mlps(self.gate, self.up, self.down, self.activation, self.is_silu, self.await_weights)
 
 
 class Moe(nn.Module):

@@ -73,9 +73,10 @@ def test_the_search_is_as_good_as_trying_a_whole_grid(large):
     tiny.write_rows(large["data"]["train"], texts)
     planning = Planning.of(recipes.load(large, ["train.steps=1"]), read_hardware("h100"), Silent())
     space, times = Space(planning.predictor, 4, planning.open_keys), []
-    for family, *values in product(space.shapes(), (True, False), (True, False), (1, 4), (2048, 4096, 8192, 16384)):
+    grid = ("blocks", "selective", "none"), (True, False), (True, False), (1, 4), (2048, 4096, 8192, 16384)
+    for family, *values in product(space.shapes(), *grid):
         choice = {knob: own[0] for knob, own in space.options(family).items()} | family
-        choice |= zip(("llm.recompute", "reshard", "shards", "micro_tokens"), values, strict=True)
+        choice |= zip(("llm.recompute", "reshard", "shard_gradients", "shards", "micro_tokens"), values, strict=True)
         if (own := planning.predictor.predict(space.setup(choice))).fits(planning.hardware):
             times.append(own.step_s)
     assert len(times) > 20 and planning.best(4, 1)[0].step_s <= 1.01 * min(times)

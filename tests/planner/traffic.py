@@ -15,8 +15,10 @@ from motley.engine.trainer import Trainer
 METHODS = {
     **dict.fromkeys(["_allgather_base", "all_gather_single", "allgather"], ("all_gather", 1)),
     **dict.fromkeys(["_reduce_scatter_base", "reduce_scatter_single", "reduce_scatter"], ("reduce_scatter", 1)),
+    **dict.fromkeys(["allgather_into_tensor_coalesced", "all_gather_single_coalesced"], ("all_gather", 1)),
+    **dict.fromkeys(["reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"], ("reduce_scatter", 1)),
     **dict.fromkeys(["alltoall_base", "all_to_all_single", "alltoall"], ("all_to_all", 1)),
-    "allreduce": ("all_reduce", 0),
+    **dict.fromkeys(["allreduce", "allreduce_coalesced"], ("all_reduce", 0)),
 }
 
 

@@ -71,8 +71,11 @@ class Linear(FusedGradients):
             y = y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
         return self.hooks.scatter(y)
 
+    def is_large(self) -> bool:
+        return self.weight.numel() >= FUSED_MIN_NUMEL
+
     def anchor_if_large(self) -> Tensor | None:
-        return self.anchor if self.weight.numel() >= FUSED_MIN_NUMEL else None
+        return self.anchor if self.is_large() else None
 
     def _matmul(self, x: Tensor) -> Tensor:
         anchor = self.anchor_if_large()

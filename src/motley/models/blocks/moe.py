@@ -50,6 +50,9 @@ class MoeShape(BlockShape):
         shared_expert = self.shared.work(width) if self.shared else 0
         return latent_projections + shared_expert
 
+    def routed_expert(self) -> MlpShape:
+        return self.expert
+
     def expert_work(self, width: int) -> int:
         return self.expert.work(self.latent or width)
 
@@ -62,11 +65,13 @@ class MoeShape(BlockShape):
             saved=(2 if trains else 1) * row + expert.saved,
             transient=2 * row,
         )
+        fields = zip(each_choice, self.footprint_around_experts(width, trains), strict=True)
+        return Footprint(*(self.router.top_k * choice + once for choice, once in fields))
+
+    def footprint_around_experts(self, width: int, trains: bool) -> Footprint:
         shared = self.shared.footprint(width, trains) if self.shared else Footprint(0, 0, 0, 0)
         scores = ROUTING_VALUES * self.router.experts
-        routing = Footprint(forward=width + scores, backward=4 * width + scores, saved=0, transient=0)
-        fields = zip(each_choice, shared, routing, strict=True)
-        return Footprint(*(self.router.top_k * choice + once + more for choice, once, more in fields))
+        return shared._replace(forward=shared.forward + width + scores, backward=shared.backward + 4 * width + scores)
 
 
 class Experts(FusedGradients):

@@ -74,9 +74,17 @@ class BlockShape(ABC):
         """The part of `work` that is plain matmuls."""
         return self.work(width)
 
+    def routed_expert(self) -> "BlockShape | None":
+        """The shape of one of them."""
+        return None
+
     def expert_work(self, width: int) -> int:
         """Multiply-adds for a token in one routed expert."""
         return 0
+
+    def footprint_around_experts(self, width: int, trains: bool) -> Footprint:
+        """The part of `footprint` that is not the routed experts'."""
+        return self.footprint(width, trains)
 
     def last_matmul_inputs(self) -> int:
         """The inputs of the matmul that ends the block, if one does. Recomputation stops before it."""

@@ -15,7 +15,7 @@ from torch import nn
 from motley.models.assembly import Assembly
 from motley.models.blueprint import Network, Role, Shape, expert_modules
 from motley.models.encoders.packed import PostNormLayer
-from motley.models.linear import quantizable_linears
+from motley.models.linear import Linear, quantizable_linears
 from motley.models.part_spec import PartSpec
 from motley.models.stack import Stack
 from motley.models.tower import Tower
@@ -33,6 +33,8 @@ class WeightShape(NamedTuple):
     axis: int | None = None  # that tensor parallelism cuts
     role: Role = Role.DENSE
     quantizable: bool = False
+    joined: bool = False  # with others, for one matmul
+    fused: bool = False  # its matmul adds to the sum of its gradients
 
 
 class Held(NamedTuple):
@@ -43,6 +45,8 @@ class Held(NamedTuple):
     trained_shard: float = 0.0  # with FSDP's padding
     frozen_shard: float = 0.0
     uncut: float = 0.0  # of the trained ones, those that every tensor rank has
+    fused: float = 0.0  # of the trained ones
+    joined: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,13 +72,19 @@ class Unit:
         row_size = math.prod(shape[1:])
         unsharded = rows * row_size
         shard = math.ceil(rows / shards) * row_size
+        joined = unsharded if piece.joined else 0
         if not piece.trains:
-            return Held(frozen=unsharded, frozen_shard=shard)
+            return Held(frozen=unsharded, frozen_shard=shard, joined=joined)
         is_uncut = piece.axis is None and not self.experts
-        return Held(trained=unsharded, trained_shard=shard, uncut=unsharded if is_uncut else 0)
+        uncut = unsharded if is_uncut else 0
+        fused = unsharded if piece.fused else 0
+        return Held(trained=unsharded, trained_shard=shard, uncut=uncut, fused=fused, joined=joined)
 
     def only(self, role: Role) -> "Unit":
         return Unit(tuple(piece for piece in self.pieces if piece.role is role))
+
+    def without(self, other: "Unit") -> "Unit":
+        return Unit(tuple(piece for piece in self.pieces if piece not in other.pieces))
 
     @cached_property
     def adapted(self) -> int:
@@ -150,13 +160,23 @@ class Body(Stack):
         roles = network.roles()
         shards = split(network, self.spec.blueprint, mesh)
         quantizable = {linear.weight for linear in quantizable_linears(network).values()}
+        modules = list(network.modules())
+        joined = {getattr(block, name).weight for block in modules for name in getattr(block, "joined_linears", ())}
+        large = {linear.weight for linear in modules if isinstance(linear, Linear) and linear.is_large()}
         pieces = {}
         for name, parameter in network.named_parameters():
             is_cut_by_tp = parameter in shards and roles[name] is not Role.EXPERT
             axis = shards[parameter].axis if is_cut_by_tp else None
             trains = parameter.requires_grad
             pieces[parameter] = WeightShape(
-                name, whole_shapes[name], trains, axis, roles[name], parameter in quantizable
+                name,
+                whole_shapes[name],
+                trains,
+                axis,
+                roles[name],
+                quantizable=parameter in quantizable,
+                joined=parameter in joined,
+                fused=parameter in large and parameter not in joined,
             )
         return pieces
 

@@ -18,9 +18,12 @@ MATMUL_PACE = 1.07  # of the sustained rate: between matmuls, a card draws less 
 FP8_PACE = 1.95  # of a bf16 matmul's, as the next
 GROUPED_PACE = 0.85
 MEMORY_PACE = 0.82
-LONG_PACE = 1.25  # of attention on one long document, against that on packs
+CAUSAL_PACE = 1.14  # of attention's sustained rate, for the same reason as a matmul's
+LONG_PACE = 1.1  # of attention on one long document, against that on packs
 IDLE_ROWS = 150  # a matmul takes as long as if it had these too, since its last tiles leave the card half empty
-IDLE_KEYS = 260  # and a query as if it saw these too
+IDLE_KEYS = 320  # and a query as if it saw these too
+ENCODER_IDLE_KEYS = 217
+ATTENTION_FORWARD_SHARE = 0.24  # of the time of both passes
 EAGER_VALUES = 3.0  # without the compiler, so many times more values move
 EAGER_KEPT = 1.5
 HOST_SECONDS = {True: 3e-4, False: 7e-4}  # to launch a block's pass, compiled or not
@@ -48,13 +51,24 @@ class Device:
         """Of bytes."""
         return size / (MEMORY_PACE * 1e9 * self.hardware.memory_gbps)
 
+    def seconds_to_move(self, size: float) -> float:
+        return float(self.moving(size * ONE) @ ONE)
+
+    @property
+    def compute_copy_bytes(self) -> int:
+        """A trained weight has a copy in the compute dtype, unless that is fp32."""
+        return 0 if self.itemsize == 4 else self.itemsize
+
 
 class BlockCost(NamedTuple):
-    forward: Form  # seconds, as the next two
+    forward: Form  # seconds, as the next four
     backward: Form
+    matmuls: Form  # of the forward pass, as the next two
+    attention: Form
     last_matmul: Form  # recomputation stops before a layer's
     saved: Form  # bytes, as the next
     transient: Form
+    attended: Form  # the values of attention's result
 
 
 def block_cost(block: BlockShape, width: int, grid: Grid, device: Device, train: Training, in_llm: bool) -> BlockCost:
@@ -73,7 +87,8 @@ def block_cost(block: BlockShape, width: int, grid: Grid, device: Device, train:
     if isinstance(split, ExpertSplit):
         routed_rows = split.top_k * rows + IDLE_ROWS * block.experts() / grid.ep * ONE
         matmuls = matmuls + device.matmul(block.expert_work(width) * routed_rows) / GROUPED_PACE
-    attention = _attention_seconds(block, device, sharers, in_llm)
+    both_attention_passes = _attention_seconds(block, device, sharers, in_llm)
+    attention = ATTENTION_FORWARD_SHARE * both_attention_passes
 
     footprint = _footprint(block, width, device, trains)
     bytes_moved = device.itemsize * (1 if device.compiled else EAGER_VALUES)
@@ -83,21 +98,24 @@ def block_cost(block: BlockShape, width: int, grid: Grid, device: Device, train:
     backward_matmuls = 2 * matmuls if train == "full" else matmuls
     return BlockCost(
         forward=matmuls + attention + forward_moves,
-        backward=backward_matmuls + 2.5 * attention + backward_moves,
+        backward=backward_matmuls + (both_attention_passes - attention) + backward_moves,
+        matmuls=matmuls,
+        attention=attention,
         last_matmul=device.matmul(block.last_matmul_inputs() * width * rows) / matmul_pace,
         saved=device.itemsize * saved * (1 if device.compiled else EAGER_KEPT),
         transient=device.itemsize * (footprint.transient * rows + 2 * width * (residual_rows + gathered_rows)),
+        attended=span.channels * rows if (span := block.attention()) else NOTHING,
     )
 
 
 def _attention_seconds(block: BlockShape, device: Device, sharers: int, in_llm: bool) -> Form:
-    """Of the forward pass."""
+    """Of both passes, which have two matmuls and five."""
     span = block.attention()
     if span is None:
         return NOTHING
     pairs = NEAR_PAIRS if span.window else PAIRS + LONG_PAIRS / LONG_PACE
-    idle_keys = IDLE_KEYS if in_llm else IDLE_KEYS / 1.2  # an encoder's items are whole tiles
-    return device.attention(2 * span.channels * (pairs + idle_keys * TOKENS) / sharers)
+    pairs = (pairs + IDLE_KEYS * TOKENS) / CAUSAL_PACE if in_llm else pairs + ENCODER_IDLE_KEYS * TOKENS
+    return device.attention(7 * span.channels * pairs / sharers)
 
 
 def _footprint(block: BlockShape, width: int, device: Device, trains: bool) -> Footprint:

@@ -5,73 +5,29 @@ Nothing here depends on the interconnect or on the data, so that a search can re
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from motley.kernels.loss import chunk_logits
 from motley.models.blocks.shape import BlockShape
 from motley.models.blueprint import Role
-from motley.models.stack import Blocks
 from motley.models.weight_formats import Fp8Format
 from motley.planner.cost.anatomy import Anatomy, Unit
 from motley.planner.cost.blocks import HOST_SECONDS, IDLE_ROWS, Device, block_cost
-from motley.planner.cost.comm import Comm, decoder_comm, encoder_comm, sequence_comm
-from motley.planner.cost.links import GATHER, SCATTER, SILENCE, SUM, Traffic, message
+from motley.planner.cost.comm import sequence_comm
+from motley.planner.cost.layers import layer_cost
+from motley.planner.cost.links import GATHER, SILENCE, SUM, message
 from motley.planner.cost.loads import LOGIT_CHUNKS, NOTHING, ONE, ROWS, TOKENS, Form
-from motley.recipe.schema import LLM
+from motley.planner.cost.terms import FP32, OPTIMIZER_BYTES, Cost, LayerCost, LayerSettings
+from motley.planner.cost.weights import weights_cost
+from motley.recipe.schema import LLM, Recompute
 from motley.schedule.topology import Grid
 
-FP32 = 4  # bytes
-OPTIMIZER_BYTES = 3 * FP32  # held for each trained weight: its master value and both of AdamW's moments
-# Bytes moved for each trained weight:
-ACCUMULATION_BYTES = 9  # to add a microbatch's gradient to the earlier ones'
-EXPERT_ACCUMULATION_BYTES = 2  # where an expert's matmul adds it, and hides most of that
-UPDATE_BYTES = 29  # in the update: its gradient twice, and its value and both moments each way
+UPDATE_BYTES = 29  # moved for each trained weight: its gradient twice, and its value and both moments each way
 EAGER_LAUNCH_SECONDS = HOST_SECONDS[False]
-
-
-class Cost(NamedTuple):
-    """The cost of some layers on one rank. Every field adds up over layers."""
-
-    # Seconds:
-    forward: Form = NOTHING  # on the device
-    backward: Form = NOTHING
-    launch: float = 0.0  # on the host, to launch a forward pass's kernels
-    accumulation: float = 0.0  # to add a microbatch's gradients to the earlier ones'
-    # Collectives that a pass waits for:
-    forward_traffic: Traffic = SILENCE
-    backward_traffic: Traffic = SILENCE
-    # FSDP's collectives, which overlap with the passes:
-    fsdp_gather: Traffic = SILENCE
-    fsdp_reduce: Traffic = SILENCE
-    hsdp_all_reduce: Traffic = SILENCE
-    # Collectives after the step's last backward pass:
-    finish_traffic: Traffic = SILENCE
-    # Bytes:
-    activations: Form = NOTHING  # saved from a forward pass until its backward pass
-    state: float = 0.0  # of weights and optimizer state
-    unsharded_weights: float = 0.0  # once FSDP has gathered them
-    # Numbers of weights:
-    trained: float = 0.0  # that this rank updates
-    fused_accumulation: float = 0.0  # of those, the ones whose matmuls add straight to their fp32 gradients
-    unsharded_gradients: float = 0.0  # that have a gradient before FSDP reduces it
-
-    def plus(self, other: "Cost", times: int = 1) -> "Cost":
-        fields: Iterable[tuple[Any, Any]] = zip(self, other, strict=True)
-        return Cost._make(value + times * added for value, added in fields)
-
-
-class LayerSettings(NamedTuple):
-    """As much of a module's setup as a layer's cost depends on."""
-
-    grid: Grid  # one copy of one stage, without its ranks
-    fsdp: bool
-    expert_shards: int
-    recompute: bool
 
 
 class StageContents(NamedTuple):
@@ -82,15 +38,11 @@ class StageContents(NamedTuple):
     last: bool  # it has the LM head
 
 
-class LayerCost(NamedTuple):
-    cost: Cost
-    transient: Form  # bytes that it needs only while the backward pass is in it
-
-
 class OuterCost(NamedTuple):
     """The cost of what a stage has outside its layers: embedding, LM head and loss; or an encoder's stem."""
 
     cost: Cost
+    tail: Cost = Cost()  # of that, FSDP's terms for what follows the last layer, which it moves beside the layers
     embedding_gradient: float = 0.0  # bytes, at the end of a backward pass
     head_transient: Form = NOTHING  # bytes that the loss needs beside its logits
     vocabulary: int = 0  # this rank's part of it, if the stage has the head
@@ -127,7 +79,7 @@ class CostModel:
         self._layer = cache(self._layer_cost)
         self._outer = cache(self._outer_cost)
 
-    def layer_settings(self, module: str, grid: Grid, recompute: bool) -> LayerSettings:
+    def layer_settings(self, module: str, grid: Grid, recompute: Recompute) -> LayerSettings:
         has_experts = module == LLM and self.blueprint.experts() > 0
         fsdp = grid.uses_fsdp(self.anatomy.body(module).spec.trains, has_experts)
         expert_shards = grid.expert_shards if has_experts else 1
@@ -143,15 +95,7 @@ class CostModel:
 
     def update_seconds(self, trained: float) -> float:
         """The optimizer's time for so many weights."""
-        return self._memory_seconds(UPDATE_BYTES * trained)
-
-    def _memory_seconds(self, size: float) -> float:
-        return float(self.device.moving(size * ONE) @ ONE)
-
-    @property
-    def _compute_copy_bytes(self) -> int:
-        """Without FSDP, a trained weight has a copy in the compute dtype, unless that is fp32."""
-        return 0 if self.device.itemsize == FP32 else self.device.itemsize
+        return self.device.seconds_to_move(UPDATE_BYTES * trained)
 
     def _stage_contents(self, module: str, layers: range | None) -> StageContents:
         all_layers = self.anatomy.body(module).layers
@@ -178,96 +122,7 @@ class CostModel:
         )
 
     def _layer_cost(self, module: str, settings: LayerSettings, layer: int) -> LayerCost:
-        body = self.anatomy.body(module)
-        grid = settings.grid
-        blocks = body.layers[layer]
-        dense_weights, expert_weights = body.layer(layer, grid)
-        # Each router's tokens for each expert, and its balance loss, are summed over the stage once a step.
-        router_values = sum(block.experts() + 1 for block in blocks if block.experts())
-
-        runs_eagerly = (module == LLM and not body.is_native) or (router_values > 0 and settings.fsdp)
-        device = replace(
-            self.device, compiled=self.device.compiled and not runs_eagerly, fp8=body.spec.weight_format is Fp8Format
-        )
-        block_costs = [block_cost(block, body.width, grid, device, body.spec.train, module == LLM) for block in blocks]
-        block_comms = self._block_comms(module, blocks, grid)
-
-        lora_seconds = device.moving(device.itemsize * dense_weights.adapted * TOKENS / grid.slices)
-        launches = 1  # in units of a plain block's
-        if dense_weights.adapted:
-            launches += 1
-        if device.fp8:
-            launches += 2
-        cost = Cost(
-            forward=sum(block.forward for block in block_costs) + 2 * lora_seconds,
-            backward=sum(block.backward for block in block_costs) + 4 * lora_seconds,
-            launch=len(blocks) * HOST_SECONDS[device.compiled] * launches,
-            forward_traffic=sum((comm.forward for comm in block_comms), SILENCE),
-            backward_traffic=sum((comm.backward for comm in block_comms), SILENCE),
-            finish_traffic=message(SUM, "stage", 8 * router_values * ONE, calls=NOTHING),
-            activations=sum((block.saved for block in block_costs), NOTHING),
-        )
-        if device.fp8 and not settings.fsdp:  # each weight is kept in fp8 too, plain and transposed
-            weights = dense_weights.held(grid.tp, 1, 1)
-            cost = cost._replace(state=2 * (weights.trained + weights.frozen))
-
-        transient = np.max([block.transient for block in block_costs], axis=0)
-        if settings.recompute:
-            transient = transient + cost.activations
-            backward = cost.backward + cost.forward
-            backward_traffic = cost.backward_traffic + cost.forward_traffic
-            if body.ends_in_a_matmul:  # no gradient needs that matmul's result, so recomputation stops before it
-                backward = backward - block_costs[-1].last_matmul
-                backward_traffic = backward_traffic - block_comms[-1].closing
-            layer_input = device.itemsize * body.width * TOKENS / (grid.slices if module == LLM else 1)
-            cost = cost._replace(backward=backward, backward_traffic=backward_traffic, activations=layer_input)
-
-        for unit in (dense_weights, expert_weights):
-            cost = cost.plus(self._weights_cost(unit, settings))
-        return LayerCost(cost, transient)
-
-    def _block_comms(self, module: str, blocks: Blocks, grid: Grid) -> list[Comm]:
-        body = self.anatomy.body(module)
-        if module != LLM:
-            return [encoder_comm(body.width, self.device.itemsize) for _ in blocks]
-        has_balance_loss = bool(body.spec.balance_loss)
-        return [decoder_comm(block, body.width, grid, self.device.itemsize, has_balance_loss) for block in blocks]
-
-    def _weights_cost(self, unit: Unit, settings: LayerSettings) -> Cost:
-        """What it costs to hold some weights, and to accumulate and reduce their gradients."""
-        grid = settings.grid
-        itemsize = self.device.itemsize
-        shards = 1
-        if settings.fsdp:
-            shards = settings.expert_shards if unit.experts else grid.shards
-        weights = unit.held(grid.tp, grid.ep, shards)
-
-        fused = unit.experts and not settings.fsdp
-        accumulation_bytes = EXPERT_ACCUMULATION_BYTES if fused else ACCUMULATION_BYTES
-        cost = Cost(
-            accumulation=self._memory_seconds(accumulation_bytes * weights.trained),
-            finish_traffic=message(SUM, "tp", FP32 * weights.uncut / shards * ONE, calls=NOTHING),
-        )
-        if not settings.fsdp:
-            return cost._replace(
-                state=weights.trained * (OPTIMIZER_BYTES + self._compute_copy_bytes) + weights.frozen * itemsize,
-                trained=weights.trained,
-                fused_accumulation=weights.trained if fused else 0.0,
-            )
-
-        shard_group, copies_group = ("expert shard", "expert copies") if unit.experts else ("shard", "copies")
-        shard_bytes = itemsize * (weights.trained_shard + weights.frozen_shard)
-        gathers = ONE if unit.pieces else NOTHING
-        reductions = ONE if weights.trained else NOTHING
-        return cost._replace(
-            fsdp_gather=message(GATHER, shard_group, shard_bytes * ONE, gathers),
-            fsdp_reduce=message(SCATTER, shard_group, FP32 * shards * weights.trained_shard * ONE, reductions),
-            hsdp_all_reduce=message(SUM, copies_group, FP32 * weights.trained_shard * ONE, reductions),
-            state=OPTIMIZER_BYTES * weights.trained_shard + itemsize * weights.frozen_shard,
-            unsharded_weights=itemsize * (weights.trained + weights.frozen),
-            trained=weights.trained_shard,
-            unsharded_gradients=weights.trained,
-        )
+        return layer_cost(self.anatomy.body(module), layer, settings, self.device)
 
     def _outer_cost(self, module: str, settings: LayerSettings, first: bool, last: bool) -> OuterCost:
         body = self.anatomy.body(module)
@@ -276,7 +131,9 @@ class CostModel:
         start = 0 if first else 1
         stop = len(body.layers) if last else len(body.layers) - 1
         unit = body.rest(range(start, stop), grid)
-        cost = self._weights_cost(unit, settings)
+        tail_unit = self._tail(unit, first) if module == LLM and body.is_native and last else Unit(())
+        tail = weights_cost(tail_unit, settings, self.device, in_a_layer=False)
+        cost = weights_cost(unit.without(tail_unit), settings, self.device, in_a_layer=False).plus(tail)
 
         if module != LLM:
             stem = self.device.matmul(body.stem_work * TOKENS) + self.device.moving(40 * body.width * TOKENS)
@@ -286,12 +143,17 @@ class CostModel:
         if self.blueprint.tied() and trains_all and first != last:  # the two ends of the pipeline sum its gradient
             embedding = unit.only(Role.EMBEDDING).held(grid.tp, 1, 1).trained / (grid.shards if settings.fsdp else 1)
             cost = cost.plus(Cost(finish_traffic=message(SUM, "ends", FP32 * embedding * ONE)))
-        outer = OuterCost(cost)
+        outer = OuterCost(cost, tail)
         if first:
             outer = self._with_embedding(outer, settings)
         if last:
             outer = self._with_head(outer, settings)
         return outer
+
+    @staticmethod
+    def _tail(unit: Unit, first: bool) -> Unit:
+        """As `Decoder.after_blocks`: all but an embedding that this stage looks up."""
+        return unit.without(unit.only(Role.EMBEDDING)) if first else unit
 
     def _table_size(self, grid: Grid) -> float:
         """The weights of the embedding, or of the LM head, on one tensor rank."""
@@ -315,7 +177,7 @@ class CostModel:
             launch=EAGER_LAUNCH_SECONDS,
             forward_traffic=reduce_scatter,
             backward_traffic=all_gather if trains_all else SILENCE,
-            state=-self._compute_copy_bytes * table if fp32_only else 0.0,
+            state=-self.device.compute_copy_bytes * table if fp32_only else 0.0,
         )
         return outer._replace(cost=outer.cost.plus(embedding), embedding_gradient=gradient_bytes)
 
@@ -335,7 +197,7 @@ class CostModel:
 
         # Bytes of the head's gradient, where that is a tensor of its own before it is accumulated.
         separate_gradient = NOTHING
-        if trains_all and (settings.fsdp or not llm.is_native):
+        if trains_all and not llm.is_native:
             separate_gradient = device.itemsize * table * ONE
         later_chunks = 8 * table * (LOGIT_CHUNKS - ONE) if trains_all else NOTHING  # each adds to the fp32 gradient
         backward = device.moving(20 * llm.width * rows + 2 * separate_gradient + later_chunks)
@@ -369,7 +231,7 @@ class CostModel:
         def saved(cost: Form) -> Form:
             return (cost @ TOKENS) * (ROWS - TOKENS)
 
-        if settings.recompute:
+        if settings.recompute != "none":
             return Cost(forward=saved(mlp.forward), backward=saved(mlp.backward + (mlp.forward - mlp.last_matmul)))
         return Cost(forward=saved(mlp.forward), backward=saved(mlp.backward), activations=saved(mlp.saved))
 
@@ -382,7 +244,7 @@ class CostModel:
         values = sum(sum(matrix.shape) for matrix in matrices) * ROWS / tp  # the matmuls' inputs and outputs
         matmuls = device.matmul((weights.trained + weights.frozen) * ROWS / tp)
         forward = matmuls + device.moving(3 * device.itemsize * values)
-        trained_bytes = OPTIMIZER_BYTES + FP32 + self._compute_copy_bytes  # with the gradient
+        trained_bytes = OPTIMIZER_BYTES + FP32 + device.compute_copy_bytes  # with the gradient
         return Cost(
             forward=forward,
             backward=2 * forward,

@@ -31,6 +31,14 @@ def message(kind: str, group: str, size: Form, calls: Form = ONE) -> Traffic:
     return traffic
 
 
+def only(name: str, traffic: Traffic) -> Traffic:
+    """The part of some traffic that is of one kind of collective, or in one group."""
+    index = (COLLECTIVES.index(name),) if name in COLLECTIVES else (slice(None), GROUPS.index(name))
+    part = SILENCE.copy()
+    part[index] = traffic[index]
+    return part
+
+
 def traffic_seconds(traffic: Traffic, prices: np.ndarray) -> Form:
     """How long some traffic takes. `prices` are from `Interconnect.module_prices`."""
     return prices.ravel() @ traffic.reshape(-1, len(ONE))

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from motley.parallel.setup import Setup
-from motley.planner.cost.costs import FP32, StageCost
+from motley.planner.cost.costs import StageCost
 from motley.planner.cost.loads import ONE, ROWS, TOKENS, Counts
 from motley.planner.cost.passes import ModuleCost
+from motley.planner.cost.terms import FP32
 from motley.recipe.schema import LLM
 
 WORKSPACE_BYTES = 2**27  # of cuBLAS and the like
@@ -68,12 +69,12 @@ def as_index(ranks: tuple[int, ...]) -> slice | np.ndarray:
 def _gradient_bytes(module: ModuleCost, stages: list[StageCost], passes_done: int, passes: int) -> float:
     """The gradients' size after so many of the step's backward passes."""
     trained = sum(stage.total.trained for stage in stages)
-    if module.settings.fsdp:
-        if passes_done == 0 or module.reshards:
-            return FP32 * trained
-        return FP32 * trained + FP32 * sum(stage.total.unsharded_gradients for stage in stages)
     if passes_done == 0:
         return 0.0
+    if module.settings.fsdp and passes_done < passes:
+        return FP32 * sum(stage.total.summed_gradients for stage in stages)
+    if module.settings.fsdp:  # the last to be reduced are whole still
+        return FP32 * (trained + stages[0].outer.cost.summed_gradients - stages[0].outer.tail.summed_gradients)
     if passes_done > 1:
         return FP32 * trained
     # The first pass's gradients stay in the compute dtype, but for those that a matmul accumulates in fp32.
@@ -92,10 +93,9 @@ def _weight_memory(module: ModuleCost, stages: list[StageCost]) -> MemoryUse:
         gathered = sum(stage.total.unsharded_weights for stage in stages)
 
     def fsdp_buffers(stage: StageCost) -> float:
-        """A layer's weights and the next one's on their way in, and one unit's gradients on their way out."""
-        weights = 3 * stage.largest_layer.unsharded_weights if module.reshards else 0
-        gradients = max(stage.largest_layer.unsharded_gradients, stage.outer.cost.unsharded_gradients)
-        return weights + (FP32 + module.model.device.itemsize) * gradients
+        """A layer's weights and gradients; the next one's weights on their way in, and the last one's gradients out."""
+        weights = stage.largest_layer.unsharded_weights if module.reshards else 0
+        return 2 * (weights + FP32 * stage.largest_layer.reduced_gradients)
 
     return MemoryUse(persistent=state + gathered, transient=max(map(fsdp_buffers, stages)))
 
@@ -130,8 +130,8 @@ def _llm_memory(module: ModuleCost, pp_rank: int, peak: PeakCounts) -> MemoryUse
     logits /= max(math.ceil(logits / module.model.logits_per_chunk), 1)  # one chunk of them
     head = last.head_transient @ peak.longest_pack
     loss = head + logits * (itemsize if llm.is_native else FALLBACK_LOGIT_BYTES)
-    if not module.settings.fsdp and peak.microbatches == 1 and llm.spec.train == "full":
-        head_gradient = itemsize * last.vocabulary * llm.width  # the fused loss makes it before any other
+    if peak.microbatches == 1 and llm.spec.train == "full":  # the fused loss makes this gradient before any other
+        head_gradient = (FP32 if module.settings.fsdp else itemsize) * last.vocabulary * llm.width
         loss += head_gradient
         head += head_gradient
 
@@ -149,7 +149,7 @@ def _llm_memory(module: ModuleCost, pp_rank: int, peak: PeakCounts) -> MemoryUse
     weights = _weight_memory(module, stages)
     return MemoryUse(
         persistent=weights.persistent + gradients_before + _activation_bytes(module, pp_rank, peak) - one_microbatch,
-        transient=weights.transient + max(in_the_loss, in_the_last_layer, at_the_end),
+        transient=max(in_the_loss, weights.transient + max(in_the_last_layer, at_the_end)),
     )
 
 
@@ -175,7 +175,7 @@ def _encoder_memory(name: str, module: ModuleCost, wave: Counts, in_flight: int,
     activations = in_flight * saved @ wave + prefetch * features
 
     weights = _weight_memory(module, [stage])
-    gradients = _gradient_bytes(module, [stage], passes_done=2, passes=2)
+    gradients = _gradient_bytes(module, [stage], passes_done=2, passes=3)
     return MemoryUse(
         persistent=weights.persistent + projector.state + gradients + activations,
         transient=weights.transient + (stage.layer_transients @ wave).max(),

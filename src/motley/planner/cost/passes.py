@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from motley.planner.cost.costs import Cost, CostModel, StageCost
+from motley.planner.cost.costs import CostModel, StageCost
 from motley.planner.cost.links import (
     BYTES,
     CALLS,
@@ -21,9 +21,12 @@ from motley.planner.cost.links import (
     traffic_seconds,
 )
 from motley.planner.cost.loads import LOGIT_CHUNKS, NOTHING, ONE, ROWS, Counts, Form
+from motley.planner.cost.terms import Cost
+from motley.recipe.schema import Recompute
 from motley.schedule.topology import Grid
 
 BACKWARD_LAUNCH = 1.5  # the host's time for a backward pass, against a forward pass
+INTERFERENCE = 0.2  # of a hidden collective's time, what the kernels beside it lose, since it takes multiprocessors
 
 
 class PassKind(NamedTuple):
@@ -32,8 +35,7 @@ class PassKind(NamedTuple):
     backward: bool
     gathers_outer: bool = False  # FSDP all-gathers the weights outside the layers
     gathers_layers: bool = False
-    reduces: bool = False  # FSDP reduce-scatters the gradients
-    last: bool = False  # it is the step's last backward pass, after which HSDP all-reduces them
+    last: bool = False  # it is the step's last backward pass, in which FSDP reduces all gradients
     accumulates: bool = False  # its gradients are added to those of earlier microbatches
 
 
@@ -44,11 +46,18 @@ class PassCost(NamedTuple):
     launch: float  # seconds on the host
     traffic: tuple[Traffic, ...]
     lockstep: int  # so many neighbouring ranks wait for each other in its collectives
+    block_comm: Form = NOTHING  # seconds of collectives that can hide behind `block_cover` alone
+    block_cover: Form = NOTHING
 
     def seconds(self, counts: Counts) -> tuple[np.ndarray, np.ndarray]:
         """The time of its compute, and that of the communication which this does not hide."""
         compute = np.maximum(counts @ self.compute, self.launch)
-        return compute, counts @ self.exposed_comm + np.maximum(self.overlapped_comm - compute, 0)
+        in_blocks = _not_hidden(counts @ self.block_comm, counts @ self.block_cover)
+        return compute, counts @ self.exposed_comm + in_blocks + _not_hidden(self.overlapped_comm, compute)
+
+
+def _not_hidden(comm: np.ndarray | float, cover: np.ndarray) -> np.ndarray:
+    return comm - (1 - INTERFERENCE) * np.minimum(comm, cover)
 
 
 class _Collectives(NamedTuple):
@@ -64,7 +73,7 @@ class ModuleCost:
         module: str,
         grid: Grid,
         stages: Sequence[range | None],
-        recompute: bool,
+        recompute: Recompute,
         model: CostModel,
         interconnect: Interconnect,
     ) -> None:
@@ -112,28 +121,26 @@ class ModuleCost:
         total = stage.total
         if kind.backward:
             compute, traffic = total.backward, total.backward_traffic
-            launch = total.launch * (BACKWARD_LAUNCH + 1 if self.settings.recompute else BACKWARD_LAUNCH)
+            overlapped, cover = total.backward_overlapped, total.backward_cover
+            launch = total.launch * (BACKWARD_LAUNCH if self.settings.recompute == "none" else BACKWARD_LAUNCH + 1)
         else:
             compute, traffic = total.forward, total.forward_traffic
+            overlapped, cover = total.forward_overlapped, total.forward_cover
             launch = total.launch
-
-        copied_bytes = 0.0  # by FSDP, out of its gather buffers and into its fp32 reduce buffers
         if kind.gathers_layers:
-            copied_bytes += 2 * stage.layers.unsharded_weights
-        if kind.reduces:
-            copied_bytes += 6 * total.unsharded_gradients
-        compute = compute + self.model.device.moving(copied_bytes * ONE)
-        if kind.accumulates and not self.reshards:
+            compute = compute + stage.layers.rounding * ONE
+        if kind.accumulates:
             compute = compute + total.accumulation * ONE
 
         outer = self._fsdp_collectives(stage.outer.cost, kind.gathers_outer, kind)
+        tail = self._fsdp_collectives(stage.outer.tail, kind.gathers_outer, kind)
         layers = self._fsdp_collectives(stage.layers, kind.gathers_layers, kind)
-        # Nothing hides those outside the layers, nor the first layer's gather or the last one's reduction.
-        exposed = outer.seconds + layers.seconds / max(stage.layer_count, 1)
+        # Nothing hides those of what precedes the layers, nor the first layer's gather or the last one's reduction.
+        exposed = outer.seconds - tail.seconds + layers.seconds / max(stage.layer_count, 1)
 
         grid = self.grid
         lockstep = math.lcm(grid.slices, grid.ep)
-        if kind.last and total.unsharded_gradients:
+        if kind.last and total.summed_gradients:
             lockstep = grid.stage_size
         elif outer.seconds or layers.seconds:
             lockstep = math.lcm(lockstep, grid.stage_size // grid.replicate)
@@ -142,18 +149,20 @@ class ModuleCost:
             exposed_comm=traffic_seconds(traffic, self._prices) + exposed * ONE,
             overlapped_comm=outer.seconds + layers.seconds - exposed,
             launch=launch,
-            traffic=(traffic, *outer.traffic, *layers.traffic),
+            traffic=(traffic, overlapped, *outer.traffic, *layers.traffic),
             lockstep=lockstep,
+            block_comm=traffic_seconds(overlapped, self._prices),
+            block_cover=cover,
         )
 
     def _fsdp_collectives(self, cost: Cost, gathers: bool, kind: PassKind) -> _Collectives:
         traffic = []
         if gathers:
             traffic.append(cost.fsdp_gather)
-        if kind.reduces:
+        if kind.backward:
             traffic.append(cost.fsdp_reduce)
         if kind.last:
-            traffic.append(cost.hsdp_all_reduce)
+            traffic.append(cost.fsdp_last_reduce)
         seconds = 0.0
         for collective in traffic:
             seconds += float(traffic_seconds(collective, self._prices) @ ONE)

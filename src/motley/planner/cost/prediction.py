@@ -174,7 +174,7 @@ class Predictor:
         modules = {}
         for name, grid in setup.topology.grids().items():
             stages = setup.stages if name == LLM else (None,)
-            recompute = setup.recompute[name] != "none"
+            recompute = setup.recompute[name]
             # Hashing thousands of ranks would be slow. The first one and the grid's sizes stand in for them.
             key = (name, world, grid.ranks[0], replace(grid, ranks=()), stages, recompute)
             if key not in self._module_costs:
@@ -308,9 +308,9 @@ def _stage_seconds(module: ModuleCost, stage: StageCost, counts: Counts, backwar
     reshards = module.reshards
     if not backward:
         return _StageSeconds(seconds(PassKind(backward=False, gathers_layers=reshards)), per_step=0.0)
-    steady_forward = PassKind(backward=False, gathers_outer=reshards, gathers_layers=reshards)
-    steady_backward = PassKind(backward=True, gathers_layers=reshards, reduces=reshards, accumulates=True)
+    steady_forward = PassKind(backward=False, gathers_layers=reshards)
+    steady_backward = PassKind(backward=True, gathers_layers=reshards, accumulates=True)
     first_forward = PassKind(backward=False, gathers_outer=True, gathers_layers=True)
-    last_backward = PassKind(backward=True, gathers_layers=reshards, reduces=True, last=True)
+    last_backward = PassKind(backward=True, gathers_layers=reshards, last=True)
     steady = seconds(steady_forward) + seconds(steady_backward)
     return _StageSeconds(steady, per_step=seconds(first_forward) + seconds(last_backward) - steady)

@@ -62,12 +62,12 @@ class StepSimulator:
         self.seconds: dict[str, float] = defaultdict(float)  # by what they are spent on
         self.traffic = np.zeros((len(COLLECTIVES), 2))  # calls and bytes
 
-        # What lasts from step to step. Frozen weights stay gathered, unless a backward pass reshards them.
+        # What lasts from step to step. Frozen weights stay gathered, but for the layers of a module that reshards.
         self._frozen = {name for name in modules if not self.model.anatomy.body(name).spec.trains}
         self._gathered: set[tuple[str, int]] = set()  # the modules' stages whose weights FSDP has gathered
         self._prefetched = dict.fromkeys(setup.prefetch, 0)  # the waves in each encoder's queue
         if mid_run:
-            self._gathered = {(name, 0) for name in self._frozen - {LLM}}
+            self._gathered = {(name, stage) for name in self._frozen for stage in range(len(modules[name].stages))}
             self._prefetched = dict(setup.prefetch)
 
     def run(self, steps: Sequence[StepWork], spans: list[list[TimeSpan]] | None = None) -> Iterator[StepTime]:
@@ -123,16 +123,11 @@ class StepSimulator:
         """The cost of a stage's next pass, given what FSDP has gathered so far. It may be the `first` or `last`."""
         module = self.modules[name]
         was_gathered = (name, stage) in self._gathered
-        reduces = backward and (module.reshards or last)
-        if reduces:
-            self._gathered.discard((name, stage))
-        else:
-            self._gathered.add((name, stage))
+        self._gathered.add((name, stage))
         kind = PassKind(
             backward=backward,
             gathers_outer=not was_gathered,
             gathers_layers=module.reshards or not was_gathered,
-            reduces=reduces,
             last=backward and last,
             accumulates=backward and not first,
         )

@@ -157,7 +157,7 @@ class Search:
         # The best values of the other options depend so much on recomputation that it is held each way in turn.
         recompute_key = f"{LLM}.recompute"
         results = []
-        for recompute in sorted(options.pop(recompute_key)):
+        for recompute in reversed(options.pop(recompute_key)):
             candidate = start | {recompute_key: recompute}
             if self._estimate(candidate).excess:  # start from the least memory instead
                 candidate |= {name: values[0] for name, values in options.items() if name != "ep"}

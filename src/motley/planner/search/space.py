@@ -3,7 +3,8 @@
 A *candidate* is a dict with a value for each setting. Its *shape* is the settings that are enumerated: the encoders'
 placement and the LLM's tp, cp and pp. Its *options* are the rest, which the search tunes for each shape:
 
-    ep, reshard, interleave   as in the LLM's layout
+    ep, interleave            as in the LLM's layout
+    reshard, shard_gradients  the same
     shards                    the most replicas that FSDP may shard the LLM over
     first_stage_relief        the cost, in layers, by which the first stage is made lighter than the others
     replicas                  the LLM's dp, where encoders take the ranks that it leaves
@@ -156,11 +157,11 @@ class Space:
 
         for name, module in self.recipe.modules().items():
             if not self._is_open(name, "recompute"):
-                options[f"{name}.recompute"] = [module.recompute != "none"]
+                options[f"{name}.recompute"] = [module.recompute]
             elif name != LLM and module.train == "frozen":  # it saves no activations
-                options[f"{name}.recompute"] = [False]
+                options[f"{name}.recompute"] = ["none"]
             else:
-                options[f"{name}.recompute"] = [True, False]
+                options[f"{name}.recompute"] = ["blocks", "selective", "none"]
         for name, encoder in self.recipe.encoders.items():
             if not self._is_open(name, "prefetch"):
                 options[f"{name}.prefetch"] = [encoder.prefetch]
@@ -180,6 +181,7 @@ class Space:
         options: Options = {
             "ep": [ep for ep in divisors(experts) if ep <= self.world],
             "reshard": [True, False],
+            "shard_gradients": [True, False],
             "shards": self._shards_values(),
             "interleave": [1],
             "first_stage_relief": [0],
@@ -252,13 +254,14 @@ class Space:
             tp = candidate[f"{name}.tp"]
             if len(encoder_ranks) % tp:
                 return None
-            grid = Grid(encoder_ranks, dp=len(encoder_ranks) // tp, tp=tp, reshard=candidate[f"{name}.reshard"])
+            reshard = candidate[f"{name}.reshard"]
+            grid = Grid(encoder_ranks, dp=len(encoder_ranks) // tp, tp=tp, reshard=reshard, shard_gradients=reshard)
             grids[name] = _with_shards(grid, candidate[f"{name}.shards"])
 
         return Setup(
             topology=Topology(self.world, grids[LLM], {name: grids[name] for name in self.anatomy.towers}),
             stages=stages,
-            recompute={name: "blocks" if candidate[f"{name}.recompute"] else "none" for name in grids},
+            recompute={name: candidate[f"{name}.recompute"] for name in grids},
             prefetch={name: candidate[f"{name}.prefetch"] for name in self.anatomy.towers},
             micro_tokens=candidate["micro_tokens"],
             wave=candidate["wave"],
@@ -289,6 +292,7 @@ def _llm_grid(candidate: Candidate, ranks: tuple[int, ...]) -> Grid:
         cp=candidate["cp"],
         pp=candidate["pp"],
         reshard=candidate["reshard"],
+        shard_gradients=candidate["shard_gradients"],
         ep=candidate["ep"],
         splits_heads=candidate["tp_plan"] == "all",
         interleave=candidate["interleave"],
@@ -299,10 +303,9 @@ def _llm_grid(candidate: Candidate, ranks: tuple[int, ...]) -> Grid:
 def _with_shards(grid: Grid, most: int) -> Grid:
     """The grid, sharded over the largest divisor of its dp up to `most`, and replicated over the rest."""
     shards = _largest_divisor(grid.dp, most)
-    reshard = grid.reshard
     if shards * grid.cp == 1 and grid.tp <= grid.ep:  # FSDP has nothing to gather, so the default stands
-        reshard = grid.pp == 1
-    return replace(grid, replicate=grid.dp // shards, reshard=reshard)
+        grid = replace(grid, reshard=grid.pp == 1, shard_gradients=grid.pp == 1)
+    return replace(grid, replicate=grid.dp // shards)
 
 
 @cache

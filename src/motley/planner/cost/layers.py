@@ -1,0 +1,127 @@
+"""What one layer costs a rank: its blocks with their collectives, what recomputation trades, and its weights."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from motley.models.blocks.shape import BlockShape
+from motley.models.blocks.splits import ExpertSplit
+from motley.models.weight_formats import Fp8Format
+from motley.planner.cost.anatomy import Body, Held
+from motley.planner.cost.blocks import HOST_SECONDS, Device, block_cost
+from motley.planner.cost.comm import decoder_comm, encoder_comm, kept_exchange_values
+from motley.planner.cost.experts import exchanging_block_cost
+from motley.planner.cost.links import GATHER, SILENCE, SUM, Traffic, message, only
+from motley.planner.cost.loads import NOTHING, ONE, TOKENS, Form
+from motley.planner.cost.terms import Cost, LayerCost, LayerSettings
+from motley.planner.cost.weights import weights_cost
+from motley.recipe.schema import LLM
+
+FP8_ROUNDING_BYTES = 6  # moved for each weight: it is read for its range, and then written twice
+
+
+def layer_cost(body: Body, layer: int, settings: LayerSettings, device: Device) -> LayerCost:
+    grid = settings.grid
+    blocks = body.layers[layer]
+    dense_weights, expert_weights = body.layer(layer, grid)
+    runs_eagerly = body.spec.module == LLM and not body.is_native
+    device = replace(device, compiled=device.compiled and not runs_eagerly, fp8=body.spec.weight_format is Fp8Format)
+
+    # As in `engine/model/compiling.py`, a layer whose rows travel to their experts is taken block by block.
+    exchanges = [grid.ep > 1 and isinstance(block.split(), ExpertSplit) for block in blocks]
+    if any(exchanges):
+        parts = [
+            exchanging_block_cost(block, body, settings, device)
+            if is_exchange
+            else _run_cost([block], body, settings, device)
+            for block, is_exchange in zip(blocks, exchanges, strict=True)
+        ]
+    else:
+        parts = [_run_cost(list(blocks), body, settings, device)]
+
+    lora_seconds = device.moving(device.itemsize * dense_weights.adapted * TOKENS / grid.slices)
+    launches = 1 + bool(dense_weights.adapted) + 2 * device.fp8  # in units of a plain block's
+    # Each router's tokens for each expert, and its balance loss, are summed over the stage once a step.
+    router_values = sum(block.experts() + 1 for block in blocks if block.experts())
+    cost = Cost(
+        forward=2 * lora_seconds,
+        backward=(4 if settings.recompute == "none" else 6) * lora_seconds,
+        launch=len(blocks) * HOST_SECONDS[device.compiled] * launches,
+        finish_traffic=message(SUM, "stage", 8 * router_values * ONE, calls=NOTHING),
+    )
+    cost = cost.plus(_derived_weights_cost(dense_weights.held(grid.tp, 1, 1), body, settings, device))
+    for part in parts:
+        cost = cost.plus(part.cost)
+    for unit in (dense_weights, expert_weights):
+        cost = cost.plus(weights_cost(unit, settings, device))
+    return LayerCost(cost, np.max([part.transient for part in parts], axis=0))
+
+
+def _derived_weights_cost(weights: Held, body: Body, settings: LayerSettings, device: Device) -> Cost:
+    """Of the forms in which weights meet their matmuls: joined into one, or in fp8."""
+    is_saved = settings.recompute == "none"
+    if not device.fp8:
+        is_joined = device.compiled and body.spec.train != "lora"
+        return Cost(activations=device.itemsize * weights.joined * ONE if is_joined and is_saved else NOTHING)
+    count = weights.trained + weights.frozen
+    if not (settings.fsdp and settings.grid.reshard):  # each is kept for the step, plain and transposed
+        return Cost(state=2 * count)
+    rounding = device.moving(FP8_ROUNDING_BYTES * count * ONE)
+    return Cost(forward=rounding, activations=count * ONE) if is_saved else Cost(forward=rounding, backward=rounding)
+
+
+def _run_cost(blocks: list[BlockShape], body: Body, settings: LayerSettings, device: Device) -> LayerCost:
+    """Of blocks that are compiled and recomputed as one."""
+    grid, spec = settings.grid, body.spec
+    in_llm = spec.module == LLM
+    costs = [block_cost(block, body.width, grid, device, spec.train, in_llm) for block in blocks]
+    if in_llm:
+        comms = [decoder_comm(block, body.width, grid, device.itemsize, bool(spec.balance_loss)) for block in blocks]
+    else:
+        comms = [encoder_comm(body.width, device.itemsize) for _ in blocks]
+
+    forward = sum((block.forward for block in costs), NOTHING)
+    backward = sum((block.backward for block in costs), NOTHING)
+    forward_traffic = sum((comm.forward for comm in comms), SILENCE)
+    backward_traffic = sum((comm.backward for comm in comms), SILENCE)
+    activations = sum((block.saved for block in costs), NOTHING)
+    transient = np.max([block.transient for block in costs], axis=0)
+    matmuls = sum((block.matmuls for block in costs), NOTHING)
+
+    if settings.recompute != "none":
+        transient = transient + activations
+        activations = device.itemsize * body.width * TOKENS / (grid.slices if in_llm else 1)
+        again, traffic_again = forward, forward_traffic
+        if body.ends_in_a_matmul:  # no gradient needs that matmul's result, so recomputation stops before it
+            again = again - costs[-1].last_matmul
+            traffic_again = traffic_again - comms[-1].closing
+        if settings.recompute == "selective":
+            again = again - sum(block.attention for block in costs)
+            traffic_again = only(GATHER, traffic_again)
+            kept = kept_exchange_values(blocks, body.width, grid, in_llm) + sum(block.attended for block in costs)
+            activations = activations + device.itemsize * kept
+        backward = backward + again
+        backward_traffic = backward_traffic + traffic_again
+
+    cost = Cost(
+        forward, backward, forward_traffic=forward_traffic, backward_traffic=backward_traffic, activations=activations
+    )
+    if in_llm and device.compiled and not device.fp8 and spec.train != "lora" and grid.tp > 1:
+        cost = _with_overlapped_tp(cost, matmuls / grid.tp, settings)
+    return LayerCost(cost, transient)
+
+
+def _with_overlapped_tp(cost: Cost, own_rows: Form, settings: LayerSettings) -> Cost:
+    """Tensor parallelism's collectives run beside the matmuls of a rank's `own_rows`, which take so many seconds."""
+
+    def of_tp(traffic: Traffic) -> Traffic:
+        return only("tp", traffic) - only(SUM, only("tp", traffic))
+
+    return cost._replace(
+        forward_traffic=cost.forward_traffic - of_tp(cost.forward_traffic),
+        backward_traffic=cost.backward_traffic - of_tp(cost.backward_traffic),
+        forward_overlapped=of_tp(cost.forward_traffic),
+        backward_overlapped=of_tp(cost.backward_traffic),
+        forward_cover=own_rows,
+        backward_cover=own_rows if settings.recompute == "none" else 2 * own_rows,
+    )

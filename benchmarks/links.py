@@ -19,20 +19,24 @@ from motley.engine.runtime.world import LaunchInfo, World, join
 from motley.recipe import Train
 
 TABLE_ROWS = 2**17  # far more copies than the host can launch ahead of the device
+MACHINE = 8  # ranks. Their eight ports together are no slower than a ring within the machine.
 ALIGNMENT = 16  # in bytes, of the copies that the kernel takes
 
 
 @dataclass(frozen=True)
 class Link:
-    gbps: float = 350  # in each direction
+    gbps: float = 350  # in each direction, within a machine
+    network_gbps: float = 50  # of each GPU, between machines
     latency_us: float = 20
     multiprocessors: int = 16
 
-    def seconds(self, size: float) -> float:
-        return self.latency_us * 1e-6 + size / (self.gbps * 1e9)
+    def seconds(self, size: float, between_machines: float = 0) -> float:
+        return self.latency_us * 1e-6 + max(size / self.gbps, between_machines / self.network_gbps) / 1e9
 
 
-FREE = Link(gbps=float("inf"), latency_us=0, multiprocessors=128)  # a collective is only a copy within the card
+FREE = Link(
+    gbps=float("inf"), network_gbps=float("inf"), latency_us=0, multiprocessors=128
+)  # a collective is only a copy within the card
 
 
 class Copy(NamedTuple):
@@ -99,23 +103,26 @@ class Emulator:
         received = received or [len(incoming) // group.size()] * group.size()
         sent = sent or [len(outgoing) // group.size()] * group.size()
         row_bytes = outgoing.shape[1:].numel() * outgoing.itemsize
-        size = row_bytes * max(sum(sent[1:]), sum(received[1:]))
+        size = [
+            row_bytes * max(sum(sent[peers]), sum(received[peers]))
+            for peers in (slice(1, MACHINE), slice(MACHINE, None))
+        ]
         if self.takes_busiest and outgoing.dtype == torch.int64:  # these are the counts of an expert layer
             self._busiest = int(outgoing.flatten(1).sum(dim=1).argmax())
         elif received == sent and not self.takes_busiest:
-            return self._run([Copy(incoming, outgoing, outgoing.nbytes)], size)
+            return self._run([Copy(incoming, outgoing, outgoing.nbytes)], *size)
 
         if self.takes_busiest and set(received) == {sent[self._busiest]}:
             run = outgoing[sum(sent[: self._busiest]) :][: received[0]]
-            return self._run([Copy(incoming, run, run.nbytes, group.size(), target_step=run.nbytes)], size)
+            return self._run([Copy(incoming, run, run.nbytes, group.size(), target_step=run.nbytes)], *size)
         if not len(outgoing):
             incoming.zero_()
-            return self._run([], size)
+            return self._run([], *size)
         pieces = incoming.split(len(outgoing))  # any finite rows will do
-        return self._run([Copy(piece, outgoing, piece.nbytes) for piece in pieces], size)
+        return self._run([Copy(piece, outgoing, piece.nbytes) for piece in pieces], *size)
 
-    def _run(self, copies: list[Copy], size: float) -> Transfer:
-        """`size` is the bytes that cross the link in one direction."""
+    def _run(self, copies: list[Copy], *size: float) -> Transfer:
+        """`size` is the bytes that cross the link in one direction, as `Link.seconds` takes them."""
         rows = []
         for copy in copies:
             if self._stream and copy.is_aligned():
@@ -133,7 +140,7 @@ class Emulator:
             self._rows[first : self._next_row] = rows
         self._stream.wait_stream(torch.cuda.current_stream())
         with self._stream:
-            nanoseconds = round(1e9 * self.link.seconds(size))
+            nanoseconds = round(1e9 * self.link.seconds(*size))
             copy_and_hold[(self.link.multiprocessors,)](self._table, first, len(rows), nanoseconds, num_warps=32)
         return Transfer(self._stream.record_event(), copies)
 
@@ -166,7 +173,7 @@ def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
 
 @contextmanager
 def first_of(ranks: int, settings: Train) -> Iterator[tuple[World, Emulator]]:
-    """Joins a job of so many ranks on one machine, of which no other exists."""
+    """Joins a job of so many ranks, of which no other exists."""
     emulator = Emulator()
     init_process_group, new_group = dist.init_process_group, dist.new_group
     stand_ins = {

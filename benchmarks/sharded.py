@@ -84,12 +84,12 @@ class Case:
 
     @property
     def has_experts(self) -> bool:
-        return EP in self.workload.overrides
+        return hasattr(self.workload.llm, "num_experts_per_tok")
 
 
-def text(llm: PreTrainedConfig, documents: int, micro_tokens: int, *settings: str) -> Workload:
+def text(llm: PreTrainedConfig, documents: int, micro_tokens: int, *settings: str, ranks: int = RANKS) -> Workload:
     """Each rank has so many documents in a step."""
-    steps = texts(lambda _: [DOCUMENT] * documents * RANKS)
+    steps = texts(lambda _: [DOCUMENT] * documents * ranks)
     return Workload(llm, steps, micro_tokens, all_supervised=True, overrides=list(settings), steps=1)
 
 
@@ -108,6 +108,7 @@ def cases(documents: int) -> dict[str, Case]:
         ),
         "8b-fp8": Case(text(QWEN3_8B, documents, 8192, "train.precision=fp8")),
         "8b-tp2": Case(text(QWEN3_8B, documents, 12288, KEEP, "llm.layout.tp=2")),
+        "30b-ep16": Case(text(QWEN3_30B, documents, 8192, "llm.layout.ep=16", "llm.recompute=selective", ranks=16), 16),
         "8b": Case(text(QWEN3_8B, documents, 8192), before=("train.micro_tokens=8192",)),
         "nano": Case(text(NANO, documents, 16384, EP, "llm.recompute=blocks"), before=recomputed),
         "30b": Case(text(QWEN3_30B, documents, 16384, EP, "llm.recompute=blocks"), before=recomputed),
@@ -218,7 +219,7 @@ def measure(name: str, is_before: bool, args: argparse.Namespace, turn: Turn) ->
                     line["free"] = played.rate(FREE, args.steps)
                 if args.profile and not is_before:
                     line["kernels_ms"] = slowest_kernels(lambda: played.rate(link, steps=1))
-                if case.has_experts and not is_before:
+                if case.has_experts and case.before and not is_before:
                     line["real_routing"] = played.rate(link, args.steps, balanced=False)
         finally:
             print(json.dumps(line | {"predicted": predicted(job)}), flush=True)
@@ -235,9 +236,12 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="list the kernels that Motley spends most time in")
     args = parser.parse_args()
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    earlier = [name for name in args.cases if args.before and cases(1)[name].before]
-    turns = [*((name, True, args) for name in earlier), *((name, False, args) for name in args.cases)]
-    in_turns(measure, turns, sources=[args.before] * len(earlier))
+    turns = []
+    for name in args.cases:  # the largest come last, when the fewest others still hold memory on the card
+        if args.before and cases(1)[name].before:
+            turns.append((name, True, args))
+        turns.append((name, False, args))
+    in_turns(measure, turns, sources=[args.before if is_before else None for _, is_before, _ in turns], at_once=5)
 
 
 if __name__ == "__main__":

@@ -23,13 +23,13 @@ from motley.models.source import edited
 
 
 class Turn:
-    def __init__(self, compiled: Any, card: Any) -> None:
-        self.compiled, self.card = compiled, card
+    def __init__(self, room: Any, compiled: Any, card: Any) -> None:
+        self.room, self.compiled, self.card = room, compiled, card
 
     @contextmanager
     def after(self, warm_up: Callable[[], object]) -> Iterator[None]:
         try:
-            with freeing():
+            with self.room, freeing():
                 warm_up()
         finally:
             self.compiled.wait()
@@ -52,15 +52,19 @@ def freeing() -> Iterator[None]:
 
 
 def in_turns(
-    work: Callable[..., None], cases: Sequence[tuple[object, ...]], sources: Sequence[str | None] = ()
+    work: Callable[..., None],
+    cases: Sequence[tuple[object, ...]],
+    sources: Sequence[str | None] = (),
+    at_once: int = 16,
 ) -> None:
     """A process for each case, which is given its `Turn` last. It has the card once those before it have ended.
 
-    A case with an entry in `sources` imports Motley from that folder.
+    A case with an entry in `sources` imports Motley from that folder. The card has room for `at_once` to compile.
     """
     context = multiprocessing.get_context("spawn")
     compiled = context.Barrier(len(cases))
-    turns = [Turn(compiled, context.Event()) for _ in cases]
+    room = context.Semaphore(at_once)
+    turns = [Turn(room, compiled, context.Event()) for _ in cases]
     processes = [context.Process(target=work, args=(*case, turn)) for case, turn in zip(cases, turns, strict=True)]
     for process, source in zip_longest(processes, sources):
         with patch.object(sys, "path", [source, *sys.path] if source else sys.path):

@@ -49,7 +49,7 @@ def run_out_of_memory(rank=None):
     """In step 3, on this rank or on all."""
 
     def backward(stage, *arguments, whole=PipelineStage.backward, **options):
-        if rank in (None, watchdog[0].launch_info.rank) and watchdog[0].step == 3:
+        if watchdog and rank in (None, watchdog[0].launch_info.rank) and watchdog[0].step == 3:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB. GPU 0 has 1 GiB free. See")
         return whole(stage, *arguments, **options)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -106,7 +106,7 @@ class GroupFactory:
         """A group for each of these disjoint sets of ascending ranks. Returns this rank's, or it alone."""
         mine = Group((self.rank,), 0)
         for ranks in (tuple(map(int, members)) for members in partition):
-            handle = dist.new_group(list(ranks), self.timeout, pg_options=self._options()) if len(ranks) > 1 else None
+            handle = dist.new_group(list(ranks), self.timeout) if len(ranks) > 1 else None
             if self.rank in ranks:
                 mine = Group(ranks, ranks.index(self.rank), cast(dist.ProcessGroup | None, handle))
         # NCCL connects at first use and blocks while it does, which is safe only here, where all go in one order.
@@ -115,7 +115,3 @@ class GroupFactory:
         if for_all_to_all:
             mine.all_to_all(probe, [1] * mine.size, [1] * mine.size).wait()
         return mine
-
-    def _options(self) -> Any:
-        """With high priority, a collective gets its multiprocessors ahead of the kernels that it is to run beside."""
-        return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if self.device.type == "cuda" else None

@@ -43,9 +43,12 @@ class Stopwatch:
         return flight.rows
 
     def waited(self) -> dict[str, float]:
-        """Seconds by cause, since this was last asked. A wait that the device is not past yet counts the next time."""
+        """Seconds by cause, since this was last asked.
+
+        A wait that the device is not past yet counts the next time. Only in a traced step does the host wait for it.
+        """
         totals: dict[str, float] = {}
-        while self._waits and _has_passed(self._waits[0][2]):
+        while self._waits and (self._tracing or _has_passed(self._waits[0][2])):
             cause, start, end = self._waits.popleft()
             totals[cause] = totals.get(cause, 0.0) + _seconds_between(start, end)
         return totals

@@ -191,6 +191,8 @@ def _connect(launch_info: LaunchInfo, store: dist.Store, device: torch.device, t
 def _take_gpu(launch_info: LaunchInfo) -> torch.device:
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # no two packs have one size
+    # A collective then gets its multiprocessors ahead of the kernels that it is to run beside.
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     if launch_info.local_size > torch.cuda.device_count():
         # NCCL lets ranks share a card if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{launch_info.rank}", NCCL_IB_DISABLE="1")

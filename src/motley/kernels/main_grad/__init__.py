@@ -17,7 +17,12 @@ from motley.kernels.triton_operator import nondifferentiable_operator, on_hopper
 
 TRITON_MIN_NUMEL = 2**20  # smaller gradients are added by torch
 
-_BY_STORAGE: "WeakValueDictionary[int, MainGrad]" = WeakValueDictionary()
+_BY_PLACE: "WeakValueDictionary[tuple[int, int], MainGrad]" = WeakValueDictionary()
+
+
+def _place(weight: Tensor) -> tuple[int, int]:
+    """Under FSDP a weight's address changes with each gather, but its storage stays the same object."""
+    return id(weight.untyped_storage()), int(weight.storage_offset())
 
 
 class MainGrad:
@@ -28,15 +33,15 @@ class MainGrad:
         self.total: Tensor | None = None
         self.single_pack = True  # the step has one pack, so the gradient stays in bf16
         weight.register_post_accumulate_grad_hook(self._take_grad)
-        self._storage = weight.untyped_storage()  # under FSDP its address changes, but not its identity
+        self._storage = weight.untyped_storage()  # so that its identity lasts
         if weight.is_cuda:
-            _BY_STORAGE[id(self._storage)] = self
+            _BY_PLACE[_place(weight)] = self
 
     @staticmethod
     def of(weight: Tensor) -> "MainGrad | None":
         """The sum that a kernel may add this weight's gradient to. Only parameters on a GPU have one."""
         if weight.is_cuda and type(weight) is nn.Parameter:
-            return _BY_STORAGE.get(id(weight.untyped_storage()))
+            return _BY_PLACE.get(_place(weight))
         return None
 
     def _take_grad(self, weight: Tensor) -> None:
@@ -123,7 +128,7 @@ def _anchor_gradient(dy: Tensor, *_: Tensor | None) -> Tensor:
 @nondifferentiable_operator(_anchor_gradient)
 def add_to_main_grad(dy: Tensor, x: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
     """Adds to the sum of a linear layer's weight, or with `ends` of experts' weights. Returns an anchor's gradient."""
-    main_grad = _BY_STORAGE[id(weight.untyped_storage())]
+    main_grad = _BY_PLACE[_place(weight)]
     if ends is None:
         main_grad.add_product(dy, x)
     else:

@@ -36,7 +36,7 @@ def test_rows_go_to_their_places_and_back_as_in_float64(width):
 @pytest.mark.parametrize(("tokens", "width", "inner"), [(1, 64, 80), (1500, 264, 136), (40, 36, 20)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_routed_experts_equal_float64(kind, tokens, width, inner, recompute):
-    """The last expert has no rows. One token leaves a chunk empty, and the narrowest sizes fit no kernel."""
+    """The last expert has no rows. The narrowest sizes fit no kernel."""
     torch.manual_seed(0)
     experts, top_k = 6, 3
     activation, gated = KINDS[kind]
@@ -50,7 +50,6 @@ def test_routed_experts_equal_float64(kind, tokens, width, inner, recompute):
 
     mlps = expert_mlps(weights[0] if gated else None, *weights[-2:], activation, is_silu=activation is F.silu)
     hooks = ExpertParallelHooks(SimpleNamespace(ep=ALONE, slices=ALONE), experts)
-    hooks.chunks = 2
     got = hooks.start_experts(mlps, x, choices, scores, recompute)()
     got.backward(outer := torch.randn_like(got))
 

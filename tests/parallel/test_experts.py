@@ -20,7 +20,7 @@ RANKS, EXPERTS, TOP_K, WIDTH, INNER = 3, 12, 5, 16, 6
 TOKENS = (40, 1, 23)  # by rank
 
 
-def run_a_block(chunks, recompute, launch_info):
+def run_a_block(recompute, launch_info):
     """Returns each rank's largest error, the rows that it sent in each pass, and its pairs of a token and a rank."""
     with join(Train(device="cpu"), launch_info) as world:
         torch.manual_seed(0)
@@ -39,7 +39,6 @@ def run_a_block(chunks, recompute, launch_info):
 
         x, scores, *weights = pieces = [own(tensor).detach().float().requires_grad_() for tensor in whole]
         hooks = ExpertParallelHooks(SimpleNamespace(ep=world.everyone, slices=Group((0,), 0)), EXPERTS)
-        hooks.chunks = chunks
         sent = []
 
         def counted(group, outgoing, *counts):
@@ -57,11 +56,9 @@ def run_a_block(chunks, recompute, launch_info):
         return world.gather((largest, *sent, pairs))
 
 
-@pytest.mark.parametrize(
-    ("chunks", "recompute"), [(1, "none"), (2, "none"), (2, "selective"), (1, "blocks"), (2, "blocks")]
-)
-def test_a_token_travels_once_to_each_of_its_ranks_and_the_result_is_that_of_one_process(chunks, recompute):
-    errors, forward, backward, pairs = zip(*launch(partial(run_a_block, chunks, recompute), RANKS), strict=True)
+@pytest.mark.parametrize("recompute", ["none", "selective", "blocks"])
+def test_a_token_travels_once_to_each_of_its_ranks_and_the_result_is_that_of_one_process(recompute):
+    errors, forward, backward, pairs = zip(*launch(partial(run_a_block, recompute), RANKS), strict=True)
     assert max(errors) <= 1e-6
     assert sum(forward) == 2 * sum(pairs) < 2 * TOP_K * sum(TOKENS)
     assert sum(backward) == (3 if recompute == "blocks" else 2) * sum(pairs)

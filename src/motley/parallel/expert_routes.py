@@ -17,7 +17,7 @@ NOWHERE = 2**31 - 1  # as a place for `spread_rows` and `collect_rows`
 
 @dataclass(frozen=True)
 class Departures:
-    """Where some tokens stand among the rows that this rank sends, which are sorted by rank."""
+    """Where its tokens stand among the rows that this rank sends, which are sorted by rank."""
 
     places: Tensor  # [tokens, ranks]
     place_of_choice: Tensor  # [tokens, top_k]

@@ -108,7 +108,8 @@ def _collect_rows_kernel(
     tl.store(out_ptr + row * WIDTH + columns, total.to(out_ptr.dtype.element_ty), mask=columns < WIDTH)
 
 
-def collect_rows(buffer: Tensor, places: Tensor, weights: Tensor | None, out: Tensor) -> Tensor:
+def collect_rows(buffer: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+    out = buffer.new_empty((len(places), buffer.shape[1]))
     config = _row_config(buffer.shape[1])
     _collect_rows_kernel[(len(places),)](buffer, places, weights, out, len(buffer), places.shape[1], **config)
     return out

@@ -19,16 +19,14 @@ def spread_rows(rows: Tensor, places: Tensor, length: int) -> Tensor:
     return buffer
 
 
-def collect_rows(buffer: Tensor, places: Tensor, weights: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+def collect_rows(buffer: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
     """For each row, the sum in fp32 of what the buffer holds at its places, times `weights` of the same shape."""
-    if out is None:
-        out = buffer.new_empty((len(places), buffer.shape[1]))
     if buffer.is_cuda and len(places):
         from motley.kernels.moe import moe_triton
 
-        return moe_triton.collect_rows(buffer, places.contiguous(), weights, out)
+        return moe_triton.collect_rows(buffer, places.contiguous(), weights)
     with_zeros = torch.cat([buffer.float(), buffer.new_zeros((1, buffer.shape[1]), dtype=torch.float32)])
     terms = with_zeros[places.clamp(max=len(buffer))]  # [rows, choices, width]
     if weights is not None:
         terms = terms * weights[:, :, None]
-    return out.copy_(terms.sum(dim=1))
+    return terms.sum(dim=1).to(buffer.dtype)

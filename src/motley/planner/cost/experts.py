@@ -4,7 +4,6 @@ import math
 
 from motley.models.blocks.shape import BlockShape, Footprint
 from motley.models.blocks.splits import ExpertSplit
-from motley.parallel.experts import exchange_chunks
 from motley.planner.cost.anatomy import Body
 from motley.planner.cost.blocks import EAGER_VALUES, GROUPED_PACE, HOST_SECONDS, IDLE_ROWS, Device
 from motley.planner.cost.comm import balance_traffic
@@ -12,8 +11,8 @@ from motley.planner.cost.links import ALL_TO_ALL, SILENCE, message
 from motley.planner.cost.loads import NOTHING, ONE, TOKENS
 from motley.planner.cost.terms import FP32, Cost, LayerCost, LayerSettings
 
-COUNTING_SECONDS = 6e-4  # in which the device is idle, for each chunk, after the host has waited for the counts
-LAUNCHES = 4  # for each chunk, in units of a compiled block's
+COUNTING_SECONDS = 6e-4  # in which the device is idle, after the host has waited for the counts
+LAUNCHES = 4  # in units of a compiled block's
 
 
 def ranks_reached(experts: int, top_k: int, ranks: int) -> float:
@@ -26,7 +25,6 @@ def exchanging_block_cost(block: BlockShape, body: Body, settings: LayerSettings
     split, expert = block.split(), block.routed_expert()
     assert isinstance(split, ExpertSplit) and expert is not None
     grid, recompute, width = settings.grid, settings.recompute, body.width
-    chunks = exchange_chunks(grid.ep)
     row = split.routed_width or width
     tokens = TOKENS / grid.slices
     top_k = split.top_k
@@ -35,7 +33,7 @@ def exchanging_block_cost(block: BlockShape, body: Body, settings: LayerSettings
     within = expert.footprint(row, trains=False)
 
     # Seconds.
-    expert_rows = top_k * tokens + IDLE_ROWS * chunks * block.experts() / grid.ep * ONE
+    expert_rows = top_k * tokens + IDLE_ROWS * block.experts() / grid.ep * ONE
     experts = device.matmul(expert.work(row) * expert_rows) / GROUPED_PACE
     down = device.matmul(expert.last_matmul_inputs() * row * expert_rows) / GROUPED_PACE
     dense = device.matmul(block.dense_work(width) * (tokens + IDLE_ROWS * ONE))
@@ -55,33 +53,30 @@ def exchanging_block_cost(block: BlockShape, body: Body, settings: LayerSettings
     backward = experts + weight_gradients + dense_backward + there_and_back + experts_again + dense_again
     backward = backward + top_k * within.backward * moving + (around.backward + 10 * width) * moving_around
 
-    # Collectives. Of each pass's first and last, one chunk's has no routed expert to run beside.
-    rows = message(ALL_TO_ALL, "ep", device.itemsize * row * copies * tokens, chunks * ONE)
-    router_weights = message(ALL_TO_ALL, "ep", FP32 * top_k * copies * tokens, chunks * ONE)
-    labels = message(ALL_TO_ALL, "ep", 2 * FP32 * top_k * copies * tokens, chunks * ONE)
-    counts = message(ALL_TO_ALL, "ep", 8 * chunks * (block.experts() + grid.ep) * ONE)
+    # Collectives. Only the dense part, which is the shared expert, runs beside a pass's last or first exchange.
+    rows = message(ALL_TO_ALL, "ep", device.itemsize * row * copies * tokens)
+    router_weights = message(ALL_TO_ALL, "ep", FP32 * top_k * copies * tokens)
+    labels = message(ALL_TO_ALL, "ep", 2 * FP32 * top_k * copies * tokens)
+    counts = message(ALL_TO_ALL, "ep", 8 * (block.experts() + grid.ep) * ONE)
     balance = balance_traffic(block.experts()) if body.spec.balance_loss else SILENCE
-    has_dense_part = block.dense_work(width) > 0
-    one_chunk = rows / chunks
-    waited_forward = one_chunk if has_dense_part else 2 * one_chunk
-    waited_backward = SILENCE if has_dense_part else one_chunk
+    waited_backward = SILENCE if block.dense_work(width) else rows
     all_backward = (3 if recompute == "blocks" else 2) * rows + router_weights
 
     cost = Cost(
-        forward=forward + COUNTING_SECONDS * chunks * ONE,
+        forward=forward + COUNTING_SECONDS * ONE,
         backward=backward,
-        launch=LAUNCHES * chunks * HOST_SECONDS[True],
-        forward_traffic=counts + labels + balance + waited_forward,
+        launch=LAUNCHES * HOST_SECONDS[True],
+        forward_traffic=counts + labels + balance + rows,
         backward_traffic=waited_backward + (balance if recompute == "blocks" else SILENCE),
-        forward_overlapped=2 * rows - waited_forward,
+        forward_overlapped=rows,
         backward_overlapped=all_backward - waited_backward,
-        forward_cover=dense + experts * (1 - 1 / chunks),
-        backward_cover=dense_backward + dense_again + experts_again + weight_gradients + experts * (1 - 1 / chunks),
+        forward_cover=dense,
+        backward_cover=dense_backward + dense_again + experts_again + weight_gradients,
         activations=_saved_bytes(settings, device, width, row, top_k, copies, around, within) * tokens,
     )
-    in_flight = 3 * copies * row
-    one_chunk_at_work = top_k * (3 * row + within.saved + expert.last_matmul_inputs()) / chunks
-    return LayerCost(cost, device.itemsize * (in_flight + one_chunk_at_work + 3 * width) * tokens)
+    in_flight = 2 * copies * row
+    at_work = top_k * (3 * row + within.saved + expert.last_matmul_inputs())
+    return LayerCost(cost, device.itemsize * (in_flight + at_work + 3 * width) * tokens)
 
 
 def _saved_bytes(

@@ -10,7 +10,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AutoTokenizer, LlamaConfig, LlamaModel, MixtralConfig, MixtralForCausalLM, WhisperConfig
+from transformers import (
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaModel,
+    MarianConfig,
+    MarianModel,
+    MixtralConfig,
+    MixtralForCausalLM,
+    WhisperConfig,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
@@ -175,6 +184,13 @@ def test_a_tokenizer_forgets_the_processor_that_it_came_with(shelf, tmp_path):
     assert saved_processor_class() == "LlavaProcessor"
     private_apis.forget_processor_class(tokenizer)
     assert saved_processor_class() is None
+
+
+def test_a_class_names_the_weights_that_it_expects_to_miss():
+    sizes = {"hidden_size": 8, "intermediate_size": 4, "num_attention_heads": 2, "num_hidden_layers": 1}
+    assert private_apis.expected_missing(LlamaModel(LlamaConfig(**sizes, vocab_size=8))) == []
+    marian = MarianModel(MarianConfig(d_model=16, encoder_layers=1, decoder_layers=1, vocab_size=8, pad_token_id=0))
+    assert any("embed_positions" in pattern for pattern in private_apis.expected_missing(marian))
 
 
 def test_reverting_a_conversion_takes_fused_experts_apart():

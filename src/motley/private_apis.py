@@ -41,6 +41,11 @@ def initialise_as(model: PreTrainedModel, module: nn.Module) -> None:
     module.apply(model._init_weights)
 
 
+def expected_missing(model: PreTrainedModel) -> list[str]:
+    """Patterns for the weights that a model's class does not expect to find in its files."""
+    return list(model._keys_to_ignore_on_load_missing or ())
+
+
 def forget_processor_class(tokenizer: PreTrainedTokenizerBase) -> None:
     """A tokenizer that came with a processor names that processor's class when it is saved. This ends that."""
     tokenizer._processor_class = None

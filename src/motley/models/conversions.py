@@ -1,7 +1,8 @@
 """How transformers gets from the keys in a model's files to the names of its weights in memory, and back."""
 
 import copy
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
 from motley import private_apis
 from motley.models.blueprint import whole, without_weights
@@ -51,6 +60,29 @@ class Conversions:
     def _renamed(self, key: str, renamings: list[Any], converters: list[Any]) -> tuple[str, str | None]:
         return rename_source_key(key, renamings, converters, self.model.base_model_prefix, self.weights)
 
+    def sources(self, tensors: Iterable[StoredTensor]) -> dict[str, list[StoredTensor]]:
+        """The tensors of one conversion, by its patterns and in its order."""
+        by_pattern = defaultdict(list)
+        for tensor in sorted(tensors, key=lambda tensor: dot_natural_key(tensor.key)):
+            _, pattern = self._renamed(tensor.key, self._renamings, self._converters)
+            by_pattern[str(pattern)].append(tensor)
+        return by_pattern
+
+    def stacks(self, loading: Loading) -> bool:
+        """Whether each index of the result's first axis comes from one tensor of each pattern, as an expert's does."""
+        first, *others = loading.converter.operations if loading.converter else [None]
+        keeps_first_axis = all(isinstance(other, Concatenate) and other.dim > 0 for other in others)
+        return isinstance(first, MergeModulelist) and first.dim == 0 and keeps_first_axis
+
+    def converted(self, loading: Loading, sources: Mapping[str, list[StoredTensor]]) -> dict[str, Tensor]:
+        """By name, the weights that the converter makes of these tensors."""
+        converter: Any = copy.deepcopy(loading.converter)
+        for pattern, tensors in sources.items():
+            for tensor in tensors:
+                converter.add_tensor(loading.names[0], tensor.key, pattern, tensor.read(whole(tensor.shape)))
+        made = converter.convert(loading.names[0], model=self.model, config=self.model.config)
+        return {name: values[0] if isinstance(values, list) else values for name, values in made.items()}
+
     def untied(self, name: str) -> str:
         """The first of a tied weight's names."""
         return self._first_names[id(self.weights[name])]
@@ -82,17 +114,3 @@ class Conversions:
         """What the names of the language model's weights begin with, but for the head."""
         decoder = self.model.get_decoder()
         return next(f"{name}." for name, module in self.model.named_modules() if module is decoder)
-
-
-def unrounded(model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
-    """By name, the weights that files hold in a dtype of their own. transformers has cast them to the model's."""
-    others = [tensor for tensor in tensors.values() if tensor.dtype not in (None, model.dtype)]
-    if not others:
-        return {}
-    conversions = Conversions(model)
-    weights = {}
-    for tensor in others:
-        (name, *_), converter = conversions.loading(tensor.key)
-        if converter is None and name in conversions.weights:
-            weights[name] = tensor.read(whole(tensor.shape))
-    return weights

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
+from motley import hub
 from motley.errors import MotleyError, first_line, nearest
 
 DESCRIPTIONS = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
@@ -162,7 +163,7 @@ class Source:
 
     def _weight_files(self) -> list[str]:
         single, index = self.weights_folder / WEIGHTS[0], self.weights_folder / "model.safetensors.index.json"
-        if self.revision is not None and not single.exists():
+        if self.revision is not None:
             _download(self.key, self.name, self.revision, WEIGHTS)
         if single.exists():
             return [single.name]
@@ -229,6 +230,17 @@ def in_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedConfig:
 
 
 def _download(key: str, name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Returns the snapshot's folder, which is named for its commit."""
+
+    def fetch(commit_or_branch: str | None) -> list[Path]:
+        folder = _snapshot(key, name, commit_or_branch, patterns)
+        return [folder, *(file for pattern in patterns for file in folder.glob(pattern))]
+
+    what = f"{name}@{revision} {patterns}"
+    return hub.fetched_once(what, partial(fetch, revision), lambda others: fetch(others[0].name))[0]
+
+
+def _snapshot(key: str, name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         with nullcontext() if patterns == WEIGHTS else disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))

@@ -64,8 +64,9 @@ def bench(
     loaded = recipes.load(loaded, [f"train.device={device}"])
     plugins.load(loaded.plugins)
     machine = hardware_for(loaded, hardware, False, reporter)
-    planning = Planning.of(loaded, machine, reporter)
-    planning.assembly.check_weights()
+    with start.preparing():
+        planning = Planning.of(loaded, machine, reporter)
+        planning.assembly.check_weights()
 
     found, as_written = planning.candidates(start.ranks, max(top, 1), reporter)
     chosen = [prediction for place, prediction in enumerate(found) if place < top or prediction is as_written]

@@ -74,7 +74,8 @@ def train(
     elif loaded.start_from:
         _check_plugins_of("start_from", run_of(Path(loaded.start_from)), loaded)
 
-    job, chat = prepare(continuation.recipe, start.ranks, reporter, continuation.pinned, continuation.under_way)
+    with start.preparing():
+        job, chat = prepare(continuation.recipe, start.ranks, reporter, continuation.pinned, continuation.under_way)
     if not continuation.under_way:
         check_exportable(job.assembly, chat)
     if reason := why_no_stock_class(job.assembly):

@@ -32,12 +32,14 @@ from tests.oracle import first_step, trainer_of
 
 
 class Allocations(TorchDispatchMode):
-    largest = 0
+    def __init__(self):
+        super().__init__()
+        self.made = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         if type(result) is torch.Tensor and not result.is_meta:
-            self.largest = max(self.largest, result.numel())
+            self.made.append((result.untyped_storage(), result.numel()))
         return result
 
 
@@ -47,7 +49,10 @@ def loading(job, launch_info):
     with join(job.recipe.train, launch_info) as world, Allocations() as allocations:
         trainer = Trainer(job, world, Silent())
         held = sum(w.value().untyped_storage().nbytes() // 4 for w in trainer.rank.parts["llm"].weights)
-        return world.gather((held, sum(piece.numel() for piece in read), allocations.largest))
+        gather_buffers = [w.parameter.untyped_storage() for w in trainer.rank.parts["llm"].weights]
+        assert not any(storage.nbytes() for storage in gather_buffers)
+        largest = max(size for storage, size in allocations.made if storage not in gather_buffers)
+        return world.gather((held, sum(piece.numel() for piece in read), largest))
 
 
 @pytest.mark.parametrize("init", ["pretrained", "random"])

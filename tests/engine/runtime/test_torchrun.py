@@ -100,6 +100,19 @@ def test_two_hosts_equal_one_process_and_resume_after_a_death_and_an_exception(h
     assert_same_weights(tmp_path / "hosts", alone.output)
 
 
+def test_ranks_learn_a_hub_models_commit_from_the_first(hosts, recipe, tmp_path, monkeypatch):
+    repository = tmp_path / "hub" / "models--acme--tiny"
+    shutil.copytree(recipe["llm"]["model"], repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    tiny.write_recipe(tmp_path, recipe)
+    codes, log = torchrun(hosts[:1], [tmp_path / "recipe.yaml", "llm.model=acme/tiny", "train.steps=1"], tmp_path)
+    assert codes == [0], log
+    assert "a" * 40 in (tmp_path / "run" / "recipe.yaml").read_text()
+
+
 def test_no_rank_outlives_a_killed_torchrun(hosts, recipe, tmp_path):
     tiny.write_recipe(tmp_path, recipe)
     with started(hosts[:1], [tmp_path / "recipe.yaml", "train.steps=9999", "data.workers=1"], tmp_path) as [agent]:

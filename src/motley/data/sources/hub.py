@@ -1,7 +1,9 @@
 """Data sets of the Hugging Face hub, through the optional `datasets` library."""
 
+from functools import partial
 from pathlib import Path
 
+from motley import hub
 from motley.errors import MotleyError, either, first_line
 from motley.recipe.schema import DataSet
 
@@ -10,6 +12,11 @@ SPLITS = {"data.train": ("train",), "data.eval": ("validation", "test")}
 
 def hub_files(key: str, data: DataSet) -> list[Path]:
     """The Arrow files in the library's own cache, fetched if need be."""
+    fetch = partial(_fetch, key, data)
+    return hub.fetched_once(f"{key} {data.path} {data.subset} {data.split}@{data.revision}", fetch, lambda _: fetch())
+
+
+def _fetch(key: str, data: DataSet) -> list[Path]:
     no_file = f"{key}: {data.path} is no file or folder"
     try:
         import datasets

@@ -1,11 +1,15 @@
 """Where a task's ranks come from: torchrun, new processes, or this one alone."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
+from motley import hub
 from motley.engine.logging.reporter import Reporter, Silent
 from motley.engine.runtime import launch
+from motley.engine.runtime.hub_relay import HubRelay
 from motley.engine.runtime.launch_info import LaunchInfo
 from motley.errors import MotleyError
 from motley.lifetime import end_with_torchrun
@@ -42,6 +46,14 @@ class Start:
     def local_size(self) -> int:
         """The number of ranks on this machine."""
         return self.launch_info.local_size if self.launch_info else self.ranks
+
+    def preparing(self) -> AbstractContextManager[None]:
+        """Each of torchrun's ranks prepares the job for itself, inside this."""
+        return hub.relayed(self._hub_relay) if self._hub_relay else nullcontext()
+
+    @cached_property
+    def _hub_relay(self) -> HubRelay | None:
+        return HubRelay(self.launch_info) if self.launch_info and self.ranks > 1 else None
 
     def run(self, work: Callable[[LaunchInfo], Result], plugin_names: Sequence[str] | None = None) -> Result:
         """Runs `work` on every rank. New processes first import the plugins, which this one has imported already."""

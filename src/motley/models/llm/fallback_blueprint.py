@@ -17,10 +17,10 @@ from transformers import (
 )
 
 from motley import private_apis
-from motley.errors import MotleyError
-from motley.models.blueprint import Box, Fill, Shape, whole, without_weights
-from motley.models.conversions import unrounded
+from motley.models.blueprint import Box, Fill, Shape, whole
+from motley.models.conversions import Conversions, skeleton
 from motley.models.llm.fallback import MEDIA_WEIGHTS, Fallback, learned_positions
+from motley.models.llm.fallback_weights import FallbackWeights
 from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.rotary import BY_LENGTH
 from motley.models.source import Source
@@ -60,16 +60,16 @@ class FallbackBlueprint(LanguageBlueprint):
         self.from_files = pretrained
         self.in_vlm = in_vlm
         self._check_kind()
-        skeleton = self._pristine
+        model = self._pristine
         # For some multimodal models, transformers' causal class is the language model alone.
-        self.config = config if type(skeleton.config) is type(config) else config.get_text_config()
+        self.config = config if type(model.config) is type(config) else config.get_text_config()
         text = config.get_text_config()
         self.depth = text.num_hidden_layers
         self.longest = learned_positions(text)
-        self.vocabulary, self.width = skeleton.get_input_embeddings().weight.shape
-        self.body = f"{skeleton.base_model_prefix}."
-        self.top_k = _top_k(skeleton, text)
-        self._tower_weights = _tower_weights(skeleton) if media_parts(self.config) else set()
+        self.vocabulary, self.width = model.get_input_embeddings().weight.shape
+        self.body = f"{model.base_model_prefix}."
+        self.top_k = _top_k(model, text)
+        self._tower_weights = _tower_weights(model) if media_parts(self.config) else set()
 
     def _check_kind(self) -> None:
         config = self.config
@@ -79,12 +79,11 @@ class FallbackBlueprint(LanguageBlueprint):
             raise self.source.error(f"is a {config.model_type} encoder, which attends both ways; use a causal model")
 
     def __getstate__(self) -> dict[str, object]:
-        """Ranks get the blueprint without the models that it has built or loaded."""
-        return {name: value for name, value in vars(self).items() if name not in ("_loaded", "_pristine")}
+        """Ranks get the blueprint without the models that it has built."""
+        return {name: value for name, value in vars(self).items() if name not in ("_files", "_pristine")}
 
     def _skeleton(self) -> PreTrainedModel:
-        with without_weights():
-            return self.auto_class.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+        return skeleton(self.auto_class, self.config)
 
     def build(self, layers: range | None = None) -> Fallback:
         return Fallback(self._skeleton(), self.depth, self.top_k)
@@ -120,39 +119,19 @@ class FallbackBlueprint(LanguageBlueprint):
     def pretrained(self, name: str, shape: Shape) -> Fill | None:
         return self.from_weight_files(name) if self.from_files else None
 
-    def from_weight_files(self, name: str) -> Fill:
+    def from_weight_files(self, name: str) -> Fill | None:
         if not self.source.tensors:
             raise self.source.error("has no weights")
-        return lambda box: self._weight(name)[box]
-
-    def _weight(self, name: str) -> Tensor:
-        with _GLOBAL_RANDOMNESS:
-            if name not in self._loaded:
-                raise self.source.error(f"lacks the weight {name}")
-            return self._loaded[name]
+        weights, body = self._files
+        return weights.fill(body + name.removeprefix(self.body) if name.startswith(self.body) else name)
 
     @cached_property
-    def _loaded(self) -> dict[str, Tensor]:
-        """transformers knows the model's stored names. In their own dtype, the tensors stay mapped from the files."""
-        in_vlm = self.in_vlm
-        loader = AutoModelForImageTextToText if in_vlm else self.auto_class
-        config = self.source.config if in_vlm else self.config
-        try:
-            model, report = loader.from_pretrained(
-                self.source.weights_folder,
-                config=config,
-                dtype=self.source.dtype,
-                use_safetensors=True,
-                output_loading_info=True,
-            )
-        except RuntimeError as error:
-            raise MotleyError(f"{self.source.key}.config: does not fit the weights of {self.source.name}") from error
-        weights = {key: value for key, value in model.state_dict().items() if key not in report["missing_keys"]}
-        weights |= unrounded(model, self.source.tensors)
-        if in_vlm:
-            body = next(name for name, module in model.named_modules() if module is model.get_decoder())
-            return {key.replace(f"{body}.", self.body): value for key, value in weights.items()}
-        return weights
+    def _files(self) -> tuple[FallbackWeights, str]:
+        """The weights of the model that the files hold, and what stands for `body` in their names."""
+        if not self.in_vlm:
+            return FallbackWeights(self.source, self._pristine), self.body
+        whole_model = skeleton(AutoModelForImageTextToText, self.source.config)
+        return FallbackWeights(self.source, whole_model), Conversions(whole_model).decoder_prefix()
 
     def fresh(self, name: str, shape: Shape, seed: int) -> Fill:
         """The model's own initialisation, run on just the layer (or lone module) that holds the weight."""

@@ -39,7 +39,30 @@ ENCODERS = {
     "radio": ("RadioConfig", "CLIPImageProcessorPil"),
 }
 TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
+QWEN3_5 = {
+    **TEXT,
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 4},
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "mrope_section": [2, 1, 1],
+        "partial_rotary_factor": 0.5,
+    },
+    "rms_norm_eps": 1e-2,  # a head whose result is nearly zero would have its rounding magnified by its norm
+}
 OTHER_SIZES = {
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": {
+        **{name: size for name, size in QWEN3_5.items() if name != "intermediate_size"},
+        **{
+            "num_experts": 8,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "shared_expert_intermediate_size": 20,
+        },
+    },
     "gpt2": {**TOKENS, "n_embd": 64, "n_layer": 2, "n_head": 4},
     "gemma2": {**TEXT, "head_dim": 16},
     "qwen3": {**TEXT, "head_dim": 16},
@@ -82,6 +105,9 @@ def shaken(model):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, parameter in model.named_parameters():
+            if name.endswith("linear_attn.A_log"):  # as drawn, its state would not outlast a token
+                parameter -= 5
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer += 0.05 * torch.randn_like(buffer)

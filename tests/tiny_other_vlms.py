@@ -124,22 +124,6 @@ def mistral3(folder, kind="mistral3", **changes):
     return saved(folder, config, transformers.PixtralProcessor(images, tokenizer, 4, 2, chat_template))
 
 
-def qwen3_5(folder, kind="qwen3_5", **changes):
-    """With positions on three axes, and a recurrent state."""
-    tokenizer = tiny_vlms.tokenizer_with(*tiny_vlms.QWEN_TOKENS)
-    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
-    layers = {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": rope, "rms_norm_eps": 1e-2}
-    config = transformers.Qwen3_5Config(
-        text_config={**TEXT, **linear, **layers, "linear_value_head_dim": 8, **changes},
-        vision_config={**tiny_vlms.QWEN_VISION, "depth": 2, "num_position_embeddings": 25, "initializer_range": 0.1},
-        **tiny_vlms.qwen_token_ids(tokenizer),
-    )
-    videos = transformers.Qwen3VLVideoProcessor(patch_size=4, size={"shortest_edge": 128, "longest_edge": 4096})
-    images = tiny_vlms.qwen_images()
-    return saved(folder, config, transformers.Qwen3VLProcessor(images, tokenizer, videos, template("qwen3_vl")))
-
-
 def llava_onevision(folder, kind="llava_onevision", **changes):
     """It cuts an image into tiles only if the sample has no other."""
     tokenizer = tiny_vlms.tokenizer_with("<image>", "<video>")
@@ -186,6 +170,6 @@ MAKERS = {
     "gemma4": gemma4,
     "internvl": internvl,
     "mistral3": mistral3,
-    "qwen3_5": qwen3_5,
+    "qwen3_5": tiny_vlms.qwen3_5,  # with positions on three axes and a recurrent state, once its family is taken away
 }
 WITH_VIDEO = ("gemma4", "internvl", "qwen3_5")

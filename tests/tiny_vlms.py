@@ -87,6 +87,21 @@ def qwen3_vl(folder, kind="qwen3_vl", vision=None, **changes):
     return str(folder)
 
 
+def qwen3_5(folder, kind="qwen3_5", **changes):
+    tokenizer = tokenizer_with(*QWEN_TOKENS)
+    text = {**tiny.OTHER_SIZES[f"{kind}_text"], "vocab_size": 400, **changes}
+    vision = {**QWEN_VISION, "depth": 2, "num_position_embeddings": 25, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, tie_word_embeddings=kind == "qwen3_5", **qwen_token_ids(tokenizer)
+    )
+    images = qwen_images()
+    colours = {"image_mean": images.image_mean, "image_std": images.image_std}
+    videos = transformers.Qwen3VLVideoProcessor(
+        patch_size=4, size={"shortest_edge": 128, "longest_edge": 4096}, **colours
+    )
+    return saved(folder, config, transformers.Qwen3VLProcessor(images, tokenizer, videos, template("qwen3_vl")))
+
+
 def store_experts_as_published(file):
     """That is as [experts, inputs, outputs]."""
     weights = load_file(file)
@@ -183,12 +198,14 @@ MAKERS = {
     "smolvlm": smolvlm,
     "qwen3_vl": qwen3_vl,
     "qwen3_vl_moe": qwen3_vl,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_moe": qwen3_5,
     "qwen2_5_vl": qwen2_5_vl,
     "nemotron_h_omni": nemotron_h_omni,
     "llava": llava,
     "aya_vision": aya_vision,
 }
-WITH_VIDEO = ("smolvlm", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl")
+WITH_VIDEO = ("smolvlm", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen2_5_vl")
 
 
 def ragged_with_video(folder):

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from tests import tiny, tiny_other_vlms, tiny_vlms
 from tests.models.llm.fallback_models import MIXTRAL
 
-NATIVE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mamba2", "nemotron_h")
+NATIVE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "mamba2", "nemotron_h")
 FALLBACK = ("gpt2", "mixtral", "gemma2")
-VLMS = (*tiny_vlms.MAKERS, *tiny_other_vlms.MAKERS)
+VLMS = tuple(tiny_vlms.MAKERS | tiny_other_vlms.MAKERS)
 KINDS = (*NATIVE, *FALLBACK, *VLMS)
 BRISK = ("train.steps=2", "train.lr=1e-2", "train.warmup=0")
 

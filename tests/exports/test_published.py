@@ -43,7 +43,7 @@ def without_errors(loader, folder):
     return model
 
 
-IN_FULL = ("nemotron_h", "mixtral", "qwen3_vl_moe", "llava", "gemma3")  # their weights come from the checkpoint
+IN_FULL = ("nemotron_h", "mixtral", "qwen3_vl_moe", "qwen3_5_moe", "llava", "gemma3")  # read from the checkpoint
 
 
 @pytest.mark.parametrize(("kind", "training"), [*product(KINDS, ["lora"]), *product(IN_FULL, ["full"])])

@@ -27,7 +27,9 @@ def skip_unless_installed(kind):
         pytest.skip(f"this version of transformers has no {kind}")
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("qwen3_vl", WIDE_HEADS), ("qwen2_5_vl", {}), ("smolvlm", {})])
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("qwen3_vl", WIDE_HEADS), ("qwen3_5", {}), ("qwen2_5_vl", {}), ("smolvlm", {})]
+)
 def test_bf16_agrees_with_the_cpu_within_rounding(kind, changes, shelf, tmp_path):
     recipe = tiny.recipe(shelf.vlm(kind, **changes), None, shelf.data_for(kind), tmp_path)
     assert_agrees_with_the_cpu(recipe, [TRAINED], BF16, 16 * BF16)
@@ -45,6 +47,7 @@ def test_later_steps_neither_recompile_nor_wait_for_the_device(shelf, tmp_path):
     [
         "qwen3_vl: a layer a stage, disjoint",
         "qwen3_vl_moe: tp and ep, shared, lora",
+        "qwen3_5: tp, cp and pp, shared",
         "qwen2_5_vl: tp and cp, shared",
         "idefics3: pp, disjoint",
         "nemotron_h_omni: tp, cp and ep, shared",

@@ -34,6 +34,8 @@ MODELS = {
     "gpt2": ("gpt2", {}),
     "mamba": ("mamba2", {"tie_word_embeddings": True}),
     "qwen3 moe": ("qwen3_moe", {"num_hidden_layers": 2}),
+    "qwen3.5": ("qwen3_5_text", {}),
+    "qwen3.5 moe": ("qwen3_5_moe_text", {}),
     "hybrid": ("nemotron_h", {}),
     "hybrid, dense": ("nemotron_h", {"hybrid_override_pattern": "M-*-", "use_bias": True}),
     "hybrid, three groups": ("nemotron_h", {"mamba_num_heads": 12, "n_groups": 3, "num_attention_heads": 6}),

@@ -13,6 +13,8 @@ CASES = {
     "qwen3_vl_moe: tp and ep, shared, lora": (
         "qwen3_vl_moe", 2, "tp: 2", "tp: 2, ep: 2", "encoders.image.train=lora", "llm.recompute=blocks"
     ),
+    "qwen3_5: tp, cp and pp, shared": ("qwen3_5", 8, "tp: 2", "tp: 2, cp: 2, pp: 2", SMALL),
+    "qwen3_5_moe: ep, disjoint": ("qwen3_5_moe", 3, "ranks: [0]", "ranks: 1-2, ep: 2", BALANCED),
     "qwen2_5_vl: tp and cp, shared": ("qwen2_5_vl", 4, "tp: 2", "tp: 2, cp: 2", "encoders.image.recompute=blocks"),
     "qwen2_5_vl: pp, disjoint, prefetch": (
         "qwen2_5_vl", 3, "ranks: [0]", "ranks: 1-2, pp: 2", FROZEN, "encoders.image.prefetch=2", SMALL

@@ -34,6 +34,7 @@ CASES = {
     "ep from cp": case(2, "", "cp: 2, ep: 2", TO_EVERY_RANK, model="hybrid"),
     "ep after attention": case(2, "", "tp: 2, ep: 2", TO_EVERY_RANK, *RECOMPUTE, model="qwen3 moe"),
     "selective": case(4, "tp: 2", "tp: 2, cp: 2, ep: 2", TO_EVERY_RANK, BALANCE_LOSS, *SELECTIVE, model="hybrid"),
+    "delta nets past their key heads": case(4, "", "tp: 2, cp: 2", *RECOMPUTE, model="qwen3.5"),
     "gradients kept": case(2, "", "shard_gradients: false", SMALL_PACKS),
     "weights kept": case(2, "", "reshard: false, shard_gradients: true", SMALL_PACKS),
     "tp on the mlps only": case(2, "", "tp: 2, tp_plan: mlp", *RECOMPUTE, model="hybrid, dense"),

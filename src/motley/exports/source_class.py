@@ -12,7 +12,7 @@ from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.encoders.vision import VisionBlueprint
 from motley.models.llm.fallback_blueprint import FallbackBlueprint
 from motley.models.source import edited
-from motley.models.vlms import VLMS
+from motley.models.vlms import vlm_family
 from motley.models.vlms.published import read_processor
 from motley.recipe.schema import LLM
 
@@ -47,7 +47,7 @@ def _llava_processor(assembly: Assembly) -> Any:
 
 def is_taken_apart(assembly: Assembly) -> bool:
     """Whether `llm.model` is a VLM whose language model is a part of its own."""
-    return assembly.llm.source.config.model_type in VLMS
+    return vlm_family(assembly.llm.source) is not None
 
 
 def runs_in_transformers(assembly: Assembly, part: str) -> bool:

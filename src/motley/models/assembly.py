@@ -19,7 +19,7 @@ from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.part_spec import PartSpec
 from motley.models.source import Source, StoredTensor, edited
 from motley.models.tower import Tower
-from motley.models.vlms import MOTLEY_TYPE, VLMS
+from motley.models.vlms import MOTLEY_TYPE, vlm_family
 from motley.models.vlms.fallback.blueprints import (
     FallbackVlmBlueprint,
     InlineConnectorBlueprint,
@@ -54,12 +54,16 @@ class Pinned:
     day: date = field(default_factory=date.today)  # for a chat template that writes the date
     plain_images: bool = False  # a LLaVA's or AyaVision's images are one square from Pillow, as version 0.1.0 had them
     llm_alone: bool = False  # a VLM of no family is only a language model, as in version 0.1.0
+    # Model types that transformers ran when the run began. A later family would have other names for their weights.
+    fallback_types: frozenset[str] = frozenset()
     listing: Mapping[str, StoredTensor] | None = None  # see `Source.listing`; an export sets it
 
     def source(self, module: str, name: str, revision: str | None) -> Source:
         if module in self.folders:
-            return Source(key_of(module), name, self.folders[module], revision, is_copy=True, listing=self.listing)
-        return replace(Source.find(key_of(module), name, revision), listing=self.listing)
+            source = Source(key_of(module), name, self.folders[module], revision, is_copy=True)
+        else:
+            source = Source.find(key_of(module), name, revision)
+        return replace(source, listing=self.listing, fallback_types=self.fallback_types)
 
 
 @dataclass(frozen=True)
@@ -163,7 +167,7 @@ def lost_parts(assembly: Assembly) -> str | None:
     Its towers can ride along, untouched, while it learns text.
     """
     config = assembly.llm.source.config
-    if config.model_type in VLMS or assembly.is_published_vlm or not media_parts(config):
+    if vlm_family(assembly.llm.source) or assembly.is_published_vlm or not media_parts(config):
         return None
     if not media_parts(assembly.llm.config):
         return f"is a multimodal {config.model_type} model, whose export loses its tower"
@@ -224,7 +228,7 @@ def _fallback_processor(source: Source, recipe: Recipe, pinned: Pinned, warnings
 
     One that lacks a processor or a template can still learn text, if its causal class keeps the tower.
     """
-    if pinned.llm_alone or not is_other_vlm(source.config):
+    if pinned.llm_alone or not is_other_vlm(source):
         return None
     try:
         return usable_processor(source, recipe)
@@ -259,7 +263,7 @@ def _language_model(source: Source, recipe: Recipe, warnings: list[str]) -> Lang
             f"is an export in Motley's own class. Set start_from to the run that made it, or name its parts: "
             f"{LLM}/ here, and NAME/encoder/ for each encoder"
         )
-    vlm = VLMS.get(config.model_type)
+    vlm = vlm_family(source)
     if vlm:
         config = copy.deepcopy(config.text_config)
         is_text_tied = getattr(config, "tie_word_embeddings", False)
@@ -293,7 +297,7 @@ def _encoder_settings(recipe: Recipe, llm_source: Source) -> dict[str, Encoder]:
     """The recipe's encoders, each with its model. A vision-language model brings its own, unless another sees."""
     encoders = dict(recipe.encoders)
     has_image_encoder = any(modality_of(name, settings) == "image" for name, settings in encoders.items())
-    if llm_source.config.model_type in VLMS and not has_image_encoder and "image" not in encoders:
+    if vlm_family(llm_source) and not has_image_encoder and "image" not in encoders:
         encoders = {"image": Encoder(init=recipe.llm.init), **encoders}
 
     for name, settings in encoders.items():
@@ -312,7 +316,7 @@ def _tower(
     name: str, source: Source, settings: Encoder, whole: Source | None, llm_width: int, warnings: list[str]
 ) -> tuple[Tower, bool]:
     """The encoder, with the connector in its files where that fits, and else with a new one; and which it is."""
-    family = VLMS.get(source.config.model_type)
+    family = vlm_family(source)
     if family is None or modality_of(name, settings) != "image" or not (whole or isinstance(family, ComposableFamily)):
         encoder = encoder_blueprint(source, settings, modality_of(name, settings))
         return _fitted(encoder, new_projector(settings.projector, encoder, llm_width)), False
@@ -353,7 +357,8 @@ def _check_sizes_are_kept(name: str, connector: ConnectorBlueprint, settings: En
 def _check_stays_whole(llm_source: Source, other_towers: Collection[str], is_published_vlm: bool) -> None:
     """Only the parts of a composable family can be exchanged."""
     kind = llm_source.config.model_type
-    if kind in VLMS and not isinstance(VLMS[kind], ComposableFamily) and not is_published_vlm:
+    family = vlm_family(llm_source)
+    if family and not isinstance(family, ComposableFamily) and not is_published_vlm:
         key = key_of(min(other_towers)) if other_towers else "encoders"
         raise MotleyError(
             f"{key}: a published {kind} model takes its own tower, once, and no other encoder. "

@@ -17,7 +17,7 @@ BY_LENGTH = ("dynamic", "longrope")  # scalings whose frequencies depend on a sa
 
 class Rotary:
     def __init__(self, config: PreTrainedConfig, head_dim: int, axes: AxesOf | None = None) -> None:
-        """`axes` is `Family.rotary_axes`."""
+        """`head_dim` counts the channels that are rotated. `axes` is `Family.rotary_axes`."""
         self.config = config
         self.head_dim = head_dim
         self.axis_of_frequency = np.array(axes(config, head_dim // 2)) if axes else None
@@ -57,8 +57,11 @@ def angles_of(radians: Tensor, factor: float = 1.0) -> Angles:
 
 
 def rotate(x: Tensor, angles: Angles) -> Tensor:
-    """`x` is [tokens, heads, head_dim]."""
+    """`x` is [tokens, heads, head_dim]. The angles may be for its first channels only."""
     cosines, sines = angles
+    rotary_dim = 2 * cosines.shape[-1]
+    if rotary_dim < x.shape[-1]:
+        return torch.cat([rotate(x[..., :rotary_dim], angles), x[..., rotary_dim:]], dim=-1)
     halves = x.float().unflatten(-1, (2, -1))
     rotated = halves * cosines + halves.flip(-2) * sines
     return rotated.flatten(-2).to(x.dtype)

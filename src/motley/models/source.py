@@ -99,6 +99,7 @@ class Source:
     is_copy: bool = False  # the folder is a run's copy of the model's descriptions, and the weights lie elsewhere
     # Stands in for the headers of its files, for one who asks where weights lie without reading any.
     listing: Mapping[str, StoredTensor] | None = field(default=None, compare=False)
+    fallback_types: frozenset[str] = frozenset()  # see `Pinned`
 
     @staticmethod
     def find(key: str, name: str, revision: str | None) -> "Source":

@@ -65,9 +65,10 @@ def test_adapters_on_a_tower_are_left_behind(shelf, tmp_path, monkeypatch):
 
 
 def begun_as_a_language_model(recipe, monkeypatch):
-    """As 0.1.0 ran every multimodal model but LLaVA and AyaVision."""
+    """As 0.1.0 ran every multimodal model but LLaVA and AyaVision, and Qwen3.5 in any form."""
+    as_released = Pinned(llm_alone=True, fallback_types=frozenset({"qwen3_5", "qwen3_5_text"}))
     with monkeypatch.context() as patch:
-        patch.setattr(continuation, "_pinned_by_start_from", lambda recipe: Pinned(llm_alone=True))
+        patch.setattr(continuation, "_pinned_by_start_from", lambda recipe: as_released)
         patch.setattr(prepare, "check_keeps_all_parts", lambda assembly: None)
         return begun_in_format_2(recipe)
 
@@ -88,6 +89,25 @@ def test_a_model_that_began_without_its_tower_still_exports_its_language_model(s
     begun_as_a_language_model(recipe, monkeypatch)
     assert_exports_stops_and_goes_on_when_allowed(recipe, "export loses its tower")
     assert json.loads((tmp_path / "run-export" / "config.json").read_text())["model_type"] == "qwen3_5_text"
+
+
+def test_a_model_that_began_before_it_had_a_family_goes_on_through_transformers(shelf, tmp_path, monkeypatch):
+    recipe = tiny.recipe(shelf.llm("qwen3_5_text"), None, shelf.text, tmp_path / "run")
+    run = begun_as_a_language_model(recipe, monkeypatch)
+    assert "llm.model.layers.0.linear_attn.in_proj_qkv.weight" in checkpoint.Checkpoint.latest(run).weights.shapes()
+    train(recipe, *STEADY, "train.steps=2")
+    resumed = train(recipe, *STEADY)
+    motley.export(run, tmp_path / "export")
+
+    native = train(recipe, *STEADY, f"output={tmp_path / 'native'}")
+    assert "llm.layers.0.delta.q.weight" in checkpoint.Checkpoint.latest(native.output).weights.shapes()
+    losses = [line["loss"] for line in resumed.metrics]
+    assert losses == pytest.approx([line["loss"] for line in native.metrics], rel=1e-5)
+    from_each = [
+        train(recipe, f"start_from={start.output}", "train.steps=1", f"output={tmp_path / name}").metrics[0]["loss"]
+        for name, start in (("a", resumed), ("b", native))
+    ]
+    assert from_each[0] == pytest.approx(from_each[1], rel=1e-5) != losses[0]
 
 
 def test_images_that_were_read_as_black_are_named(recipe, tmp_path):

@@ -38,6 +38,8 @@ LLMS = {
     "qwen3-some-windows": ("qwen3", WINDOWS),
     "qwen3-moe": ("qwen3_moe", {}),
     "qwen3-moe-normalised-with-a-dense-layer": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "qwen3.5-yarn-with-biases": ("qwen3_5_text", {**rope("yarn", factor=4.0, **SHORT), "attention_bias": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {}),
     "nemotron-h-dense": ("nemotron_h", {"hybrid_override_pattern": "M-M*-", "use_bias": True, "mlp_bias": True}),
     "nemotron-h-moe": ("nemotron_h", {}),
     "nemotron-h-expert-groups": ("nemotron_h", {"n_group": 4, "topk_group": 2, "norm_topk_prob": False}),

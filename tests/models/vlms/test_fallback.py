@@ -17,6 +17,7 @@ from motley.engine.inference import Model
 from motley.engine.input.processed import model_inputs
 from motley.engine.logging.reporter import Silent
 from motley.engine.prepare import prepare
+from motley.models.vlms import VLMS
 from motley.models.vlms.fallback import processing
 from motley.models.vlms.fallback.networks import FallbackVlm
 from tests import tiny, tiny_other_vlms, videos
@@ -37,6 +38,11 @@ class Warnings(Silent):
 
     def warn(self, text):
         self.texts.append(text)
+
+
+@pytest.fixture(autouse=True)
+def without_the_family_of_qwen3_5(monkeypatch):
+    monkeypatch.delitem(VLMS, "qwen3_5")
 
 
 @pytest.fixture

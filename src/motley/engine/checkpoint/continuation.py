@@ -46,9 +46,11 @@ class Continuation:
 
 
 def _pinned_by_start_from(recipe: Recipe) -> Pinned:
-    """Weights from another run must go on computing the Mamba function that they trained with."""
-    record = Record.read(run_of(Path(recipe.start_from))) if recipe.start_from else None
-    return Pinned(mamba=record.mamba if record else None)
+    """Weights from another run keep their names, and go on computing the Mamba function that they trained with."""
+    if not recipe.start_from:
+        return Pinned()
+    earlier = pinned_by(run_of(Path(recipe.start_from)))
+    return Pinned(mamba=earlier.mamba, fallback_types=earlier.fallback_types)
 
 
 def _is_lost(module: str, recipe: Recipe, earlier: Recipe) -> bool:

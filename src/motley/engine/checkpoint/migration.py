@@ -24,6 +24,7 @@ READ_DIFFERENTLY = (
     "generation does, and splits long texts. CHANGELOG.md says which data gives other tokens"
 )
 FORMER_MAX_LENGTH = 4096
+FORMER_FALLBACKS = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")  # which have a family by now
 # Models that scale the embeddings of ids, but not those that they are handed; each with its config's field for that.
 SCALED_FROM_IDS = {"falcon_h1": "embedding_multiplier", "mvp": "scale_embedding"}
 
@@ -34,7 +35,7 @@ def former_defaults(recipe: Recipe, earlier: Recipe) -> dict[str, Any]:
     config = Source.find(LLM, recipe.llm.model or "", recipe.llm.revision).config.get_text_config()
     if recipe.data.max_length is None:
         defaults["data.max_length"] = _former_max_length(earlier, config)
-    if config.model_type not in FAMILIES:  # a model that transformers runs had no balance loss
+    if config.model_type not in FAMILIES.keys() - FORMER_FALLBACKS:  # transformers ran it, without a balance loss
         defaults["llm.balance_loss"] = 0.0
     return defaults
 

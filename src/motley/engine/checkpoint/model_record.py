@@ -7,7 +7,7 @@ and `models/llm/tensors.json` the key, shape and dtype of each tensor in the fil
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import date
 from importlib.metadata import version
@@ -19,6 +19,7 @@ from motley.engine.checkpoint import migration
 from motley.errors import MotleyError, first_line
 from motley.models.assembly import Assembly, Pinned
 from motley.models.families.mamba2 import version_dependent_function
+from motley.models.llm.fallback_blueprint import FallbackBlueprint
 from motley.models.source import FLOAT_DTYPES, StoredTensor
 from motley.recipe.schema import LLM
 from motley.version import VERSION
@@ -44,10 +45,13 @@ class Record:
     day: str  # on which the run began; a chat template that writes a date keeps writing this one
     mamba: dict[str, Any] | None = None  # see `mamba2.version_dependent_function`
     kept_defaults: dict[str, Any] = field(default_factory=dict)  # by key: defaults that have changed since it began
-    llm_alone: bool = False  # see `Pinned`
+    llm_alone: bool = False  # see `Pinned`, as for the next
+    fallback_types: Sequence[str] = migration.FORMER_FALLBACKS
 
     @staticmethod
     def of(assembly: Assembly, kept_defaults: dict[str, Any]) -> "Record":
+        llm = assembly.llm
+        own_fallback = {llm.config.model_type} if isinstance(llm, FallbackBlueprint) else set()
         return Record(
             motley=VERSION,
             libraries=installed_libraries(),
@@ -55,6 +59,7 @@ class Record:
             mamba=version_dependent_function(assembly.llm),
             kept_defaults=kept_defaults,
             llm_alone=assembly.pinned.llm_alone,
+            fallback_types=sorted(assembly.pinned.fallback_types | own_fallback),
         )
 
     @staticmethod
@@ -102,9 +107,15 @@ def pinned_by(run: Path) -> Pinned:
     """What the run has fixed about its models."""
     record = Record.read(run)
     if record is None:
-        return Pinned(day=migration.day_of(run), plain_images=True, llm_alone=True)
-    day = date.fromisoformat(record.day)
-    return Pinned(folders=model_copies(run), mamba=record.mamba, day=day, llm_alone=record.llm_alone)
+        fallback_types = frozenset(migration.FORMER_FALLBACKS)
+        return Pinned(day=migration.day_of(run), plain_images=True, llm_alone=True, fallback_types=fallback_types)
+    return Pinned(
+        folders=model_copies(run),
+        mamba=record.mamba,
+        day=date.fromisoformat(record.day),
+        llm_alone=record.llm_alone,
+        fallback_types=frozenset(record.fallback_types),
+    )
 
 
 def _descriptions(module: str, folder: Path) -> dict[str, bytes]:

@@ -19,6 +19,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * (x_fp32 * rstd).to(x.dtype)
 
 
+def zero_centred_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Its gain is `1 + weight`. That sum is taken in fp32, since bf16 would round most of a small weight away."""
+    x_fp32 = x.float()
+    rstd = torch.rsqrt(x_fp32.square().mean(-1, keepdim=True) + eps)
+    return (x_fp32 * rstd * (1 + weight.float())).to(x.dtype)
+
+
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Compiled, it takes the mean and the variance in two steps. The compiler's own variance divides for each value."""
     if not torch.compiler.is_compiling():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from motley.kernels.documents import Documents
-from motley.kernels.norm import norm_with_residual, rms_norm
+from motley.kernels.norm import norm_with_residual, rms_norm, zero_centred_rms_norm
 from motley.models.cache import Cache
 from motley.models.linear import meta_parameter
 from motley.models.rotary import Angles
@@ -38,10 +38,14 @@ class RmsNorm(nn.Module):
         super().__init__()
         self.weight = meta_parameter(width)
         self.eps = eps
+        self.zero_centred = False  # the decoder sets it, for all its norms alike
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        norm = zero_centred_rms_norm if self.zero_centred else rms_norm
+        return norm(x, self.weight, self.eps)
 
     def with_residual(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """`hidden` for the residual, and its norm for the block. One kernel then adds the two gradients."""
+        if self.zero_centred:
+            return hidden, self(hidden)
         return norm_with_residual(hidden, self.weight, self.eps)

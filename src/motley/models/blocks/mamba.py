@@ -1,7 +1,6 @@
 """Mamba-2. What files hold as one `in_proj` and one convolution is kept in pieces, each split by head or by group."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from motley.kernels.documents import Documents
-from motley.kernels.mamba.convolution import causal_convolution
 from motley.kernels.mamba.scan import scan
 from motley.models.blocks.common import Context, RmsNorm
+from motley.models.blocks.convolution import Convolution, convolve_next, last_inputs
 from motley.models.blocks.shape import BlockShape, Footprint
 from motley.models.blocks.splits import HeadSplit
 from motley.models.blueprint import Fill
@@ -111,29 +109,10 @@ class MambaShape(BlockShape):
         )
 
 
-class Convolution(nn.Module):
-    """The weights of a causal depthwise convolution."""
-
-    def __init__(self, channels: int, shape: MambaShape) -> None:
-        super().__init__()
-        self.weight = meta_parameter(channels, 1, shape.kernel)
-        self.bias = meta_parameter(channels) if shape.conv_bias else None
-
-    def apply_to(self, x: Tensor, local: Callable[[Tensor], Tensor], documents: Documents) -> Tensor:
-        """`x` is [tokens, heads or groups, channels], and `local` picks their part of a weight. SiLU follows."""
-        channels = x.shape[2]
-        weight = local(self.weight.unflatten(0, (-1, channels))).flatten(0, 2)
-        bias = None if self.bias is None else local(self.bias.unflatten(0, (-1, channels))).flatten()
-        return causal_convolution(x.flatten(1), weight, bias, documents).view(x.shape)
-
-
 class ScanInputs(NamedTuple):
     x: Tensor  # [tokens, heads, head_dim]
     b: Tensor  # [tokens, groups, state]
     c: Tensor
-
-    def side_by_side(self) -> Tensor:
-        return torch.cat([value.flatten(1) for value in self], dim=1)
 
 
 class Mamba(nn.Module):
@@ -149,9 +128,9 @@ class Mamba(nn.Module):
         self.b = Linear.sized(width, shape.grouped, shape.bias, quantizable=False)
         self.c = Linear.sized(width, shape.grouped, shape.bias, quantizable=False)
         self.dt = Linear.sized(width, shape.heads, shape.bias, quantizable=False)
-        self.conv_x = Convolution(shape.inner, shape)
-        self.conv_b = Convolution(shape.grouped, shape)
-        self.conv_c = Convolution(shape.grouped, shape)
+        self.conv_x = Convolution(shape.inner, shape.kernel, shape.conv_bias)
+        self.conv_b = Convolution(shape.grouped, shape.kernel, shape.conv_bias)
+        self.conv_c = Convolution(shape.grouped, shape.kernel, shape.conv_bias)
         self.A_log = meta_parameter(shape.heads)
         self.D = meta_parameter(shape.heads)
         self.dt_bias = meta_parameter(shape.heads)
@@ -201,32 +180,22 @@ class Mamba(nn.Module):
         self, raw: ScanInputs, x: Tensor, b: Tensor, dt: Tensor, lengths: tuple[int, ...]
     ) -> tuple[Tensor, Tensor]:
         """By document: the convolutions' last inputs, and the scan's state."""
-        kernel = self.shape.kernel
-        conv_inputs = raw.side_by_side()
         steps, log_decays = self._steps_and_log_decays(dt)
-        conv_tails, states = [], []
+        states = []
         start = 0
         for length in lengths:
             rows = slice(start, start + length)
             start += length
-            conv_tails.append(F.pad(conv_inputs[rows], (0, 0, kernel, 0))[-kernel:])
             next_log_decays = F.pad(log_decays[rows][1:], (0, 0, 0, 1))
             decay_to_end = next_log_decays.flip(0).cumsum(0).flip(0).exp()
             weighted = x[rows] * (steps[rows] * decay_to_end)[:, :, None]
             states.append(torch.einsum("thp,thn->hpn", weighted, self._for_each_head(b[rows])))
-        return torch.stack(conv_tails), torch.stack(states)
+        return last_inputs(raw, lengths, self.shape.kernel), torch.stack(states)
 
     def _decode_step(self, raw: ScanInputs, dt: Tensor, cache: Cache) -> Tensor:
         """One more token of every document, by the recurrence itself."""
         conv_tail, state = cache.held[self]
-        conv_tail = torch.cat([conv_tail[:, 1:], raw.side_by_side()[:, None]], dim=1)
-        convs = (self.conv_x, self.conv_b, self.conv_c)
-        conv_weight = torch.cat([conv.weight for conv in convs])[:, 0].T
-        convolved = (conv_tail.float() * conv_weight).sum(dim=1)
-        if self.shape.conv_bias:
-            convolved += torch.cat([conv.bias for conv in convs if conv.bias is not None])
-        pieces = F.silu(convolved).split([value[0].numel() for value in raw], dim=1)
-        x, b, c = (piece.reshape(value.shape) for piece, value in zip(pieces, raw, strict=True))
+        conv_tail, (x, b, c) = convolve_next((self.conv_x, self.conv_b, self.conv_c), conv_tail, raw)
 
         steps, log_decays = self._steps_and_log_decays(dt)
         written = (steps[:, :, None] * x)[..., None] * self._for_each_head(b)[:, :, None]

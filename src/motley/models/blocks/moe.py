@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from motley.kernels.mlp import gated
@@ -28,6 +29,7 @@ class MoeShape(BlockShape):
     shared: MlpShape | None = None
     latent: int | None = None  # a narrower width that the routed experts work in
     latent_bias: bool = False
+    shared_gate: bool = False  # a sigmoid of each token multiplies the shared expert's result
 
     name = "moe"
     efficiency = 0.45
@@ -113,6 +115,7 @@ class Moe(nn.Module):
         self.router = Router(shape.router, width)
         self.experts = Experts(shape.expert, shape.router.experts, shape.latent or width)
         self.shared = FeedForward(shape.shared, width) if shape.shared else None
+        self.shared_gate = meta_parameter(1, width) if shape.shared_gate else None
         self.narrow = Linear.sized(width, shape.latent, shape.latent_bias) if shape.latent else nn.Identity()
         self.widen = Linear.sized(shape.latent, width, shape.latent_bias) if shape.latent else nn.Identity()
 
@@ -132,7 +135,7 @@ class Moe(nn.Module):
         outputs = self.experts(rows, counts)
         mixed = self.widen(combine(outputs, weights, order, inverse))
         if self.shared is not None:
-            mixed = mixed + self.shared.transform(normed, context)
+            mixed = mixed + self.run_shared(normed, context)
         return hidden + mixed, load
 
     def _across_ranks(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
@@ -140,13 +143,18 @@ class Moe(nn.Module):
         normed, choices, weights, load = self.route(hidden, context)
         routed = self.hooks.start_experts(self.experts.mlps(), self.narrow(normed), choices, weights, context.recompute)
         if self.shared is not None:
-            hidden = hidden + self.shared.transform(normed, context)
+            hidden = hidden + self.run_shared(normed, context)
         return hidden + self.widen(routed()), load
 
     def route(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         normed = self.norm(hidden)
         return normed, *self.router(normed, context)
 
+    def run_shared(self, normed: Tensor, context: Context) -> Tensor:
+        assert self.shared is not None
+        result = self.shared.transform(normed, context)
+        return result if self.shared_gate is None else result * F.linear(normed, self.shared_gate).sigmoid()
+
     def around_exchange(self) -> list[tuple[nn.Module, str]]:
         """The methods that are compiled and recomputed, where rows travel to their experts."""
-        return [(self, "route")] if self.shared is None else [(self, "route"), (self.shared, "transform")]
+        return [(self, "route")] if self.shared is None else [(self, "route"), (self, "run_shared")]

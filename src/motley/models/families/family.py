@@ -7,7 +7,7 @@ from functools import cached_property
 from transformers import PreTrainedConfig
 
 from motley.models.blocks.shape import BlockShape
-from motley.models.blueprint import Fill, Shape, Stored, from_file, renamed
+from motley.models.blueprint import Fill, Shape, Stored, constant, from_file, renamed
 from motley.models.llm.decoder import Architecture, Decoder
 from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.rotary import Rotary
@@ -34,6 +34,8 @@ class Family:
     body: str = "model."  # what the stored keys of all but the head begin with
     eps: str = "rms_norm_eps"  # the config's field for the norms' epsilon
     rotary: bool = True  # whether attention has rotary positions
+    partial_rotary: bool = False  # whether the config's `partial_rotary_factor` counts
+    zero_centred_norms: bool = False  # whether a norm's gain is `1 + weight`
     # For positions on three axes (time, row, column): the axis that each of so many rotary frequencies follows.
     rotary_axes: Callable[[PreTrainedConfig, int], list[int]] | None = None
 
@@ -78,6 +80,7 @@ class DecoderBlueprint(LanguageBlueprint):
             norm_eps=getattr(config, family.eps),
             padding=padding,
             layers=tuple(family.layers(config)),
+            zero_centred_norms=family.zero_centred_norms,
         )
 
     def blocks(self) -> list[BlockShape]:
@@ -97,8 +100,13 @@ class DecoderBlueprint(LanguageBlueprint):
         return [number for number, blocks in layers if any(block.experts() for block in blocks)]
 
     def build(self, layers: range | None = None) -> Decoder:
-        rotary = Rotary(self.config, head_dim(self.config), self.family.rotary_axes) if self.family.rotary else None
-        return Decoder(self.architecture, rotary, layers or range(self.depth))
+        return Decoder(self.architecture, self._rotary(), layers or range(self.depth))
+
+    def _rotary(self) -> Rotary | None:
+        if not self.family.rotary:
+            return None
+        share = self.config.rope_parameters.get("partial_rotary_factor", 1.0) if self.family.partial_rotary else 1.0
+        return Rotary(self.config, int(head_dim(self.config) * share), self.family.rotary_axes)
 
     def packing(self, micro_tokens: int) -> Packing:
         """Packs are balanced by cost, so they must know at which length attention costs as much as the rest."""
@@ -131,6 +139,8 @@ class DecoderBlueprint(LanguageBlueprint):
             block, weight = found
             if fill := block.fresh(weight, seed):
                 return fill
+        if self.family.zero_centred_norms and name.endswith("norm.weight"):
+            return constant(0.0)
         return super().fresh(name, shape, seed)
 
     def vocabulary_keys(self) -> set[str]:

@@ -31,6 +31,7 @@ class Architecture:
     padding: int | None  # as in transformers, looking this token up gives its row no gradient
     layers: tuple[tuple[BlockShape, ...], ...]
     later_features: int = 0  # DeepStack: so many first layers each have a further set of features added to their result
+    zero_centred_norms: bool = False  # their gain is `1 + weight`
 
     def blocks(self) -> list[BlockShape]:
         return [block for layer in self.layers for block in layer]
@@ -60,6 +61,9 @@ class Decoder(LanguageModel):
             self.norm = RmsNorm(width, eps)
         if self.is_last_stage and not architecture.tied:
             self.head = meta_parameter(architecture.vocabulary, width)
+        for module in self.modules():
+            if isinstance(module, RmsNorm):
+                module.zero_centred = architecture.zero_centred_norms
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers.values())

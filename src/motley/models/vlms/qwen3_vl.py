@@ -44,9 +44,9 @@ def layers(config: PreTrainedConfig) -> Iterator[tuple[BlockShape, ...]]:
         yield attention, MoeShape(router, replace(mlp, inner=config.moe_intermediate_size))
 
 
-def interleaved_axes(config: PreTrainedConfig, frequencies: int) -> list[int]:
+def interleaved_axes(config: PreTrainedConfig, frequencies: int, usual: Sequence[int] = (24, 20, 20)) -> list[int]:
     """Time, row and column take turns, for as long as row and column have frequencies left."""
-    counts = config.rope_parameters.get("mrope_section", [24, 20, 20])
+    counts = config.rope_parameters.get("mrope_section", usual)
     return [number % 3 if number < 3 * counts[number % 3] else 0 for number in range(frequencies)]
 
 
@@ -96,7 +96,7 @@ class Qwen3Encoder(QwenEncoder):
         super().__init__(source, settings, whole)
         config = self.config
         self.shape = VitShape(config.hidden_size, config.num_heads, config.intermediate_size, config.hidden_act, EPS)
-        self.deep_layers = [number for number in config.deepstack_visual_indexes if number < config.depth]
+        self.deep_layers = [number for number in self.deepstack_layers() if number < config.depth]
         self.width = config.hidden_size * (1 + len(self.deep_layers))
         if settings.max_tokens:  # the video processor's own bounds are on a whole video
             videos = self.processor.video_processor
@@ -104,6 +104,9 @@ class Qwen3Encoder(QwenEncoder):
             videos.max_video_tokens = settings.max_tokens
             least = min(videos.size["shortest_edge"], self.processor.image_processor.size["shortest_edge"])
             videos.size = type(videos.size)(shortest_edge=least, longest_edge=videos.size["longest_edge"])
+
+    def deepstack_layers(self) -> Sequence[int]:
+        return self.config.deepstack_visual_indexes
 
     def video_layout(self, pieces: list[Piece], frames: Frames, size: MediaSize) -> MediaLayout:
         segments: list[str | Piece] = []

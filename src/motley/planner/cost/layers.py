@@ -11,12 +11,13 @@ from motley.planner.cost.anatomy import Body, Held
 from motley.planner.cost.blocks import HOST_SECONDS, Device, block_cost
 from motley.planner.cost.comm import decoder_comm, encoder_comm, kept_exchange_values
 from motley.planner.cost.experts import exchanging_block_cost
-from motley.planner.cost.links import GATHER, SILENCE, SUM, Traffic, message, only
+from motley.planner.cost.links import BYTES, CALLS, GATHER, SCATTER, SILENCE, SUM, Traffic, message, only
 from motley.planner.cost.loads import NOTHING, ONE, TOKENS, Form
 from motley.planner.cost.terms import Cost, LayerCost, LayerSettings
 from motley.planner.cost.weights import weights_cost
 from motley.recipe.schema import LLM
 
+OVERLAP_SECONDS = 4e-5  # that a matmul loses to each of tensor parallelism's collectives beside it
 FP8_ROUNDING_BYTES = 6  # moved for each weight: it is read for its range, and then written twice
 
 
@@ -107,17 +108,25 @@ def _run_cost(blocks: list[BlockShape], body: Body, settings: LayerSettings, dev
         forward, backward, forward_traffic=forward_traffic, backward_traffic=backward_traffic, activations=activations
     )
     if in_llm and device.compiled and not device.fp8 and spec.train != "lora" and grid.tp > 1:
-        cost = _with_overlapped_tp(cost, matmuls / grid.tp, settings)
+        cost = _with_overlapped_tp(cost, matmuls / grid.tp, settings, device)
     return LayerCost(cost, transient)
 
 
-def _with_overlapped_tp(cost: Cost, own_rows: Form, settings: LayerSettings) -> Cost:
+def _with_overlapped_tp(cost: Cost, own_rows: Form, settings: LayerSettings, device: Device) -> Cost:
     """Tensor parallelism's collectives run beside the matmuls of a rank's `own_rows`, which take so many seconds."""
 
     def of_tp(traffic: Traffic) -> Traffic:
         return only("tp", traffic) - only(SUM, only("tp", traffic))
 
+    def overhead(traffic: Traffic) -> Form:
+        """The matmuls are cut in two, and a rank adds its own rows to what it receives."""
+        calls = of_tp(traffic).sum(axis=(0, 1))[CALLS]
+        scattered = only(SCATTER, of_tp(traffic)).sum(axis=(0, 1))[BYTES]
+        return OVERLAP_SECONDS * calls + device.moving(4 * scattered / settings.grid.tp)
+
     return cost._replace(
+        forward=cost.forward + overhead(cost.forward_traffic),
+        backward=cost.backward + overhead(cost.backward_traffic),
         forward_traffic=cost.forward_traffic - of_tp(cost.forward_traffic),
         backward_traffic=cost.backward_traffic - of_tp(cost.backward_traffic),
         forward_overlapped=of_tp(cost.forward_traffic),

@@ -162,7 +162,7 @@ class Predictor:
             steps=tuple(time.seconds for time in times),
             tokens_per_s=sum(step.plan.tokens for step in steps) / seconds,
             utilisation=self._flops / (rank_seconds * self.model.device.rate),
-            peaks=peak_memory(setup, modules, self._with_real_waves(self._peak_counts(setup), steps)),
+            peaks=peak_memory(setup, modules, self._with_real_steps(self._peak_counts(setup), steps)),
             shares={kind: float(spent) / rank_seconds for kind, spent in simulator.seconds.items() if spent},
             slowest_replica=float(np.mean([time.slowest_replica for time in times])),
             traffic={kind: (calls, size) for kind, (calls, size) in zip(COLLECTIVES, step_traffic, strict=True)},
@@ -218,15 +218,16 @@ class Predictor:
             waves=waves,
         )
 
-    def _with_real_waves(self, peak: PeakCounts, steps: list[StepWork]) -> PeakCounts:
-        """The peak, with the waves of these steps, scaled up by how much fuller the run's fullest packs are."""
+    def _with_real_steps(self, peak: PeakCounts, steps: list[StepWork]) -> PeakCounts:
+        """The peak, with these steps' fullest pack, and their waves scaled up to the run's fullest packs."""
+        fullest = max((step.packs @ TOKENS).max() for step in steps) / (self.mean_step @ TOKENS) * self.mean_step + ONE
         waves = dict(self._largest_item)
         for step in steps:
             scale = max(peak.full_pack @ TOKENS / (step.packs @ TOKENS).mean(), 1)
             for name, encoder_waves in step.waves.items():
                 for wave in encoder_waves.values():
                     waves[name] = np.maximum(waves[name], scale * wave.counts.max(axis=0))
-        return replace(peak, waves=waves)
+        return replace(peak, longest_pack=np.maximum(peak.longest_pack, fullest), waves=waves)
 
     def _pipeline_seconds(self, setup: Setup, llm: ModuleCost, microbatches: float) -> float:
         """The LLM's part of an estimate: 1F1B at the speed of its slowest rank, the bubble, and the update."""

@@ -43,6 +43,8 @@ def weights_cost(unit: Unit, settings: LayerSettings, device: Device, in_a_layer
     if shards == 1:  # only what needs rounding has a second copy
         unsharded_bytes = device.compute_copy_bytes * weights.trained
         rounded_bytes = unsharded_bytes and unsharded_bytes + FP32 * weights.trained
+    if shards == 1 and unit.experts and grid.ep > 1:  # they are rounded while the device waits for their rows
+        rounded_bytes = 0
     cost = cost._replace(
         rounding=device.seconds_to_move(rounded_bytes),
         fsdp_gather=message(GATHER, shard_group, shard_bytes * ONE, ONE if unit.pieces else NOTHING),

@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 from motley.errors import MotleyError
 from motley.models.llm.fallback_blueprint import media_parts
 from motley.models.source import Source, edited
-from motley.models.vlms import MOTLEY_TYPE, VLMS
+from motley.models.vlms import MOTLEY_TYPE, vlm_family
 from motley.models.vlms.fallback.blueprints import FallbackVlmBlueprint
 from motley.models.vlms.published import read_processor
 from motley.recipe import Encoder, Recipe
@@ -17,9 +17,11 @@ from motley.recipe.schema import LLM, key_of, modality_of
 from motley.schedule.media_layout import IMAGE
 
 
-def is_other_vlm(config: PreTrainedConfig) -> bool:
+def is_other_vlm(source: Source) -> bool:
     """Whether transformers has this as a vision-language model, and no family of Motley's does."""
-    if config.model_type in (*VLMS, MOTLEY_TYPE) or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    config = source.config
+    is_motleys = vlm_family(source) or config.model_type == MOTLEY_TYPE
+    if is_motleys or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return False
     return bool(media_parts(config) or config.sub_configs or config.is_encoder_decoder)
 

@@ -6,6 +6,7 @@ Beyond the workload's own settings it gets one more, in its favour: as many data
 
 import argparse
 import multiprocessing
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -36,6 +37,7 @@ class StepClock(TrainerCallback):
         end = time.perf_counter()
         self.times.append(end - self.last_end)
         self.last_end = end
+        print(f"TRL's step {len(self.times)}: {self.times[-1]:.1f} s", file=sys.stderr, flush=True)
 
 
 def trainer_of(folder: Path, steps: int) -> trl.SFTTrainer:

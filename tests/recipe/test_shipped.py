@@ -13,7 +13,7 @@ from motley.hardware.machine import read_hardware
 from motley.parallel.sharding import check_layouts
 from motley.planner.search.search import Search
 from motley.schedule.topology import arrange
-from tests import tiny
+from tests import tiny, tiny_vlms
 
 FOLDER = Path(__file__).parents[2] / "recipes"
 
@@ -50,6 +50,7 @@ SHAPES = {
         },
     ),
 }
+PUBLISHED_VLMS = {"Qwen/Qwen3.5-9B": "qwen3_5", "Qwen/Qwen3.5-35B-A3B": "qwen3_5_moe"}  # the defaults are their sizes
 JOBS = {  # GPUs, and the GiB of each. `tests/parallel` runs the hybrid reference.
     "llava-stage-1": (8, 79.2),
     "llava-stage-2": (8, 79.2),
@@ -58,18 +59,39 @@ JOBS = {  # GPUs, and the GiB of each. `tests/parallel` runs the hybrid referenc
     "image-and-audio": (8, 79.2),
     "context-32k": (8, 79.2),
     "64-gpus": (64, 79.2),
+    "qwen3.5-lora": (1, 39.4),
+    "qwen3.5-16-gpus": (16, 79.2),
 }
+
+
+def write_qwen_vlm(folder, kind):
+    tokenizer = tiny_vlms.tokenizer_with(*tiny_vlms.QWEN_TOKENS)
+    config = transformers.AutoConfig.for_model(kind, **tiny_vlms.qwen_token_ids(tokenizer))
+    config.vision_config.out_hidden_size = config.text_config.hidden_size
+    config.save_pretrained(folder)
+    images = transformers.Qwen2VLImageProcessor(patch_size=config.vision_config.patch_size)
+    videos = transformers.Qwen3VLVideoProcessor(image_mean=images.image_mean, image_std=images.image_std)
+    transformers.Qwen3VLProcessor(images, tokenizer, videos, tiny_vlms.template("qwen3_vl")).save_pretrained(folder)
+
+
+def stand_ins(recipe, folder):
+    """Writes each model's config, and returns the overrides that name them."""
+    if recipe.llm.model in PUBLISHED_VLMS:
+        write_qwen_vlm(folder / "llm", PUBLISHED_VLMS[recipe.llm.model])
+        return [f"llm.model={folder / 'llm'}"]
+    overrides = []
+    for module, settings in recipe.modules().items():
+        kind, shape = SHAPES[settings.model]
+        transformers.AutoConfig.for_model(kind, **shape).save_pretrained(folder / module)
+        overrides.append(f"{'' if module == 'llm' else 'encoders.'}{module}.model={folder / module}")
+    tiny.tokenizer().save_pretrained(folder / "llm")
+    return overrides
 
 
 @pytest.mark.parametrize("name", sorted({file.stem for file in FOLDER.glob("*.yaml")} - {"hybrid-reference"}))
 def test_a_recipe_fits_with_samples_of_its_greatest_length(name, tmp_path):
     written, (gpus, memory) = recipes.load(FOLDER / f"{name}.yaml"), JOBS[name]
-    overrides = ["train.steps=1"]
-    for module, settings in written.modules().items():
-        kind, shape = SHAPES[settings.model]
-        transformers.AutoConfig.for_model(kind, **shape).save_pretrained(tmp_path / module)
-        overrides.append(f"{'' if module == 'llm' else 'encoders.'}{module}.model={tmp_path / module}")
-    tiny.tokenizer().save_pretrained(tmp_path / "llm")
+    overrides = ["train.steps=1", *stand_ins(written, tmp_path)]
     media = {
         "image": tiny.noise(tmp_path / "a.png", size=(900, 1200)),
         "audio": tiny.hiss(tmp_path / "a.wav", seconds=20),

@@ -21,6 +21,7 @@ from motley.recipe.files import put_value
 
 PEERS = Path(__file__).parent / "peers"
 sys.path.append(str(PEERS))
+import qwen3_5_workload as qwen3_5  # noqa: E402
 import vlm_workload  # noqa: E402
 from on_disk import word_tokenizer, write_rows, write_vlm  # noqa: E402
 
@@ -90,18 +91,23 @@ class Workload:
 
 @dataclass(frozen=True)
 class VlmWorkload:
-    """A published Qwen3-VL, all of it trained."""
+    """A published Qwen3-VL or Qwen3.5. All of it trains, unless the overrides say otherwise."""
 
     step: Callable[[int], list[vlm_workload.VlmSample]]
     micro_tokens: int
     text: dict[str, Any] = field(default_factory=vlm_workload.TEXT.copy)
     tower: dict[str, Any] = field(default_factory=vlm_workload.TOWER.copy)
+    model_type: str = "qwen3_vl"
     overrides: list[str] = field(default_factory=list)
     steps: int = STEPS
 
+    @property
+    def llm(self) -> PreTrainedConfig:
+        return vlm_workload.vlm_config(self.text, self.tower, self.model_type)
+
     def write(self, folder: Path, steps: int = STEPS) -> Path:
         """Returns the recipe."""
-        words = write_vlm(folder / "llm", vlm_workload.vlm_config(self.text, self.tower))
+        words = write_vlm(folder / "llm", self.llm)
         rows = write_rows(folder, [sample for step in range(steps) for sample in self.step(step)], words)
         (folder / "data.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         tower = ["encoders.image.train=full", "encoders.image.init=random"]
@@ -142,6 +148,15 @@ WORKLOADS = {  # those of the peers
         16384,
         overrides=[f"encoders.image.max_tokens={vlm_workload.VIDEO_MAX_TOKENS}"],
         steps=vlm_workload.VIDEO_STEPS,
+    ),
+    "qwen3.5-2b": VlmWorkload(vlm_workload.vlm_step, 8192, qwen3_5.TEXT_2B, qwen3_5.SMALL_TOWER, "qwen3_5"),
+    "qwen3.5-9b-lora": VlmWorkload(
+        vlm_workload.vlm_step,
+        8192,
+        qwen3_5.TEXT_9B,
+        qwen3_5.LARGE_TOWER,
+        "qwen3_5",
+        overrides=["llm.train=lora", "llm.recompute=blocks", "encoders.image.train=frozen"],
     ),
 }
 WORKLOADS["dense-fp8"] = replace(WORKLOADS["dense"], micro_tokens=24576, overrides=["train.precision=fp8"])

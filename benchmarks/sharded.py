@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from files import WORKLOADS, Workload, texts, workloads
+from files import WORKLOADS, VlmWorkload, Workload, qwen3_5, texts, vlm_workload, workloads
 from links import FREE, Emulator, Link, first_of
 from speed import slowest_kernels
 from torch import Tensor
@@ -35,7 +35,7 @@ from motley.tasks.bench import timed_steps
 RANKS = 8
 DOCUMENT = 4096  # tokens
 LONGEST_PACK = 32768
-MOST_EXPERTS = 128
+MOST_EXPERTS = 256
 WIDEST = 4096
 KEEP = "llm.layout.reshard=false"
 EP = f"llm.layout.ep={RANKS}"
@@ -78,13 +78,13 @@ NANO = AutoConfig.for_model(
 
 @dataclass(frozen=True)
 class Case:
-    workload: Workload
+    workload: Workload | VlmWorkload
     ranks: int = RANKS
     before: tuple[str, ...] = ()  # the settings for the code under `--before`, in place of the workload's
 
     @property
     def has_experts(self) -> bool:
-        return hasattr(self.workload.llm, "num_experts_per_tok")
+        return hasattr(self.workload.llm.get_text_config(), "num_experts_per_tok")
 
 
 def text(llm: PreTrainedConfig, documents: int, micro_tokens: int, *settings: str, ranks: int = RANKS) -> Workload:
@@ -98,6 +98,13 @@ def dense_for_all(step: int) -> list[workloads.Sample]:
     return [sample for rank in range(RANKS) for sample in workloads.dense_step(RANKS * step + rank)[:64]]
 
 
+def qwen3_5_for_16() -> VlmWorkload:
+    """Qwen3.5-35B-A3B, with 32 of the VLM workload's samples for each rank."""
+    samples = [sample for step in range(8) for sample in vlm_workload.vlm_step(step)]
+    settings = [EP, "llm.recompute=blocks", "encoders.image.recompute=blocks"]
+    return VlmWorkload(lambda _: samples, 16384, qwen3_5.TEXT_35B, qwen3_5.LARGE_TOWER, "qwen3_5_moe", settings, 1)
+
+
 def cases(documents: int) -> dict[str, Case]:
     recomputed = (EP, "llm.recompute=blocks", "train.micro_tokens=16384")
     return {
@@ -109,6 +116,7 @@ def cases(documents: int) -> dict[str, Case]:
         "8b-fp8": Case(text(QWEN3_8B, documents, 8192, "train.precision=fp8")),
         "8b-tp2": Case(text(QWEN3_8B, documents, 12288, KEEP, "llm.layout.tp=2")),
         "30b-ep16": Case(text(QWEN3_30B, documents, 8192, "llm.layout.ep=16", "llm.recompute=selective", ranks=16), 16),
+        "qwen3.5-35b": Case(qwen3_5_for_16(), ranks=16),
         "8b": Case(text(QWEN3_8B, documents, 8192), before=("train.micro_tokens=8192",)),
         "nano": Case(text(NANO, documents, 16384, EP, "llm.recompute=blocks"), before=recomputed),
         "30b": Case(text(QWEN3_30B, documents, 16384, EP, "llm.recompute=blocks"), before=recomputed),

@@ -34,10 +34,13 @@ PEERS_OF = {
     "moe": ["moe.py --compile"],
     "vlm": ["vlm.py", "vlm_trl.py"],
     "video": [],
+    "qwen3.5-2b": [],
+    "qwen3.5-9b-lora": [],
     "towers": ["../towers.py", "../towers.py --without-kernels"],
     "scan": ["../scan.py --tokens 32768"],  # which times Motley's too
 }
-ON_REQUEST = ("vlm", "video", "towers")  # beside the others, they would crowd the card while all compile
+# Beside the others, these would crowd the card while all compile.
+ON_REQUEST = ("vlm", "video", "towers", "qwen3.5-2b", "qwen3.5-9b-lora")
 
 
 def slowest_kernels(step: Callable[[], object]) -> dict[str, float]:

@@ -61,6 +61,15 @@ def qwen_images():
     return transformers.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 128, "longest_edge": 1024})
 
 
+def qwen3_processor(tokenizer):
+    images = qwen_images()
+    colours = {"image_mean": images.image_mean, "image_std": images.image_std}
+    videos = transformers.Qwen3VLVideoProcessor(
+        patch_size=4, size={"shortest_edge": 128, "longest_edge": 4096}, **colours
+    )
+    return transformers.Qwen3VLProcessor(images, tokenizer, videos, template("qwen3_vl"))
+
+
 def qwen3_vl(folder, kind="qwen3_vl", vision=None, **changes):
     tokenizer = tokenizer_with(*QWEN_TOKENS)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
@@ -76,12 +85,7 @@ def qwen3_vl(folder, kind="qwen3_vl", vision=None, **changes):
         tie_word_embeddings=kind == "qwen3_vl",
         **qwen_token_ids(tokenizer),
     )
-    images = qwen_images()
-    colours = {"image_mean": images.image_mean, "image_std": images.image_std}
-    videos = transformers.Qwen3VLVideoProcessor(
-        patch_size=4, size={"shortest_edge": 128, "longest_edge": 4096}, **colours
-    )
-    saved(folder, config, transformers.Qwen3VLProcessor(images, tokenizer, videos, template("qwen3_vl")))
+    saved(folder, config, qwen3_processor(tokenizer))
     if kind == "qwen3_vl_moe":
         store_experts_as_published(Path(folder) / "model.safetensors")
     return str(folder)
@@ -89,17 +93,13 @@ def qwen3_vl(folder, kind="qwen3_vl", vision=None, **changes):
 
 def qwen3_5(folder, kind="qwen3_5", **changes):
     tokenizer = tokenizer_with(*QWEN_TOKENS)
-    text = {**tiny.OTHER_SIZES[f"{kind}_text"], "vocab_size": 400, **changes}
+    tied = {"tie_word_embeddings": kind == "qwen3_5"}  # published configs say it twice
+    text = {**tiny.OTHER_SIZES[f"{kind}_text"], "vocab_size": 400, **tied, **changes}
     vision = {**QWEN_VISION, "depth": 2, "num_position_embeddings": 25, "initializer_range": 0.1}
     config = transformers.AutoConfig.for_model(
-        kind, text_config=text, vision_config=vision, tie_word_embeddings=kind == "qwen3_5", **qwen_token_ids(tokenizer)
+        kind, text_config=text, vision_config=vision, **tied, **qwen_token_ids(tokenizer)
     )
-    images = qwen_images()
-    colours = {"image_mean": images.image_mean, "image_std": images.image_std}
-    videos = transformers.Qwen3VLVideoProcessor(
-        patch_size=4, size={"shortest_edge": 128, "longest_edge": 4096}, **colours
-    )
-    return saved(folder, config, transformers.Qwen3VLProcessor(images, tokenizer, videos, template("qwen3_vl")))
+    return saved(folder, config, qwen3_processor(tokenizer))
 
 
 def store_experts_as_published(file):

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass
 
-from transformers import Qwen3VLConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from workloads import text_length
 
@@ -16,6 +16,7 @@ TEXT = {
     "head_dim": 128,
     "intermediate_size": 6144,
     "vocab_size": 151936,
+    "tie_word_embeddings": True,
 }
 ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
 TOWER = {
@@ -114,12 +115,13 @@ def video_step(step: int) -> list[VlmSample]:
     ]
 
 
-def vlm_config(text: dict = TEXT, tower: dict = TOWER) -> Qwen3VLConfig:
+def vlm_config(text: dict = TEXT, tower: dict = TOWER, model_type: str = "qwen3_vl") -> PreTrainedConfig:
     first_marker = text["vocab_size"] - len(MARKERS)
-    return Qwen3VLConfig(
+    return AutoConfig.for_model(
+        model_type,
         text_config={"rope_parameters": dict(ROPE), "use_cache": False, **text},
         vision_config={**tower, "out_hidden_size": text["hidden_size"]},
-        tie_word_embeddings=True,
+        tie_word_embeddings=text["tie_word_embeddings"],
         **{name: first_marker + number for number, name in enumerate(MARKERS)},
     )
 

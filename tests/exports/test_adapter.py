@@ -48,6 +48,27 @@ def test_peft_gives_the_logits_of_the_merged_export(kind, shelf, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("kind", "targets"),
+    [("qwen3_moe", "experts"), ("nemotron_h", "[mlp, experts]"), ("qwen3_vl_moe", "[attention, experts]")],
+)
+def test_adapters_on_routed_experts_give_the_same_logits_through_peft_and_merged(kind, targets, shelf, tmp_path):
+    source = source_of(kind, shelf)
+    recipe = recipe_for(source, shelf, tmp_path)
+    run = train(recipe, *LORA, f"llm.lora.targets={targets}")
+    loader = transformers.AutoModelForImageTextToText if "vl" in kind else transformers.AutoModelForCausalLM
+    base = loader.from_pretrained(source)
+    merged = loader.from_pretrained(motley.export(run, tmp_path / "merged").folder)  # which checks it against the run
+    for name, weight in base.named_parameters():
+        if ".experts." in name:
+            assert error(weight, merged.get_parameter(name)) > 1e-3, name
+    exported = motley.export(run, tmp_path / "adapter", adapter=True)
+    ids = torch.arange(5, 45)[None]
+    assert error(adapted(base, exported.folder)(ids).logits, merged(ids).logits) <= 1e-5
+    if kind == "qwen3_moe":  # this one is checked against a run that merges and rounds its own weights
+        motley.export(run, tmp_path / "rounded", dtype="bf16")
+
+
+@pytest.mark.parametrize(
     ("kind", "tower"),
     [
         *product(["idefics3", "qwen3_vl_moe", "qwen2_5_vl", "nemotron_h_omni", "aya_vision", "qwen3_5"], ["lora"]),

@@ -10,6 +10,8 @@ from motley.kernels.main_grad import MainGrad
 from motley.kernels.mlp.activations import squared_relu
 from motley.kernels.moe.experts import expert_mlps
 from motley.kernels.moe.rows import collect_rows, spread_rows
+from motley.models.blocks.mlp import MlpShape
+from motley.models.blocks.moe import Experts
 from motley.parallel.experts import ExpertParallelHooks
 from motley.parallel.groups import Group
 from tests.gpu.tensors import exactly, noise
@@ -62,3 +64,40 @@ def test_routed_experts_equal_float64(kind, tokens, width, inner, recompute):
     assert error(got, expected) <= 2 * BF16
     theirs = torch.autograd.grad(expected, exact, outer.double())
     assert max(map(error, [x.grad, scores.grad, *(total.total for total in sums)], theirs)) <= 2 * BF16
+
+
+@pytest.mark.parametrize("path", ["autograd", "exchange"])
+@pytest.mark.parametrize("rank", [3, 16])
+def test_experts_with_adapters_equal_float64(rank, path):
+    """The last expert has no rows. A rank of 3 fits no kernel as it is."""
+    torch.manual_seed(0)
+    count, tokens, width, scale = 6, 1500, 264, 0.5
+    experts = Experts(MlpShape(136, "silu", gated=True), count, width)
+    experts.add_adapters(rank, scale)
+    for name, empty in list(experts.named_parameters()):
+        values = noise(*empty.shape).detach() * empty.shape[1] ** -0.5
+        setattr(experts, name, torch.nn.Parameter(values, requires_grad="lora" in name))
+    sums = {name: MainGrad(weight) for name, weight in experts.named_parameters() if weight.requires_grad}
+    for total in sums.values():
+        total.single_pack = False
+    x = noise(tokens, width)
+    choices = torch.randint(count - 1, (tokens,), device="cuda").sort().values
+
+    if path == "autograd":
+        got = experts(x, choices.bincount(minlength=count))
+    else:
+        hooks = ExpertParallelHooks(SimpleNamespace(ep=ALONE, slices=ALONE), count)
+        got = hooks.start_experts(experts.mlps(), x, choices[:, None], torch.ones(tokens, 1, device="cuda"), "none")()
+    got.backward(outer := torch.randn_like(got))
+
+    exact_x, *weights = exactly(x, *experts.parameters())
+    exact = dict(zip(dict(experts.named_parameters()), weights, strict=True))
+
+    def linear(name, rows):
+        weight, a, b = (exact[name + suffix].unflatten(0, (count, -1)) for suffix in ("", "_lora_a", "_lora_b"))
+        return torch.einsum("ti,eoi->teo", rows, weight + scale * b @ a)[torch.arange(tokens), choices]
+
+    expected = linear("down", F.silu(linear("gate", exact_x)) * linear("up", exact_x))
+    assert error(got, expected) <= 2 * BF16
+    theirs = torch.autograd.grad(expected, [exact_x, *(exact[name] for name in sums)], outer.double())
+    assert max(map(error, [x.grad, *(total.total for total in sums.values())], theirs)) <= 2 * BF16

@@ -49,6 +49,15 @@ def test_a_recomputed_hybrid_neither_recompiles_nor_waits_for_the_device(shelf, 
         assert_steps_run_freely(trainer)
 
 
+@pytest.mark.parametrize("rank", [4, 16])
+def test_adapters_on_experts_neither_recompile_nor_wait_for_the_device(rank, shelf, tmp_path):
+    llm, data = shelf.llm("qwen3_moe", num_hidden_layers=2), tiny.ragged(tmp_path, [0] * 480)
+    overrides = ["llm.recompute=blocks", "train.batch_size=53", "train.micro_tokens=1000"]
+    overrides += ["llm.train=lora", f"llm.lora={{rank: {rank}, targets: [experts]}}"]
+    with trainer_of(tiny.recipe(llm, None, data, tmp_path), GPU, *overrides) as trainer:
+        assert_steps_run_freely(trainer)
+
+
 def test_experts_with_a_gate_and_normed_heads_agree_with_the_cpu(shelf, tmp_path):
     """Every token goes to every expert, as above."""
     llm = shelf.llm("qwen3_moe", num_experts_per_tok=8, head_dim=64, num_hidden_layers=2)

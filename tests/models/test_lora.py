@@ -52,7 +52,6 @@ def test_the_two_targets_share_all_linear_layers_out(module, kind, mlp, shelf, t
 @pytest.mark.parametrize(
     ("targets", "message"),
     [
-        ("[experts]", "routed `experts`"),
         ("[]", "chooses no layer"),
         ("[q_proj]", "must be attention, mlp or experts"),
         ("mlp", "finds no such linear layer"),

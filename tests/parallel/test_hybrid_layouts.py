@@ -15,6 +15,7 @@ from tests.oracle import trainer_of
 from tests.parallel.layouts import FROZEN, LORA, RECOMPUTE, SELECTIVE, assert_equals_one_process, case, recipe_of
 
 BALANCED = "llm.balance_loss=0.05"  # large enough for a fault in it to show in the routers' gradients
+EXPERT_LORA = ("llm.train=lora", "llm.lora={rank: 3, targets: [attention, experts]}", "train.eps=1e-3")
 
 
 def hybrid(ranks, llm, *more, image="", model="hybrid", encoder="radio"):
@@ -42,6 +43,9 @@ CASES = {
     "ep, cp and a stage without experts": hybrid(6, "cp: 2, pp: 3, stages: [2, 2, 2], ep: 2", *RECOMPUTE),
     # A's gradient is proportional to B, which is nothing but Adam's updates: a small eps would magnify rounding in it.
     "lora on mamba": hybrid(4, "tp: 2, cp: 2, ep: 2", *LORA, "train.eps=1e-3"),
+    "lora on experts, ep and fsdp": hybrid(4, "ep: 2", *EXPERT_LORA, model="qwen3 moe"),
+    "lora on experts, ep from tp, recomputed": hybrid(2, "tp: 2, ep: 2", *EXPERT_LORA, *RECOMPUTE, model="qwen3 moe"),
+    "lora on experts, ep, selectively recomputed": hybrid(2, "ep: 2", *EXPERT_LORA, *SELECTIVE),
     "frozen hybrid": hybrid(3, "ranks: 1-2, ep: 2", "llm.train=frozen", FROZEN, image="ranks: [0]"),
     "tp on the mlps only": hybrid(3, "tp: 3, tp_plan: mlp", *RECOMPUTE, model="hybrid, dense"),
     "tp on the mlps only, with cp and ep": hybrid(4, "tp: 2, cp: 2, ep: 4, tp_plan: mlp"),

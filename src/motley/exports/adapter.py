@@ -1,7 +1,8 @@
 """A run as a PEFT adapter for its source: LoRA's weights, and whole those modules of a tower that have trained."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from motley.exports.weights import Bundle, WeightName, single
 from motley.models.assembly import Assembly
 from motley.models.blueprint import whole
 from motley.models.conversions import Conversions, skeleton
-from motley.models.linear import ADAPTERS
+from motley.models.linear import adapter_names
 from motley.recipe.schema import LLM, key_of
 
 PREFIX = "base_model.model."  # of all keys in an adapter's file
@@ -36,7 +37,7 @@ Sources = Mapping[str, list[WeightName]]  # by name in transformers' memory: the
 
 
 class _Adapter(NamedTuple):
-    """PEFT's LoRA for one module."""
+    """PEFT's LoRA for one module, or for one parameter that holds all of a layer's routed experts."""
 
     rank: int
     alpha: float
@@ -60,15 +61,16 @@ def as_adapter(run: Run, parts: Parts, dtype: torch.dtype | None) -> Form:
             saved_modules.append(module)
         else:
             adapters[module] = _joined(module, parts[weights[0].part], weights, dtype)
-    if not adapters:
+    expert_adapters = _expert_adapters(assembly, parts[LLM], conversions, dtype)
+    if not adapters and not expert_adapters:
         raise MotleyError("--adapter: no module of this run has `train: lora`; export it whole")
 
-    bundles = [bundle for adapter in adapters.values() for bundle in adapter.bundles]
+    bundles = [bundle for adapter in (adapters | expert_adapters).values() for bundle in adapter.bundles]
     for name, weights in sources.items():
         if _is_within(name, saved_modules):
             shape = tuple(conversions.weights[name].shape)
             bundles.append(single(PREFIX + name, shape, dtype, weights, partial(_stacked, parts, weights)))
-    config = _config(assembly, conversions, adapters, saved_modules)
+    config = _config(assembly, conversions, adapters, expert_adapters, saved_modules)
 
     def describe(folder: Path) -> None:
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
@@ -113,7 +115,8 @@ def _sources(assembly: Assembly, parts: Parts, conversions: Conversions) -> Sour
             continue
         for key, runs in located(part, specs[part_name].blueprint).items():
             weights = [run.weight for run in sorted(runs, key=lambda run: run.row)]
-            if any(run.box != whole(part.shapes[run.weight.name]) for run in runs):
+            is_in_pieces = any(run.box != whole(part.shapes[run.weight.name]) for run in runs)
+            if is_in_pieces or weights[0].name in part.expert_counts:
                 continue
             loading = conversions.loading(key)
             if loading.converter is None:
@@ -161,31 +164,66 @@ def _stacked(parts: Parts, weights: list[WeightName]) -> Tensor:
 def _joined(module: str, part: StoredPart, weights: list[WeightName], dtype: torch.dtype) -> _Adapter:
     """Adapters on the parts of a fused projection make one, of their ranks' sum: each B reads its own A's rows."""
     assert part.lora is not None
-    names_a, names_b = ([f"{_owner(weight.name)}.{adapter}" for weight in weights] for adapter in ADAPTERS)
+    names_a, names_b = zip(*(adapter_names(weight.name) for weight in weights), strict=True)
+    experts = part.expert_counts.get(weights[0].name, 1)
 
-    def read(names: list[str]) -> list[Tensor]:
-        return [part.merged(name)(whole(part.shapes[name])) for name in names]
+    def by_expert(names: Sequence[str]) -> Iterator[tuple[Tensor, ...]]:
+        matrices = [part.merged(name)(whole(part.shapes[name])) for name in names]
+        return zip(*(matrix.chunk(experts) for matrix in matrices), strict=True)
 
-    def named(names: list[str]) -> list[WeightName]:
+    def joined_a() -> Tensor:
+        """[experts × rank, inputs]."""
+        return torch.cat([torch.cat(matrices) for matrices in by_expert(names_a)])
+
+    def joined_b() -> Tensor:
+        """[outputs, rank × experts]: unlike in A, PEFT has the experts innermost."""
+        return torch.stack([torch.block_diag(*matrices) for matrices in by_expert(names_b)], dim=2).flatten(1)
+
+    def named(names: Sequence[str]) -> list[WeightName]:
         return [WeightName(part.spec.name, name) for name in names]
 
     rank = part.lora.rank * len(weights)
     inputs = part.shapes[names_a[0]][1]
-    outputs = sum(part.shapes[name][0] for name in names_b)
+    outputs = sum(part.shapes[name][0] for name in names_b) // experts
     path = PREFIX + module
-    a = single(f"{path}.lora_A.weight", (rank, inputs), dtype, named(names_a), lambda: torch.cat(read(names_a)))
-    b = single(
-        f"{path}.lora_B.weight", (outputs, rank), dtype, named(names_b), lambda: torch.block_diag(*read(names_b))
-    )
+    a = single(f"{path}.lora_A.weight", (experts * rank, inputs), dtype, named(names_a), joined_a)
+    b = single(f"{path}.lora_B.weight", (outputs, rank * experts), dtype, named(names_b), joined_b)
     return _Adapter(rank, part.lora.alpha * len(weights), [a, b])
 
 
+def _expert_adapters(
+    assembly: Assembly, llm: StoredPart, conversions: Conversions, dtype: torch.dtype
+) -> dict[str, _Adapter]:
+    """By the name of each parameter in which transformers holds routed experts that have adapters."""
+    adapted = [WeightName(LLM, name) for name in llm.expert_counts if llm.adapters(name)]  # `gate` before `up`
+    if not adapted:
+        return {}
+    reader = reading(assembly, assembly.llm.source.tensors).llm
+    keys = {run.weight: key for key, runs in located(llm, reader).items() for run in runs}
+    sources = defaultdict(list)
+    for weight in adapted:
+        sources[conversions.loading(keys[weight]).names[0]].append(weight)
+
+    # PEFT wraps a module once for each such parameter, in their order. So the last one's adapter is the outermost.
+    adapters: dict[str, _Adapter] = {}
+    for name in reversed(conversions.weights):
+        if name in sources:
+            outer_wrappers = sum(_owner(other) == _owner(name) for other in adapters)
+            adapters[name] = _joined(_owner(name) + ".base_layer" * outer_wrappers, llm, sources[name], dtype)
+    return adapters
+
+
 def _config(
-    assembly: Assembly, conversions: Conversions, adapters: Mapping[str, _Adapter], saved_modules: list[str]
+    assembly: Assembly,
+    conversions: Conversions,
+    of_modules: Mapping[str, _Adapter],
+    of_parameters: Mapping[str, _Adapter],
+    saved_modules: list[str],
 ) -> dict[str, Any]:
+    adapters = {**of_modules, **of_parameters}
     usual = min(adapters.values(), key=lambda adapter: adapter.rank)
     source = assembly.llm.source
-    return {
+    config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": source.name,
@@ -195,14 +233,17 @@ def _config(
         "lora_alpha": _plain_number(usual.alpha),
         "lora_dropout": 0.0,
         "bias": "none",
-        "fan_in_fan_out": any(isinstance(conversions.model.get_submodule(module), Conv1D) for module in adapters),
-        "target_modules": sorted(adapters),
+        "fan_in_fan_out": any(isinstance(conversions.model.get_submodule(module), Conv1D) for module in of_modules),
+        "target_modules": sorted(of_modules),
         "rank_pattern": {module: adapter.rank for module, adapter in adapters.items() if adapter.rank != usual.rank},
         "alpha_pattern": {
             module: _plain_number(adapter.alpha) for module, adapter in adapters.items() if adapter.alpha != usual.alpha
         },
         "modules_to_save": saved_modules or None,
     }
+    if of_parameters:  # older readers do not know the key
+        config["target_parameters"] = sorted(of_parameters)
+    return config
 
 
 def _plain_number(value: float) -> float:

@@ -39,13 +39,16 @@ from motley.exports.forms import Form
 from motley.exports.source_class import own_processor, source_config, source_loader
 from motley.exports.weights import WeightName
 from motley.models.assembly import Assembly
+from motley.models.blocks.moe import Experts
+from motley.models.blueprint import whole
 from motley.models.conversions import Conversions, skeleton
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.encoders.vision import ImageBlueprint, VisionBlueprint
 from motley.models.linear import Linear
-from motley.models.lora import with_adapter
+from motley.models.lora import routed_experts, with_adapter, with_expert_adapters
 from motley.models.source import edited
 from motley.models.vlms import MOTLEY_TYPE
+from motley.recipe import Lora
 from motley.recipe.schema import LLM
 
 QUESTION = "What is shown here?"
@@ -146,9 +149,21 @@ def _round_weights(model: Model, dtypes: Mapping[WeightName, torch.dtype]) -> No
                 merged = with_adapter(layer.weight, layer.lora_a, layer.lora_b, layer.lora_scale, layer.transposed)
                 layer.weight.copy_(merged)
                 layer.lora_b.zero_()
+        for path, experts in routed_experts(network).items():
+            for name in experts.weight_names:
+                if spec.lora and experts.has_adapters and dtype_of(f"{path}.{name}"):
+                    _merge_into_experts(experts, name, spec.lora)
         for name, weight in network.named_weights():
             if (dtype := dtype_of(name)) and weight.is_floating_point():
                 weight.copy_(weight.to(dtype))
+
+
+def _merge_into_experts(experts: Experts, name: str, lora: Lora) -> None:
+    weight = experts.get_parameter(name)
+    a, b, _ = experts.adapter(name)
+    outputs = len(weight) // experts.count
+    weight.copy_(with_expert_adapters(weight, whole(weight.shape), a.__getitem__, b.__getitem__, lora, outputs))
+    b.zero_()
 
 
 def _logits_difference(run: Run, model: Any, folder: Path, media: list[Media], expected: _Expected) -> float:

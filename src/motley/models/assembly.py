@@ -16,6 +16,7 @@ from motley.models.families import language_blueprint, mamba2
 from motley.models.families.family import DecoderBlueprint
 from motley.models.llm.fallback_blueprint import FallbackBlueprint, media_parts
 from motley.models.llm.protocol import LanguageBlueprint
+from motley.models.lora import routed_experts
 from motley.models.part_spec import PartSpec
 from motley.models.source import Source, StoredTensor, edited
 from motley.models.tower import Tower
@@ -103,6 +104,12 @@ class Assembly:
             if part.module not in self.pinned.folders:
                 for name, tensor in network.named_weights():
                     part.initial(part.blueprint.stable_name(name), tuple(tensor.shape))
+            if part.lora and "experts" in (part.lora.targets or ()) and not routed_experts(network):
+                cause = "transformers runs this model's" if self.llm.has_experts() else "this model has none"
+                raise MotleyError(
+                    f"{key_of(part.module)}.lora.targets: `experts` needs routed experts of one of Motley's own "
+                    f"families, but {cause}; leave it out"
+                )
             if part.trains and not any(parameter.requires_grad for parameter in network.parameters()):
                 key = key_of(part.module)
                 if part.lora and part.lora.targets:

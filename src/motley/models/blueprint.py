@@ -32,6 +32,15 @@ class Role(Enum):
     EXPERT = auto()  # it is the routed experts', so `ep` cuts it and FSDP shards it over other ranks
     EMBEDDING = auto()  # the token table, which both ends of a pipeline hold if the head is tied to it
     ADAPTER = auto()  # it is LoRA's
+    EXPERT_ADAPTER = auto()  # it is LoRA's on routed experts, and is cut and sharded with them
+
+    @property
+    def is_expert(self) -> bool:
+        return self in (Role.EXPERT, Role.EXPERT_ADAPTER)
+
+    @property
+    def is_adapter(self) -> bool:
+        return self in (Role.ADAPTER, Role.EXPERT_ADAPTER)
 
 
 def declared_roles(module: nn.Module) -> dict[str, Role]:

@@ -92,6 +92,13 @@ def meta_parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"))
 
 
+def adapter_names(weight: str) -> tuple[str, str]:
+    """Of the A and B on a weight: `q.lora_a` for a layer's `q.weight`, and `up_lora_a` for routed experts' `up`."""
+    stem = weight.removesuffix("weight") if weight.endswith(".weight") else f"{weight}_"
+    a, b = ADAPTERS
+    return stem + a, stem + b
+
+
 def can_join(first: Linear) -> bool:
     """Whether this and the other projections of one input run as one matmul. Narrow ones would leave a GPU idle."""
     return (torch.compiler.is_compiling() or not first.format.is_plain) and first.lora_a is None

@@ -6,7 +6,8 @@ import re
 import torch
 from torch import Tensor, nn
 
-from motley.models.blueprint import Fill, Network, Shape, constant, normal
+from motley.models.blocks.moe import Experts
+from motley.models.blueprint import Box, Fill, Network, Shape, constant, normal
 from motley.models.linear import adopt_linears, meta_parameter
 from motley.recipe import Lora
 
@@ -18,7 +19,13 @@ TARGETS_BY_PATH = (
 
 
 def add_adapters(network: Network, lora: Lora) -> None:
-    """An adapter on each linear layer of every block, or on those that `lora.targets` chooses."""
+    """An adapter on each linear layer of every block, or on those that `lora.targets` chooses.
+
+    Routed experts get theirs only if it names them.
+    """
+    if "experts" in (lora.targets or ()):
+        for experts in routed_experts(network).values():
+            experts.add_adapters(lora.rank, lora.alpha / lora.rank)
     for block in network.blocks():
         for path, linear in adopt_linears(block).items():
             if lora.targets is not None and target_of(block, path) not in lora.targets:
@@ -27,6 +34,11 @@ def add_adapters(network: Network, lora: Lora) -> None:
             linear.lora_a = meta_parameter(lora.rank, inputs)
             linear.lora_b = meta_parameter(outputs, lora.rank)
             linear.lora_scale = lora.alpha / lora.rank
+
+
+def routed_experts(network: Network) -> dict[str, Experts]:
+    """By path, those that can have adapters."""
+    return {path: module for path, module in network.named_modules() if isinstance(module, Experts)}
 
 
 def target_of(layer: nn.Module, path: str) -> str | None:
@@ -49,3 +61,17 @@ def with_adapter(weight: Tensor, a: Tensor, b: Tensor, scale: float, transposed:
     if transposed:
         delta = delta.T
     return torch.where(delta == 0, weight, weight + delta)  # adding zero would turn -0.0 into 0.0
+
+
+def with_expert_adapters(weight: Tensor, box: Box, read_a: Fill, read_b: Fill, lora: Lora, outputs: int) -> Tensor:
+    """The same for a `box` of routed experts' weight, in which each expert has `outputs` rows."""
+    rows, inputs = box
+    merged = torch.empty_like(weight)
+    for expert in range(rows.start // outputs, math.ceil(rows.stop / outputs)):
+        start = max(rows.start, expert * outputs)
+        stop = min(rows.stop, (expert + 1) * outputs)
+        a = read_a((slice(expert * lora.rank, (expert + 1) * lora.rank), inputs))
+        b = read_b((slice(start, stop), slice(0, lora.rank)))
+        in_box = slice(start - rows.start, stop - rows.start)
+        merged[in_box] = with_adapter(weight[in_box], a, b, lora.alpha / lora.rank, transposed=False)
+    return merged

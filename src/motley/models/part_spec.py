@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from motley.models.blueprint import Blueprint, Fill, Network, Role, Shape, seed_for
+from motley.models.blueprint import Blueprint, Fill, Network, Shape, seed_for
 from motley.models.lora import add_adapters, fresh_adapter
 from motley.models.weight_formats import WeightFormat
 from motley.recipe import Lora
@@ -39,7 +39,7 @@ class PartSpec:
             add_adapters(network, self.lora)
         roles = network.roles()
         for name, parameter in network.named_parameters():
-            is_chosen = self.train == "full" or roles[name] is Role.ADAPTER
+            is_chosen = self.train == "full" or roles[name].is_adapter
             parameter.requires_grad_(is_chosen and self.blueprint.trains(self.blueprint.stable_name(name)))
         return network
 
@@ -47,7 +47,7 @@ class PartSpec:
     def adapter_names(self) -> frozenset[str]:
         """The stable names of its LoRA weights."""
         roles = self.skeleton().roles() if self.lora else {}
-        return frozenset(self.blueprint.stable_name(name) for name, role in roles.items() if role is Role.ADAPTER)
+        return frozenset(self.blueprint.stable_name(name) for name, role in roles.items() if role.is_adapter)
 
     def initial(self, name: str, shape: Shape) -> tuple[Fill, bool]:
         """The first values of the weight with this stable name, and whether they come from the model's files."""

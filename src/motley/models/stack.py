@@ -5,7 +5,7 @@ from functools import cached_property
 from torch import nn
 
 from motley.models.blocks import AttentionShape, BlockShape, MlpShape
-from motley.models.blueprint import Network, Role
+from motley.models.blueprint import Network
 from motley.models.encoders.layered import LayeredBlueprint
 from motley.models.families.family import DecoderBlueprint
 from motley.models.part_spec import PartSpec
@@ -50,7 +50,7 @@ class Stack:
         width = getattr(config, "hidden_size", None) or blueprint.width
         heads = getattr(config, "num_attention_heads", None) or 1
         roles = self.skeleton.roles()
-        adapters = {weight for name, weight in self.skeleton.named_parameters() if roles[name] is Role.ADAPTER}
+        adapters = {weight for name, weight in self.skeleton.named_parameters() if roles[name].is_adapter}
         return width, tuple(_like_a_transformer(layer, width, heads, adapters) for layer in self.skeleton.blocks())
 
 

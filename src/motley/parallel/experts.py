@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from motley.kernels.moe.experts import ExpertMlps, Runs, weight_gradient
+from motley.kernels.moe.experts import ExpertMlps, GradientFactors, Runs, weight_gradient
 from motley.kernels.moe.rows import collect_rows, spread_rows
 from motley.kernels.multiprocessors import beside_collectives
 from motley.models.parallel_hooks import ParallelHooks
@@ -37,7 +37,7 @@ class ExpertParallelHooks(ParallelHooks):
         self, mlps: ExpertMlps, rows: Tensor, choices: Tensor, weights: Tensor, recompute: Recompute
     ) -> Callable[[], Tensor]:
         exchange = _Exchange(self.mesh.ep, mlps, self.experts, recompute)
-        link = _Start.apply(exchange, choices, rows, weights, *mlps.projections, mlps.down)
+        link = _Start.apply(exchange, choices, rows, weights, *mlps.trainable())
         return partial(_Finish.apply, exchange, link)
 
 
@@ -105,7 +105,7 @@ class _Exchange:
     def finish_backward(self) -> tuple[Tensor | None, ...]:
         """The gradients of the rows, of the router's weights, and of the experts' weights."""
         self._mlps.await_weights()
-        weights = (*self._mlps.projections, self._mlps.down)
+        weights = self._mlps.trainable()
         d_expert_weights: list[Tensor | None] = [None] * len(weights)
         for number, (dy, x) in enumerate(self._experts_backward()):
             if weights[number].requires_grad:
@@ -115,8 +115,8 @@ class _Exchange:
         d_router_weights = self._take("weight gradients").gather(0, self._departures.place_of_choice)
         return d_rows, d_router_weights, *d_expert_weights
 
-    def _experts_backward(self) -> list[tuple[Tensor, Tensor]]:
-        """Starts to send the gradients back. Returns, for each of the experts' weights, the `dy` and `x` of its own."""
+    def _experts_backward(self) -> list[GradientFactors]:
+        """Starts to send the gradients back. Returns what the gradients of the experts' weights are made of."""
         arrivals, runs = self._arrivals, self._arrivals.runs
         received = self._take("rows") if self._recompute == "blocks" else self._take_kept_rows()
         if not len(received):
@@ -134,8 +134,7 @@ class _Exchange:
         d_inputs = self._mlps.input_gradient(gradients.projections, runs)
         self._send_back("weight gradients", arrivals.by_choice(gradients.router_weights))
         self._send_back("row gradients", collect_rows(d_inputs, arrivals.places))
-        of_projections = [(d_projection, inputs) for d_projection in gradients.projections]
-        return [*of_projections, (d_outputs, gradients.weighted_products)]
+        return self._mlps.gradient_factors(inputs, d_outputs, gradients, runs)
 
     def _take_kept_rows(self) -> Tensor:
         """Autograd holds this object until the whole backward pass is over, so it lets go of them here."""

@@ -32,6 +32,8 @@ def check(recipe: Recipe) -> None:
         raise BadKey("data.train", "names no file")
     for name, encoder in recipe.encoders.items():
         _check_encoder(name, encoder)
+        if "experts" in (encoder.lora.targets or ()):
+            raise BadKey(f"{key_of(name)}.lora.targets", "`experts` is for the LLM alone; name attention or mlp")
     for name, module in recipe.modules().items():
         _check_lora(f"{key_of(name)}.lora", module.lora)
     if recipe.llm.layout.interleave > 1 and recipe.llm.layout.pp == 1:
@@ -54,9 +56,7 @@ def check(recipe: Recipe) -> None:
 
 def _check_lora(key: str, lora: Lora) -> None:
     if lora.targets == ():
-        raise BadKey(f"{key}.targets", "chooses no layer; name attention or mlp, or leave it out")
-    if "experts" in (lora.targets or ()):
-        raise BadKey(f"{key}.targets", "LoRA does not reach routed `experts` yet; `mlp` has the shared ones")
+        raise BadKey(f"{key}.targets", "chooses no layer; name attention, mlp or experts, or leave it out")
 
 
 def _check_data_sets(key: str, data_sets: tuple[DataSet, ...]) -> None:

@@ -110,8 +110,9 @@ class Lora(Section):
     alpha: Amount = setting("The strength of the LoRA adapters: their output is scaled by `alpha / rank`.", 32.0)
     targets: OneOrMore[Choice[Literal["attention", "mlp", "experts"]]] | None = setting(
         "The linear layers that get LoRA adapters. `attention` is those of all blocks that mix tokens, Mamba too. "
-        "`mlp` is those of MLPs and shared experts. `experts`, the routed ones, is refused so far.",
-        shown="all in every layer",
+        "`mlp` is those of MLPs and shared experts. `experts` is those of each routed expert, in an LLM of one of "
+        "Motley's own families; they get adapters only if it is named.",
+        shown="all but routed experts",
     )
 
 

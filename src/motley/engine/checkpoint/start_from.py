@@ -15,7 +15,7 @@ from motley.engine.runtime.world import World
 from motley.errors import MotleyError, counted
 from motley.models.assembly import Assembly
 from motley.models.blueprint import Fill
-from motley.models.linear import ADAPTERS
+from motley.models.linear import ADAPTERS, adapter_names
 from motley.recipe import Recipe, load
 
 
@@ -65,10 +65,9 @@ def _check_unexpected_weights(
     """Warns of stored weights that the new model has no place for, and refuses it if that is true of all."""
     stored = checkpoint.weights.shapes()
     unexpected = check_fit(checkpoint, assembly, "start_from", adapters=False)
-    for name in stored:  # an adapter has a place wherever the weight has that it can be merged into
-        layer, _, _ = name.rpartition(".")
-        if name.endswith(ADAPTERS) and f"{layer}.weight" not in fills:
-            unexpected.append(name)
+    # An adapter has a place wherever the weight has that it can be merged into.
+    mergeable = {adapter for name in fills for adapter in adapter_names(name)}
+    unexpected += [name for name in stored if name.endswith(ADAPTERS) and name not in mergeable]
     if len(unexpected) == len(stored):
         raise MotleyError(
             f"start_from: this model has no place for any weight of {run}, such as {unexpected[0]}; give its encoders "

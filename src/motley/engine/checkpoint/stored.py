@@ -9,8 +9,8 @@ from motley.engine.checkpoint.pieces import Pieces
 from motley.errors import MotleyError
 from motley.models.assembly import Assembly
 from motley.models.blueprint import Box, Fill, Shape, whole
-from motley.models.linear import ADAPTERS, Linear
-from motley.models.lora import with_adapter
+from motley.models.linear import ADAPTERS, Linear, adapter_names
+from motley.models.lora import routed_experts, with_adapter, with_expert_adapters
 from motley.models.part_spec import PartSpec
 from motley.recipe import Lora
 
@@ -32,6 +32,11 @@ class StoredPart:
             for name, module in network.named_modules()
             if isinstance(module, Conv1D) or (isinstance(module, Linear) and module.transposed)
         }
+        self.expert_counts = {  # of the weights that are routed experts', stacked by rows
+            stable_name(f"{path}.{name}"): experts.count
+            for path, experts in routed_experts(network).items()
+            for name in experts.weight_names
+        }
 
     def base_names(self) -> list[str]:
         """Of all its weights but LoRA's."""
@@ -51,9 +56,7 @@ class StoredPart:
 
     def adapters(self, name: str) -> list[Fill]:
         """Readers of LoRA's A and B for this weight, if the checkpoint has them."""
-        if not name.endswith(".weight"):
-            return []
-        fills = [self.saved(name.removesuffix("weight") + adapter) for adapter in ADAPTERS]
+        fills = [self.saved(adapter) for adapter in adapter_names(name)]
         return [fill for fill in fills if fill]
 
     def merged(self, name: str) -> Fill:
@@ -69,6 +72,8 @@ class StoredPart:
             if not adapters or not self.lora:
                 return value
             read_a, read_b = adapters
+            if experts := self.expert_counts.get(name):
+                return with_expert_adapters(value, box, read_a, read_b, self.lora, self.shapes[name][0] // experts)
             outputs, inputs = reversed(box) if transposed else box
             ranks = slice(0, self.lora.rank)
             scale = self.lora.alpha / self.lora.rank

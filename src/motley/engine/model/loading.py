@@ -92,7 +92,7 @@ class WeightLoader:
         return weight, fill
 
     def _fsdp_groups(self, name: str) -> FsdpGroups:
-        return self._mesh.experts if self._roles[name] is Role.EXPERT else self._mesh.weights
+        return self._mesh.experts if self._roles[name].is_expert else self._mesh.weights
 
     def _box(self, name: str) -> Box:
         piece = self._piece_shapes[name]
@@ -108,7 +108,7 @@ class WeightLoader:
         """The ranks that each get a part of this weight's gradient, which FSDP does not sum."""
         if not self._network.shardable:
             return self._mesh.stage
-        if name in self._shards or self._roles[name] is Role.EXPERT:
+        if name in self._shards or self._roles[name].is_expert:
             return self._mesh.alone
         return self._mesh.tp
 

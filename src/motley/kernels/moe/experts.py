@@ -34,6 +34,13 @@ class RowGradients(NamedTuple):
     weighted_products: Tensor  # no gradient: the input of `down`, times the router's weights
 
 
+class GradientFactors(NamedTuple):
+    """Each expert's gradient of a weight is `dy.T @ x` over its rows."""
+
+    dy: Tensor
+    x: Tensor
+
+
 @dataclass(frozen=True)
 class ExpertMlps:
     """On any device, with any activation."""
@@ -41,18 +48,22 @@ class ExpertMlps:
     projections: tuple[Tensor, ...]  # the weights `gate`, if there is one, and `up`, each stacked by rows
     down: Tensor
     activation: Callable[[Tensor], Tensor]
-    await_weights: Callable[[], None]  # each pass calls it before any other method
+    await_weights: Callable[[], None]  # each pass calls it before any method that reads the weights
+
+    def trainable(self) -> tuple[Tensor, ...]:
+        """The weights that can have a gradient."""
+        return (*self.projections, self.down)
 
     def activate(self, rows: Tensor, runs: Runs) -> tuple[Tensor, ...]:
         """What `outputs` and `backward` need."""
-        return tuple(_matmul(rows, weight, runs, transposed=True) for weight in self.projections)
+        return tuple(self._linear(rows, weight, runs) for weight in self.projections)
 
     def outputs(self, activations: tuple[Tensor, ...], runs: Runs) -> Tensor:
-        return _matmul(self._products(activations), self.down, runs, transposed=True)
+        return self._linear(self._products(activations), self.down, runs)
 
     def backward(self, d_outputs: Tensor, activations: tuple[Tensor, ...], weights: Tensor, runs: Runs) -> RowGradients:
         """`d_outputs` is the gradient of the weighted results. `activations` may be overwritten."""
-        d_products = _matmul(d_outputs, self.down, runs, transposed=False)
+        d_products = self._linear_backward(d_outputs, self.down, runs)
         with torch.enable_grad():
             leaves = [value.detach().requires_grad_() for value in (weights, *activations)]
             weighted = (self._products(tuple(leaves[1:])) * leaves[0][:, None]).to(d_products.dtype)
@@ -61,8 +72,22 @@ class ExpertMlps:
 
     def input_gradient(self, d_projections: tuple[Tensor, ...], runs: Runs) -> Tensor:
         pairs = zip(d_projections, self.projections, strict=True)
-        first, *others = (_matmul(gradient, weight, runs, transposed=False) for gradient, weight in pairs)
+        first, *others = (self._linear_backward(gradient, weight, runs) for gradient, weight in pairs)
         return sum(others, first)
+
+    def gradient_factors(
+        self, rows: Tensor, d_outputs: Tensor, gradients: RowGradients, runs: Runs
+    ) -> list[GradientFactors]:
+        """Of each weight in `trainable`."""
+        of_projections = [GradientFactors(d_projection, rows) for d_projection in gradients.projections]
+        return [*of_projections, GradientFactors(d_outputs, gradients.weighted_products)]
+
+    def _linear(self, x: Tensor, weight: Tensor, runs: Runs) -> Tensor:
+        return expert_matmul(x, weight, runs, transposed=True)
+
+    def _linear_backward(self, dy: Tensor, weight: Tensor, runs: Runs) -> Tensor:
+        """The gradient of that layer's input."""
+        return expert_matmul(dy, weight, runs, transposed=False)
 
     def _products(self, activations: tuple[Tensor, ...]) -> Tensor:
         first, *up = activations
@@ -130,6 +155,7 @@ def weight_gradient(weight: Tensor, dy: Tensor, x: Tensor, runs: Runs) -> Tensor
     return torch.cat([expert_dy.T @ expert_x for expert_dy, expert_x in by_expert])
 
 
-def _matmul(rows: Tensor, weight: Tensor, runs: Runs, transposed: bool) -> Tensor:
+def expert_matmul(rows: Tensor, weight: Tensor, runs: Runs, transposed: bool) -> Tensor:
+    """Each expert's rows times its part of a weight that is stacked by rows, or times that part's transpose."""
     matrices = weight.unflatten(0, (len(runs.counts), -1))
     return grouped_matmul(rows, matrices.mT if transposed else matrices, runs.counts, runs.ends)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from motley.kernels.mlp import gated
 from motley.kernels.moe import combine, dispatch, grouped_linear, sort_by_expert
+from motley.kernels.moe.adapters import AdaptedExpertMlps, ExpertAdapter
 from motley.kernels.moe.experts import ExpertMlps, expert_mlps
 from motley.models.blocks.common import Context, RmsNorm
 from motley.models.blocks.mlp import FeedForward, MlpShape, activation_named
@@ -15,7 +16,7 @@ from motley.models.blocks.router import Router, RouterShape
 from motley.models.blocks.shape import BlockShape, Footprint
 from motley.models.blocks.splits import ExpertSplit
 from motley.models.blueprint import Role
-from motley.models.linear import FusedGradients, Linear, meta_parameter
+from motley.models.linear import FusedGradients, Linear, adapter_names, meta_parameter
 from motley.models.parallel_hooks import ParallelHooks
 
 ROUTING_VALUES = 40  # that scoring, choosing and sorting move, for each token and expert
@@ -77,31 +78,64 @@ class MoeShape(BlockShape):
 class Experts(FusedGradients):
     """Each weight is all experts' stacked by rows, which FSDP can cut evenly however few the experts are."""
 
-    parameter_roles = (("gate", Role.EXPERT), ("up", Role.EXPERT), ("down", Role.EXPERT))
+    parameter_roles = (
+        *((name, Role.EXPERT) for name in ("gate", "up", "down")),
+        *((adapter, Role.EXPERT_ADAPTER) for name in ("gate", "up", "down") for adapter in adapter_names(name)),
+    )
 
     def __init__(self, shape: MlpShape, count: int, width: int) -> None:
         super().__init__()
+        self.count = count  # on all ranks together
+        self.weight_names = ("gate", "up", "down") if shape.gated else ("up", "down")
         self.gate = meta_parameter(count * shape.inner, width) if shape.gated else None
         self.up = meta_parameter(count * shape.inner, width)
         self.down = meta_parameter(count * width, shape.inner)
         self.activation = activation_named(shape.activation)
         self.is_silu = shape.activation == "silu"
         self.await_weights: Callable[[], None] = lambda: None  # under `ep`, FSDP leaves it to the exchange to call this
+        self.has_adapters = False
+        self.lora_scale = 0.0
+
+    def add_adapters(self, rank: int, scale: float) -> None:
+        """One for each expert on each of its weights, which must stay frozen."""
+        self.has_adapters = True
+        self.lora_scale = scale
+        for name in self.weight_names:
+            stacked_outputs, inputs = getattr(self, name).shape
+            name_a, name_b = adapter_names(name)
+            self.register_parameter(name_a, meta_parameter(self.count * rank, inputs))
+            self.register_parameter(name_b, meta_parameter(stacked_outputs, rank))
+
+    def adapter(self, name: str) -> ExpertAdapter:
+        """On the weight of this name."""
+        name_a, name_b = adapter_names(name)
+        return ExpertAdapter(getattr(self, name_a), getattr(self, name_b), self.lora_scale)
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         """`rows` are sorted by expert, and each expert has `counts` of them."""
-        if self.gate is not None and self.is_silu and gated.fits(rows, self.gate, self.up, self.down):
+        is_fusable = self.is_silu and not self.has_adapters
+        if self.gate is not None and is_fusable and gated.fits(rows, self.gate, self.up, self.down):
             ends = counts.cumsum(0, dtype=torch.int32)
             return gated.gated_feed_forward(rows, self.gate, self.up, self.down, ends, self.anchor)
-        up = grouped_linear(rows, self.up, counts, self.anchor)
+        up = self._linear("up", rows, counts)
         if self.gate is None:
             activated = self.activation(up)
         else:
-            activated = self.activation(grouped_linear(rows, self.gate, counts, self.anchor)) * up
-        return grouped_linear(activated, self.down, counts, self.anchor)
+            activated = self.activation(self._linear("gate", rows, counts)) * up
+        return self._linear("down", activated, counts)
+
+    def _linear(self, name: str, rows: Tensor, counts: Tensor) -> Tensor:
+        outputs = grouped_linear(rows, getattr(self, name), counts, self.anchor)
+        if self.has_adapters:
+            outputs = outputs + self.adapter(name).outputs(rows, counts)
+        return outputs
 
     def mlps(self) -> ExpertMlps:
-        return expert_mlps(self.gate, self.up, self.down, self.activation, self.is_silu, self.await_weights)
+        if not self.has_adapters:
+            return expert_mlps(self.gate, self.up, self.down, self.activation, self.is_silu, self.await_weights)
+        adapters = {getattr(self, name): self.adapter(name) for name in self.weight_names}
+        *projections, down = adapters
+        return AdaptedExpertMlps(tuple(projections), down, self.activation, self.await_weights, adapters)
 
 
 class Moe(nn.Module):

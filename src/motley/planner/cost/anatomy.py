@@ -165,7 +165,7 @@ class Body(Stack):
         large = {linear.weight for linear in modules if isinstance(linear, Linear) and linear.is_large()}
         pieces = {}
         for name, parameter in network.named_parameters():
-            is_cut_by_tp = parameter in shards and roles[name] is not Role.EXPERT
+            is_cut_by_tp = parameter in shards and not roles[name].is_expert
             axis = shards[parameter].axis if is_cut_by_tp else None
             trains = parameter.requires_grad
             pieces[parameter] = WeightShape(

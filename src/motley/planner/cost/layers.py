@@ -6,6 +6,7 @@ import numpy as np
 
 from motley.models.blocks.shape import BlockShape
 from motley.models.blocks.splits import ExpertSplit
+from motley.models.blueprint import Role
 from motley.models.weight_formats import Fp8Format
 from motley.planner.cost.anatomy import Body, Held
 from motley.planner.cost.blocks import HOST_SECONDS, Device, block_cost
@@ -39,8 +40,11 @@ def layer_cost(body: Body, layer: int, settings: LayerSettings, device: Device) 
     else:
         parts = [_run_cost(list(blocks), body, settings, device)]
 
-    lora_seconds = device.moving(device.itemsize * dense_weights.adapted * TOKENS / grid.slices)
-    launches = 1 + bool(dense_weights.adapted) + 2 * device.fp8  # in units of a plain block's
+    adapted = dense_weights.adapted
+    if expert_weights.only(Role.EXPERT_ADAPTER).pieces:
+        adapted += sum(_adapted_in_experts(block, body.width) for block in blocks)
+    lora_seconds = device.moving(device.itemsize * adapted * TOKENS / grid.slices)
+    launches = 1 + bool(adapted) + 2 * device.fp8  # in units of a plain block's
     # Each router's tokens for each expert, and its balance loss, are summed over the stage once a step.
     router_values = sum(block.experts() + 1 for block in blocks if block.experts())
     cost = Cost(
@@ -55,6 +59,17 @@ def layer_cost(body: Body, layer: int, settings: LayerSettings, device: Device) 
     for unit in (dense_weights, expert_weights):
         cost = cost.plus(weights_cost(unit, settings, device))
     return LayerCost(cost, np.max([part.transient for part in parts], axis=0))
+
+
+def _adapted_in_experts(block: BlockShape, width: int) -> int:
+    """The inputs and outputs of all weights of the routed experts that one token goes to."""
+    split, expert = block.split(), block.routed_expert()
+    if not isinstance(split, ExpertSplit) or expert is None:
+        return 0
+    row = split.routed_width or width
+    inner = expert.last_matmul_inputs()
+    matrices = expert.work(row) // (row * inner)
+    return split.top_k * matrices * (row + inner)
 
 
 def _derived_weights_cost(weights: Held, body: Body, settings: LayerSettings, device: Device) -> Cost:

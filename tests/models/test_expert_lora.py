@@ -1,5 +1,7 @@
 """LoRA on routed experts. The oracle is transformers, with `W + scale × B @ A` in place of each expert's weights."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -79,3 +81,13 @@ def test_it_is_refused_without_routed_experts_of_motleys_own(kind, key, message,
     recipe = tiny.recipe(str(source_of(kind, shelf)), shelf.encoder(), shelf.data, tmp_path)
     with pytest.raises(MotleyError, match=f"{key}.lora.targets.*`experts`.*{message}"):
         train(recipe, f"{key}.train=lora", f"{key}.lora.targets=[attention, experts]")
+
+
+def test_a_run_under_ep_resumes_in_one_process(shelf, tmp_path):
+    recipe = tiny.recipe(shelf.llm("qwen3_moe", num_hidden_layers=2), None, shelf.text, tmp_path / "run")
+    shared = [*lora(4), "train={steps: 4, save_every: 2, lr: 1e-2, eps: 1e-3}"]
+    uninterrupted = train(recipe, *shared, "llm.layout.ep=2", nproc=2)
+    expected = [line["loss"] for line in uninterrupted.metrics]
+    shutil.rmtree(uninterrupted.output / "checkpoints" / "step-00000004")
+    assert (uninterrupted.output / "checkpoints" / "step-00000002").exists()
+    assert [line["loss"] for line in train(recipe, *shared).metrics] == pytest.approx(expected, rel=1e-5)

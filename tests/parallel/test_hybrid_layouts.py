@@ -46,6 +46,7 @@ CASES = {
     "lora on experts, ep and fsdp": hybrid(4, "ep: 2", *EXPERT_LORA, model="qwen3 moe"),
     "lora on experts, ep from tp, recomputed": hybrid(2, "tp: 2, ep: 2", *EXPERT_LORA, *RECOMPUTE, model="qwen3 moe"),
     "lora on experts, ep, selectively recomputed": hybrid(2, "ep: 2", *EXPERT_LORA, *SELECTIVE),
+    "lora on experts, tp": hybrid(2, "tp: 2", *EXPERT_LORA),
     "frozen hybrid": hybrid(3, "ranks: 1-2, ep: 2", "llm.train=frozen", FROZEN, image="ranks: [0]"),
     "tp on the mlps only": hybrid(3, "tp: 3, tp_plan: mlp", *RECOMPUTE, model="hybrid, dense"),
     "tp on the mlps only, with cp and ep": hybrid(4, "tp: 2, cp: 2, ep: 4, tp_plan: mlp"),

@@ -33,6 +33,9 @@ CASES = {
     "ep from tp, and fsdp": case(4, "", "tp: 2, ep: 2", TO_EVERY_RANK, BALANCE_LOSS, *RECOMPUTE, model="hybrid"),
     "ep from cp": case(2, "", "cp: 2, ep: 2", TO_EVERY_RANK, model="hybrid"),
     "ep after attention": case(2, "", "tp: 2, ep: 2", TO_EVERY_RANK, *RECOMPUTE, model="qwen3 moe"),
+    "ep and fsdp, with lora on experts": case(
+        4, "", "tp: 2, ep: 2", TO_EVERY_RANK, "llm.train=lora", "llm.lora.targets=[attention, experts]", model="hybrid"
+    ),
     "selective": case(4, "tp: 2", "tp: 2, cp: 2, ep: 2", TO_EVERY_RANK, BALANCE_LOSS, *SELECTIVE, model="hybrid"),
     "gradients kept": case(2, "", "shard_gradients: false", SMALL_PACKS),
     "weights kept": case(2, "", "reshard: false, shard_gradients: true", SMALL_PACKS),

@@ -49,7 +49,12 @@ def test_peft_gives_the_logits_of_the_merged_export(kind, shelf, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "targets"),
-    [("qwen3_moe", "experts"), ("nemotron_h", "[mlp, experts]"), ("qwen3_vl_moe", "[attention, experts]")],
+    [
+        ("qwen3_moe", "experts"),
+        ("nemotron_h", "[mlp, experts]"),
+        ("qwen3_vl_moe", "[attention, experts]"),
+        ("qwen3_5_moe_text", "[attention, mlp, experts]"),
+    ],
 )
 def test_adapters_on_routed_experts_give_the_same_logits_through_peft_and_merged(kind, targets, shelf, tmp_path):
     source = source_of(kind, shelf)

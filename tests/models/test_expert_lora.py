@@ -37,7 +37,8 @@ def add_to_experts(model, adapters, rank):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes", "rank"), [("qwen3_moe", {}, 3), ("nemotron_h", {"moe_latent_size": 16}, 8)]
+    ("kind", "changes", "rank"),
+    [("qwen3_moe", {}, 3), ("nemotron_h", {"moe_latent_size": 16}, 8), ("qwen3_5_moe_text", {}, 4)],
 )
 def test_loss_and_gradients_are_those_of_transformers_with_merged_weights(kind, changes, rank, shelf, tmp_path):
     recipe = tiny.recipe(shelf.llm(kind, **changes), None, shelf.text, tmp_path)

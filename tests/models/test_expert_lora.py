@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+import motley
 from motley import MotleyError
 from tests import tiny
 from tests.exports.sources import source_of
@@ -80,8 +81,12 @@ def test_a_later_stage_merges_the_adapters_into_shards_that_cut_through_experts(
 )
 def test_it_is_refused_without_routed_experts_of_motleys_own(kind, key, message, shelf, tmp_path):
     recipe = tiny.recipe(str(source_of(kind, shelf)), shelf.encoder(), shelf.data, tmp_path)
-    with pytest.raises(MotleyError, match=f"{key}.lora.targets.*`experts`.*{message}"):
-        train(recipe, f"{key}.train=lora", f"{key}.lora.targets=[attention, experts]")
+    overrides = [f"{key}.train=lora", f"{key}.lora.targets=[attention, experts]"]
+    refusal = f"{key}.lora.targets.*`experts`.*{message}"
+    with pytest.raises(MotleyError, match=refusal):
+        train(recipe, *overrides)
+    with pytest.raises(MotleyError, match=refusal):
+        motley.plan(recipe, overrides, gpus=1)
 
 
 def test_a_run_under_ep_resumes_in_one_process(shelf, tmp_path):

@@ -55,6 +55,7 @@ class Planning:
         """Read the models' configs and index the training data. No weights are read."""
         files = data_files(recipe, ["train"])
         assembly = assemble(recipe)
+        assembly.check_adapters()
         check_trains(assembly)
         check_keeps_all_parts(assembly)
         indexes, _ = index_data(assembly, files, reporter)

@@ -39,6 +39,7 @@ def prepare(
     indexes, builder = index_data(assembly, files, reporter)
     if hardware and recipe.open_keys:
         assembly = _with_planned_layout(assembly, indexes["train"], hardware, ranks, reporter)
+    assembly.check_adapters()
     assembly.check_weights()
     for warning in (*assembly.warnings, *idle_settings(recipe)):
         reporter.warn(warning)

@@ -104,19 +104,25 @@ class Assembly:
     def check_weights(self) -> None:
         """Fetch the weights, and see from their headers that each is there in the right shape."""
         for part in self.parts().values():
-            network = part.skeleton()
             if part.module not in self.pinned.folders:
-                for name, tensor in network.named_weights():
+                for name, tensor in part.skeleton().named_weights():
                     part.initial(part.blueprint.stable_name(name), tuple(tensor.shape))
-            if part.lora and "experts" in (part.lora.targets or ()) and not routed_experts(network):
+
+    def check_adapters(self) -> None:
+        """See that LoRA finds the layers that it is asked for. This needs no weights."""
+        for part in self.parts().values():
+            if not part.lora:
+                continue
+            network = part.skeleton()
+            key = key_of(part.module)
+            if "experts" in (part.lora.targets or ()) and not routed_experts(network):
                 cause = "transformers runs this model's" if self.llm.has_experts() else "this model has none"
                 raise MotleyError(
-                    f"{key_of(part.module)}.lora.targets: `experts` needs routed experts of one of Motley's own "
-                    f"families, but {cause}; leave it out"
+                    f"{key}.lora.targets: `experts` needs routed experts of one of Motley's own families, but "
+                    f"{cause}; leave it out"
                 )
-            if part.trains and not any(parameter.requires_grad for parameter in network.parameters()):
-                key = key_of(part.module)
-                if part.lora and part.lora.targets:
+            if not any(parameter.requires_grad for parameter in network.parameters()):
+                if part.lora.targets:
                     raise MotleyError(f"{key}.lora.targets: LoRA finds no such linear layer in this model")
                 raise MotleyError(f"{key}.train: LoRA finds no linear layer in it; use full or frozen")
 

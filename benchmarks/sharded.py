@@ -16,6 +16,7 @@ import torch
 from files import WORKLOADS, VlmWorkload, Workload, qwen3_5, texts, vlm_workload, workloads
 from links import FREE, Emulator, Link, first_of
 from speed import slowest_kernels
+from study import MODELS
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 from turns import Turn, in_turns, job_of, shallow
@@ -55,25 +56,7 @@ QWEN3_30B = AutoConfig.for_model(
     norm_topk_prob=True,
     **QWEN3,
 )
-NANO = AutoConfig.for_model(
-    "nemotron_h",
-    hybrid_override_pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
-    hidden_size=2688,
-    intermediate_size=1856,
-    num_attention_heads=32,
-    num_key_value_heads=2,
-    head_dim=128,
-    mamba_num_heads=64,
-    mamba_head_dim=64,
-    n_groups=8,
-    ssm_state_size=128,
-    n_routed_experts=128,
-    num_experts_per_tok=6,
-    moe_intermediate_size=1856,
-    moe_shared_expert_intermediate_size=3712,
-    routed_scaling_factor=2.5,
-    vocab_size=131072,
-)
+NANO = MODELS["hybrid"]
 
 
 @dataclass(frozen=True)

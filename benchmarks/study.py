@@ -44,6 +44,7 @@ MODELS = {
     "hybrid": transformers.NemotronHConfig(  # Nemotron 3 Nano's: 30B weights, of which a token uses 3B
         hybrid_override_pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
         hidden_size=2688,
+        intermediate_size=1856,
         num_attention_heads=32,
         num_key_value_heads=2,
         mamba_num_heads=64,
@@ -51,6 +52,7 @@ MODELS = {
         num_experts_per_tok=6,
         moe_intermediate_size=1856,
         moe_shared_expert_intermediate_size=3712,
+        routed_scaling_factor=2.5,
     ),
 }
 

@@ -17,7 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from files import MOE, PEERS, WORKLOADS, compile_into, figures, vlm_workload, workloads
+from files import MOE, PEERS, WORKLOADS, compile_into, figures, qwen3_5, vlm_workload, workloads
 from torch.profiler import ProfilerActivity, profile
 from triton.runtime import Autotuner
 from turns import Turn, in_turns, job_of, shallow
@@ -34,13 +34,14 @@ PEERS_OF = {
     "moe": ["moe.py --compile"],
     "vlm": ["vlm.py", "vlm_trl.py"],
     "video": [],
-    "qwen3.5-2b": [],
-    "qwen3.5-9b-lora": [],
+    "qwen3.5-2b": ["qwen3_5.py", "vlm_trl.py --model qwen3.5"],
+    "qwen3.5-9b-lora": ["qwen3_5_unsloth.py"],
+    "delta": ["../delta.py"],  # which times Motley's too
     "towers": ["../towers.py", "../towers.py --without-kernels"],
     "scan": ["../scan.py --tokens 32768"],  # which times Motley's too
 }
 # Beside the others, these would crowd the card while all compile.
-ON_REQUEST = ("vlm", "video", "towers", "qwen3.5-2b", "qwen3.5-9b-lora")
+ON_REQUEST = ("vlm", "video", "towers", "delta", "qwen3.5-2b", "qwen3.5-9b-lora")
 
 
 def slowest_kernels(step: Callable[[], object]) -> dict[str, float]:
@@ -90,6 +91,10 @@ def peer(command: str, turn: Turn) -> None:
             for config in (workloads.LLM, workloads.ENCODER, MOE, vlm_workload.TEXT):
                 changes.enter_context(patch.dict(config, num_hidden_layers=1))
             changes.enter_context(patch.dict(vlm_workload.TOWER, depth=1, deepstack_visual_indexes=[0]))
+            for config in (qwen3_5.TEXT_2B, qwen3_5.TEXT_9B):
+                changes.enter_context(patch.dict(config, num_hidden_layers=4))  # the fourth has attention
+            for config in (qwen3_5.SMALL_TOWER, qwen3_5.LARGE_TOWER):
+                changes.enter_context(patch.dict(config, depth=1))
             changes.enter_context(patch.dict(MOE, vocab_size=1024))
             changes.enter_context(patch.dict(workloads.HYBRID, hybrid_override_pattern="M*-", vocab_size=1024))
             whole()

@@ -1,6 +1,7 @@
 """The frozen shapes of three sizes of Qwen3.5. They train on the VLM workload's data."""
 
-from vlm_workload import TOWER
+from transformers import PreTrainedConfig
+from vlm_workload import TOWER, vlm_config
 
 SMALL_TOWER = TOWER | {"deepstack_visual_indexes": []}
 LARGE_TOWER = SMALL_TOWER | {"hidden_size": 1152, "depth": 27, "intermediate_size": 4304}
@@ -48,3 +49,17 @@ TEXT_35B = ALL_SIZES | {
     "shared_expert_intermediate_size": 512,
     "tie_word_embeddings": False,
 }
+
+LORA_RANK, LORA_ALPHA = 16, 32
+
+# DELTA: the gated delta rule alone, with the heads of the two larger sizes.
+DELTA_TOKENS = 32768
+DELTA_KEY_HEADS, DELTA_HEADS, DELTA_HEAD_DIM = 16, 32, 128
+
+
+def config_2b() -> PreTrainedConfig:
+    return vlm_config(TEXT_2B, SMALL_TOWER, "qwen3_5")
+
+
+def config_9b() -> PreTrainedConfig:
+    return vlm_config(TEXT_9B, LARGE_TOWER, "qwen3_5")

@@ -62,6 +62,13 @@ def tower_layer(block: nn.Module, hidden: Tensor, cos: Tensor, sin: Tensor, star
     return hidden + block.mlp(block.norm2(hidden))
 
 
+def deep_mergers(tower: nn.Module) -> dict[int, nn.Module]:
+    """By the number of the layer that each follows. Qwen3.5's tower has none."""
+    if not hasattr(tower, "deepstack_merger_list"):
+        return {}
+    return dict(zip(tower.deepstack_visual_indexes, tower.deepstack_merger_list, strict=True))
+
+
 def build(config: Qwen3VLConfig) -> Qwen3VLForConditionalGeneration:
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -111,6 +118,7 @@ def collate(samples: list[VlmSample], step_targets: int, model: nn.Module, pixel
         "position_ids": torch.cat(positions, dim=2),
         "starts": torch.tensor([0, *ends], dtype=torch.int32),
         "longest": max(sample.tokens for sample in samples),
+        "lengths": [sample.tokens for sample in samples],
         "image_rows": torch.cat(is_image).nonzero().squeeze(1),
         "target_rows": target_rows,
         "targets": torch.cat(ids)[target_rows + 1],
@@ -129,7 +137,7 @@ def image_features(tower: nn.Module, batch: Batch) -> list[Tensor]:
     """The rows that replace embeddings, and then those that are added after each of the LLM's first layers."""
     hidden = tower_stem(tower, batch["pixels"], batch["corners"], batch["corner_weights"])
     cos, sin = tower.rotary_pos_emb(hidden, batch["places"])
-    mergers = dict(zip(tower.deepstack_visual_indexes, tower.deepstack_merger_list, strict=True))
+    mergers = deep_mergers(tower)
     deep_features = []
     for number, block in enumerate(tower.blocks):
         hidden = tower_layer(block, hidden, cos, sin, batch["image_starts"], batch["largest_image"])
@@ -147,6 +155,11 @@ def packed_loss(model: nn.Module, batch: Batch) -> Tensor:
         hidden = layer(hidden, angles, starts=batch["starts"], longest=batch["longest"])
         if deep_features:
             hidden = hidden.index_add(1, batch["image_rows"], deep_features.pop(0)[None])
+    return head_loss(model, hidden, batch)
+
+
+def head_loss(model: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
+    decoder = model.model.language_model
     loss = liger_fused_linear_cross_entropy(
         decoder.norm(hidden.squeeze(0).index_select(0, batch["target_rows"])).bfloat16(),
         model.lm_head.weight.bfloat16(),
@@ -157,22 +170,25 @@ def packed_loss(model: nn.Module, batch: Batch) -> Tensor:
     return loss / batch["step_targets"]
 
 
+def packed_steps(model: nn.Module, micro_tokens: int) -> tuple[list[list[Batch]], list[int]]:
+    """Each step's packs, and its tokens."""
+    most_patches = 2 * micro_tokens * MERGE**2
+    pixels = torch.randn(most_patches, PATCH_VALUES, device="cuda", dtype=torch.bfloat16).cpu().pin_memory()
+    steps, tokens = [], []
+    for samples in map(vlm_step, range(workloads.WARMUP_STEPS + workloads.TIMED_STEPS)):
+        step_targets = sum(sample.supervised for sample in samples)
+        steps.append([collate(pack, step_targets, model, pixels) for pack in pack_evenly(samples, micro_tokens)])
+        tokens.append(sum(sample.tokens for sample in samples))
+    return steps, tokens
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--micro-tokens", type=int, default=MICRO_TOKENS, help="the mean of a pack's tokens, at most")
     args = parser.parse_args()
     model = build(vlm_config())
-    most_patches = 2 * args.micro_tokens * MERGE**2
-    pixels = torch.randn(most_patches, PATCH_VALUES, device="cuda", dtype=torch.bfloat16).cpu().pin_memory()
-
-    numbers = range(workloads.WARMUP_STEPS + workloads.TIMED_STEPS)
-    steps, tokens = [], []
-    for samples in map(vlm_step, numbers):
-        step_targets = sum(sample.supervised for sample in samples)
-        steps.append([collate(pack, step_targets, model, pixels) for pack in pack_evenly(samples, args.micro_tokens)])
-        tokens.append(sum(sample.tokens for sample in samples))
-
-    result = measure.train(model, packed_loss, steps, tokens, [vlm_flops(number) for number in numbers])
+    steps, tokens = packed_steps(model, args.micro_tokens)
+    result = measure.train(model, packed_loss, steps, tokens, [vlm_flops(number) for number in range(len(steps))])
     matmul_tflops = round(measure.matmul_tflops())
     measure.report(peer="vlm", micro_tokens=args.micro_tokens, **result, matmul_tflops=matmul_tflops)
 

@@ -2,6 +2,7 @@
 
 Its manual shows `SFTConfig(max_length=None)`: padded microbatches of 8, SDPA, autocast and gradient checkpointing.
 Beyond the workload's own settings it gets one more, in its favour: as many data workers as Motley has.
+For Qwen3.5, transformers takes the delta rule from fla-core if that is installed.
 """
 
 import argparse
@@ -16,13 +17,15 @@ import huggingface_hub
 import torch
 import trl
 from on_disk import write_rows, write_vlm
-from transformers import AutoProcessor, PrinterCallback, Qwen3VLForConditionalGeneration, TrainerCallback
+from qwen3_5_workload import config_2b
+from transformers import AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig, PrinterCallback, TrainerCallback
 from vlm_workload import SAMPLES_PER_STEP, vlm_config, vlm_flops, vlm_step
 
 import measure
 import workloads
 
 DATA_WORKERS = 8
+CONFIGS = {"qwen3-vl": vlm_config, "qwen3.5": config_2b}
 
 
 class StepClock(TrainerCallback):
@@ -40,14 +43,13 @@ class StepClock(TrainerCallback):
         print(f"TRL's step {len(self.times)}: {self.times[-1]:.1f} s", file=sys.stderr, flush=True)
 
 
-def trainer_of(folder: Path, steps: int) -> trl.SFTTrainer:
-    config = vlm_config()
+def trainer_of(config: PreTrainedConfig, folder: Path, steps: int) -> trl.SFTTrainer:
     words = write_vlm(folder / "llm", config)
     rows = write_rows(folder, [sample for step in range(steps) for sample in vlm_step(step)], words)
     dataset = datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image()))
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = Qwen3VLForConditionalGeneration(config)
+        model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     settings = trl.SFTConfig(
         max_length=None,
         dataloader_num_workers=DATA_WORKERS,
@@ -68,6 +70,7 @@ def trainer_of(folder: Path, steps: int) -> trl.SFTTrainer:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", choices=list(CONFIGS), default="qwen3-vl")
     parser.add_argument("--timed-steps", type=int, default=workloads.TIMED_STEPS)
     args = parser.parse_args()
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report each trainer that is made
@@ -75,16 +78,17 @@ def main() -> None:
     numbers = range(workloads.WARMUP_STEPS + args.timed_steps)
     clock = StepClock()
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trainer_of(Path(folder), len(numbers))
+        trainer = trainer_of(CONFIGS[args.model](), Path(folder), len(numbers))
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(clock)
         trainer.train()
 
     tokens = [sum(sample.tokens for sample in vlm_step(number)) for number in numbers]
-    rates = measure.rates(clock.times, tokens, [vlm_flops(number) for number in numbers])
+    flops = [vlm_flops(number) for number in numbers] if args.model == "qwen3-vl" else None
+    rates = measure.rates(clock.times, tokens, flops)
     first = trainer.state.log_history[0]
     assert first["num_tokens"] == tokens[0], "TRL's first step is not the workload's"
-    measure.report(peer="trl", **rates, first_loss=round(first["loss"], 4), trl=trl.__version__)
+    measure.report(peer="trl", model=args.model, **rates, first_loss=round(first["loss"], 4), trl=trl.__version__)
 
 
 if __name__ == "__main__":

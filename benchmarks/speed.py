@@ -100,7 +100,7 @@ def peer(command: str, turn: Turn) -> None:
             whole()
 
     with turn.after(warm_up):
-        for tuner in (own for own in gc.get_objects() if type(own) is Autotuner):
+        for tuner in (own for own in gc.get_objects() if issubclass(type(own), Autotuner)):
             tuner.cache.clear()  # it has timed its choices on a busy card
         whole()
 
@@ -114,6 +114,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="list the kernels that Motley spends most time in")
     args = parser.parse_args()
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # or it would keep the choices that it timed on a busy card
     with_peers = args.workloads if args.peers is None else args.peers
     commands = dict.fromkeys(command for name in with_peers for command in PEERS_OF[name])
     ours = [(motley, name, args.set, args.profile) for name in args.workloads if name in WORKLOADS]

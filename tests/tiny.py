@@ -52,6 +52,19 @@ QWEN3_5 = {
     },
     "rms_norm_eps": 1e-2,  # a head whose result is nearly zero would have its rounding magnified by its norm
 }
+QWEN3_5_KERNELS = {  # the published models' heads, which take the Triton kernels
+    **{"linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    **{"head_dim": 256, "num_attention_heads": 4, "num_key_value_heads": 2},
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_hidden_layers": 2,
+    "initializer_range": 0.05,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "mrope_section": [11, 11, 10],
+        "partial_rotary_factor": 0.25,
+    },
+}
 OTHER_SIZES = {
     "qwen3_5_text": QWEN3_5,
     "qwen3_5_moe_text": {

@@ -65,6 +65,22 @@ def test_the_head_that_exponentiates_equals_float64(rows, size, width, spread, h
     assert_equals_float64(got, hidden, weight, targets)
 
 
+def test_a_vocabulary_of_248_320_equals_float64_over_several_chunks(hopper):
+    """Together, the chunks have more than 2³¹ logits. Float64 takes them a few rows at a time."""
+    torch.manual_seed(0)
+    rows, size, width = 9000, 248320, 256
+    hidden, weight = (noise(rows, width).detach() / width**0.5).requires_grad_(), noise(size, width)
+    targets = torch.randint(size - 1000, size, (rows,), device="cuda")
+    got = loss.head_loss(hidden, weight, targets, 1.0, lambda measures: measures, size)
+    exact, expected = exactly(hidden, weight), 0
+    for some_rows, their_targets in zip(exact[0].split(500), targets.split(500), strict=True):
+        their_loss = F.cross_entropy(some_rows @ exact[1].T, their_targets, reduction="sum")
+        their_loss.backward()
+        expected += their_loss.detach()
+    assert error(got, expected) <= 1e-5
+    assert max(map(error, torch.autograd.grad(got, (hidden, weight)), (x.grad for x in exact))) <= 2 * BF16
+
+
 def test_columns_past_the_vocabulary_do_not_count_where_all_logits_are_far_below_zero(hopper):
     torch.manual_seed(0)
     for size in (136, 384):

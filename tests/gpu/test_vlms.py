@@ -28,16 +28,18 @@ def skip_unless_installed(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes"), [("qwen3_vl", WIDE_HEADS), ("qwen3_5", {}), ("qwen2_5_vl", {}), ("smolvlm", {})]
+    ("kind", "changes"),
+    [("qwen3_vl", WIDE_HEADS), ("qwen3_5", {}), ("qwen3_5", tiny.QWEN3_5_KERNELS), ("qwen2_5_vl", {}), ("smolvlm", {})],
 )
 def test_bf16_agrees_with_the_cpu_within_rounding(kind, changes, shelf, tmp_path):
     recipe = tiny.recipe(shelf.vlm(kind, **changes), None, shelf.data_for(kind), tmp_path)
     assert_agrees_with_the_cpu(recipe, [TRAINED], BF16, 16 * BF16)
 
 
-def test_later_steps_neither_recompile_nor_wait_for_the_device(shelf, tmp_path):
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3_vl", WIDE_HEADS), ("qwen3_5", tiny.QWEN3_5_KERNELS)])
+def test_later_steps_neither_recompile_nor_wait_for_the_device(kind, changes, shelf, tmp_path):
     data = tiny.ragged(tmp_path, [1, 0, 3, 2, 0, 0, 1] * 60 + [0] * 3)
-    recipe = tiny.recipe(shelf.vlm("qwen3_vl", **WIDE_HEADS), None, data, tmp_path / "run", batch_size=42)
+    recipe = tiny.recipe(shelf.vlm(kind, **changes), None, data, tmp_path / "run", batch_size=42)
     with trainer_of(recipe, GPU, TRAINED, "train.micro_tokens=800") as trainer:
         assert_steps_run_freely(trainer)
 

@@ -35,6 +35,7 @@ MODELS = {
     "mamba": ("mamba2", {"tie_word_embeddings": True}),
     "qwen3 moe": ("qwen3_moe", {"num_hidden_layers": 2}),
     "qwen3.5": ("qwen3_5_text", {}),
+    "qwen3.5, wide heads": ("qwen3_5_text", tiny.QWEN3_5_KERNELS),
     "qwen3.5 moe": ("qwen3_5_moe_text", {}),
     "hybrid": ("nemotron_h", {}),
     "hybrid, dense": ("nemotron_h", {"hybrid_override_pattern": "M-*-", "use_bias": True}),

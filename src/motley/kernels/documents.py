@@ -35,18 +35,21 @@ class Documents:
     longest_as_shape: Tensor  # [longest, 0]: a size, unlike an integer, can vary without a recompilation
     tiles: Tensor  # [tiles, 4], int32: see `_tile_table`
     wide_tiles: Tensor  # the same, of WIDE_TILE_TOKENS each
+    first_tiles: Tensor  # int32: the rows of `tiles` that begin a document. Its later tiles are in the rows before
 
     @staticmethod
     def of(lengths: Sequence[int], device: torch.device) -> "Documents":
         host_lengths = np.array(lengths, dtype=np.int64)
         starts = to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
         longest = max([2, *lengths])  # the compiler would specialise on a size of 1
+        tiles = _tile_table(host_lengths, TILE_TOKENS)
         return Documents(
             lengths=tuple(lengths),
             starts=starts,
             longest_as_shape=starts.new_empty((longest, 0)),
-            tiles=to_device(_tile_table(host_lengths, TILE_TOKENS), device),
+            tiles=to_device(tiles, device),
             wide_tiles=to_device(_tile_table(host_lengths, WIDE_TILE_TOKENS), device),
+            first_tiles=to_device(np.flatnonzero(tiles[:, 2] == 0).astype(np.int32), device),
         )
 
     @property

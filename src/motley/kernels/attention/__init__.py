@@ -46,7 +46,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int
     if not _fits_varlen_kernel(q):
         return _by_document(q, k, v, documents, partial(_causal_sdpa, window=window))
     if window is None and q.shape[-1] in hopper.HEAD_DIMS and on_hopper():
-        out, _ = hopper.causal_attention(q, k, v, documents.starts, documents.tiles)
+        tiles = documents.wide_tiles if q.shape[-1] == hopper.WIDE_HEAD_DIM else documents.tiles
+        out, _ = hopper.causal_attention(q, k, v, documents.starts, tiles)
         return out
     starts, longest = documents.starts, documents.longest
     window_size = (UNLIMITED if window is None else window - 1, 0)

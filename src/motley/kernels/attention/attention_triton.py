@@ -10,7 +10,7 @@ GROUP_SIZE of the HEADS query heads share a key/value head.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -21,11 +21,32 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from motley.kernels.documents import TILE_TOKENS, WIDE_TILE_TOKENS
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-FORWARD_CONFIG: dict[str, Any] = {"BLOCK_M": TILE_TOKENS, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3}
-DQ_CONFIG: dict[str, Any] = {"BLOCK_M": TILE_TOKENS, "BLOCK_N": 64, "num_warps": 4, "num_stages": 2}
-DKDV_CONFIG: dict[str, Any] = {"BLOCK_N": TILE_TOKENS, "BLOCK_M": 64, "num_warps": 4, "num_stages": 2}
-MAX_HEADS_PER_PROGRAM = 4  # of the kernel for dk and dv. More would write less, but balance the work worse
 SUM_BLOCK_ROWS = 16
+
+
+class Configs(NamedTuple):
+    forward: dict[str, Any]
+    dq: dict[str, Any]
+    dk: dict[str, Any]
+    dv: dict[str, Any] | None  # None where the kernel for dk has the registers for dv too
+    max_heads_per_program: int  # for dk and dv. More would write less, but balance the work worse
+
+
+NARROW_HEADS = Configs(
+    forward={"BLOCK_M": TILE_TOKENS, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3},
+    dq={"BLOCK_M": TILE_TOKENS, "BLOCK_N": 64, "num_warps": 4, "num_stages": 2},
+    dk={"BLOCK_N": TILE_TOKENS, "BLOCK_M": 64, "num_warps": 4, "num_stages": 2},
+    dv=None,
+    max_heads_per_program=4,
+)
+WIDE_HEADS = Configs(
+    forward={"BLOCK_M": WIDE_TILE_TOKENS, "BLOCK_N": 64, "num_warps": 8, "num_stages": 2},
+    dq={"BLOCK_M": WIDE_TILE_TOKENS, "BLOCK_N": 32, "num_warps": 8, "num_stages": 2},
+    dk={"BLOCK_N": WIDE_TILE_TOKENS, "BLOCK_M": 32, "num_warps": 8, "num_stages": 2},
+    dv={"BLOCK_N": WIDE_TILE_TOKENS, "BLOCK_M": 64, "num_warps": 8, "num_stages": 2},
+    max_heads_per_program=2,
+)
+CONFIGS = {64: NARROW_HEADS, 128: NARROW_HEADS, 256: WIDE_HEADS}  # by the heads' width
 
 
 @triton.jit
@@ -129,7 +150,10 @@ def _attention_dkdv_kernel(
     HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     HEADS_PER_PROGRAM: tl.constexpr,
 ):  # fmt: skip
-    """The part of dk and dv from HEADS_PER_PROGRAM query heads. Its blocks are transposed: [keys, queries]."""
+    """The part of dk and dv from HEADS_PER_PROGRAM query heads. Its blocks are transposed: [keys, queries].
+
+    It leaves out the one whose pointer is None.
+    """
     head_block, doc_start, doc_length, tile_offset = this_programs_tile(tiles_ptr, HEADS // HEADS_PER_PROGRAM)
     # Here a document's first tile has the most work, so the offset counts back from its last tile.
     start_n = tl.maximum(doc_length - 1, 0) // BLOCK_N * BLOCK_N - tile_offset
@@ -155,15 +179,19 @@ def _attention_dkdv_kernel(
         pT = tl.exp2(qkT * (sm_scale * LOG2_E) - lse)
         if start_m < start_n + BLOCK_N:
             pT = tl.where(offs_n[:, None] <= offs_m[None, :], pT, 0.0)
-        dv = tl.dot(pT.to(k.dtype), d_out, dv)
-        delta = stats_desc.load([2 * head + 1, stats_start + start_m])
-        dpT = tl.dot(v, tl.trans(d_out))
-        dsT = pT * (dpT - delta)
-        dk = tl.dot(dsT.to(k.dtype), q, dk)
+        if dv_ptr is not None:
+            dv = tl.dot(pT.to(k.dtype), d_out, dv)
+        if dk_ptr is not None:
+            delta = stats_desc.load([2 * head + 1, stats_start + start_m])
+            dpT = tl.dot(v, tl.trans(d_out))
+            dsT = pT * (dpT - delta)
+            dk = tl.dot(dsT.to(k.dtype), q, dk)
 
     out_offsets = _tile_offsets(doc_start, offs_n, head_block, HEADS // HEADS_PER_PROGRAM, HEAD_DIM)
-    tl.store(dk_ptr + out_offsets, (dk * sm_scale).to(dk_ptr.dtype.element_ty), mask=mask_n)
-    tl.store(dv_ptr + out_offsets, dv.to(dv_ptr.dtype.element_ty), mask=mask_n)
+    if dk_ptr is not None:
+        tl.store(dk_ptr + out_offsets, (dk * sm_scale).to(dk_ptr.dtype.element_ty), mask=mask_n)
+    if dv_ptr is not None:
+        tl.store(dv_ptr + out_offsets, dv.to(dv_ptr.dtype.element_ty), mask=mask_n)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -184,11 +212,12 @@ def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tensor) -> tuple[Tensor, Ten
     tokens, heads, head_dim = q.shape
     out = torch.empty_like(q)
     lse = q.new_empty((heads, tokens), dtype=torch.float32)
-    k_desc = _descriptor(k, FORWARD_CONFIG["BLOCK_N"])
-    v_desc = _descriptor(v, FORWARD_CONFIG["BLOCK_N"])
+    config = CONFIGS[head_dim].forward
+    k_desc = _descriptor(k, config["BLOCK_N"])
+    v_desc = _descriptor(v, config["BLOCK_N"])
     _attention_forward_kernel[(len(tiles) * heads,)](
         q, k_desc, v_desc, out, lse, tiles, head_dim**-0.5, tokens,
-        HEADS=heads, GROUP_SIZE=heads // k.shape[1], HEAD_DIM=head_dim, **FORWARD_CONFIG,
+        HEADS=heads, GROUP_SIZE=heads // k.shape[1], HEAD_DIM=head_dim, **config,
     )  # fmt: skip
     return out, lse
 
@@ -199,7 +228,8 @@ def backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: T
     kv_heads = k.shape[1]
     group_size = heads // kv_heads
     sm_scale = head_dim**-0.5
-    heads_per_program = max(count for count in range(1, MAX_HEADS_PER_PROGRAM + 1) if group_size % count == 0)
+    configs = CONFIGS[head_dim]
+    heads_per_program = max(count for count in range(1, configs.max_heads_per_program + 1) if group_size % count == 0)
     head_blocks = heads // heads_per_program
 
     stats = new_row_stats(q, tiles)
@@ -207,21 +237,27 @@ def backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: T
     dk_partials = q.new_empty((tokens, head_blocks, head_dim))
     dv_partials = q.new_empty((tokens, head_blocks, head_dim))
 
-    k_desc = _descriptor(k, DQ_CONFIG["BLOCK_N"])
-    v_desc = _descriptor(v, DQ_CONFIG["BLOCK_N"])
+    k_desc = _descriptor(k, configs.dq["BLOCK_N"])
+    v_desc = _descriptor(v, configs.dq["BLOCK_N"])
     _attention_dq_kernel[(len(tiles) * heads,)](
         q, k_desc, v_desc, out, d_out, lse, stats, stats.stride(0), dq, tiles, sm_scale, tokens,
-        HEADS=heads, GROUP_SIZE=group_size, HEAD_DIM=head_dim, **DQ_CONFIG,
+        HEADS=heads, GROUP_SIZE=group_size, HEAD_DIM=head_dim, **configs.dq,
     )  # fmt: skip
 
-    q_desc = _descriptor(q, DKDV_CONFIG["BLOCK_M"])
-    d_out_desc = _descriptor(d_out, DKDV_CONFIG["BLOCK_M"])
-    stats_desc = TensorDescriptor.from_tensor(stats, [1, DKDV_CONFIG["BLOCK_M"]])
-    _attention_dkdv_kernel[(len(tiles) * head_blocks,)](
-        q_desc, k, v, d_out_desc, stats_desc, dk_partials, dv_partials, tiles, sm_scale,
-        HEADS=heads, GROUP_SIZE=group_size, HEAD_DIM=head_dim, HEADS_PER_PROGRAM=heads_per_program, **DKDV_CONFIG,
-    )  # fmt: skip
-    del stats, stats_desc  # makes room for the sums
+    def launch(dk: Tensor | None, dv: Tensor | None, config: dict[str, Any]) -> None:
+        q_desc = _descriptor(q, config["BLOCK_M"])
+        d_out_desc = _descriptor(d_out, config["BLOCK_M"])
+        stats_desc = TensorDescriptor.from_tensor(stats, [1, config["BLOCK_M"]])
+        _attention_dkdv_kernel[(len(tiles) * head_blocks,)](
+            q_desc, k, v, d_out_desc, stats_desc, dk, dv, tiles, sm_scale,
+            HEADS=heads, GROUP_SIZE=group_size, HEAD_DIM=head_dim, HEADS_PER_PROGRAM=heads_per_program, **config,
+        )  # fmt: skip
+
+    if configs.dv is None:
+        launch(dk_partials, dv_partials, configs.dk)
+    else:
+        launch(dk_partials, None, configs.dk)
+        launch(None, dv_partials, configs.dv)
     return [dq, _sum_partials(dk_partials, kv_heads), _sum_partials(dv_partials, kv_heads)]
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from motley import private_apis
 from motley.kernels.triton_operator import nondifferentiable_operator
 
-HEAD_DIMS = (64, 128)  # that the Triton kernel takes
+HEAD_DIMS = (64, 128, 256)  # that the Triton kernel takes
+WIDE_HEAD_DIM = 256  # for which it takes wide tiles
 CUDNN_MIN_TOKENS = 8192  # a pack that is one document of at least so many tokens goes to cuDNN
 CUDNN_LENGTH_MULTIPLE = 1024  # cuDNN plans anew for each length, so a document is padded to a multiple of this
 
@@ -66,7 +67,8 @@ causal_attention.register_autograd(_backward, setup_context=_save_for_backward)
 
 def _is_for_cudnn(q: Tensor, starts: Tensor) -> bool:
     is_one_document = len(starts) == 2
-    return is_one_document and len(q) >= CUDNN_MIN_TOKENS and torch.backends.cudnn.is_available()
+    is_long = len(q) >= CUDNN_MIN_TOKENS
+    return is_one_document and is_long and q.shape[2] < WIDE_HEAD_DIM and torch.backends.cudnn.is_available()
 
 
 def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,21 +11,31 @@ Queries and keys are normalised first. `q` and `k` are [tokens, key heads, key_d
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from motley.kernels.documents import Documents
+from motley.kernels.documents import TILE_TOKENS, Documents
 from motley.kernels.mamba.common import at_least_fp32, positions_in_documents
+from motley.kernels.triton_operator import bf16_on_cuda, nondifferentiable_operator
 
-CHUNK = 64  # tokens
+CHUNK = TILE_TOKENS
 NORM_EPS = 1e-6
+TRITON_HEAD_DIM = 128  # of the keys and the values that the kernels take, as all published models have them
+TRITON_FACTORS = 8  # that they keep for each token and head
+
+
+def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
+    if bf16_on_cuda(q, k, v) and k.shape[2] == v.shape[2] == TRITON_HEAD_DIM:
+        return _InTriton.apply(q, k, v, log_decay, beta, documents.tiles, documents.first_tiles)
+    return _in_pytorch(q, k, v, log_decay, beta, documents)
 
 
 @torch.compiler.disable
-def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
+def _in_pytorch(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
     """Only the inputs are kept for the backward pass."""
     is_first = positions_in_documents(documents.starts, len(q)) == 0
     log_decay = log_decay.masked_fill(is_first[:, None], -math.inf)  # a decay of 0 starts a document
@@ -89,3 +99,64 @@ def _in_chunks(rows: Tensor) -> Tensor:
     """From [tokens, heads, channels] to [chunks, heads, CHUNK, channels]. Rows of zeros leave the state as it is."""
     padded = F.pad(at_least_fp32(rows), (0, 0, 0, 0, 0, -len(rows) % CHUNK))
     return padded.unflatten(0, (-1, CHUNK)).transpose(1, 2)
+
+
+@torch.compiler.allow_in_graph
+class _InTriton(torch.autograd.Function):
+    """It keeps two small matrices for each chunk, as much as `v` in all. The backward pass computes the states anew."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, tiles: Tensor, first_tiles: Tensor
+    ) -> Tensor:
+        y, *chunks = _delta_rule(q, k, v, log_decay, beta, tiles, first_tiles)
+        ctx.save_for_backward(q, k, v, *chunks, tiles, first_tiles)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return *_delta_rule_backward(dy, *ctx.saved_tensors), None, None
+
+
+def _empty_results(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, tiles: Tensor, first_tiles: Tensor
+) -> list[Tensor]:
+    """The result, and what `chunks_triton.Chunks` holds."""
+    chunks = tiles.shape[0], v.shape[1]
+    inverses = v.new_empty((*chunks, CHUNK, CHUNK))
+    scores = v.new_empty((*chunks, CHUNK, CHUNK))
+    factors = v.new_empty((*chunks, TRITON_FACTORS, CHUNK), dtype=torch.float32)
+    return [v.new_empty(v.shape), inverses, scores, factors]
+
+
+@nondifferentiable_operator(_empty_results)
+def _delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, tiles: Tensor, first_tiles: Tensor
+) -> list[Tensor]:
+    from motley.kernels.delta import chunks_triton, walks_triton
+
+    q, k, v, log_decay, beta = (x.contiguous() for x in (q, k, v, log_decay, beta))
+    y, *kept = _empty_results(q, k, v, log_decay, beta, tiles, first_tiles)
+    chunks = chunks_triton.Chunks(*kept)
+    chunks_triton.prepare(q, k, log_decay, beta, tiles, chunks)
+    walks_triton.forward(q, k, v, chunks, y, tiles, first_tiles)
+    return [y, *chunks]
+
+
+def _fake_gradients(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> list[Tensor]:
+    by_token = [v.new_empty(v.shape[:2], dtype=torch.float32) for _ in range(2)]
+    return [q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), *by_token]
+
+
+@nondifferentiable_operator(_fake_gradients)
+def _delta_rule_backward(
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, inverses: Tensor, scores: Tensor, factors: Tensor,
+    tiles: Tensor, first_tiles: Tensor,
+) -> list[Tensor]:  # fmt: skip
+    from motley.kernels.delta import chunks_triton, gradients_triton, walks_triton
+
+    dy, q, k, v = (x.contiguous() for x in (dy, q, k, v))
+    chunks = chunks_triton.Chunks(inverses, scores, factors)
+    states, errors, dv, d_states = walks_triton.backward(dy, q, k, v, chunks, tiles, first_tiles)
+    dq, dk, d_log_decay, d_beta = gradients_triton.gradients(dy, dv, q, k, states, d_states, errors, factors, tiles)
+    return [dq, dk, dv, d_log_decay, d_beta]

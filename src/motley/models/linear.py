@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from motley.kernels.lora import Adapter, frozen_linear, joined_adapter
 from motley.kernels.main_grad import with_main_grad
 from motley.models.blueprint import Role
 from motley.models.parallel_hooks import ParallelHooks
@@ -57,6 +58,14 @@ class Linear(FusedGradients):
         """Whether it is only a matmul with its weight, which a fused kernel can take over."""
         return self.bias is None and self.lora_a is None and self.format.is_plain
 
+    def fuses_adapter(self) -> bool:
+        """Whether it has an adapter, whose term `kernels/lora` adds within the weight's matmul."""
+        return self.lora_a is not None and self.format.fuses_adapters and not self.transposed
+
+    def adapter(self) -> Adapter:
+        assert self.lora_a is not None and self.lora_b is not None
+        return Adapter(self.lora_a, self.lora_b * self.lora_scale)
+
     def local_bias(self) -> Tensor | None:
         """The bias that this rank adds."""
         if self.bias is None or self.adds_bias:
@@ -66,6 +75,8 @@ class Linear(FusedGradients):
     def forward(self, x: Tensor) -> Tensor:
         if self.is_plain_matmul() and can_overlap(self, self.hooks):
             return self.hooks.project_and_scatter(x, self.weight, self.anchor_if_large())
+        if self.fuses_adapter():
+            return self.hooks.scatter(frozen_linear(x, [self.weight], self.local_bias(), self.adapter()))
         y = self._matmul(x)
         if self.lora_a is not None and self.lora_b is not None:
             y = y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
@@ -101,7 +112,9 @@ def adapter_names(weight: str) -> tuple[str, str]:
 
 def can_join(first: Linear) -> bool:
     """Whether this and the other projections of one input run as one matmul. Narrow ones would leave a GPU idle."""
-    return (torch.compiler.is_compiling() or not first.format.is_plain) and first.lora_a is None
+    if first.lora_a is not None and not first.fuses_adapter():
+        return False
+    return torch.compiler.is_compiling() or not first.format.is_plain
 
 
 def can_overlap(linear: Linear, hooks: ParallelHooks) -> bool:
@@ -129,6 +142,8 @@ def joined_output(x: Tensor, *linears: Linear, gather: ParallelHooks | None = No
         return outputs if bias is None else outputs + bias
     if gather is not None:
         x = gather.gather(x)
+    if linears[0].fuses_adapter():
+        return frozen_linear(x, weights, bias, joined_adapter([linear.adapter() for linear in linears]))
     return linears[0].format.matmul(x, weights, bias)
 
 

@@ -15,6 +15,7 @@ class WeightFormat:
 
     name: ClassVar[str] = "plain"
     is_plain: ClassVar[bool] = True  # so a fused kernel may read the weight itself
+    fuses_adapters: ClassVar[bool] = True  # `kernels/lora` can take over the matmul of a frozen weight
     multiple: ClassVar[int] = 1  # of every size of its matmuls, the count of rows included
 
     def matmul(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
@@ -31,6 +32,7 @@ class Fp8Format(WeightFormat):
 
     name = "fp8"
     is_plain = False
+    fuses_adapters = False
     multiple = fp8.MULTIPLE
 
     def __init__(self) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
+from motley.kernels.lora import gated as lora_gated
 from motley.kernels.mlp import gated
 from motley.kernels.mlp.activations import squared_relu
 from motley.models.blocks.common import Context, RmsNorm
@@ -72,6 +73,11 @@ class FeedForward(FusedGradients):
         if self.gate is not None and self._fits_fused_kernel(x):
             weights = self.gate.weight, self.up.weight, self.down.weight
             return self.down.hooks.scatter(gated.gated_feed_forward(x, *weights, anchor=self.anchor))
+        if self._fits_adapted_kernel(x):
+            linears = [*self._projections(), self.down]
+            adapters = [linear.adapter() for linear in linears]
+            partial = lora_gated.adapted_feed_forward(x, [linear.weight for linear in linears], adapters)
+            return self.down.hooks.scatter(partial)
         return self._from_projections([linear(x) for linear in self._projections()], context)
 
     def _projections(self) -> list[Linear]:
@@ -82,11 +88,17 @@ class FeedForward(FusedGradients):
             return False
         return gated.fits(x, self.gate.weight, self.up.weight, self.down.weight)
 
+    def _fits_adapted_kernel(self, x: Tensor) -> bool:
+        down = self.down
+        if self.gate is None or not self.is_silu or down.lora_a is None or down.bias is not None:
+            return False
+        return down.fuses_adapter() and lora_gated.fits(x, rank=down.lora_a.shape[0])
+
     def _from_projections(self, projected: Sequence[Tensor], context: Context) -> Tensor:
         if self.gate is None:
             return self.down(self.activation(projected[0]))
         gate, up = projected
-        if torch.compiler.is_compiling() and self.down.format.is_plain and context.recompute == "none":
+        if torch.compiler.is_compiling() and self.down.format.fuses_adapters and context.recompute == "none":
             # The backward pass reads both anyway and makes their product again, so a third less is kept. The compiler
             # always keeps a checkpoint's inputs, so this one would defeat a checkpoint around the whole layer.
             return checkpoint(self._down_of_product, gate, up, use_reentrant=False)

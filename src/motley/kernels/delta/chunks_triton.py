@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
 """The delta rule in chunks: the form that all its kernels share, and what each chunk needs before the states are known.
 
-A chunk is one of `Documents.tiles`, so none spans two documents. With `q` and `k` normalised, `g` the running sum of the
-log decays in a chunk, and `S` the state that enters it:
+A chunk is one of `Documents.tiles`, so none spans two documents. With `q` and `k` normalised, `g` the running sum of
+the log decays in a chunk, and `S` the state that enters it:
 
     weights = exp(g[i] − g[j]) × beta[j]                     for a target i and a source j ≤ i
     inverse = (1 + (k @ k.T) × weights for j < i)⁻¹
@@ -68,7 +68,7 @@ def block_ptrs(ptr, ROW_STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.co
 
 @triton.jit
 def load_tokens(ptr, token, tokens_left, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
-    """A chunk's rows of a matrix of [tokens, WIDTH], from the column at `ptr` on. Past the document's end they are 0."""
+    """A chunk's rows of a matrix of [tokens, WIDTH], from the column at `ptr` on. They are 0 past a document's end."""
     mask = tl.arange(0, CHUNK)[:, None] < tokens_left
     return tl.load(block_ptrs(ptr + token * WIDTH, WIDTH, CHUNK, COLUMNS), mask=mask, other=0.0)
 

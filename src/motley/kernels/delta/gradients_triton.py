@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked"
 """The gradients of the delta rule's queries, keys, decays and betas. Once the walks are done, each chunk stands alone.
 
 A query reads the state; a key reads it, to predict its value, and writes to it. The gradient of each of these three

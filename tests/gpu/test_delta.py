@@ -13,6 +13,7 @@ from tests.oracle import BF16, error
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
 RULE = 2 * BF16  # its matmuls round their operands too
+DECAY = 2 * RULE  # its gradient is a product of a state and that state's gradient, each with the rule's error
 RAGGED = (1, 1, CHUNK - 1, CHUNK, CHUNK + 1, 2, 5 * CHUNK + 7, 30)
 NAMES = ("y", "dq", "dk", "dv", "d_log_decay", "d_beta")
 
@@ -42,7 +43,7 @@ def in_float64(inputs, dy, lengths):
 def assert_equal_by_head(got, expected):
     for name, mine, theirs in zip(NAMES, got, expected, strict=True):
         errors = [error(*pair) for pair in zip(mine.unbind(1), theirs.unbind(1), strict=True)]
-        assert all(size <= RULE for size in errors), (name, errors)
+        assert all(size <= (DECAY if name == "d_log_decay" else RULE) for size in errors), (name, errors)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,13 @@ def test_the_rule_and_its_gradients_equal_float64(lengths, key_heads, heads):
     inputs = inputs_for(sum(lengths), key_heads, heads)
     dy = torch.randn_like(inputs[2])
     assert_equal_by_head(in_triton(inputs, dy, lengths), in_float64(inputs, dy, lengths))
+
+
+def test_the_kernels_for_other_cards_equal_float64(monkeypatch):
+    monkeypatch.setattr("motley.kernels.triton_operator.nvidia_capability", lambda: (8, 6))
+    inputs = inputs_for(sum(RAGGED), 2, 4)
+    dy = torch.randn_like(inputs[2])
+    assert_equal_by_head(in_triton(inputs, dy, RAGGED), in_float64(inputs, dy, RAGGED))
 
 
 @pytest.mark.parametrize("kind", ["like keys", "betas of 0 and 1", "keys of 0", "sudden forgetting"])

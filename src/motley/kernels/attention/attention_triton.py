@@ -41,8 +41,8 @@ NARROW_HEADS = Configs(
 )
 WIDE_HEADS = Configs(
     forward={"BLOCK_M": WIDE_TILE_TOKENS, "BLOCK_N": 64, "num_warps": 8, "num_stages": 2},
-    dq={"BLOCK_M": WIDE_TILE_TOKENS, "BLOCK_N": 32, "num_warps": 8, "num_stages": 2},
-    dk={"BLOCK_N": WIDE_TILE_TOKENS, "BLOCK_M": 32, "num_warps": 8, "num_stages": 2},
+    dq={"BLOCK_M": WIDE_TILE_TOKENS, "BLOCK_N": 32, "num_warps": 8, "num_stages": 3},
+    dk={"BLOCK_N": WIDE_TILE_TOKENS, "BLOCK_M": 32, "num_warps": 8, "num_stages": 3},
     dv={"BLOCK_N": WIDE_TILE_TOKENS, "BLOCK_M": 64, "num_warps": 8, "num_stages": 2},
     max_heads_per_program=2,
 )

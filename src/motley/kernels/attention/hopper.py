@@ -67,8 +67,7 @@ causal_attention.register_autograd(_backward, setup_context=_save_for_backward)
 
 def _is_for_cudnn(q: Tensor, starts: Tensor) -> bool:
     is_one_document = len(starts) == 2
-    is_long = len(q) >= CUDNN_MIN_TOKENS
-    return is_one_document and is_long and q.shape[2] < WIDE_HEAD_DIM and torch.backends.cudnn.is_available()
+    return is_one_document and len(q) >= CUDNN_MIN_TOKENS and torch.backends.cudnn.is_available()
 
 
 def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from motley.kernels.delta import NORM_EPS, TRITON_FACTORS, TRITON_HEAD_DIM
+from motley.kernels.delta.blocks_triton import by_slot, by_token, load_block, store_block
 from motley.kernels.documents import TILE_TOKENS
 
 CHUNK = tl.constexpr(TILE_TOKENS)
@@ -58,42 +59,29 @@ def read_tile(tiles_ptr, tile):
     doc_start = tl.load(tiles_ptr + 4 * tile)
     doc_length = tl.load(tiles_ptr + 4 * tile + 1)
     offset = tl.load(tiles_ptr + 4 * tile + 2)
-    return (doc_start + offset).to(tl.int64), doc_length - offset
-
-
-@triton.jit
-def block_ptrs(ptr, ROW_STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    return ptr + (tl.arange(0, ROWS)[:, None] * ROW_STRIDE + tl.arange(0, COLUMNS)[None, :])
-
-
-@triton.jit
-def load_tokens(ptr, token, tokens_left, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
-    """A chunk's rows of a matrix of [tokens, WIDTH], from the column at `ptr` on. They are 0 past a document's end."""
-    mask = tl.arange(0, CHUNK)[:, None] < tokens_left
-    return tl.load(block_ptrs(ptr + token * WIDTH, WIDTH, CHUNK, COLUMNS), mask=mask, other=0.0)
+    return doc_start + offset, doc_length - offset
 
 
 @triton.jit
 def store_tokens(ptr, token, tokens_left, rows, WIDTH: tl.constexpr):
-    mask = tl.arange(0, CHUNK)[:, None] < tokens_left
-    tl.store(block_ptrs(ptr + token * WIDTH, WIDTH, CHUNK, rows.shape[1]), rows.to(ptr.dtype.element_ty), mask=mask)
+    """Into a matrix of [tokens, WIDTH], from the column at `ptr` on, and no further than the document's end."""
+    index = tl.arange(0, CHUNK)[:, None]
+    ptrs = ptr + token.to(tl.int64) * WIDTH + (index * WIDTH + tl.arange(0, rows.shape[1])[None, :])
+    tl.store(ptrs, rows, mask=index < tokens_left)
 
 
 @triton.jit
-def square_ptrs(ptr, slot):
-    """Of the inverse or the scores. A `slot` counts tiles and, within them, heads."""
-    return block_ptrs(ptr + slot * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK)
+def factor_ptrs(factors_ptr, slot, ROW: tl.constexpr, LENGTH: tl.constexpr = CHUNK):
+    """A `slot` counts tiles and, within them, heads. A row is repeated to the LENGTH."""
+    return factors_ptr + (slot.to(tl.int64) * FACTORS + ROW) * CHUNK + tl.arange(0, LENGTH) % CHUNK
 
 
 @triton.jit
-def factor_ptrs(factors_ptr, slot, ROW: tl.constexpr):
-    return factors_ptr + (slot * FACTORS + ROW) * CHUNK + tl.arange(0, CHUNK)
-
-
-@triton.jit
-def _inverse_norms(x, mask):
-    x = x.to(tl.float32)
-    return tl.where(mask, tl.rsqrt(tl.sum(x * x, 1) + EPS), 0.0)
+def _inverse_norms(products, mask):
+    """Of vectors, from their products with each other."""
+    index = tl.arange(0, CHUNK)
+    squares = tl.sum(tl.where(index[:, None] == index[None, :], products, 0.0), 1)
+    return tl.where(mask, tl.rsqrt(squares + EPS), 0.0)
 
 
 @triton.jit
@@ -104,61 +92,58 @@ def _inverse_of_one_plus(lower):
     All entries lie within ±1, so the matmuls take fp16, which is eight times as precise as the bf16 that is stored.
     """
     differing_bits = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(differing_bits == 0, 1.0, tl.where(differing_bits == 1, -lower, 0.0)).to(tl.float16)
+    inverse = tl.where(differing_bits == 0, 1.0, tl.where(differing_bits == 1, -lower, 0.0))
     negated = (-lower).to(tl.float16)
     for level in tl.static_range(1, 6):  # CHUNK is 2⁶
-        between = tl.dot(tl.dot(inverse, negated).to(tl.float16), inverse)
-        inverse = tl.where(differing_bits >> level == 1, between.to(tl.float16), inverse)
+        blocks = inverse.to(tl.float16)
+        between = tl.dot(tl.dot(blocks, negated).to(tl.float16), blocks)
+        inverse = tl.where(differing_bits >> level == 1, between, inverse)
     return inverse
 
 
 @triton.jit
 def _delta_prepare_kernel(
-    q_ptr, k_ptr, log_decay_ptr, beta_ptr, inverses_ptr, scores_ptr, factors_ptr, tiles_ptr,
+    q_blocks, k_blocks, log_decay_ptr, beta_ptr, inverses_blocks, scores_blocks, factors_ptr, tiles_ptr,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one chunk of one key head, with all heads that share it."""
-    tile = tl.program_id(0) // KEY_HEADS
-    key_head = tl.program_id(0) % KEY_HEADS
-    token, tokens_left = read_tile(tiles_ptr, tile)
+    """A program takes one chunk of one head."""
+    slot = tl.program_id(0)
+    head = slot % HEADS
+    token, tokens_left = read_tile(tiles_ptr, slot // HEADS)
     index = tl.arange(0, CHUNK)
     mask = index < tokens_left
-    q = load_tokens(q_ptr + key_head * DIM, token, tokens_left, KEY_HEADS * DIM, DIM)
-    k = load_tokens(k_ptr + key_head * DIM, token, tokens_left, KEY_HEADS * DIM, DIM)
-    q_factor = _inverse_norms(q, mask) * DIM**-0.5
-    k_factor = _inverse_norms(k, mask)
-    qk = tl.where(index[:, None] >= index[None, :], tl.dot(q, tl.trans(k)) * q_factor[:, None], 0.0)
-    kk = tl.where(index[:, None] > index[None, :], tl.dot(k, tl.trans(k)) * k_factor[:, None], 0.0)
+    offsets = (token.to(tl.int64) + index) * HEADS + head
+    log_decay = tl.load(log_decay_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    beta = tl.load(beta_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    q = load_block(q_blocks, token, head // (HEADS // KEY_HEADS) * DIM)
+    k = load_block(k_blocks, token, head // (HEADS // KEY_HEADS) * DIM)
 
-    GROUP_SIZE: tl.constexpr = HEADS // KEY_HEADS
-    for head in range(key_head * GROUP_SIZE, (key_head + 1) * GROUP_SIZE):
-        slot = tile.to(tl.int64) * HEADS + head
-        offsets = (token + index) * HEADS + head
-        log_decay = tl.load(log_decay_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
-        log2_decay = tl.maximum(log_decay, LOWEST_LOG_DECAY, propagate_nan=tl.PropagateNan.ALL) * LOG2_E
-        beta = tl.load(beta_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
-        beta = tl.maximum(beta, LOWEST_BETA, propagate_nan=tl.PropagateNan.ALL)
-        g = tl.cumsum(log2_decay, 0)
-        last_g = tl.sum(tl.where(index == CHUNK - 1, g, 0.0))
+    beta = tl.maximum(beta, LOWEST_BETA, propagate_nan=tl.PropagateNan.ALL)
+    g = tl.cumsum(tl.maximum(log_decay, LOWEST_LOG_DECAY, propagate_nan=tl.PropagateNan.ALL) * LOG2_E, 0)
+    last_g = tl.sum(tl.where(index == CHUNK - 1, g, 0.0))
+    q_factor = _inverse_norms(tl.dot(q, tl.trans(q)), mask) * DIM**-0.5
+    kk = tl.dot(k, tl.trans(k))
+    k_factor = _inverse_norms(kk, mask)
+    tl.store(factor_ptrs(factors_ptr, slot, Q_FACTOR), q_factor)
+    tl.store(factor_ptrs(factors_ptr, slot, K_FACTOR), k_factor)
+    tl.store(factor_ptrs(factors_ptr, slot, BETA), beta)
+    tl.store(factor_ptrs(factors_ptr, slot, LOG2_DECAY), g)
+    tl.store(factor_ptrs(factors_ptr, slot, Q_FROM_START), q_factor * tl.exp2(g))
+    tl.store(factor_ptrs(factors_ptr, slot, K_FROM_START), k_factor * tl.exp2(g))
+    tl.store(factor_ptrs(factors_ptr, slot, K_TO_END), beta * k_factor * tl.exp2(last_g - g))
+    tl.store(factor_ptrs(factors_ptr, slot, CHUNK_DECAY), tl.exp2(last_g))
 
-        tl.store(factor_ptrs(factors_ptr, slot, Q_FACTOR), q_factor)
-        tl.store(factor_ptrs(factors_ptr, slot, K_FACTOR), k_factor)
-        tl.store(factor_ptrs(factors_ptr, slot, BETA), beta)
-        tl.store(factor_ptrs(factors_ptr, slot, LOG2_DECAY), g)
-        tl.store(factor_ptrs(factors_ptr, slot, Q_FROM_START), q_factor * tl.exp2(g))
-        tl.store(factor_ptrs(factors_ptr, slot, K_FROM_START), k_factor * tl.exp2(g))
-        tl.store(factor_ptrs(factors_ptr, slot, K_TO_END), beta * k_factor * tl.exp2(last_g - g))
-        tl.store(factor_ptrs(factors_ptr, slot, CHUNK_DECAY), tl.exp2(last_g))
-
-        weights = tl.exp2(tl.minimum(g[:, None] - g[None, :], 0.0)) * (beta * k_factor)[None, :]
-        tl.store(square_ptrs(scores_ptr, slot), (qk * weights).to(scores_ptr.dtype.element_ty))
-        inverse = _inverse_of_one_plus(kk * weights)
-        tl.store(square_ptrs(inverses_ptr, slot), inverse.to(tl.float32).to(inverses_ptr.dtype.element_ty))
+    weights = tl.exp2(g[:, None] - g[None, :]) * (beta * k_factor)[None, :]
+    scores = tl.where(index[:, None] >= index[None, :], tl.dot(q, tl.trans(k)) * weights * q_factor[:, None], 0.0)
+    store_block(scores_blocks, slot * CHUNK, scores.to(q.dtype))
+    lower = tl.where(index[:, None] > index[None, :], kk * weights * k_factor[:, None], 0.0)
+    store_block(inverses_blocks, slot * CHUNK, _inverse_of_one_plus(lower).to(q.dtype))
 
 
 def prepare(q: Tensor, k: Tensor, log_decay: Tensor, beta: Tensor, tiles: Tensor, chunks: Chunks) -> None:
     """Fills `chunks`."""
-    key_heads = q.shape[1]
-    _delta_prepare_kernel[(len(tiles) * key_heads,)](
-        q, k, log_decay, beta, *chunks, tiles, KEY_HEADS=key_heads, HEADS=beta.shape[1], **PREPARE_CONFIG
-    )
+    heads = beta.shape[1]
+    _delta_prepare_kernel[(len(tiles) * heads,)](
+        by_token(q), by_token(k), log_decay, beta, by_slot(chunks.inverses), by_slot(chunks.scores), chunks.factors,
+        tiles, KEY_HEADS=q.shape[1], HEADS=heads, **PREPARE_CONFIG,
+    )  # fmt: skip

@@ -5,7 +5,7 @@ A query reads the state; a key reads it, to predict its value, and writes to it.
 roles is first taken with the vector's norm held fixed. Its dot product with the vector is then the gradient of the log
 of any factor on that role: of the decay up to a read, of the decay from a write on, and of beta.
 
-What a pair of tokens gives the reader's decay, it takes from the writer's. Both sides round that pair's product alike,
+What a pair of tokens gives the reader's decay, it takes from the writer's. Both come from one rounded matrix of pairs,
 so the two cancel exactly, and a head that forgets at once gets no noise for a gradient.
 """
 
@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from motley.kernels.delta.blocks_triton import by_slot, by_token, load_block
 from motley.kernels.delta.chunks_triton import (
     BETA,
     CHUNK,
@@ -27,165 +28,98 @@ from motley.kernels.delta.chunks_triton import (
     LOG2_DECAY,
     Q_FACTOR,
     Q_FROM_START,
-    block_ptrs,
     factor_ptrs,
-    load_tokens,
     read_tile,
     store_tokens,
 )
+from motley.kernels.triton_operator import on_hopper
 
-CONFIG: dict[str, Any] = {"BLOCK_V": 32, "num_warps": 4, "num_stages": 3}
-
-
-@triton.jit
-def _load_by_value(ptr, slot, channel, BLOCK_V: tl.constexpr, COLUMNS: tl.constexpr):
-    return tl.load(block_ptrs(ptr + (slot * DIM + channel) * COLUMNS, COLUMNS, BLOCK_V, COLUMNS))
+HOPPER_CONFIG: dict[str, Any] = {"BLOCK_V": 32, "num_warps": 8, "num_stages": 5}
+OTHER_CONFIG: dict[str, Any] = {"BLOCK_V": 16, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
 
 
 @triton.jit
-def _weighted_pairs(products, factors_ptr, slot, IS_KEY: tl.constexpr, WRITERS_FIRST: tl.constexpr):
-    """`products` of [readers, writers], or the other way round, times each pair's decay and factors."""
-    READER_AXIS: tl.constexpr = 0 if WRITERS_FIRST else 1
-    WRITER_AXIS: tl.constexpr = 1 - READER_AXIS
-    index = tl.arange(0, CHUNK)
-    g = tl.load(factor_ptrs(factors_ptr, slot, LOG2_DECAY))
+def _head_gradients(
+    dy_blocks, dv_blocks, q, k, states_blocks, d_states_blocks, errors_blocks, factors_ptr, slot, token, column,
+    BLOCK_V: tl.constexpr,
+):  # fmt: skip
+    """Of the queries, of the keys, and of each token's log decay and beta. Also the first two's parts along q and k."""
+    q_factor = tl.load(factor_ptrs(factors_ptr, slot, Q_FACTOR))
     k_factor = tl.load(factor_ptrs(factors_ptr, slot, K_FACTOR))
-    writer_factor = k_factor * tl.load(factor_ptrs(factors_ptr, slot, BETA))
-    if IS_KEY:  # it reads before it writes, and its prediction is subtracted
-        reader_factor = -k_factor
-        is_seen = index.expand_dims(READER_AXIS) > index.expand_dims(WRITER_AXIS)
-    else:
-        reader_factor = tl.load(factor_ptrs(factors_ptr, slot, Q_FACTOR))
-        is_seen = index.expand_dims(READER_AXIS) >= index.expand_dims(WRITER_AXIS)
-    decays = tl.exp2(g.expand_dims(READER_AXIS) - g.expand_dims(WRITER_AXIS))
-    weighted = products * decays * reader_factor.expand_dims(READER_AXIS) * writer_factor.expand_dims(WRITER_AXIS)
-    return tl.where(is_seen, weighted, 0.0)
+    beta = tl.load(factor_ptrs(factors_ptr, slot, BETA))
+    g = tl.load(factor_ptrs(factors_ptr, slot, LOG2_DECAY))
+    q_from_start = tl.load(factor_ptrs(factors_ptr, slot, Q_FROM_START))
+    k_from_start = tl.load(factor_ptrs(factors_ptr, slot, K_FROM_START))
+    k_to_end = tl.load(factor_ptrs(factors_ptr, slot, K_TO_END))
+    chunk_decay = tl.load(factors_ptr + (slot.to(tl.int64) * 8 + CHUNK_DECAY) * CHUNK)
 
-
-@triton.jit
-def _read_gradient(
-    d_read_ptr, k_ptr, states_ptr, errors_ptr, factors_ptr, slot, token, tokens_left,
-    IS_KEY: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, BLOCK_V: tl.constexpr,
-):  # fmt: skip
-    """Of a query, from dy; or of a key, from dv."""
-    gradient = tl.zeros((CHUNK, DIM), tl.float32)
-    products = tl.zeros((CHUNK, CHUNK), tl.float32)
+    d_query = tl.zeros((CHUNK, DIM), tl.float32)
+    d_read = tl.zeros((CHUNK, DIM), tl.float32)
+    d_write = tl.zeros((CHUNK, DIM), tl.float32)
+    query_pairs = tl.zeros((CHUNK, CHUNK), tl.float32)  # [readers, writers], as the next
+    key_pairs = tl.zeros((CHUNK, CHUNK), tl.float32)
+    d_chunk_decay = tl.zeros((BLOCK_V * DIM // 16, 1), tl.float32)
     for channel in range(0, DIM, BLOCK_V):
-        d_read = load_tokens(d_read_ptr + channel, token, tokens_left, HEADS * DIM, BLOCK_V)
-        gradient = tl.dot(d_read, _load_by_value(states_ptr, slot, channel, BLOCK_V, DIM), gradient)
-        products = tl.dot(d_read, _load_by_value(errors_ptr, slot, channel, BLOCK_V, CHUNK), products)
-    if IS_KEY:
-        gradient *= -tl.load(factor_ptrs(factors_ptr, slot, K_FROM_START))[:, None]
-    else:
-        gradient *= tl.load(factor_ptrs(factors_ptr, slot, Q_FROM_START))[:, None]
-    k = load_tokens(k_ptr, token, tokens_left, KEY_HEADS * DIM, DIM)
-    return tl.dot(_weighted_pairs(products, factors_ptr, slot, IS_KEY, False).to(k.dtype), k, gradient)
+        dy = load_block(dy_blocks, token, column + channel)
+        dv = load_block(dv_blocks, token, column + channel)
+        state = load_block(states_blocks, slot * DIM + channel)
+        d_state = load_block(d_states_blocks, slot * DIM + channel)
+        errors = load_block(errors_blocks, slot * DIM + channel)
+        d_query = tl.dot(dy, state, d_query)
+        d_read = tl.dot(dv, state, d_read)
+        d_write = tl.dot(tl.trans(errors), d_state, d_write)
+        query_pairs = tl.dot(dy, errors, query_pairs)
+        key_pairs = tl.dot(dv, errors, key_pairs)
+        d_chunk_decay += tl.sum((state.to(tl.float32) * d_state).reshape(BLOCK_V * DIM // 16, 16, can_reorder=True), 1, keep_dims=True)
 
+    index = tl.arange(0, CHUNK)
+    weights = tl.exp2(g[:, None] - g[None, :]) * (beta * k_factor)[None, :]
+    query_pairs = tl.where(index[:, None] >= index[None, :], query_pairs * weights * q_factor[:, None], 0.0).to(k.dtype)
+    key_pairs = tl.where(index[:, None] > index[None, :], key_pairs * weights * k_factor[:, None], 0.0).to(k.dtype)
 
-@triton.jit
-def _write_gradient(
-    dy_ptr, dv_ptr, q_ptr, k_ptr, d_states_ptr, errors_ptr, factors_ptr, slot, token, tokens_left,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, BLOCK_V: tl.constexpr,
-):  # fmt: skip
-    """Of a key. Also returns what the next state gives the log of the decay that all keys' writes undergo."""
-    gradient = tl.zeros((CHUNK, DIM), tl.float32)
-    with_dy = tl.zeros((CHUNK, CHUNK), tl.float32)
-    with_dv = tl.zeros((CHUNK, CHUNK), tl.float32)
-    for channel in range(0, DIM, BLOCK_V):
-        errors = tl.trans(_load_by_value(errors_ptr, slot, channel, BLOCK_V, CHUNK))
-        dy = load_tokens(dy_ptr + channel, token, tokens_left, HEADS * DIM, BLOCK_V)
-        dv = load_tokens(dv_ptr + channel, token, tokens_left, HEADS * DIM, BLOCK_V)
-        gradient = tl.dot(errors, _load_by_value(d_states_ptr, slot, channel, BLOCK_V, DIM), gradient)
-        with_dy = tl.dot(errors, tl.trans(dy), with_dy)
-        with_dv = tl.dot(errors, tl.trans(dv), with_dv)
-    dtype: tl.constexpr = k_ptr.dtype.element_ty
-    for_queries = _weighted_pairs(with_dy, factors_ptr, slot, False, True).to(dtype)
-    for_keys = _weighted_pairs(with_dv, factors_ptr, slot, True, True).to(dtype)
-
-    k = load_tokens(k_ptr, token, tokens_left, KEY_HEADS * DIM, DIM)
-    gradient *= tl.load(factor_ptrs(factors_ptr, slot, K_TO_END))[:, None]
-    from_next_state = tl.sum(tl.sum(gradient * k, 1))
-    gradient = tl.dot(for_keys, k, gradient)
-    q = load_tokens(q_ptr, token, tokens_left, KEY_HEADS * DIM, DIM)
-    return tl.dot(for_queries, q, gradient), from_next_state
-
-
-@triton.jit
-def _chunk_decay_gradient(states_ptr, d_states_ptr, factors_ptr, slot):
-    """Of the log of the decay from the entering state to the next."""
-    ROWS: tl.constexpr = 32
-    products = tl.zeros((ROWS, DIM), tl.float32)
-    for channel in tl.static_range(0, DIM, ROWS):
-        state = _load_by_value(states_ptr, slot, channel, ROWS, DIM).to(tl.float32)
-        products += state * _load_by_value(d_states_ptr, slot, channel, ROWS, DIM)
-    return tl.sum(products) * tl.max(tl.load(factor_ptrs(factors_ptr, slot, CHUNK_DECAY)))
-
-
-@triton.jit
-def _store_through_norm(dx_ptr, x_ptr, gradient, along, inverse_norm, token, tokens_left, KEY_HEADS: tl.constexpr):
-    """Takes out the gradient's part along `x`, which the norm undoes. `along` is their dot product."""
-    x = load_tokens(x_ptr, token, tokens_left, KEY_HEADS * DIM, DIM)
-    dx = gradient - x * (along * inverse_norm * inverse_norm)[:, None]
-    store_tokens(dx_ptr, token, tokens_left, dx, KEY_HEADS * DIM)
+    d_write *= k_to_end[:, None]
+    from_next_state = tl.sum(tl.sum(d_write * k, 1)) + tl.sum(d_chunk_decay) * chunk_decay
+    d_query = tl.dot(query_pairs, k, d_query * q_from_start[:, None])
+    d_read = -tl.dot(key_pairs, k, d_read * k_from_start[:, None])
+    d_write = tl.dot(tl.trans(query_pairs), q, d_write) - tl.dot(tl.trans(key_pairs), k)
+    along_query = tl.sum(d_query * q, 1)
+    along_read = tl.sum(d_read * k, 1)
+    along_write = tl.sum(d_write * k, 1)
+    d_log_decay = tl.cumsum(along_query + along_read - along_write, 0, reverse=True) + from_next_state
+    dq = d_query - q * (along_query * q_factor * q_factor * DIM)[:, None]
+    dk = d_read + d_write - k * ((along_read + along_write) * k_factor * k_factor)[:, None]
+    return dq, dk, d_log_decay, along_write / beta
 
 
 @triton.jit
 def _delta_gradients_kernel(
-    dy_ptr, dv_ptr, q_ptr, k_ptr, states_ptr, d_states_ptr, errors_ptr, factors_ptr,
+    dy_blocks, dv_blocks, q_blocks, k_blocks, states_blocks, d_states_blocks, errors_blocks, factors_ptr,
     dq_ptr, dk_ptr, d_log_decay_ptr, d_beta_ptr, tiles_ptr,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """Two programs take one chunk of one key head: one its queries, one its keys. Each has a share of `d_log_decay`."""
-    is_for_keys = tl.program_id(0) % 2
-    key_head = tl.program_id(0) // 2 % KEY_HEADS
-    tile = tl.program_id(0) // (2 * KEY_HEADS)
+    """A program takes one chunk of one key head, with all heads that share it."""
+    key_head = tl.program_id(0) % KEY_HEADS
+    tile = tl.program_id(0) // KEY_HEADS
     token, tokens_left = read_tile(tiles_ptr, tile)
-    GROUP_SIZE: tl.constexpr = HEADS // KEY_HEADS
-    first_slot = tile.to(tl.int64) * HEADS
-    q_ptr += key_head * DIM
-    k_ptr += key_head * DIM
     mask = tl.arange(0, CHUNK) < tokens_left
-    rows = (token + tl.arange(0, CHUNK)) * HEADS
+    rows = (token.to(tl.int64) + tl.arange(0, CHUNK)) * HEADS
+    q = load_block(q_blocks, token, key_head * DIM)
+    k = load_block(k_blocks, token, key_head * DIM)
 
-    total = tl.zeros((CHUNK, DIM), tl.float32)
-    along = tl.zeros((CHUNK,), tl.float32)
-    if is_for_keys:
-        for head in range(key_head * GROUP_SIZE, (key_head + 1) * GROUP_SIZE):
-            slot = first_slot + head
-            gradient, from_next_state = _write_gradient(
-                dy_ptr + head * DIM, dv_ptr + head * DIM, q_ptr, k_ptr, d_states_ptr, errors_ptr, factors_ptr,
-                slot, token, tokens_left, KEY_HEADS, HEADS, BLOCK_V,
-            )  # fmt: skip
-            along_write = tl.sum(gradient * load_tokens(k_ptr, token, tokens_left, KEY_HEADS * DIM, DIM), 1)
-            total += gradient
-            tl.store(d_beta_ptr + rows + head, along_write / tl.load(factor_ptrs(factors_ptr, slot, BETA)), mask=mask)
-
-            gradient = _read_gradient(
-                dv_ptr + head * DIM, k_ptr, states_ptr, errors_ptr, factors_ptr,
-                slot, token, tokens_left, True, KEY_HEADS, HEADS, BLOCK_V,
-            )  # fmt: skip
-            along_read = tl.sum(gradient * load_tokens(k_ptr, token, tokens_left, KEY_HEADS * DIM, DIM), 1)
-            total += gradient
-            along += along_read + along_write
-            d_log_decay = tl.cumsum(along_read - along_write, 0, reverse=True) + from_next_state
-            tl.store(d_log_decay_ptr + 2 * (rows + head), d_log_decay, mask=mask)
-        k_factor = tl.load(factor_ptrs(factors_ptr, first_slot + key_head * GROUP_SIZE, K_FACTOR))
-        _store_through_norm(dk_ptr + key_head * DIM, k_ptr, total, along, k_factor, token, tokens_left, KEY_HEADS)
-    else:
-        for head in range(key_head * GROUP_SIZE, (key_head + 1) * GROUP_SIZE):
-            slot = first_slot + head
-            from_chunk_decay = _chunk_decay_gradient(states_ptr, d_states_ptr, factors_ptr, slot)
-            gradient = _read_gradient(
-                dy_ptr + head * DIM, k_ptr, states_ptr, errors_ptr, factors_ptr,
-                slot, token, tokens_left, False, KEY_HEADS, HEADS, BLOCK_V,
-            )  # fmt: skip
-            along_read = tl.sum(gradient * load_tokens(q_ptr, token, tokens_left, KEY_HEADS * DIM, DIM), 1)
-            total += gradient
-            along += along_read
-            d_log_decay = tl.cumsum(along_read, 0, reverse=True) + from_chunk_decay
-            tl.store(d_log_decay_ptr + 2 * (rows + head) + 1, d_log_decay, mask=mask)
-        q_factor = tl.load(factor_ptrs(factors_ptr, first_slot + key_head * GROUP_SIZE, Q_FACTOR)) * DIM**0.5
-        _store_through_norm(dq_ptr + key_head * DIM, q_ptr, total, along, q_factor, token, tokens_left, KEY_HEADS)
+    GROUP_SIZE: tl.constexpr = HEADS // KEY_HEADS
+    dq = tl.zeros((CHUNK, DIM), k.dtype)
+    dk = tl.zeros((CHUNK, DIM), k.dtype)
+    for head in range(key_head * GROUP_SIZE, (key_head + 1) * GROUP_SIZE):
+        head_dq, head_dk, d_log_decay, d_beta = _head_gradients(
+            dy_blocks, dv_blocks, q, k, states_blocks, d_states_blocks, errors_blocks, factors_ptr,
+            tile * HEADS + head, token, head * DIM, BLOCK_V,
+        )  # fmt: skip
+        dq = (dq + head_dq).to(k.dtype)
+        dk = (dk + head_dk).to(k.dtype)
+        tl.store(d_log_decay_ptr + rows + head, d_log_decay, mask=mask)
+        tl.store(d_beta_ptr + rows + head, d_beta, mask=mask)
+    store_tokens(dq_ptr + key_head * DIM, token, tokens_left, dq, KEY_HEADS * DIM)
+    store_tokens(dk_ptr + key_head * DIM, token, tokens_left, dk, KEY_HEADS * DIM)
 
 
 def gradients(
@@ -195,12 +129,15 @@ def gradients(
     """Returns dq, dk, d_log_decay and d_beta."""
     tokens, heads, _ = dy.shape
     key_heads = k.shape[1]
+    config = HOPPER_CONFIG if on_hopper() else OTHER_CONFIG
+    block_v = config["BLOCK_V"]
     dq = torch.empty_like(q)
     dk = torch.empty_like(k)
-    d_log_decay_shares = factors.new_empty((tokens, heads, 2))
+    d_log_decay = factors.new_empty((tokens, heads))
     d_beta = factors.new_empty((tokens, heads))
-    _delta_gradients_kernel[(2 * len(tiles) * key_heads,)](
-        dy, dv, q, k, states, d_states, errors, factors, dq, dk, d_log_decay_shares, d_beta, tiles,
-        KEY_HEADS=key_heads, HEADS=heads, **CONFIG,
+    _delta_gradients_kernel[(len(tiles) * key_heads,)](
+        by_token(dy, block_v), by_token(dv, block_v), by_token(q), by_token(k),
+        by_slot(states, block_v), by_slot(d_states, block_v), by_slot(errors, block_v), factors,
+        dq, dk, d_log_decay, d_beta, tiles, KEY_HEADS=key_heads, HEADS=heads, **config,
     )  # fmt: skip
-    return dq, dk, d_log_decay_shares.sum(2), d_beta
+    return dq, dk, d_log_decay, d_beta

@@ -149,7 +149,7 @@ WORKLOADS = {  # those of the peers
         overrides=[f"encoders.image.max_tokens={vlm_workload.VIDEO_MAX_TOKENS}"],
         steps=vlm_workload.VIDEO_STEPS,
     ),
-    "qwen3.5-2b": VlmWorkload(vlm_workload.vlm_step, 8192, qwen3_5.TEXT_2B, qwen3_5.SMALL_TOWER, "qwen3_5"),
+    "qwen3.5-2b": VlmWorkload(vlm_workload.vlm_step, 16384, qwen3_5.TEXT_2B, qwen3_5.SMALL_TOWER, "qwen3_5"),
     "qwen3.5-9b-lora": VlmWorkload(
         vlm_workload.vlm_step,
         8192,

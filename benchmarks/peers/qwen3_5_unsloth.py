@@ -1,6 +1,7 @@
 """Training throughput of Unsloth on the VLM workload: Qwen3.5-9B with LoRA, a frozen tower and its own recomputation.
 
 In its favour, its microbatches are ready in host memory, and hold samples of like lengths, so little is padding.
+SDPA does not use cuDNN, which plans anew for each size of image.
 """
 
 from unsloth import FastVisionModel  # isort: skip
@@ -75,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--micro-tokens", type=int, default=MICRO_TOKENS, help="of a microbatch, with its padding")
     args = parser.parse_args()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     config = config_9b()
     pixels = torch.randn(args.micro_tokens * MERGE**2, PATCH_VALUES, dtype=torch.bfloat16).pin_memory()
     steps, tokens = [], []

@@ -1,7 +1,8 @@
 """Training throughput of TRL's `SFTTrainer` on the VLM workload, from JPEG files.
 
 Its manual shows `SFTConfig(max_length=None)`: padded microbatches of 8, SDPA, autocast and gradient checkpointing.
-Beyond the workload's own settings it gets one more, in its favour: as many data workers as Motley has.
+Beyond the workload's own settings it gets two more, in its favour. It has as many data workers as Motley has. And SDPA
+does not use cuDNN, which plans anew for each size of image: with it, a step can take over half a minute.
 For Qwen3.5, transformers takes the delta rule from fla-core if that is installed.
 """
 
@@ -75,6 +76,7 @@ def main() -> None:
     args = parser.parse_args()
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report each trainer that is made
     multiprocessing.set_start_method("fork", force=True)  # as in a script of its own, also where this one was spawned
+    torch.backends.cuda.enable_cudnn_sdp(False)
     numbers = range(workloads.WARMUP_STEPS + args.timed_steps)
     clock = StepClock()
     with tempfile.TemporaryDirectory() as folder:

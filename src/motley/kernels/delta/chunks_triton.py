@@ -24,6 +24,7 @@ from torch import Tensor
 from motley.kernels.delta import NORM_EPS, TRITON_FACTORS, TRITON_HEAD_DIM
 from motley.kernels.delta.blocks_triton import by_slot, by_token, load_block, store_block
 from motley.kernels.documents import TILE_TOKENS
+from motley.kernels.triton_operator import on_hopper
 
 CHUNK = tl.constexpr(TILE_TOKENS)
 DIM = tl.constexpr(TRITON_HEAD_DIM)
@@ -31,7 +32,7 @@ EPS = tl.constexpr(NORM_EPS)
 LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST_LOG_DECAY = tl.constexpr(-40.0)  # nothing outlasts it, and a lower one would swamp the rest in a running sum
 LOWEST_BETA = tl.constexpr(1e-15)  # the backward pass divides by beta
-PREPARE_CONFIG: dict[str, Any] = {"num_warps": 4}
+HOPPER_CONFIG: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so four programs share a multiprocessor
 
 # The rows of a chunk's factors.
 Q_FACTOR = tl.constexpr(0)  # normalises and scales a query
@@ -71,9 +72,9 @@ def store_tokens(ptr, token, tokens_left, rows, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def factor_ptrs(factors_ptr, slot, ROW: tl.constexpr, LENGTH: tl.constexpr = CHUNK):
-    """A `slot` counts tiles and, within them, heads. A row is repeated to the LENGTH."""
-    return factors_ptr + (slot.to(tl.int64) * FACTORS + ROW) * CHUNK + tl.arange(0, LENGTH) % CHUNK
+def factor_ptrs(factors_ptr, slot, ROW: tl.constexpr):
+    """A `slot` counts tiles and, within them, heads."""
+    return factors_ptr + (slot.to(tl.int64) * FACTORS + ROW) * CHUNK + tl.arange(0, CHUNK)
 
 
 @triton.jit
@@ -145,5 +146,5 @@ def prepare(q: Tensor, k: Tensor, log_decay: Tensor, beta: Tensor, tiles: Tensor
     heads = beta.shape[1]
     _delta_prepare_kernel[(len(tiles) * heads,)](
         by_token(q), by_token(k), log_decay, beta, by_slot(chunks.inverses), by_slot(chunks.scores), chunks.factors,
-        tiles, KEY_HEADS=q.shape[1], HEADS=heads, **PREPARE_CONFIG,
+        tiles, KEY_HEADS=q.shape[1], HEADS=heads, **(HOPPER_CONFIG if on_hopper() else {}),
     )  # fmt: skip

@@ -34,31 +34,23 @@ from motley.kernels.delta.chunks_triton import (
 )
 from motley.kernels.triton_operator import on_hopper
 
-HOPPER_CONFIG: dict[str, Any] = {"BLOCK_V": 32, "num_warps": 8, "num_stages": 5}
+# On Hopper there is a stage for each block of values, and one more, so no buffer is refilled while a matmul reads it.
+HOPPER_CONFIG: dict[str, Any] = {"BLOCK_V": 64, "num_warps": 8, "num_stages": 3}
 OTHER_CONFIG: dict[str, Any] = {"BLOCK_V": 16, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
 
 
 @triton.jit
-def _head_gradients(
-    dy_blocks, dv_blocks, q, k, states_blocks, d_states_blocks, errors_blocks, factors_ptr, slot, token, column,
-    BLOCK_V: tl.constexpr,
-):  # fmt: skip
-    """Of the queries, of the keys, and of each token's log decay and beta. Also the first two's parts along q and k."""
-    q_factor = tl.load(factor_ptrs(factors_ptr, slot, Q_FACTOR))
-    k_factor = tl.load(factor_ptrs(factors_ptr, slot, K_FACTOR))
-    beta = tl.load(factor_ptrs(factors_ptr, slot, BETA))
-    g = tl.load(factor_ptrs(factors_ptr, slot, LOG2_DECAY))
-    q_from_start = tl.load(factor_ptrs(factors_ptr, slot, Q_FROM_START))
-    k_from_start = tl.load(factor_ptrs(factors_ptr, slot, K_FROM_START))
-    k_to_end = tl.load(factor_ptrs(factors_ptr, slot, K_TO_END))
-    chunk_decay = tl.load(factors_ptr + (slot.to(tl.int64) * 8 + CHUNK_DECAY) * CHUNK)
-
+def _products_over_values(
+    dy_blocks, dv_blocks, states_blocks, d_states_blocks, errors_blocks, slot, token, column, BLOCK_V: tl.constexpr
+):
+    """What the states give the three roles, what the pairs of a reader and a writer give, and `state · d_state`."""
     d_query = tl.zeros((CHUNK, DIM), tl.float32)
     d_read = tl.zeros((CHUNK, DIM), tl.float32)
     d_write = tl.zeros((CHUNK, DIM), tl.float32)
-    query_pairs = tl.zeros((CHUNK, CHUNK), tl.float32)  # [readers, writers], as the next
+    query_pairs = tl.zeros((CHUNK, CHUNK), tl.float32)
     key_pairs = tl.zeros((CHUNK, CHUNK), tl.float32)
-    d_chunk_decay = tl.zeros((BLOCK_V * DIM // 16, 1), tl.float32)
+    THREADS: tl.constexpr = 256
+    state_products = tl.zeros((THREADS,), tl.float32)
     for channel in range(0, DIM, BLOCK_V):
         dy = load_block(dy_blocks, token, column + channel)
         dv = load_block(dv_blocks, token, column + channel)
@@ -70,22 +62,48 @@ def _head_gradients(
         d_write = tl.dot(tl.trans(errors), d_state, d_write)
         query_pairs = tl.dot(dy, errors, query_pairs)
         key_pairs = tl.dot(dv, errors, key_pairs)
-        d_chunk_decay += tl.sum((state.to(tl.float32) * d_state).reshape(BLOCK_V * DIM // 16, 16, can_reorder=True), 1, keep_dims=True)
+        by_thread = (state.to(tl.float32) * d_state).reshape(THREADS, BLOCK_V * DIM // THREADS, can_reorder=True)
+        state_products += tl.sum(by_thread, 1)
+    return d_query, d_read, d_write, query_pairs, key_pairs, tl.sum(state_products)
 
-    index = tl.arange(0, CHUNK)
+
+@triton.jit
+def _head_gradients(
+    dy_blocks, dv_blocks, q, k, states_blocks, d_states_blocks, errors_blocks, factors_ptr, slot, token, column,
+    BLOCK_V: tl.constexpr,
+):  # fmt: skip
+    """One head's dq, dk, d_log_decay and d_beta."""
+    q_factor = tl.load(factor_ptrs(factors_ptr, slot, Q_FACTOR))
+    k_factor = tl.load(factor_ptrs(factors_ptr, slot, K_FACTOR))
+    beta = tl.load(factor_ptrs(factors_ptr, slot, BETA))
+    g = tl.load(factor_ptrs(factors_ptr, slot, LOG2_DECAY))
+    q_from_start = tl.load(factor_ptrs(factors_ptr, slot, Q_FROM_START))
+    k_from_start = tl.load(factor_ptrs(factors_ptr, slot, K_FROM_START))
+    k_to_end = tl.load(factor_ptrs(factors_ptr, slot, K_TO_END))
+    chunk_decay = tl.load(factor_ptrs(factors_ptr, slot, CHUNK_DECAY))
+    d_query, d_read, d_write, query_pairs, key_pairs, d_chunk_decay = _products_over_values(
+        dy_blocks, dv_blocks, states_blocks, d_states_blocks, errors_blocks, slot, token, column, BLOCK_V
+    )
+
+    reader = tl.arange(0, CHUNK)[:, None]
+    writer = tl.arange(0, CHUNK)[None, :]
     weights = tl.exp2(g[:, None] - g[None, :]) * (beta * k_factor)[None, :]
-    query_pairs = tl.where(index[:, None] >= index[None, :], query_pairs * weights * q_factor[:, None], 0.0).to(k.dtype)
-    key_pairs = tl.where(index[:, None] > index[None, :], key_pairs * weights * k_factor[:, None], 0.0).to(k.dtype)
+    query_pairs = tl.where(reader >= writer, query_pairs * weights * q_factor[:, None], 0.0).to(k.dtype)
+    key_pairs = tl.where(reader > writer, key_pairs * weights * k_factor[:, None], 0.0).to(k.dtype)
 
+    # A key's prediction is subtracted. Were one matmul added to another, Triton would run both twice over.
     d_write *= k_to_end[:, None]
-    from_next_state = tl.sum(tl.sum(d_write * k, 1)) + tl.sum(d_chunk_decay) * chunk_decay
+    from_next_state = tl.sum(tl.sum(d_write * k, 1)) + d_chunk_decay * chunk_decay
     d_query = tl.dot(query_pairs, k, d_query * q_from_start[:, None])
     d_read = -tl.dot(key_pairs, k, d_read * k_from_start[:, None])
     d_write = tl.dot(tl.trans(query_pairs), q, d_write) - tl.dot(tl.trans(key_pairs), k)
+
     along_query = tl.sum(d_query * q, 1)
     along_read = tl.sum(d_read * k, 1)
     along_write = tl.sum(d_write * k, 1)
     d_log_decay = tl.cumsum(along_query + along_read - along_write, 0, reverse=True) + from_next_state
+
+    # The norm undoes any change along a vector itself.
     dq = d_query - q * (along_query * q_factor * q_factor * DIM)[:, None]
     dk = d_read + d_write - k * ((along_read + along_write) * k_factor * k_factor)[:, None]
     return dq, dk, d_log_decay, along_write / beta
@@ -103,13 +121,13 @@ def _delta_gradients_kernel(
     token, tokens_left = read_tile(tiles_ptr, tile)
     mask = tl.arange(0, CHUNK) < tokens_left
     rows = (token.to(tl.int64) + tl.arange(0, CHUNK)) * HEADS
-    q = load_block(q_blocks, token, key_head * DIM)
-    k = load_block(k_blocks, token, key_head * DIM)
 
     GROUP_SIZE: tl.constexpr = HEADS // KEY_HEADS
-    dq = tl.zeros((CHUNK, DIM), k.dtype)
-    dk = tl.zeros((CHUNK, DIM), k.dtype)
-    for head in range(key_head * GROUP_SIZE, (key_head + 1) * GROUP_SIZE):
+    dq = tl.zeros((CHUNK, DIM), dq_ptr.dtype.element_ty)
+    dk = tl.zeros((CHUNK, DIM), dk_ptr.dtype.element_ty)
+    for head in tl.range(key_head * GROUP_SIZE, (key_head + 1) * GROUP_SIZE, disable_licm=True):
+        q = load_block(q_blocks, token, key_head * DIM)  # anew for each head, since registers are short
+        k = load_block(k_blocks, token, key_head * DIM)
         head_dq, head_dk, d_log_decay, d_beta = _head_gradients(
             dy_blocks, dv_blocks, q, k, states_blocks, d_states_blocks, errors_blocks, factors_ptr,
             tile * HEADS + head, token, head * DIM, BLOCK_V,

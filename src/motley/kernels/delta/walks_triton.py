@@ -6,8 +6,6 @@ transposed, as [values, keys] or [values, tokens]: a matmul's result is then the
 registers. `chunks_triton.py` has the formulas.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -28,28 +26,28 @@ from motley.kernels.delta.chunks_triton import (
 )
 from motley.kernels.triton_operator import on_hopper
 
-FORWARD_CONFIG: dict[str, Any] = {"BLOCK_V": 64, "STAGES": 3, "num_warps": 4}
-BACKWARD_CONFIG: dict[str, Any] = {"BLOCK_V": 64, "STAGES": 3, "num_warps": 4}
-OTHER_CONFIG: dict[str, Any] = {"BLOCK_V": 64, "STAGES": 2, "num_warps": 4}
+BLOCK_V = CHUNK  # so that a row of factors can also run along a program's channels
+VALUE_BLOCKS = tl.constexpr(DIM.value // BLOCK_V.value)
+HOPPER_STAGES = 3
+OTHER_STAGES = 2  # which fit the shared memory of consumer cards
 
 
 @triton.jit
-def _locate(program, first_tiles_ptr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, BLOCK_V: tl.constexpr):
+def _locate(program, first_tiles_ptr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr):
     """A program's document's first tile, its head, its first channel in that, and its key head's first column."""
-    BLOCKS: tl.constexpr = DIM // BLOCK_V
-    first_tile = tl.load(first_tiles_ptr + program // (BLOCKS * HEADS))
-    head = program // BLOCKS % HEADS
-    return first_tile, head, program % BLOCKS * BLOCK_V, head // (HEADS // KEY_HEADS) * DIM
+    first_tile = tl.load(first_tiles_ptr + program // (VALUE_BLOCKS * HEADS))
+    head = program // VALUE_BLOCKS % HEADS
+    return first_tile, head, program % VALUE_BLOCKS * BLOCK_V, head // (HEADS // KEY_HEADS) * DIM
 
 
 @triton.jit
 def _walk_forward(
-    program, q_blocks, k_blocks, v_blocks, inverses_blocks, scores_blocks, factors_ptr, y_ptr, states_blocks, errors_blocks,
-    tiles_ptr, first_tiles_ptr,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr,
+    program, q_blocks, k_blocks, v_blocks, inverses_blocks, scores_blocks, factors_ptr, y_ptr,
+    states_blocks, errors_blocks, tiles_ptr, first_tiles_ptr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Stores the result; or, without `y_ptr`, each chunk's entering state and its errors."""
-    first_tile, head, channel, key_column = _locate(program, first_tiles_ptr, KEY_HEADS, HEADS, BLOCK_V)
+    first_tile, head, channel, key_column = _locate(program, first_tiles_ptr, KEY_HEADS, HEADS)
     doc_start, doc_length = read_tile(tiles_ptr, first_tile)
     state = tl.zeros((BLOCK_V, DIM), tl.float32)
     for chunk in tl.range(0, tl.cdiv(doc_length, CHUNK), num_stages=STAGES):
@@ -64,7 +62,7 @@ def _walk_forward(
             q_from_start = tl.load(factor_ptrs(factors_ptr, slot, Q_FROM_START))[None, :]
         k_from_start = tl.load(factor_ptrs(factors_ptr, slot, K_FROM_START))[None, :]
         k_to_end = tl.load(factor_ptrs(factors_ptr, slot, K_TO_END))[None, :]
-        chunk_decay = tl.load(factor_ptrs(factors_ptr, slot, CHUNK_DECAY, BLOCK_V))[:, None]
+        chunk_decay = tl.load(factor_ptrs(factors_ptr, slot, CHUNK_DECAY))[:, None]
 
         entering = state.to(k.dtype)
         if y_ptr is None:
@@ -84,11 +82,10 @@ def _walk_forward(
 @triton.jit
 def _walk_back(
     program, dy_blocks, q_blocks, k_blocks, inverses_blocks, scores_blocks, factors_ptr, dv_ptr, d_states_blocks,
-    tiles_ptr, first_tiles_ptr,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr,
+    tiles_ptr, first_tiles_ptr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Stores dv, and the gradient of the state that leaves each chunk."""
-    first_tile, head, channel, key_column = _locate(program, first_tiles_ptr, KEY_HEADS, HEADS, BLOCK_V)
+    first_tile, head, channel, key_column = _locate(program, first_tiles_ptr, KEY_HEADS, HEADS)
     doc_start, doc_length = read_tile(tiles_ptr, first_tile)
     chunks = tl.cdiv(doc_length, CHUNK)
     d_state = tl.zeros((BLOCK_V, DIM), tl.float32)
@@ -104,7 +101,7 @@ def _walk_back(
         q_from_start = tl.load(factor_ptrs(factors_ptr, slot, Q_FROM_START))[None, :]
         k_from_start = tl.load(factor_ptrs(factors_ptr, slot, K_FROM_START))[None, :]
         k_to_end = tl.load(factor_ptrs(factors_ptr, slot, K_TO_END))[None, :]
-        chunk_decay = tl.load(factor_ptrs(factors_ptr, slot, CHUNK_DECAY, BLOCK_V))[:, None]
+        chunk_decay = tl.load(factor_ptrs(factors_ptr, slot, CHUNK_DECAY))[:, None]
 
         d_leaving = d_state.to(k.dtype)
         store_block(d_states_blocks, slot * DIM + channel, d_leaving)
@@ -119,11 +116,11 @@ def _walk_back(
 @triton.jit
 def _delta_forward_kernel(
     q_blocks, k_blocks, v_blocks, inverses_blocks, scores_blocks, factors_ptr, y_ptr, tiles_ptr, first_tiles_ptr,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     _walk_forward(
-        tl.program_id(0), q_blocks, k_blocks, v_blocks, inverses_blocks, scores_blocks, factors_ptr, y_ptr, None, None,
-        tiles_ptr, first_tiles_ptr, KEY_HEADS, HEADS, BLOCK_V, STAGES,
+        tl.program_id(0), q_blocks, k_blocks, v_blocks, inverses_blocks, scores_blocks, factors_ptr, y_ptr,
+        None, None, tiles_ptr, first_tiles_ptr, KEY_HEADS, HEADS, STAGES,
     )  # fmt: skip
 
 
@@ -131,30 +128,33 @@ def _delta_forward_kernel(
 def _delta_both_walks_kernel(
     dy_blocks, q_blocks, k_blocks, v_blocks, inverses_blocks, scores_blocks, factors_ptr,
     states_blocks, errors_blocks, dv_ptr, d_states_blocks, tiles_ptr, first_tiles_ptr,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Neither walk needs the other. Side by side, they fill a GPU on which one long document leaves room."""
     program = tl.program_id(0) // 2
     if tl.program_id(0) % 2:
         _walk_forward(
-            program, q_blocks, k_blocks, v_blocks, inverses_blocks, scores_blocks, factors_ptr, None, states_blocks, errors_blocks,
-            tiles_ptr, first_tiles_ptr, KEY_HEADS, HEADS, BLOCK_V, STAGES,
+            program, q_blocks, k_blocks, v_blocks, inverses_blocks, scores_blocks, factors_ptr, None,
+            states_blocks, errors_blocks, tiles_ptr, first_tiles_ptr, KEY_HEADS, HEADS, STAGES,
         )  # fmt: skip
     else:
         _walk_back(
-            program, dy_blocks, q_blocks, k_blocks, inverses_blocks, scores_blocks, factors_ptr, dv_ptr, d_states_blocks,
-            tiles_ptr, first_tiles_ptr, KEY_HEADS, HEADS, BLOCK_V, STAGES,
+            program, dy_blocks, q_blocks, k_blocks, inverses_blocks, scores_blocks, factors_ptr, dv_ptr,
+            d_states_blocks, tiles_ptr, first_tiles_ptr, KEY_HEADS, HEADS, STAGES,
         )  # fmt: skip
+
+
+def _stages() -> int:
+    return HOPPER_STAGES if on_hopper() else OTHER_STAGES
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, chunks: Chunks, y: Tensor, tiles: Tensor, first_tiles: Tensor) -> None:
     """Fills `y`."""
     heads = v.shape[1]
-    config = FORWARD_CONFIG if on_hopper() else OTHER_CONFIG
-    block_v = config["BLOCK_V"]
-    _delta_forward_kernel[(len(first_tiles) * heads * DIM.value // block_v,)](
+    block_v = BLOCK_V.value
+    _delta_forward_kernel[(len(first_tiles) * heads * VALUE_BLOCKS.value,)](
         by_token(q), by_token(k), by_token(v, block_v), by_slot(chunks.inverses), by_slot(chunks.scores),
-        chunks.factors, y, tiles, first_tiles, KEY_HEADS=k.shape[1], HEADS=heads, **config,
+        chunks.factors, y, tiles, first_tiles, KEY_HEADS=k.shape[1], HEADS=heads, STAGES=_stages(),
     )  # fmt: skip
 
 
@@ -163,16 +163,15 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the states, the errors, dv and the states' gradients. All but dv are by tile and head, and transposed."""
     heads = v.shape[1]
-    config = BACKWARD_CONFIG if on_hopper() else OTHER_CONFIG
-    block_v = config["BLOCK_V"]
+    block_v = BLOCK_V.value
     states = v.new_empty((len(tiles), heads, DIM.value, DIM.value))
     errors = v.new_empty((len(tiles), heads, DIM.value, CHUNK.value))
     dv = torch.empty_like(v)
     d_states = torch.empty_like(states)
-    _delta_both_walks_kernel[(2 * len(first_tiles) * heads * DIM.value // block_v,)](
+    _delta_both_walks_kernel[(2 * len(first_tiles) * heads * VALUE_BLOCKS.value,)](
         by_token(dy, block_v), by_token(q), by_token(k), by_token(v, block_v),
         by_slot(chunks.inverses), by_slot(chunks.scores), chunks.factors,
         by_slot(states, block_v), by_slot(errors, block_v), dv, by_slot(d_states, block_v), tiles, first_tiles,
-        KEY_HEADS=k.shape[1], HEADS=heads, **config,
+        KEY_HEADS=k.shape[1], HEADS=heads, STAGES=_stages(),
     )  # fmt: skip
     return states, errors, dv, d_states

@@ -10,10 +10,17 @@ from motley.recipe.sections import Section, dotted
 
 def result_changes(before: Recipe, after: Recipe) -> list[str]:
     """`train.lr: 0.001 → 0.01`, for each difference that changes what a step computes."""
-    old = dict(_by_dotted_key(_deciding_values(before)))
-    new = dict(_by_dotted_key(_deciding_values(after)))
+    old = _deciding_keys(before)
+    new = _deciding_keys(after)
     changed = [key for key in old | new if key not in old or key not in new or old[key] != new[key]]
     return [f"{key}: {old.get(key, 'not set')} → {new.get(key, 'not set')}" for key in changed]
+
+
+def _deciding_keys(recipe: Recipe) -> dict[str, Any]:
+    deciding = dict(_by_dotted_key(_deciding_values(recipe)))
+    if recipe.data.eval_share:  # unlike held-out files, a share takes samples away from training
+        deciding["data.eval"] = recipe.data.eval_share
+    return deciding
 
 
 def _deciding_values(value: Any) -> Any:

@@ -47,11 +47,13 @@ def check(recipe: Recipe) -> None:
         raise BadKey("data.max_bad_share", f"is a share from 0 to 1, got {recipe.data.max_bad_share}")
     if recipe.train.eval_every and not recipe.data.eval:
         raise BadKey("train.eval_every", "needs data.eval")
+    if recipe.train.patience and not recipe.train.eval_every:
+        raise BadKey("train.patience", "counts evaluations, so it needs data.eval and train.eval_every")
     _check_columns("data.columns", recipe.data.columns)
     _check_encoding("data.encoding", recipe.data.encoding)
     _check_template_args(recipe.data.template_args)
     _check_data_sets("data.train", recipe.data.train)
-    _check_data_sets("data.eval", recipe.data.eval)
+    _check_data_sets("data.eval", recipe.data.eval_sets)
 
 
 def _check_lora(key: str, lora: Lora) -> None:
@@ -145,6 +147,8 @@ def idle_settings(recipe: Recipe) -> Iterator[str]:
     too_late = [step for step in recipe.train.trace_steps or () if last_step and step > last_step]
     if too_late:
         yield f"train.trace_steps: {too_late[0]} has no effect: the run ends at step {last_step}"
+    if recipe.data.eval_seed is not None and recipe.data.eval_share is None:
+        yield "data.eval_seed has no effect: data.eval is no share of data.train"
     for name, module in recipe.modules().items():
         key = key_of(name)
         if module.train == "frozen" and module.lr is not None:

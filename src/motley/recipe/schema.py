@@ -1,14 +1,24 @@
 """Every key of a recipe, with its type, default and help. `scripts/reference` writes the docs' tables from this."""
 
 import os
+import re
 from dataclasses import MISSING, dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import (
+    BeforeValidator,
+    Field,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 from pydantic.json_schema import SkipJsonSchema
+from pydantic_core import CoreSchema
 
 from motley.recipe.sections import Section, derived, setting
 from motley.recipe.values import (
+    EXPONENT_TEXT,
     Amount,
     Bounds,
     ByName,
@@ -264,6 +274,27 @@ def _expand_bare_path(entry: Any) -> Any:
 DataSets = OneOrMore[Annotated[DataSet, BeforeValidator(_expand_bare_path, json_schema_input_type=str | DataSet)]]
 
 
+def _read_held_out(value: Any, read_data_sets: ValidatorFunctionWrapHandler) -> Any:
+    """A fraction is a share of the training data. All else names data sets."""
+    in_exponent_form = isinstance(value, str) and re.match(EXPONENT_TEXT["pattern"], value)
+    if not isinstance(value, float) and not in_exponent_form:
+        return read_data_sets(value)
+    share = float(value)
+    if not 0 < share < 1:
+        raise ValueError(f"a share of data.train is above 0 and below 1, as in 0.05, got {value}")
+    return share
+
+
+def _held_out_schema(_: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    # As a union, it would put its members' names into an error's place.
+    share = Annotated[float, Field(gt=0, lt=1)]
+    reader = WrapValidator(_read_held_out, json_schema_input_type=DataSets | share)
+    return handler.generate_schema(Annotated[DataSets, reader])
+
+
+HeldOut = Annotated[tuple[DataSet, ...] | float, GetPydanticSchema(_held_out_schema)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Data(Section):
     """The data sets, and how their rows become samples."""
@@ -271,10 +302,14 @@ class Data(Section):
     train: DataSets = setting(
         "The [data](data.md) to train on: a file, folder, glob or hub name, or a list of them.", MISSING
     )
-    eval: DataSets = setting(
-        "Held-out data for the evaluation loss and `motley eval`: a file, folder, glob or hub name, or a list of them.",
+    eval: HeldOut = setting(
+        "Held-out data for the evaluation loss and `motley eval`: a file, folder, glob or hub name, or a list of them. "
+        "A [share](data.md#held-out-data) such as `0.05` holds out that much of `train`, and is not free to edit.",
         (),
-        changes_result=False,
+        changes_result=False,  # `result_changes` compares a share
+    )
+    eval_seed: Natural | None = setting(
+        "The seed that picks the held-out rows, if `eval` is a share of `train`.", shown="`train.seed`"
     )
     media_root: Location | None = setting(
         "The folder that the data's media paths are relative to.", shown="the data file's folder"
@@ -336,6 +371,16 @@ class Data(Section):
         shown="`$MOTLEY_CACHE`, else `~/.cache/motley`",
         changes_result=False,
     )
+
+    @property
+    def eval_share(self) -> float | None:
+        """The share of `train` that is held out, if `eval` is one."""
+        return self.eval if isinstance(self.eval, float) else None
+
+    @property
+    def eval_sets(self) -> tuple[DataSet, ...]:
+        """The data sets that `eval` names. A share names none."""
+        return self.eval if isinstance(self.eval, tuple) else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -407,8 +452,15 @@ class Train(Section):
         changes_result=False,
     )
     eval_every: Natural = setting(
-        "The steps between evaluations on `data.eval`. The last step always has one, and with 0 it has the only one.",
+        "The steps between evaluations on `data.eval`. The last step always has one, and with 0 it has the only one. "
+        "The step with the [best](checkpoints.md#the-best-checkpoint) held-out loss is saved.",
         0,
+        changes_result=False,
+    )
+    patience: Count | None = setting(
+        "The number of evaluations in a row without a better held-out loss after which the run "
+        "[stops early](checkpoints.md#stopping-early). It needs `eval_every`.",
+        shown="it never stops early",
         changes_result=False,
     )
     save_every: Natural = setting(
@@ -471,7 +523,9 @@ class Recipe(Section):
     llm: Llm = setting("The language model, and how it trains.", MISSING)
     data: Data = setting("What to train and evaluate on, and how it is read.", MISSING)
     train: Train = setting("How long to train, with which batches and optimizer, and what to save and log.", Train())
-    start_from: Location | None = setting("Another run, whose weights this one [starts from](checkpoints.md#stages).")
+    start_from: Location | None = setting(
+        "Another run, whose weights this one [starts from](checkpoints.md#stages). `RUN@best` takes its best ones."
+    )
     output: Annotated[Location, Field(validate_default=True)] = setting(
         "The [folder](runs.md) for the run's checkpoints and metrics. If it holds a run, that run resumes.",
         "runs/first",  # validated, since it is relative to the recipe too

@@ -1,7 +1,8 @@
 """From a recipe and its data to the planner's search, for `plan`, `bench` and `layout: auto`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from motley.data.index.reader import Index
 from motley.data.order import Order
@@ -21,12 +22,19 @@ from motley.planner.search.search import Search
 from motley.recipe import Recipe
 from motley.recipe.auto import plannable_keys
 from motley.recipe.files import with_settings
+from motley.recipe.memory import OFFLOAD, RECOMPUTE
 from motley.recipe.schema import LLM, PRESETS, key_of
 from motley.schedule.topology import Topology, arrange
 
 MAX_DOUBLINGS = 12  # of the GPUs, in looking for enough of them
 MIN_SUGGESTED_LENGTH = 512  # tokens
 GIB = 2**30
+
+
+def predictor_for(assembly: Assembly, index: Index, hardware: Hardware) -> Predictor:
+    recipe = assembly.recipe
+    order = Order.of(recipe, index.tokens, index.mixture)
+    return Predictor(Anatomy(assembly), Workload.of(order, index.sizes, recipe.train.steps), hardware)
 
 
 class Planning:
@@ -46,9 +54,7 @@ class Planning:
         self.hardware = hardware
         # `layout: auto` leaves open what the recipe does not set. Without it, `plan` and `bench` search everything.
         self.open_keys = recipe.open_keys or plannable_keys(recipe.encoders)
-        order = Order.of(recipe, index.tokens, index.mixture)
-        workload = Workload.of(order, index.sizes, recipe.train.steps)
-        self.predictor = Predictor(Anatomy(assembly), workload, hardware)
+        self.predictor = predictor_for(assembly, index, hardware)
 
     @staticmethod
     def of(recipe: Recipe, hardware: Hardware, reporter: Reporter) -> "Planning":
@@ -67,6 +73,9 @@ class Planning:
         """The fastest setups that fit, as `Search.best` gives them, or an error that says what would fit."""
         search = Search(self.predictor, ranks, self.open_keys)
         found = search.best(count)
+        if not found and self._may_offload():
+            search = Search(self._predictor_with(self._offloading()), ranks, self.open_keys)
+            found = search.best(count)
         if found:
             return found
 
@@ -102,6 +111,22 @@ class Planning:
         recipe = with_settings(self.assembly.recipe, setup.settings())
         return Job(replace(self.assembly, recipe=recipe), arrange(recipe, setup.topology.world), self.index)
 
+    def _may_offload(self) -> bool:
+        """Offloading is the last resort, where the recipe leaves it open."""
+        recipe = self.assembly.recipe
+        may_recompute = RECOMPUTE in self.open_keys or recipe.llm.recompute != "none"
+        return self.hardware.device == "cuda" and OFFLOAD in recipe.unset_keys and may_recompute
+
+    def _offloading(self) -> dict[str, Any]:
+        """The settings that turn it on, if it may be."""
+        if not self._may_offload():
+            return {}
+        return {OFFLOAD: True, RECOMPUTE: "blocks"} if RECOMPUTE in self.open_keys else {OFFLOAD: True}
+
+    def _predictor_with(self, settings: Mapping[str, Any]) -> Predictor:
+        assembly = replace(self.assembly, recipe=with_settings(self.assembly.recipe, settings))
+        return Predictor(Anatomy(assembly), self.predictor.workload, self.hardware)
+
     def _as_written(self, ranks: int, reporter: Reporter) -> Prediction | None:
         """The prediction for the recipe's own layout, unless that is `auto`, or cannot run on these ranks."""
         if self.assembly.recipe.open_keys:
@@ -128,7 +153,7 @@ class Planning:
             yield f"{enough_ranks:,} of them"
         if larger_card := self._larger_card(needed_bytes):
             yield f"{ranks:,} × {larger_card.name}"
-        if overrides := self._lora_overrides(ranks):
+        if overrides := self._lora_overrides(ranks) or self._nf4_overrides(ranks):
             yield f"{' '.join(overrides)} (changes the result)"
         if length := self._max_length(ranks):
             yield f"data.max_length={length} (changes the result)"
@@ -156,9 +181,22 @@ class Planning:
         keys = [f"{key_of(name)}.train" for name, module in recipe.modules().items() if module.train == "full"]
         if not keys:
             return []
-        with_lora = replace(self.assembly, recipe=with_settings(recipe, dict.fromkeys(keys, "lora")))
-        predictor = Predictor(Anatomy(with_lora), self.predictor.workload, self.hardware)
+        predictor = self._predictor_with(dict.fromkeys(keys, "lora") | self._offloading())
         return [f"{key}=lora" for key in keys] if self._fits(predictor, ranks) else []
+
+    def _nf4_overrides(self, ranks: int) -> list[str]:
+        """The overrides that quantize the LLM, with LoRA if it trained in full, if the job then fits."""
+        llm = self.assembly.recipe.llm
+        if llm.quantize != "none":
+            return []
+        settings = {f"{LLM}.train": "lora"} if llm.train == "full" else {}
+        settings[f"{LLM}.quantize"] = "nf4"
+        try:
+            predictor = self._predictor_with(settings | self._offloading())
+            predictor.anatomy.assembly.check_adapters()
+        except MotleyError:  # this model or precision does not allow it
+            return []
+        return [f"{key}={value}" for key, value in settings.items()] if self._fits(predictor, ranks) else []
 
     def _max_length(self, ranks: int) -> int | None:
         """The greatest power of two below the longest sample's length at which the job fits."""
@@ -197,6 +235,8 @@ def describe(setup: Setup) -> str:
             layout += ", recomputed"
         elif setup.recompute[name] == "selective":
             layout += ", selectively recomputed"
+        if name == LLM and setup.offload:
+            layout += ", offloaded"
         modules.append(f"{label}: {layout}")
     if len(modules) == 1:
         return modules[0].removeprefix(f"{LLM}: ")

@@ -1,5 +1,6 @@
 """One rank's share of the model, connected to the others and ready to run steps."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -41,6 +42,16 @@ class Rank:
         self.caches = FeatureCaches(job, saved, self.fewest_items, world)
         encodings = {name: self._encoding(name) for name in job.assembly.scheduled_towers() if name in meshes}
         self.executor = Executor(list(self.parts.values()), stages, encodings, exchanges, world.device, world.note)
+
+    def restart(self, job: Job) -> None:
+        """Goes on with a job that has leaner memory settings. What an unfinished step has left behind is dropped."""
+        self.job = job
+        specs = job.assembly.parts()
+        for part in self.parts.values():
+            part.tune(specs[part.spec.name], self.world.compiled)
+        stages = {number: self._stage(stage.part, number) for number, stage in self.executor.stages.items()}
+        encodings = {name: self._encoding(name) for name in self.executor.encodings}
+        self.executor = replace(self.executor, stages=stages, encodings=encodings, exchanges=self._connect_exchanges())
 
     def collator(self, index: Index, training: bool) -> Collator:
         return Collator(
@@ -85,12 +96,16 @@ class Rank:
         spec = job.assembly.parts()[LLM]
         stages: dict[int, PipelineStage] = {}
         for number in mesh.grid.stages_of(mesh.coord):
-            layers = job.stages[number]
-            part = Part(spec, mesh, self.world, saved, layers=layers)
+            part = Part(spec, mesh, self.world, saved, layers=job.stages[number])
             self.parts[f"{LLM} {number}" if stages else LLM] = part
-            widths = job.assembly.llm.width_before(layers.start), job.assembly.llm.width_before(layers.stop)
-            stages[number] = PipelineStage(part, number, widths, job.objective, self.world)
+            stages[number] = self._stage(part, number)
         return stages
+
+    def _stage(self, part: Part, number: int) -> PipelineStage:
+        llm = self.job.assembly.llm
+        layers = self.job.stages[number]
+        widths = llm.width_before(layers.start), llm.width_before(layers.stop)
+        return PipelineStage(part, number, widths, self.job.objective, self.world)
 
     def _lend_tower(self) -> None:
         """An inline tower and its connector run within the LLM's forward pass."""

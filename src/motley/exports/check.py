@@ -4,12 +4,13 @@ Both sides compute in fp32. An export in another dtype is compared with the run 
 alike, so that the bound is as tight for it as for any other.
 """
 
+import copy
 import gc
 import io
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.encoders.vision import ImageBlueprint, VisionBlueprint
 from motley.models.linear import Linear
 from motley.models.lora import routed_experts, with_adapter, with_expert_adapters
+from motley.models.quantization import unpack_weights
 from motley.models.source import edited
 from motley.models.vlms import MOTLEY_TYPE
 from motley.recipe import Lora
@@ -94,6 +96,8 @@ def _probe_reference(assembly: Assembly, kind: str) -> str | None:
 @torch.no_grad()
 def check_export(run: Run, form: Form, folder: Path, depth: int, in_parts: bool, is_adapter: bool) -> Checked:
     """`depth` is that of the exported LLM. `run` may have fewer layers."""
+    if is_adapter:
+        run = _unquantized(run)
     assembly = run.assembly
     kinds = set() if in_parts else {tower.encoder.modality for tower in assembly.towers.values()}
     media = [Media(_probe_reference(assembly, kind), kind) for kind in sorted(kinds, reverse=True)]
@@ -113,6 +117,14 @@ def check_export(run: Run, form: Form, folder: Path, depth: int, in_parts: bool,
         checks.append(_check_encoder(encoder, folder / name / "encoder", _picture(assembly), features))
     classes, differences = zip(*checks, strict=True)
     return Checked(classes, float(np.max(differences)), expected.rounding)
+
+
+def _unquantized(run: Run) -> Run:
+    """The run's adapters on the base as it is published, which is how the check has PEFT load them."""
+    recipe = run.assembly.recipe
+    plain = copy.copy(run)
+    plain.assembly = replace(run.assembly, recipe=replace(recipe, llm=replace(recipe.llm, quantize="none")))
+    return plain
 
 
 def _run_outputs(
@@ -138,6 +150,7 @@ def _round_weights(model: Model, dtypes: Mapping[WeightName, torch.dtype]) -> No
     """Rounds these weights of the loaded run. One that has an adapter takes it in first, as it does in an export."""
     for part_name, spec in model.rank.job.assembly.parts().items():
         network = model.rank.parts[part_name].network
+        unpack_weights(network, torch.float32)
 
         def dtype_of(name: str) -> torch.dtype | None:
             return dtypes.get(WeightName(part_name, spec.blueprint.stable_name(name)))  # noqa: B023

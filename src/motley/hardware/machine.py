@@ -9,6 +9,7 @@ import torch
 import yaml
 
 from motley.errors import MotleyError, either
+from motley.hardware.allocator import prefer_expandable_segments
 from motley.kernels.fp8 import FIRST_CAPABILITY
 from motley.kernels.triton_operator import nvidia_capability
 from motley.recipe import Train
@@ -81,6 +82,7 @@ def local_hardware(settings: Train, device: str) -> Hardware:
     """What a job here runs on. Nothing is measured, so that machines of one kind come to the same plan."""
     if settings.hardware or device == "cpu":
         return read_hardware(settings.hardware or "cpu")
+    prefer_expandable_segments()
     card = torch.cuda.get_device_properties(0)
     preset = read_hardware(card_preset() or "a100")
     fp8 = nvidia_capability() >= FIRST_CAPABILITY

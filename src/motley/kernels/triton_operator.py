@@ -4,11 +4,14 @@ An `autograd.Function` inside a block needs `torch.compiler.allow_in_graph`. Wit
 results even where the block is to be recomputed.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+HOPPER_KERNELS = "MOTLEY_HOPPER_KERNELS"  # an environment variable: with 0, a Hopper card runs what other cards do
 
 _LIBRARY = torch.library.Library("motley", "FRAGMENT")
 
@@ -25,7 +28,7 @@ def nvidia_capability() -> tuple[int, int]:
 @torch.compiler.assume_constant_result
 def on_hopper() -> bool:
     """Whether the GPU is a Hopper card. Later ones do not count, since they may have less shared memory for tiles."""
-    return nvidia_capability()[0] == 9
+    return nvidia_capability()[0] == 9 and os.environ.get(HOPPER_KERNELS) != "0"
 
 
 def nondifferentiable_operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -18,6 +18,7 @@ from motley.models.llm.fallback_blueprint import FallbackBlueprint, media_parts
 from motley.models.llm.protocol import LanguageBlueprint
 from motley.models.lora import routed_experts
 from motley.models.part_spec import PartSpec
+from motley.models.quantization import check_quantizable
 from motley.models.source import Source, StoredTensor, edited
 from motley.models.tower import Tower
 from motley.models.vlms import MOTLEY_TYPE, vlm_family
@@ -35,7 +36,7 @@ from motley.models.vlms.fallback.rules import (
     without_absent_parts,
 )
 from motley.models.vlms.family import ComposableFamily
-from motley.models.weight_formats import Fp8Format, WeightFormat
+from motley.models.weight_formats import Fp8Format, Nf4Format, WeightFormat
 from motley.recipe import Encoder, Recipe
 from motley.recipe.auto import encoder_keys
 from motley.recipe.schema import LLM, key_of, modality_of
@@ -109,7 +110,9 @@ class Assembly:
                     part.initial(part.blueprint.stable_name(name), tuple(tensor.shape))
 
     def check_adapters(self) -> None:
-        """See that LoRA finds the layers that it is asked for. This needs no weights."""
+        """See that LoRA and `llm.quantize` find the layers that they are asked for. This needs no weights."""
+        if self._weight_format().is_packed:
+            self._check_quantizable()
         for part in self.parts().values():
             if not part.lora:
                 continue
@@ -126,7 +129,17 @@ class Assembly:
                     raise MotleyError(f"{key}.lora.targets: LoRA finds no such linear layer in this model")
                 raise MotleyError(f"{key}.train: LoRA finds no linear layer in it; use full or frozen")
 
+    def _check_quantizable(self) -> None:
+        if isinstance(self.llm, FallbackBlueprint) and self.llm.has_experts():
+            raise MotleyError(
+                f"llm.quantize: cannot reach the experts of {self.llm.config.model_type}, which transformers runs; "
+                "leave it out"
+            )
+        check_quantizable(self.llm.build())
+
     def _weight_format(self) -> type[WeightFormat]:
+        if self.recipe.llm.quantize == "nf4":
+            return Nf4Format
         return Fp8Format if self.recipe.train.precision == "fp8" else WeightFormat
 
     def _module_spec(self, part: str, module: str, blueprint: LanguageBlueprint | EncoderBlueprint) -> PartSpec:
@@ -166,6 +179,7 @@ class Assembly:
             balance_loss=balance_loss if settings.balance_loss is None else settings.balance_loss,
             router_bias_rate=bias_rate if settings.router_bias_rate is None else settings.router_bias_rate,
             weight_format=self._weight_format(),
+            offload=settings.offload,
         )
 
 

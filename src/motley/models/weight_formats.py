@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from motley.kernels import fp8
+from motley.kernels.lora import frozen_linear
 
 
 class WeightFormat:
@@ -16,6 +17,7 @@ class WeightFormat:
     name: ClassVar[str] = "plain"
     is_plain: ClassVar[bool] = True  # so a fused kernel may read the weight itself
     fuses_adapters: ClassVar[bool] = True  # `kernels/lora` can take over the matmul of a frozen weight
+    is_packed: ClassVar[bool] = False  # the weight itself is held in it, so it cannot train
     multiple: ClassVar[int] = 1  # of every size of its matmuls, the count of rows included
 
     def matmul(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
@@ -50,6 +52,17 @@ class Fp8Format(WeightFormat):
         quantized = fp8.quantize_weights([stacked(group) for group in weights])
         for instance, weight in zip(instances, quantized, strict=True):
             instance.quantized = weight
+
+
+class Nf4Format(WeightFormat):
+    """Frozen weights in 4 bits, as `kernels/nf4` packs them. Each matmul dequantizes its own."""
+
+    name = "nf4"
+    is_plain = False
+    is_packed = True
+
+    def matmul(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        return frozen_linear(x, weights, bias)
 
 
 def stacked(weights: Sequence[Tensor]) -> Tensor:

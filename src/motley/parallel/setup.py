@@ -31,13 +31,14 @@ class Setup:
     prefetch: dict[str, int]  # by encoder
     micro_tokens: int
     wave: int
+    offload: bool = False  # of the LLM
 
     @staticmethod
     def of(recipe: Recipe, topology: Topology, stages: tuple[range, ...]) -> "Setup":
         recompute = {name: module.recompute for name, module in recipe.modules().items()}
         prefetch = {name: encoder.prefetch for name, encoder in recipe.encoders.items()}
         wave = recipe.train.wave or usual_wave(recipe, topology)
-        return Setup(topology, stages, recompute, prefetch, recipe.train.micro_tokens, wave)
+        return Setup(topology, stages, recompute, prefetch, recipe.train.micro_tokens, wave, recipe.llm.offload)
 
     def scheduler(self, assembly: Assembly, training: bool = True, machines: tuple[int, ...] = ()) -> StepScheduler:
         learners = frozenset(part.module for part in assembly.parts().values() if part.trains and training)
@@ -55,6 +56,8 @@ class Setup:
             settings[f"{key_of(name)}.recompute"] = self.recompute[name]
             if name != LLM:
                 settings[f"{key_of(name)}.prefetch"] = self.prefetch[name]
+        if self.offload:
+            settings[f"{LLM}.offload"] = True
         waves = {"train.wave": self.wave} if self.topology.encoders else {}
         return settings | {"train.micro_tokens": self.micro_tokens, **waves}
 

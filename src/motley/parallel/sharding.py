@@ -3,14 +3,14 @@
 import math
 
 from motley.errors import MotleyError, divisors, either
+from motley.kernels import nf4
 from motley.models.assembly import Assembly
 from motley.models.blocks.shape import BlockShape
-from motley.models.blocks.splits import HeadSplit
+from motley.models.blocks.splits import ChannelSplit, HeadSplit
 from motley.models.blueprint import Blueprint, Network
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.families.family import DecoderBlueprint
 from motley.models.llm.decoder import Decoder
-from motley.models.llm.protocol import LanguageBlueprint
 from motley.parallel.decoder import shard_decoder
 from motley.parallel.encoders import shard_tower
 from motley.parallel.mesh import Mesh
@@ -22,7 +22,7 @@ from motley.schedule.topology import Grid, Topology
 
 def check_layouts(assembly: Assembly, topology: Topology) -> None:
     """Refuse the sizes that these models cannot be split by."""
-    check_llm(assembly.llm, topology.llm)
+    check_llm(assembly, topology.llm)
     split_layers([1] * assembly.llm.depth, assembly.recipe.llm.layout)
     for name, tower in assembly.towers.items():
         if tower.encoder.is_inline:
@@ -50,10 +50,13 @@ def _check_inline(assembly: Assembly, name: str, topology: Topology) -> None:
         raise MotleyError(f"{key_of(name)}.layout.replicate: {cause}; leave it out")
 
 
-def check_llm(llm: LanguageBlueprint, grid: Grid) -> None:
+def check_llm(assembly: Assembly, grid: Grid) -> None:
+    llm = assembly.llm
     if isinstance(llm, DecoderBlueprint):
         for block in dict.fromkeys(llm.blocks()):
             _check_block(block, grid)
+            if assembly.recipe.llm.quantize != "none":
+                _check_keeps_nf4_blocks(block, grid)
     elif size := _first_in_use(grid, "tp", "cp", "pp", "ep"):
         raise MotleyError(
             f"llm.layout.{size}: {llm.config.model_type} trains through transformers, which takes dp and replicate "
@@ -76,6 +79,18 @@ def _check_block(block: BlockShape, grid: Grid) -> None:
         raise MotleyError(
             f"llm.layout.{size}: the model's {block.name} block mixes tokens, and does not say how it splits; "
             "leave it at 1"
+        )
+
+
+def _check_keeps_nf4_blocks(block: BlockShape, grid: Grid) -> None:
+    """Tensor parallelism cuts the rows of a block's last weight. A cut within 64 values would give them two scales."""
+    split = block.split()
+    is_cut = isinstance(split, ChannelSplit) or (isinstance(split, HeadSplit) and grid.splits_heads)
+    row_blocks, rest = divmod(block.last_matmul_inputs(), nf4.BLOCK)
+    if is_cut and not rest and row_blocks % grid.tp:
+        raise MotleyError(
+            f"llm.layout.tp: {grid.tp} does not divide the {row_blocks} blocks of {nf4.BLOCK} values that llm.quantize "
+            f"makes of a row in the model's {block.name}; use {either(divisors(row_blocks))}"
         )
 
 

@@ -35,13 +35,13 @@ def take_auto(values: dict[str, Any]) -> tuple[str, ...]:
         raise BadKey("layout", "can only be auto here; did you mean encoders.NAME.layout or llm.layout?")
     encoders = values.get("encoders")
     keys = plannable_keys(encoders if isinstance(encoders, Mapping) else ())
-    written = {key: _section_of(values, key).get(_last_name(key)) for key in keys}
+    written = {key: section_of(values, key).get(_last_name(key)) for key in keys}
     layouts = [top_level, *(written[key] for key in keys if _last_name(key) == "layout")]
     if not any(map(_is_auto, layouts)):
         return ()
     open_keys = tuple(key for key, value in written.items() if value is None or _is_auto(value))
     for key in open_keys:
-        _section_of(values, key).pop(_last_name(key), None)
+        section_of(values, key).pop(_last_name(key), None)
     return open_keys
 
 
@@ -53,7 +53,7 @@ def _last_name(key: str) -> str:
     return key.rpartition(".")[2]
 
 
-def _section_of(values: Any, key: str) -> dict[str, Any]:
+def section_of(values: Any, key: str) -> dict[str, Any]:
     """The mapping that holds this dotted key. A section that is no mapping is left for the parser to refuse."""
     for name in key.split(".")[:-1]:
         values = values.get(name) if isinstance(values, dict) else None

@@ -44,7 +44,8 @@ def _by_dotted_key(values: dict[str, Any], parent: str = "") -> Iterator[tuple[s
 
 
 def for_one_process(recipe: Recipe) -> Recipe:
-    """A recipe with the same result, but without layouts, recomputation, prefetch or cached features."""
+    """A recipe with the same result, but without layouts, recomputation, offloading, prefetch or cached features."""
     plain: dict[str, Any] = {"layout": Layout(), "recompute": "none"}
     encoders = {name: replace(encoder, prefetch=0, cache=None, **plain) for name, encoder in recipe.encoders.items()}
-    return replace(recipe, encoders=encoders, llm=replace(recipe.llm, **plain), open_keys=())
+    llm = replace(recipe.llm, offload=False, **plain)
+    return replace(recipe, encoders=encoders, llm=llm, open_keys=())

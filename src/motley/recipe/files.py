@@ -15,6 +15,7 @@ from motley.errors import MotleyError
 from motley.paths import local_path
 from motley.recipe import rules
 from motley.recipe.auto import take_auto
+from motley.recipe.memory import drop_unset, with_unset_keys
 from motley.recipe.parse import BadKey, parse
 from motley.recipe.ranks import format_ranks
 from motley.recipe.schema import EXCLUSIVE_PAIRS, Recipe
@@ -47,7 +48,7 @@ def load(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
 
     try:
         open_keys = take_auto(values)
-        parsed = replace(parse(Recipe, values, folder_of), open_keys=open_keys)
+        parsed = with_unset_keys(replace(parse(Recipe, values, folder_of), open_keys=open_keys), values)
         rules.check(parsed)
     except BadKey as error:
         raise MotleyError(f"{file}: {error}" if file and is_from_file(error.key) else str(error)) from None
@@ -61,6 +62,7 @@ def save(recipe: Recipe, file: Path) -> None:
 def as_plain(recipe: Recipe) -> dict[str, Any]:
     """The dictionary that `load` turns back into this recipe."""
     values = asdict(recipe, dict_factory=_plain_section)
+    drop_unset(values, values.pop("unset_keys"))
     for key in values.pop("open_keys"):
         put_value(values, key, AUTO)
     if recipe.open_keys:

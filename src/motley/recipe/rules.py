@@ -36,6 +36,7 @@ def check(recipe: Recipe) -> None:
             raise BadKey(f"{key_of(name)}.lora.targets", "`experts` is for the LLM alone; name attention or mlp")
     for name, module in recipe.modules().items():
         _check_lora(f"{key_of(name)}.lora", module.lora)
+    _check_memory_settings(recipe)
     if recipe.llm.layout.interleave > 1 and recipe.llm.layout.pp == 1:
         raise BadKey("llm.layout.interleave", "needs a pipeline; set llm.layout.pp to 2 or more, or leave it out")
     for first, second in EXCLUSIVE_PAIRS:
@@ -54,6 +55,16 @@ def check(recipe: Recipe) -> None:
     _check_template_args(recipe.data.template_args)
     _check_data_sets("data.train", recipe.data.train)
     _check_data_sets("data.eval", recipe.data.eval_sets)
+
+
+def _check_memory_settings(recipe: Recipe) -> None:
+    llm = recipe.llm
+    if llm.quantize != "none" and llm.train == "full":
+        raise BadKey("llm.quantize", "is for frozen weights, but llm.train is full; set that to lora or frozen")
+    if llm.quantize != "none" and recipe.train.precision == "fp8":
+        raise BadKey("llm.quantize", "cannot be set together with train.precision fp8; keep one")
+    if llm.offload and llm.recompute == "none":
+        raise BadKey("llm.offload", "is for recomputed layers, but llm.recompute is none; set that to blocks")
 
 
 def _check_lora(key: str, lora: Lora) -> None:

@@ -153,6 +153,7 @@ class Module(Section):
         "input, and runs the layer again in the backward pass. `selective` also keeps what is dear to redo: the "
         "results of attention and of exchanges between ranks.",
         "none",
+        "`none`, if that fits",
         changes_result=False,
     )
     layout: Layout = setting(
@@ -225,6 +226,18 @@ class Llm(Module):
     """The language model."""
 
     train: Choice[Training] = setting(_TRAINING_HELP, "full")
+    quantize: Choice[Literal["none", "nf4"]] = setting(
+        "How the frozen matrices of the LLM's layers are held: with `none` in the run's precision, and with "
+        "[`nf4`](one-card.md#4-bit-weights) in 4 bits, as in QLoRA. It needs `train: lora` or `frozen`.",
+        "none",
+    )
+    offload: Flag = setting(
+        "Whether the inputs that recomputed layers keep [wait in host memory](one-card.md#long-samples) for the "
+        "backward pass. With it, `recompute` is `blocks` unless it is set.",
+        False,
+        "false, if that fits",
+        changes_result=False,
+    )
     balance_loss: Amount | None = setting(
         "The factor of the load-balancing loss of a model with [experts](models.md#experts). 0 turns it off.",
         shown="1e-4 if `full`, else 0",
@@ -403,6 +416,7 @@ class Train(Section):
         "The most tokens in a pack, which is one replica's microbatch. A longer sample has a pack to itself. It "
         "changes memory and speed, not the result.",
         8192,
+        "8192, if that fits",
         changes_result=False,
     )
     wave: Count | None = setting(
@@ -532,6 +546,8 @@ class Recipe(Section):
         changes_result=False,
     )
     open_keys: SkipJsonSchema[tuple[str, ...]] = derived(())  # the dotted keys that are left to `layout: auto`
+    # The dotted keys of the memory settings that it does not set. A run changes them if it would not fit.
+    unset_keys: SkipJsonSchema[tuple[str, ...]] = derived((), compare=False)
 
     def modules(self) -> dict[str, Module]:
         """The encoders, then the LLM, by name."""

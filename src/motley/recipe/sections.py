@@ -35,9 +35,9 @@ def setting(meaning: str, default: Any = None, shown: str | None = None, *, chan
     return field(default=default, metadata=metadata)
 
 
-def derived(default: Any) -> Any:
+def derived(default: Any, compare: bool = True) -> Any:
     """Declares a field that Motley works out, and that no file can set."""
-    return field(default=default, metadata={"derived": True, "changes_result": False})
+    return field(default=default, compare=compare, metadata={"derived": True, "changes_result": False})
 
 
 class UnknownKey(ValueError):

@@ -24,7 +24,8 @@ encoders:                      # leave out to train on text alone
 llm:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   train: lora                  # full | lora | frozen
-  # recompute: blocks          # saves memory, for about a third more time
+  # quantize: nf4              # frozen weights in 4 bits, for a model that would not fit
+  # recompute: blocks          # saves memory, for about a third more time; chosen if needed
   # layout: auto               # the planner chooses; or write one, as {tp: 2}. `motley plan` shows the options
 
 data:

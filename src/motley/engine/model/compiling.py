@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from motley import private_apis
+from motley.engine.model.offload import InputOffload
 from motley.kernels.attention import ATTENTION_OPERATORS
 from motley.models.blueprint import Network, expert_modules
 from motley.parallel.collectives import EXCHANGE_OPERATORS
@@ -20,7 +21,9 @@ Runner = Callable[..., Any]
 KEPT_OPERATORS = frozenset({*ATTENTION_OPERATORS, *EXCHANGE_OPERATORS})  # whose results `selective` keeps
 
 
-def tune_blocks(network: Network, recompute: Recompute, compile_blocks: bool, exchanges_rows: bool = False) -> None:
+def tune_blocks(
+    network: Network, recompute: Recompute, compile_blocks: bool, exchanges_rows: bool = False, offload: bool = False
+) -> None:
     """Only methods are replaced, so weight names stay and FSDP's hooks stay outside compiled code."""
     network.recompute = recompute
     is_compiled = compile_blocks and network.compilable
@@ -29,9 +32,13 @@ def tune_blocks(network: Network, recompute: Recompute, compile_blocks: bool, ex
     runner = (RUNNERS if network.compilable else RUNNERS_AS_CALLED)[recompute]
     if is_compiled:
         runner = _compiled(runner)
+    inputs = InputOffload()
+    if offload:
+        network.register_forward_pre_hook(inputs.begin_pass)
     for block in network.blocks():
         for module, name in _methods(block, exchanges_rows):
-            setattr(module, name, partial(runner, getattr(type(module), name), module))
+            method = partial(runner, getattr(type(module), name), module)
+            setattr(module, name, partial(inputs.run, method) if offload else method)
 
 
 def _methods(layer: nn.Module, exchanges_rows: bool) -> Iterator[tuple[nn.Module, str]]:

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from motley.engine.model.weights import MasterWeight, ShardedWeight, Weight
+from motley.engine.model.weights import MasterWeight, QuantizedWeight, ShardedWeight, Weight
+from motley.kernels.nf4 import is_packed
 from motley.models.blueprint import Box, Fill, Network, Role, Shape, whole
 from motley.models.part_spec import PartSpec
 from motley.parallel.fsdp import FullSharding
@@ -122,6 +123,8 @@ class WeightLoader:
 
 
 def _weight_class(parameter: nn.Parameter, sharding: FullSharding | None) -> Callable[..., Weight]:
+    if is_packed(parameter):
+        return partial(QuantizedWeight, packed=sharding.parameters[parameter].shard if sharding else parameter.detach())
     if sharding:
         return partial(ShardedWeight, sharded=sharding.parameters[parameter])
     has_compute_copy = parameter.requires_grad and parameter.dtype != torch.float32
@@ -149,6 +152,4 @@ def _shapes(network: Network) -> dict[str, Shape]:
 
 @torch.no_grad()
 def _load(weight: Weight, fill: Fill) -> None:
-    if weight.value().numel():
-        weight.value().copy_(fill(weight.box))
-        weight.publish()
+    weight.load(fill)

@@ -11,8 +11,10 @@ from motley.engine.model.matmuls import FormattedWeights, fuse_gradients
 from motley.engine.model.routers import routers_of
 from motley.engine.model.weights import MasterWeight, Weight
 from motley.engine.runtime.world import World
+from motley.kernels.nf4 import is_packed
 from motley.models.blueprint import Network, Role
 from motley.models.part_spec import PartSpec
+from motley.models.quantization import pack_weights
 from motley.parallel.fsdp import FullSharding, drop_elements
 from motley.parallel.groups import Group
 from motley.parallel.mesh import Mesh
@@ -29,7 +31,9 @@ class Part:
         # On the meta device.
         loader = WeightLoader(spec, network, mesh, uses_fsdp)
         loader.note_shards(split(network, spec.blueprint, mesh))
-        tune_blocks(network, spec.recompute, world.compiled, exchanges_rows=mesh.ep.size > 1)
+        if spec.weight_format.is_packed:
+            pack_weights(network)
+        self.tune(spec, world.compiled)
         _set_dtypes(network, world.dtype, uses_fsdp)
         shapes = drop_elements(network) if uses_fsdp else {}
 
@@ -43,6 +47,11 @@ class Part:
         self._formatted = FormattedWeights(network, spec.weight_format, self.sharding)
         fuse_gradients(network)
         self.routers = routers_of(network, mesh.stage, spec.balance_loss, spec.router_bias_rate)
+
+    def tune(self, spec: PartSpec, compiled: bool) -> None:
+        """Takes the recomputation and the offloading of this spec, which is its own but for those."""
+        self.spec = spec
+        tune_blocks(self.network, spec.recompute, compiled, exchanges_rows=self.mesh.ep.size > 1, offload=spec.offload)
 
     def begin_step(self, packs: int) -> None:
         for weight in self.trained:
@@ -81,6 +90,8 @@ def _set_dtypes(network: Network, dtype: torch.dtype, uses_fsdp: bool) -> None:
     """A parameter is the copy that the model computes with. Its `Weight` holds the fp32 master."""
     needs_no_copy = network.compute_in(dtype)
     for name, parameter in network.named_parameters():
+        if is_packed(parameter):
+            continue
         is_master = parameter.requires_grad and name in needs_no_copy and not uses_fsdp
         parameter.data = parameter.data.to(torch.float32 if is_master else dtype)
 

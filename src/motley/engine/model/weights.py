@@ -5,10 +5,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from motley.kernels import nf4
 from motley.kernels.main_grad import MainGrad
-from motley.models.blueprint import Box, Role, Shape
+from motley.models.blueprint import Box, Fill, Role, Shape, extent
+from motley.models.quantization import QuantizedFill
 from motley.parallel.fsdp_unit import ShardedParameter
 from motley.parallel.groups import Group
+
+QUANTIZED_AT_ONCE = 2**22  # values. It bounds what loading takes of the device's memory
 
 
 @dataclass(eq=False)
@@ -50,6 +54,11 @@ class Weight:
 
     def publish(self) -> None:
         """Let the model see a changed value."""
+
+    def load(self, fill: Fill) -> None:
+        if self.value().numel():
+            self.value().copy_(fill(self.box))
+            self.publish()
 
 
 @dataclass(eq=False)
@@ -98,3 +107,23 @@ class ShardedWeight(Weight):
 
     def forget_gradient(self) -> None:
         self.sharded.gradient = None
+
+
+@dataclass(eq=False)
+class QuantizedWeight(Weight):
+    """A frozen weight in nf4. The device never holds more than a few of its rows in any other form."""
+
+    packed: Tensor = field(kw_only=True)  # the rows in its box: the parameter, or under FSDP a shard of it
+
+    def value(self) -> Tensor:
+        """A copy on the host, for a checkpoint. Loading that gives the same bytes again."""
+        return nf4.dequantize(self.packed.cpu(), torch.bfloat16)
+
+    def load(self, fill: Fill) -> None:
+        rows, columns = extent(self.box)
+        if not rows:
+            return
+        values = fill.exact(self.box) if isinstance(fill, QuantizedFill) else fill(self.box)
+        rows_at_once = max(QUANTIZED_AT_ONCE // columns, 1)
+        for target, source in zip(self.packed.split(rows_at_once), values.split(rows_at_once), strict=True):
+            target.copy_(nf4.quantize(source.to(target.device)))

@@ -35,6 +35,8 @@ def _helpful_settings(job: Job) -> Iterator[str]:
         keeps_activations = name == LLM or module.train != "frozen"  # a frozen LLM still passes gradients back
         if module.recompute != "blocks" and keeps_activations:
             yield f"{key}.recompute=blocks: keeps only each layer's input"
+        if name == LLM and module.recompute != "none" and not recipe.llm.offload:
+            yield f"{key}.offload=true: keeps its layers' inputs in host memory"
         if grid.replicate > 1:
             yield f"{key}.layout.replicate=1: shards its weights and optimizer state"
         if grid.shards > 1 and not grid.reshard:
@@ -47,9 +49,17 @@ def _helpful_settings(job: Job) -> Iterator[str]:
     if wave > 1:
         yield f"train.wave=1 (now {wave}): encodes less at once"
     yield "more GPUs (--nproc), with llm.layout.tp, pp or ep for the weights, or cp for long samples"
+    yield from costly_settings(job)
 
+
+def costly_settings(job: Job) -> Iterator[str]:
+    """Those that change the result, so that Motley never chooses them."""
+    recipe = job.recipe
+    longest = int(job.train.tokens.max()) if job.train else 0
     if recipe.llm.train == "full":
         yield "llm.train=lora: no optimizer state for the LLM's weights (changes the result)"
+    elif recipe.llm.quantize == "none" and recipe.train.precision != "fp8":
+        yield "llm.quantize=nf4: holds the LLM's frozen weights in 4 bits (changes the result)"
     if recipe.train.precision == "fp32":
         yield "train.precision=bf16 (changes the rounding)"
     place = f" ({job.train.place(int(job.train.tokens.argmax()))})" if job.train else ""

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from motley.kernels.main_grad import with_main_grad
+from motley.kernels.nf4 import count_inputs, dequantize, is_packed
 from motley.kernels.triton_operator import bf16_on_cuda, nondifferentiable_operator
 
 TOP_K_BLOCK = 2048  # the scores that a program of the Triton kernel holds in its registers
@@ -102,6 +103,8 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, anchor: Tensor 
     `weight` holds the experts' [outputs, inputs], stacked by rows. With an `anchor`, its gradient is added straight to
     its `MainGrad`.
     """
+    if is_packed(weight):
+        return _PackedGroupedLinear.apply(rows, weight, counts)
     weights = weight.unflatten(0, (len(counts), -1))
     aligned = weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0
     if not (bf16_on_cuda(rows) and aligned and len(rows)):
@@ -111,6 +114,36 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, anchor: Tensor 
         return F.grouped_mm(rows, weights.mT, offs=ends)
     outputs = F.grouped_mm(rows, weights.detach().mT, offs=ends)
     return with_main_grad(outputs, rows, weight.detach(), anchor, ends)
+
+
+@torch.compiler.allow_in_graph
+class _PackedGroupedLinear(torch.autograd.Function):
+    """For a weight in nf4. Each pass dequantizes it anew, so that its values are never kept."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, counts)
+        return _packed_grouped_matmul(rows, weight, counts, True)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        weight, counts = ctx.saved_tensors
+        return _packed_grouped_matmul(dy, weight, counts, False), None, None
+
+
+def _fake_product(rows: Tensor, weight: Tensor, counts: Tensor, transposed: bool) -> Tensor:
+    columns = weight.shape[0] // counts.shape[0] if transposed else count_inputs(weight)
+    return rows.new_empty((rows.shape[0], columns))
+
+
+@nondifferentiable_operator(_fake_product)
+def _packed_grouped_matmul(rows: Tensor, weight: Tensor, counts: Tensor, transposed: bool) -> Tensor:
+    matrices = dequantize(weight, rows.dtype).unflatten(0, (len(counts), -1))
+    if transposed:
+        matrices = matrices.mT
+    if fits_grouped_kernels(rows) and fits_grouped_kernels(matrices) and len(rows):
+        return F.grouped_mm(rows.contiguous(), matrices, offs=counts.cumsum(0, dtype=torch.int32))
+    return torch.cat([x @ matrix for x, matrix in zip(rows.split(counts.tolist()), matrices, strict=True)])
 
 
 @torch.compiler.disable

@@ -14,6 +14,7 @@ from torch import Tensor
 from motley.kernels.main_grad import MainGrad
 from motley.kernels.mlp.activations import squared_relu
 from motley.kernels.moe import fits_grouped_kernels, grouped_matmul
+from motley.kernels.nf4 import dense
 from motley.kernels.triton_operator import on_hopper
 
 # From so many weights and mean rows on, a cuBLAS matmul for each expert's gradient beats the grouped kernel.
@@ -157,5 +158,5 @@ def weight_gradient(weight: Tensor, dy: Tensor, x: Tensor, runs: Runs) -> Tensor
 
 def expert_matmul(rows: Tensor, weight: Tensor, runs: Runs, transposed: bool) -> Tensor:
     """Each expert's rows times its part of a weight that is stacked by rows, or times that part's transpose."""
-    matrices = weight.unflatten(0, (len(runs.counts), -1))
+    matrices = dense(weight, rows.dtype).unflatten(0, (len(runs.counts), -1))
     return grouped_matmul(rows, matrices.mT if transposed else matrices, runs.counts, runs.ends)

@@ -53,7 +53,7 @@ def quantize(weight: Tensor) -> Tensor:
 
 
 def dequantize(packed: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each level times its scale, in fp32, and then rounded to `dtype`."""
+    """Each level times its scale, rounded to bf16. So a weight has the same values in every `dtype`."""
     inputs = count_inputs(packed)
     if packed.is_cuda:
         from motley.kernels.nf4 import nf4_triton  # Triton comes only with torch's GPU builds
@@ -62,5 +62,5 @@ def dequantize(packed: Tensor, dtype: torch.dtype) -> Tensor:
     pairs, scales = packed.tensor_split([inputs // 2], dim=1)
     levels = torch.tensor(LEVELS)
     by_byte = torch.cartesian_prod(levels, levels)  # [256, 2]
-    blocks = by_byte[pairs.int()].view(len(packed), -1, BLOCK)
-    return blocks.mul_(scales.view(torch.bfloat16)[:, :, None]).flatten(1).to(dtype)
+    blocks = by_byte[pairs.int()].view(len(packed), inputs // BLOCK, BLOCK)
+    return blocks.mul_(scales.view(torch.bfloat16)[:, :, None]).flatten(1).bfloat16().to(dtype)

@@ -39,7 +39,7 @@ def _dequantize_kernel(
     odd = tl.join(_pair(codes, 0, levels_ptr), _pair(codes, 8, levels_ptr))
     values = tl.join(even, odd).reshape(BLOCKS * 8, 8) * scales[:, None]
     offsets = eighths.to(tl.int64)[:, None] * 8 + tl.arange(0, 8)[None, :]
-    tl.store(out_ptr + offsets, values.to(out_ptr.dtype.element_ty), mask=is_real[:, None])
+    tl.store(out_ptr + offsets, values.to(tl.bfloat16).to(out_ptr.dtype.element_ty), mask=is_real[:, None])
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from motley.models.blueprint import Network, Role, Shape, expert_modules
 from motley.models.encoders.packed import PostNormLayer
 from motley.models.linear import Linear, quantizable_linears
 from motley.models.part_spec import PartSpec
+from motley.models.quantization import quantizable_weights
 from motley.models.stack import Stack
 from motley.models.tower import Tower
 from motley.parallel.groups import Group
@@ -33,6 +34,7 @@ class WeightShape(NamedTuple):
     axis: int | None = None  # that tensor parallelism cuts
     role: Role = Role.DENSE
     quantizable: bool = False
+    packed: bool = False  # it is held in nf4
     joined: bool = False  # with others, for one matmul
     fused: bool = False  # its matmul adds to the sum of its gradients
 
@@ -47,6 +49,8 @@ class Held(NamedTuple):
     uncut: float = 0.0  # of the trained ones, those that every tensor rank has
     fused: float = 0.0  # of the trained ones
     joined: float = 0.0
+    packed: float = 0.0  # in nf4. They are frozen too, but do not count as that
+    packed_shard: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,12 +77,18 @@ class Unit:
         unsharded = rows * row_size
         shard = math.ceil(rows / shards) * row_size
         joined = unsharded if piece.joined else 0
+        if piece.packed:
+            return Held(packed=unsharded, packed_shard=shard)
         if not piece.trains:
             return Held(frozen=unsharded, frozen_shard=shard, joined=joined)
         is_uncut = piece.axis is None and not self.experts
         uncut = unsharded if is_uncut else 0
         fused = unsharded if piece.fused else 0
         return Held(trained=unsharded, trained_shard=shard, uncut=uncut, fused=fused, joined=joined)
+
+    def largest_packed(self, tp: int, ep: int) -> float:
+        """The most elements that are dequantized at once."""
+        return max((self._held_of(piece, tp, 0, ep, 1).packed for piece in self.pieces), default=0)
 
     def only(self, role: Role) -> "Unit":
         return Unit(tuple(piece for piece in self.pieces if piece.role is role))
@@ -159,6 +169,7 @@ class Body(Stack):
         whole_shapes = {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
         roles = network.roles()
         shards = split(network, self.spec.blueprint, mesh)
+        packed = set(quantizable_weights(network)) if self.spec.weight_format.is_packed else set()
         quantizable = {linear.weight for linear in quantizable_linears(network).values()}
         modules = list(network.modules())
         joined = {getattr(block, name).weight for block in modules for name in getattr(block, "joined_linears", ())}
@@ -175,6 +186,7 @@ class Body(Stack):
                 axis,
                 roles[name],
                 quantizable=parameter in quantizable,
+                packed=name in packed,
                 joined=parameter in joined,
                 fused=parameter in large and parameter not in joined,
             )

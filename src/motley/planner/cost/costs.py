@@ -79,7 +79,7 @@ class CostModel:
         self._layer = cache(self._layer_cost)
         self._outer = cache(self._outer_cost)
 
-    def layer_settings(self, module: str, grid: Grid, recompute: Recompute) -> LayerSettings:
+    def layer_settings(self, module: str, grid: Grid, recompute: Recompute, offload: bool) -> LayerSettings:
         has_experts = module == LLM and self.blueprint.experts() > 0
         fsdp = grid.uses_fsdp(self.anatomy.body(module).spec.trains, has_experts)
         expert_shards = grid.expert_shards if has_experts else 1
@@ -87,7 +87,7 @@ class CostModel:
         one_copy = replace(
             grid, ranks=(), dp=grid.dp // grid.replicate, replicate=1, pp=1, interleave=1, reshard=reshard
         )
-        return LayerSettings(one_copy, fsdp, expert_shards, recompute)
+        return LayerSettings(one_copy, fsdp, expert_shards, recompute, offload)
 
     def stage(self, module: str, settings: LayerSettings, layers: range | None) -> StageCost:
         """The cost of a stage with these layers. None stands for the whole module."""

@@ -8,13 +8,13 @@ from motley.models.blocks.shape import BlockShape
 from motley.models.blocks.splits import ExpertSplit
 from motley.models.blueprint import Role
 from motley.models.weight_formats import Fp8Format
-from motley.planner.cost.anatomy import Body, Held
+from motley.planner.cost.anatomy import Body, Held, Unit
 from motley.planner.cost.blocks import HOST_SECONDS, Device, block_cost
 from motley.planner.cost.comm import decoder_comm, encoder_comm, kept_exchange_values
 from motley.planner.cost.experts import exchanging_block_cost
 from motley.planner.cost.links import BYTES, CALLS, GATHER, SCATTER, SILENCE, SUM, Traffic, message, only
 from motley.planner.cost.loads import NOTHING, ONE, TOKENS, Form
-from motley.planner.cost.terms import Cost, LayerCost, LayerSettings
+from motley.planner.cost.terms import NF4, Cost, LayerCost, LayerSettings
 from motley.planner.cost.weights import weights_cost
 from motley.recipe.schema import LLM
 
@@ -41,7 +41,7 @@ def layer_cost(body: Body, layer: int, settings: LayerSettings, device: Device) 
     else:
         parts = [_run_cost(list(blocks), body, settings, device)]
 
-    adapted = dense_weights.adapted
+    adapted = dense_weights.adapted / 2  # their terms are added within the frozen matmuls, which halves the passes
     if expert_weights.only(Role.EXPERT_ADAPTER).pieces:
         adapted += sum(_adapted_in_experts(block, body.width) for block in blocks)
     lora_seconds = device.moving(device.itemsize * adapted * TOKENS / grid.slices)
@@ -57,9 +57,22 @@ def layer_cost(body: Body, layer: int, settings: LayerSettings, device: Device) 
     cost = cost.plus(_derived_weights_cost(dense_weights.held(grid.tp, 1, 1), body, settings, device))
     for part in parts:
         cost = cost.plus(part.cost)
-    for unit in (dense_weights, expert_weights):
-        cost = cost.plus(weights_cost(unit, settings, device))
-    return LayerCost(cost, np.max([part.transient for part in parts], axis=0))
+    transient = np.max([part.transient for part in parts], axis=0)
+    units = (dense_weights, expert_weights)
+    for unit in units:
+        cost = cost.plus(weights_cost(unit, settings, device)).plus(_dequantizing_cost(unit, settings, device))
+    transient = transient + device.itemsize * max(unit.largest_packed(grid.tp, grid.ep) for unit in units) * ONE
+    if settings.offload:  # the copies are taken to hide behind the layers
+        layer_input = device.itemsize * body.width * TOKENS / grid.slices
+        cost = cost._replace(activations=cost.activations - layer_input)
+        transient = transient + 2 * layer_input
+    return LayerCost(cost, transient)
+
+
+def _dequantizing_cost(unit: Unit, settings: LayerSettings, device: Device) -> Cost:
+    packed = unit.held(settings.grid.tp, settings.grid.ep, 1).packed
+    seconds = device.moving((NF4 + device.itemsize) * packed * ONE)
+    return Cost(forward=seconds, backward=seconds if settings.recompute == "none" else 2 * seconds)
 
 
 def _adapted_in_experts(block: BlockShape, width: int) -> int:

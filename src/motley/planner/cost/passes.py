@@ -74,12 +74,13 @@ class ModuleCost:
         grid: Grid,
         stages: Sequence[range | None],
         recompute: Recompute,
+        offload: bool,
         model: CostModel,
         interconnect: Interconnect,
     ) -> None:
         self.model = model
         self.grid = grid
-        self.settings = model.layer_settings(module, grid, recompute)
+        self.settings = model.layer_settings(module, grid, recompute, offload)
         self.reshards = self.settings.grid.reshard
         self.stages = [model.stage(module, self.settings, layers) for layers in stages]
         self.groups_in_use = np.array([group.size > 1 for group in group_shapes(grid)])

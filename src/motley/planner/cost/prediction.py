@@ -175,11 +175,12 @@ class Predictor:
         for name, grid in setup.topology.grids().items():
             stages = setup.stages if name == LLM else (None,)
             recompute = setup.recompute[name]
+            offload = setup.offload and name == LLM
             # Hashing thousands of ranks would be slow. The first one and the grid's sizes stand in for them.
-            key = (name, world, grid.ranks[0], replace(grid, ranks=()), stages, recompute)
+            key = (name, world, grid.ranks[0], replace(grid, ranks=()), stages, recompute, offload)
             if key not in self._module_costs:
                 interconnect = self._interconnect(world)
-                self._module_costs[key] = ModuleCost(name, grid, stages, recompute, self.model, interconnect)
+                self._module_costs[key] = ModuleCost(name, grid, stages, recompute, offload, self.model, interconnect)
             modules[name] = self._module_costs[key]
         return modules
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from motley.kernels import nf4
 from motley.planner.cost.links import SILENCE, Traffic
 from motley.planner.cost.loads import NOTHING, Form
 from motley.recipe.schema import Recompute
 from motley.schedule.topology import Grid
 
 FP32 = 4  # bytes
+NF4 = nf4.BLOCK_BYTES / nf4.BLOCK
 OPTIMIZER_BYTES = 3 * FP32  # held for each trained weight: its master value and both of AdamW's moments
 
 
@@ -57,6 +59,7 @@ class LayerSettings(NamedTuple):
     fsdp: bool
     expert_shards: int
     recompute: Recompute
+    offload: bool = False
 
 
 class LayerCost(NamedTuple):

@@ -4,7 +4,7 @@ from motley.planner.cost.anatomy import Unit
 from motley.planner.cost.blocks import Device
 from motley.planner.cost.links import GATHER, SCATTER, SUM, message
 from motley.planner.cost.loads import NOTHING, ONE
-from motley.planner.cost.terms import FP32, OPTIMIZER_BYTES, Cost, LayerSettings
+from motley.planner.cost.terms import FP32, NF4, OPTIMIZER_BYTES, Cost, LayerSettings
 
 # Bytes moved for each trained weight:
 ACCUMULATION_BYTES = 9  # to add a microbatch's gradient to the earlier ones'
@@ -17,6 +17,8 @@ def weights_cost(unit: Unit, settings: LayerSettings, device: Device, in_a_layer
     if settings.fsdp:
         shards = settings.expert_shards if unit.experts else grid.shards
     weights = unit.held(grid.tp, grid.ep, shards)
+    frozen_bytes = device.itemsize * weights.frozen + NF4 * weights.packed
+    frozen_shard_bytes = device.itemsize * weights.frozen_shard + NF4 * weights.packed_shard
 
     fused = weights.fused if device.compiled and not device.fp8 else 0.0
     if unit.experts:
@@ -28,18 +30,18 @@ def weights_cost(unit: Unit, settings: LayerSettings, device: Device, in_a_layer
     )
     if not settings.fsdp:
         return cost._replace(
-            state=weights.trained * (OPTIMIZER_BYTES + device.compute_copy_bytes) + weights.frozen * device.itemsize,
+            state=weights.trained * (OPTIMIZER_BYTES + device.compute_copy_bytes) + frozen_bytes,
             trained=weights.trained,
             fused_accumulation=fused,
         )
 
     shard_group, copies_group = ("expert shard", "expert copies") if unit.experts else ("shard", "copies")
-    shard_bytes = device.itemsize * (weights.trained_shard + weights.frozen_shard)
+    shard_bytes = device.itemsize * weights.trained_shard + frozen_shard_bytes
     reductions = ONE if weights.trained else NOTHING
     reduce_scatter = message(SCATTER, shard_group, FP32 * shards * weights.trained_shard * ONE, reductions)
     all_reduce = message(SUM, copies_group, FP32 * weights.trained_shard * ONE, reductions)
-    unsharded_bytes = device.itemsize * (weights.trained + weights.frozen)
-    rounded_bytes = shard_bytes + FP32 * weights.trained_shard + device.itemsize * weights.frozen_shard
+    unsharded_bytes = device.itemsize * weights.trained + frozen_bytes
+    rounded_bytes = shard_bytes + FP32 * weights.trained_shard + frozen_shard_bytes
     if shards == 1:  # only what needs rounding has a second copy
         unsharded_bytes = device.compute_copy_bytes * weights.trained
         rounded_bytes = unsharded_bytes and unsharded_bytes + FP32 * weights.trained
@@ -48,7 +50,7 @@ def weights_cost(unit: Unit, settings: LayerSettings, device: Device, in_a_layer
     cost = cost._replace(
         rounding=device.seconds_to_move(rounded_bytes),
         fsdp_gather=message(GATHER, shard_group, shard_bytes * ONE, ONE if unit.pieces else NOTHING),
-        state=OPTIMIZER_BYTES * weights.trained_shard + device.itemsize * weights.frozen_shard,
+        state=OPTIMIZER_BYTES * weights.trained_shard + frozen_shard_bytes,
         unsharded_weights=unsharded_bytes,
         trained=weights.trained_shard,
     )

@@ -126,10 +126,10 @@ class Space:
         for plan in ("all", "mlp"):
             grid = Grid((0,), tp=tp, cp=cp, pp=pp, splits_heads=plan == "all")
             try:
-                check_llm(self.anatomy.assembly.llm, grid)
+                check_llm(self.anatomy.assembly, grid)
             except MotleyError:
                 continue
-            if self.anatomy.llm.spec.weight_format.is_plain or self._suits_fp8(grid):
+            if self.recipe.train.precision != "fp8" or self._suits_fp8(grid):
                 return plan
         return None
 
@@ -160,6 +160,8 @@ class Space:
                 options[f"{name}.recompute"] = [module.recompute]
             elif name != LLM and module.train == "frozen":  # it saves no activations
                 options[f"{name}.recompute"] = ["none"]
+            elif name == LLM and self.recipe.llm.offload:
+                options[f"{name}.recompute"] = ["blocks", "selective"]
             else:
                 options[f"{name}.recompute"] = ["blocks", "selective", "none"]
         for name, encoder in self.recipe.encoders.items():
@@ -265,6 +267,7 @@ class Space:
             prefetch={name: candidate[f"{name}.prefetch"] for name in self.anatomy.towers},
             micro_tokens=candidate["micro_tokens"],
             wave=candidate["wave"],
+            offload=self.recipe.llm.offload,
         )
 
     def _divide_ranks(self, candidate: Candidate) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -17,7 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from files import MOE, PEERS, WORKLOADS, compile_into, figures, vlm_workload, workloads
+from files import MOE, PEERS, WORKLOADS, compile_into, figures, qwen3_5, vlm_workload, workloads
 from torch.profiler import ProfilerActivity, profile
 from triton.runtime import Autotuner
 from turns import Turn, in_turns, job_of, shallow
@@ -34,13 +34,14 @@ PEERS_OF = {
     "moe": ["moe.py --compile"],
     "vlm": ["vlm.py", "vlm_trl.py"],
     "video": [],
-    "qwen3.5-2b": [],
-    "qwen3.5-9b-lora": [],
+    "qwen3.5-2b": ["qwen3_5.py", "vlm_trl.py --model qwen3.5"],
+    "qwen3.5-9b-lora": ["qwen3_5_unsloth.py"],
+    "delta": ["../delta.py"],  # which times Motley's too
     "towers": ["../towers.py", "../towers.py --without-kernels"],
     "scan": ["../scan.py --tokens 32768"],  # which times Motley's too
 }
 # Beside the others, these would crowd the card while all compile.
-ON_REQUEST = ("vlm", "video", "towers", "qwen3.5-2b", "qwen3.5-9b-lora")
+ON_REQUEST = ("vlm", "video", "towers", "delta", "qwen3.5-2b", "qwen3.5-9b-lora")
 
 
 def slowest_kernels(step: Callable[[], object]) -> dict[str, float]:
@@ -90,12 +91,16 @@ def peer(command: str, turn: Turn) -> None:
             for config in (workloads.LLM, workloads.ENCODER, MOE, vlm_workload.TEXT):
                 changes.enter_context(patch.dict(config, num_hidden_layers=1))
             changes.enter_context(patch.dict(vlm_workload.TOWER, depth=1, deepstack_visual_indexes=[0]))
+            for config in (qwen3_5.TEXT_2B, qwen3_5.TEXT_9B):
+                changes.enter_context(patch.dict(config, num_hidden_layers=4))  # the fourth has attention
+            for config in (qwen3_5.SMALL_TOWER, qwen3_5.LARGE_TOWER):
+                changes.enter_context(patch.dict(config, depth=1))
             changes.enter_context(patch.dict(MOE, vocab_size=1024))
             changes.enter_context(patch.dict(workloads.HYBRID, hybrid_override_pattern="M*-", vocab_size=1024))
             whole()
 
     with turn.after(warm_up):
-        for tuner in (own for own in gc.get_objects() if type(own) is Autotuner):
+        for tuner in (own for own in gc.get_objects() if issubclass(type(own), Autotuner)):
             tuner.cache.clear()  # it has timed its choices on a busy card
         whole()
 
@@ -109,6 +114,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="list the kernels that Motley spends most time in")
     args = parser.parse_args()
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # or it would keep the choices that it timed on a busy card
     with_peers = args.workloads if args.peers is None else args.peers
     commands = dict.fromkeys(command for name in with_peers for command in PEERS_OF[name])
     ours = [(motley, name, args.set, args.profile) for name in args.workloads if name in WORKLOADS]

@@ -92,6 +92,18 @@ def test_a_saved_recipe_leaves_unset_what_was_and_a_written_default_stays_set(la
     assert not leaner_recipes(recipes.load(as_plain(written)), longest=3000)
 
 
+def test_if_even_the_leanest_trial_fails_only_what_is_left_is_advised(recipe):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB. GPU 0 has 1 GiB. More")
+
+    with trainer_of(recipe, "llm.train=lora") as trainer:
+        trainer.rank.parts["llm"].network.register_forward_pre_hook(run_out)
+        with pytest.raises(MotleyError, match=r"llm\.quantize=nf4") as raised:
+            fit_by_trial(trainer.rank, Silent())
+    assert chosen(trainer.rank.job.recipe) == (120, "blocks", True)
+    assert "recompute" not in str(raised.value) and "offload" not in str(raised.value)
+
+
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_failed_trials_lead_to_leaner_settings_and_leave_no_trace(in_backward, recipe):
     with trainer_of(recipe) as trainer:

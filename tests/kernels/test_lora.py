@@ -34,6 +34,12 @@ def test_a_packed_weight_without_an_adapter_takes_inputs_of_any_shape():
     )
 
 
+def test_an_input_that_was_cast_to_a_packed_weights_dtype_is_refused():
+    weight = nf4.quantize(torch.randn(8, 64))
+    with pytest.raises(TypeError, match=r"leave llm\.quantize out"):
+        frozen_linear(torch.randn(2, 64).to(weight.dtype), [weight], None)
+
+
 def test_a_recomputed_layer_keeps_only_its_input_and_skips_its_activation_and_last_matmul():
     graphs = []
 

@@ -50,11 +50,18 @@ SHAPES = {
         },
     ),
 }
-PUBLISHED_VLMS = {"Qwen/Qwen3.5-9B": "qwen3_5", "Qwen/Qwen3.5-35B-A3B": "qwen3_5_moe"}  # the defaults are their sizes
+PUBLISHED_VLMS = {  # with the sizes in which their language models differ from the defaults
+    "Qwen/Qwen3.5-9B": ("qwen3_5", None),
+    "Qwen/Qwen3.5-35B-A3B": ("qwen3_5_moe", None),
+    "Qwen/Qwen3-VL-8B-Instruct": ("qwen3_vl", SHAPES["Qwen/Qwen3-8B"][1]),
+}
 JOBS = {  # GPUs, and the GiB of each. `tests/parallel` runs the hybrid reference.
     "llava-stage-1": (8, 79.2),
     "llava-stage-2": (8, 79.2),
     "lora-24gb": (1, 22.3),
+    "nf4-32b": (1, 23.6),
+    "nf4-32k": (1, 22.3),
+    "vlm-8b-lora": (1, 22.3),
     "speech": (1, 22.3),
     "image-and-audio": (8, 79.2),
     "context-32k": (8, 79.2),
@@ -64,9 +71,9 @@ JOBS = {  # GPUs, and the GiB of each. `tests/parallel` runs the hybrid referenc
 }
 
 
-def write_qwen_vlm(folder, kind):
+def write_qwen_vlm(folder, kind, text_sizes):
     tokenizer = tiny_vlms.tokenizer_with(*tiny_vlms.QWEN_TOKENS)
-    config = transformers.AutoConfig.for_model(kind, **tiny_vlms.qwen_token_ids(tokenizer))
+    config = transformers.AutoConfig.for_model(kind, text_config=text_sizes, **tiny_vlms.qwen_token_ids(tokenizer))
     config.vision_config.out_hidden_size = config.text_config.hidden_size
     config.save_pretrained(folder)
     images = transformers.Qwen2VLImageProcessor(patch_size=config.vision_config.patch_size)
@@ -77,7 +84,7 @@ def write_qwen_vlm(folder, kind):
 def stand_ins(recipe, folder):
     """Writes each model's config, and returns the overrides that name them."""
     if recipe.llm.model in PUBLISHED_VLMS:
-        write_qwen_vlm(folder / "llm", PUBLISHED_VLMS[recipe.llm.model])
+        write_qwen_vlm(folder / "llm", *PUBLISHED_VLMS[recipe.llm.model])
         return [f"llm.model={folder / 'llm'}"]
     overrides = []
     for module, settings in recipe.modules().items():

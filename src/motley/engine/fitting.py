@@ -6,6 +6,7 @@ settings until they fit. Several ranks cannot: when one runs out of memory, the 
 
 import gc
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
 from motley.engine.rank import Rank
-from motley.engine.runtime.out_of_memory import costly_settings
+from motley.engine.runtime.out_of_memory import costly_settings, memory_advice
 from motley.engine.runtime.world import device_type
 from motley.hardware.machine import local_hardware
 from motley.recipe import Recipe
@@ -55,20 +56,24 @@ def fitted_by_plan(job: Job, reporter: Reporter) -> Job:
 
 
 def fit_by_trial(rank: Rank, reporter: Reporter) -> None:
-    """Leaves `rank.job` with the first settings whose largest packs fit. The leanest are taken untried.
+    """Leaves `rank.job` with the first settings whose largest packs fit.
 
     The optimizer must have its state by now. Nothing is learnt from these passes.
     """
-    if rank.world.everyone.size > 1:
+    leaner_jobs = _leaner_jobs(rank.job)
+    if rank.world.everyone.size > 1 or not leaner_jobs:
         return
-    for leaner in _leaner_jobs(rank.job):
-        if _largest_packs_fit(rank):
+    for leaner in leaner_jobs:
+        with suppress(torch.OutOfMemoryError):
+            _try_largest_packs(rank, TRIAL_RESERVE if rank.world.device.type == "cuda" else 0)
             return
         changes = _changes(rank.job.recipe, leaner.recipe)
         reporter.note(f"The largest pack ran out of memory in a trial, so this run has {changes}")
         rank.restart(leaner)
         gc.collect()  # the failed pass's tensors
         torch.cuda.empty_cache()
+    with memory_advice(rank.job):
+        _try_largest_packs(rank, reserve=0)
 
 
 def _leaner_jobs(job: Job) -> list[Job]:
@@ -83,16 +88,14 @@ def _changes(before: Recipe, after: Recipe) -> str:
     return " ".join(f"{key}={inline(value)}" for key, value in memory_settings(after).items() if value != earlier[key])
 
 
-def _largest_packs_fit(rank: Rank) -> bool:
+def _try_largest_packs(rank: Rank, reserve: int) -> None:
     assert rank.job.train is not None
     device = rank.world.device
     inputs = rank.collator(rank.job.train, training=True)(_largest_packs(rank.job))
     try:
-        reserve = torch.empty(TRIAL_RESERVE if device.type == "cuda" else 0, dtype=torch.uint8, device=device)
+        reserved = torch.empty(reserve, dtype=torch.uint8, device=device)
         rank.executor.run(inputs)
-        del reserve
-    except torch.OutOfMemoryError:
-        return False
+        del reserved
     finally:
         torch.get_device_module(device).synchronize()  # an offloaded input may still be on its way back
         for part in rank.parts.values():
@@ -100,7 +103,6 @@ def _largest_packs_fit(rank: Rank) -> bool:
         rank.world.stopwatch.forget_waits()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)  # which the reserve and failed trials have raised
-    return True
 
 
 def _largest_packs(job: Job) -> np.ndarray:

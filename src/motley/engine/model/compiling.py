@@ -1,6 +1,7 @@
 """Recomputation and compilation, block by block."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from functools import cache, partial
@@ -35,6 +36,8 @@ def tune_blocks(
     inputs = InputOffload()
     if offload:
         network.register_forward_pre_hook(inputs.begin_pass)
+        # Whether what `selective` keeps passes through the hooks does not matter, since they leave it as it is.
+        warnings.filterwarnings("ignore", "A saved_tensors_hooks context", FutureWarning)
     for block in network.blocks():
         for module, name in _methods(block, exchanges_rows):
             method = partial(runner, getattr(type(module), name), module)

@@ -36,6 +36,8 @@ def joined_adapter(adapters: Sequence[Adapter]) -> Adapter:
 
 def frozen_linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, adapter: Adapter | None = None) -> Tensor:
     """`x @ (W + B @ A).T + bias`, where W is `weights` on top of each other. W and the bias get no gradient."""
+    if not x.is_floating_point():  # some of transformers' layers round an input to their weight's dtype
+        raise TypeError(f"a linear layer is given {x.dtype}; leave llm.quantize out")
     a, b = adapter or (None, None)
     if x.dim() == 2:
         return _FrozenLinear.apply(x, a, b, bias, *weights)

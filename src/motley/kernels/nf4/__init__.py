@@ -8,6 +8,8 @@ A scale is one of the weight's own bf16 values, so bf16 holds it exactly. That m
 second, lossy quantization of the scales that bitsandbytes offers.
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,11 @@ LEVELS = (
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+
+
+@cache
+def _levels(device: torch.device) -> Tensor:
+    return torch.tensor(LEVELS, dtype=torch.float32, device=device)
 
 
 def packed_columns(inputs: int) -> int:
@@ -45,7 +52,7 @@ def quantize(weight: Tensor) -> Tensor:
     blocks = weight.bfloat16().float().unflatten(1, (-1, BLOCK))
     scales = blocks.abs().amax(dim=2, keepdim=True)
     normed = blocks * scales.clamp(min=torch.finfo(torch.float32).tiny).reciprocal()
-    levels = torch.tensor(LEVELS, device=weight.device)
+    levels = _levels(weight.device)
     codes = torch.bucketize(normed.contiguous(), (levels[:-1] + levels[1:]) / 2, out_int32=True)
     codes = codes.to(torch.uint8).flatten(1)
     pairs = codes[:, 0::2] << 4 | codes[:, 1::2]
@@ -55,12 +62,12 @@ def quantize(weight: Tensor) -> Tensor:
 def dequantize(packed: Tensor, dtype: torch.dtype) -> Tensor:
     """Each level times its scale, rounded to bf16. So a weight has the same values in every `dtype`."""
     inputs = count_inputs(packed)
+    levels = _levels(packed.device)
     if packed.is_cuda:
         from motley.kernels.nf4 import nf4_triton  # Triton comes only with torch's GPU builds
 
-        return nf4_triton.dequantize(packed.contiguous(), inputs, dtype)
+        return nf4_triton.dequantize(packed.contiguous(), levels, inputs, dtype)
     pairs, scales = packed.tensor_split([inputs // 2], dim=1)
-    levels = torch.tensor(LEVELS)
     by_byte = torch.cartesian_prod(levels, levels)  # [256, 2]
     blocks = by_byte[pairs.int()].view(len(packed), inputs // BLOCK, BLOCK)
     return blocks.mul_(scales.view(torch.bfloat16)[:, :, None]).flatten(1).bfloat16().to(dtype)

@@ -1,15 +1,12 @@
 # mypy: disable-error-code="no-untyped-def"
 """Dequantizes nf4 in one pass."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from motley.kernels.nf4 import BLOCK, LEVELS
-
+BLOCK = 64  # values with one scale
 BLOCKS_PER_PROGRAM = 64
 
 
@@ -50,16 +47,11 @@ def _pair(codes, SHIFT: tl.constexpr, levels_ptr):
     return tl.join(first, second)
 
 
-@cache
-def _levels(device: torch.device) -> Tensor:
-    return torch.tensor(LEVELS, dtype=torch.float32, device=device)
-
-
-def dequantize(packed: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
+def dequantize(packed: Tensor, levels: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
     values = packed.new_empty((len(packed), inputs), dtype=dtype)
     blocks = values.numel() // BLOCK
     _dequantize_kernel[(triton.cdiv(blocks, BLOCKS_PER_PROGRAM),)](
-        packed.view(torch.int16), _levels(packed.device), values, blocks,
+        packed.view(torch.int16), levels, values, blocks,
         ROW_BLOCKS=inputs // BLOCK, BLOCK=BLOCK, BLOCKS=BLOCKS_PER_PROGRAM,
     )  # fmt: skip
     return values

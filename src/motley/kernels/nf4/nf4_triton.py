@@ -1,15 +1,12 @@
 # mypy: disable-error-code="no-untyped-def"
 """Dequantizes nf4 in one pass."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from motley.kernels.nf4 import BLOCK, LEVELS
-
+BLOCK = 64  # values with one scale
 BLOCKS_PER_PROGRAM = 64
 
 
@@ -39,7 +36,7 @@ def _dequantize_kernel(
     odd = tl.join(_pair(codes, 0, levels_ptr), _pair(codes, 8, levels_ptr))
     values = tl.join(even, odd).reshape(BLOCKS * 8, 8) * scales[:, None]
     offsets = eighths.to(tl.int64)[:, None] * 8 + tl.arange(0, 8)[None, :]
-    tl.store(out_ptr + offsets, values.to(out_ptr.dtype.element_ty), mask=is_real[:, None])
+    tl.store(out_ptr + offsets, values.to(tl.bfloat16).to(out_ptr.dtype.element_ty), mask=is_real[:, None])
 
 
 @triton.jit
@@ -50,16 +47,11 @@ def _pair(codes, SHIFT: tl.constexpr, levels_ptr):
     return tl.join(first, second)
 
 
-@cache
-def _levels(device: torch.device) -> Tensor:
-    return torch.tensor(LEVELS, dtype=torch.float32, device=device)
-
-
-def dequantize(packed: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
+def dequantize(packed: Tensor, levels: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
     values = packed.new_empty((len(packed), inputs), dtype=dtype)
     blocks = values.numel() // BLOCK
     _dequantize_kernel[(triton.cdiv(blocks, BLOCKS_PER_PROGRAM),)](
-        packed.view(torch.int16), _levels(packed.device), values, blocks,
+        packed.view(torch.int16), levels, values, blocks,
         ROW_BLOCKS=inputs // BLOCK, BLOCK=BLOCK, BLOCKS=BLOCKS_PER_PROGRAM,
     )  # fmt: skip
     return values

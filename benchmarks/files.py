@@ -156,7 +156,7 @@ WORKLOADS = {  # those of the peers
         qwen3_5.TEXT_9B,
         qwen3_5.LARGE_TOWER,
         "qwen3_5",
-        overrides=["llm.train=lora", "llm.recompute=blocks", "encoders.image.train=frozen"],
+        overrides=["llm.train=lora", "llm.offload=true", "encoders.image.train=frozen"],
     ),
 }
 WORKLOADS["dense-fp8"] = replace(WORKLOADS["dense"], micro_tokens=24576, overrides=["train.precision=fp8"])

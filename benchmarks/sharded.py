@@ -84,8 +84,8 @@ def dense_for_all(step: int) -> list[workloads.Sample]:
 def qwen3_5_for_16() -> VlmWorkload:
     """Qwen3.5-35B-A3B, with 32 of the VLM workload's samples for each rank."""
     samples = [sample for step in range(8) for sample in vlm_workload.vlm_step(step)]
-    settings = [EP, "llm.recompute=blocks", "encoders.image.recompute=blocks"]
-    return VlmWorkload(lambda _: samples, 16384, qwen3_5.TEXT_35B, qwen3_5.LARGE_TOWER, "qwen3_5_moe", settings, 1)
+    settings = [EP, "llm.recompute=blocks", "encoders.image.recompute=selective"]
+    return VlmWorkload(lambda _: samples, 24576, qwen3_5.TEXT_35B, qwen3_5.LARGE_TOWER, "qwen3_5_moe", settings, 1)
 
 
 def cases(documents: int) -> dict[str, Case]:

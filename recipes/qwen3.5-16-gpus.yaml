@@ -6,7 +6,7 @@ encoders:
     train: full
     lr: 2e-6
     max_tokens: 1024
-    recompute: blocks
+    recompute: selective
 llm:
   model: Qwen/Qwen3.5-35B-A3B
   recompute: blocks
@@ -18,7 +18,7 @@ data:
 train:
   epochs: 1
   batch_size: 512
-  micro_tokens: 16384
+  micro_tokens: 24576
   lr: 1e-5
   save_every: 500
   keep_checkpoints: 3

@@ -19,10 +19,11 @@ from motley.models.linear import Linear, meta_parameter, project_all
 from motley.models.parallel_hooks import ParallelHooks
 
 DECAY_RATES = (0.01, 16.0)  # the range that new ones are drawn from
-# For each channel of the values, those that the PyTorch version of the rule moves, and holds in its backward pass.
-RULE_FORWARD_VALUES = 90
-RULE_BACKWARD_VALUES = 270
-RULE_TRANSIENT_VALUES = 50
+# For each channel of the values: the rule's kernels take as long as moving so many values, and hold so many.
+RULE_FORWARD_VALUES = 8
+RULE_BACKWARD_VALUES = 30
+RULE_SAVED_VALUES = 1.125
+RULE_TRANSIENT_VALUES = 4
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class DeltaShape(BlockShape):
     kernel: int
 
     name = "delta"
-    efficiency = 0.5
+    efficiency = 0.75
     generates = True
 
     @property
@@ -87,11 +88,11 @@ class DeltaShape(BlockShape):
     def footprint(self, width: int, trains: bool) -> Footprint:
         values = self.values
         convolved = values + 2 * self.keys
-        chunk_states = 4 * values * self.key_dim / CHUNK
+        chunk_states = 2 * values * self.key_dim / CHUNK
         return Footprint(
             forward=2 * convolved + (3 + RULE_FORWARD_VALUES) * values,
             backward=3 * convolved + (5 + RULE_BACKWARD_VALUES) * values + 4 * width,
-            saved=2 * convolved + (3 if trains else 2) * values,
+            saved=2 * convolved + (RULE_SAVED_VALUES + (3 if trains else 2)) * values,
             transient=RULE_TRANSIENT_VALUES * values + chunk_states,
         )
 

@@ -60,6 +60,7 @@ def fit_by_trial(rank: Rank, reporter: Reporter) -> None:
 
     The optimizer must have its state by now. Nothing is learnt from these passes.
     """
+    planned = rank.job.recipe
     leaner_jobs = _leaner_jobs(rank.job)
     if rank.world.everyone.size > 1 or not leaner_jobs:
         return
@@ -67,8 +68,8 @@ def fit_by_trial(rank: Rank, reporter: Reporter) -> None:
         with suppress(torch.OutOfMemoryError):
             _try_largest_packs(rank, TRIAL_RESERVE if rank.world.device.type == "cuda" else 0)
             return
-        changes = _changes(rank.job.recipe, leaner.recipe)
-        reporter.note(f"The largest pack ran out of memory in a trial, so this run has {changes}")
+        changes = _changes(planned, leaner.recipe)
+        reporter.note(f"The largest pack ran out of memory in a trial, so this run goes on with {changes}")
         rank.restart(leaner)
         gc.collect()  # the failed pass's tensors
         torch.cuda.empty_cache()

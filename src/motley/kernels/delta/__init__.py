@@ -18,14 +18,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from motley.kernels.delta.constants import NORM_EPS, TRITON_FACTORS, TRITON_HEAD_DIM
 from motley.kernels.documents import TILE_TOKENS, Documents
 from motley.kernels.mamba.common import at_least_fp32, positions_in_documents
 from motley.kernels.triton_operator import bf16_on_cuda, nondifferentiable_operator
 
 CHUNK = TILE_TOKENS
-NORM_EPS = 1e-6
-TRITON_HEAD_DIM = 128  # of the keys and the values that the kernels take, as all published models have them
-TRITON_FACTORS = 8  # that they keep for each token and head
 
 
 def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:

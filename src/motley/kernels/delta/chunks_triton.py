@@ -21,8 +21,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from motley.kernels.delta import NORM_EPS, TRITON_FACTORS, TRITON_HEAD_DIM
 from motley.kernels.delta.blocks_triton import by_slot, by_token, load_block, store_block
+from motley.kernels.delta.constants import NORM_EPS, TRITON_FACTORS, TRITON_HEAD_DIM
 from motley.kernels.documents import TILE_TOKENS
 from motley.kernels.triton_operator import on_hopper
 

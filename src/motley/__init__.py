@@ -8,7 +8,9 @@ from motley.exports import hf_classes
 from motley.version import VERSION
 
 if TYPE_CHECKING:
+    from motley.engine.callbacks import Callback
     from motley.tasks.bench import bench
+    from motley.tasks.cache import cache
     from motley.tasks.demo import demo
     from motley.tasks.evaluate import evaluate
     from motley.tasks.export import export
@@ -23,9 +25,11 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
+    "Callback",
     "MotleyError",
     "Stopped",
     "bench",
+    "cache",
     "demo",
     "evaluate",
     "export",
@@ -44,6 +48,8 @@ hf_classes.register()
 
 def __getattr__(name: str) -> Any:
     """Tasks are imported at first use, because torch takes seconds."""
+    if name == "Callback":
+        return import_module("motley.engine.callbacks").Callback
     task = "evaluate" if name == "eval" else name
     if task not in __all__:
         raise AttributeError(f"module 'motley' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Users' own code, which registers encoders, families, blocks and formats when it is imported.
+"""Users' own code, which registers encoders, families, blocks, formats and callbacks when it is imported.
 
 Only what the user names is imported: in the recipe that a command is given, or in an override. A run's stored recipe
 also lists plugins, but anyone may have written that folder, so its list only serves to tell the user what is needed.
@@ -11,13 +11,16 @@ import re
 import shlex
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from motley import recipe as recipes
 from motley.errors import MotleyError
 from motley.recipe import Recipe
 from motley.recipe.files import inline
+
+_importing: list[str] = []  # the `identity` of each plugin whose import is under way
 
 
 def load(names: Iterable[str | os.PathLike[str]] | None) -> None:
@@ -27,13 +30,34 @@ def load(names: Iterable[str | os.PathLike[str]] | None) -> None:
         name = os.fspath(plugin)
         key = f"plugins[{number}]"
         if not name.endswith(".py"):
-            _import_module(key, name)
+            with _noted_as_importing(name):
+                _import_module(key, name)
             continue
         file = Path(name).absolute()
         same_name = files_by_module.setdefault(module_name(file), file)
         if same_name.resolve() != file.resolve():
             raise MotleyError(f"{key}: {file} has the same name as the plugin {same_name}; rename one of them")
-        _import_file(key, file)
+        with _noted_as_importing(name):
+            _import_file(key, file)
+
+
+def identity(name: str) -> str:
+    """A plugin's name, the same however its path is spelled."""
+    return str(Path(name).resolve()) if name.endswith(".py") else name
+
+
+def being_imported() -> str | None:
+    """The `identity` of the plugin whose code is running now, if `load` is importing one."""
+    return _importing[-1] if _importing else None
+
+
+@contextmanager
+def _noted_as_importing(name: str) -> Iterator[None]:
+    _importing.append(identity(name))
+    try:
+        yield
+    finally:
+        _importing.pop()
 
 
 def module_name(file: Path) -> str:

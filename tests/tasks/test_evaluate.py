@@ -12,8 +12,8 @@ import motley
 from motley import MotleyError
 from motley import recipe as recipes
 from motley.engine.logging.reporter import Silent
+from motley.engine.scoring import word_error_rate
 from motley.tasks.demo import HELD_OUT, QUESTION, write_demo
-from motley.tasks.evaluate import word_error_rate
 from tests import tiny
 
 

@@ -1,5 +1,6 @@
 """Progress on a terminal."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -51,19 +52,21 @@ class _Terminal:
 
 
 class LiveReporter(Reporter):
-    """Draws progress bars, one at a time: for indexing, then for training."""
+    """Draws progress bars, one at a time: for indexing, then for training or answering."""
 
-    def __init__(self) -> None:
+    def __init__(self, to_stderr: bool = False) -> None:
+        self._to_stderr = to_stderr
         self._live: tuple[Live, Progress] | None = None
         self._last_drawn = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A rank's process gets a new reporter, since a console cannot be pickled."""
-        return LiveReporter, ()
+        return LiveReporter, (self._to_stderr,)
 
     @cached_property
     def _console(self) -> Console:
-        return Console(file=cast(IO[str], _Terminal(sys.stdout)), markup=False, highlight=False, emoji=False)
+        stream = sys.stderr if self._to_stderr else sys.stdout
+        return Console(file=cast(IO[str], _Terminal(stream)), markup=False, highlight=False, emoji=False)
 
     def note(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
@@ -84,6 +87,13 @@ class LiveReporter(Reporter):
         if now - self._last_drawn > REDRAW_SECONDS:
             self._last_drawn = now
             live.refresh()
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        live, bar = self._live or self._start_counting_bar(label, total)
+        bar.update(bar.task_ids[0], completed=done)
+        live.refresh()
+        if done == total:
+            self.finish()
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         live, bar = self._live or self._start_training_bar(metrics["step"], steps)
@@ -109,6 +119,15 @@ class LiveReporter(Reporter):
         live.start()
         return self._live
 
+    def _start_counting_bar(self, label: str, total: int) -> tuple[Live, Progress]:
+        columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
+        bar = Progress(*columns, console=self._console, speed_estimate_period=math.inf)  # a batch may take minutes
+        bar.add_task("", total=total)
+        live = Live(bar, console=self._console, auto_refresh=False)  # data workers may be forked meanwhile
+        self._live = live, bar
+        live.start()
+        return self._live
+
     def _start_training_bar(self, step: int, steps: int) -> tuple[Live, Progress]:
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
         bar = Progress(*columns, console=self._console)
@@ -122,5 +141,5 @@ class LiveReporter(Reporter):
 def terminal_reporter(to_stderr: bool) -> Reporter:
     """Progress bars on a terminal, and plain lines anywhere else."""
     if to_stderr:
-        return StderrReporter()
+        return LiveReporter(to_stderr) if sys.stderr.isatty() else StderrReporter()
     return LiveReporter() if sys.stdout.isatty() else Reporter()

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import time
-from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,7 +14,7 @@ from typer import Argument, Option
 
 import motley
 from motley import recipe as recipes
-from motley.cli import layouts, results
+from motley.cli import caches, layouts, results
 from motley.errors import MotleyError, RankFailed, Stopped, printable
 from motley.lifetime import end_with_torchrun
 from motley.recipe.reference import schema_text
@@ -32,7 +31,15 @@ app = typer.Typer(
 )
 
 RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A recipe in YAML.")]
-RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's output folder, or one of its checkpoints.")]
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's output folder, a checkpoint of it, or RUN@best.")]
+RunOrRecipe = Annotated[
+    Path,
+    Argument(metavar="RUN", help="A run's folder, a checkpoint, RUN@best; or a recipe, for its model before training."),
+]
+Temperature = Annotated[float, Option(help="Above 0, answers are sampled; 0 is greedy.")]
+TopK = Annotated[int | None, Option(help="Sample among so many of the likeliest tokens.")]
+TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens that have this much probability.")]
+Seed = Annotated[int | None, Option(help="The seed of the sampling; by default, 0.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Overrides, as in train.lr=1e-4.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 HardwareName = Annotated[str | None, Option(help="a100, h100, h200 or a file; by default, the local GPU, or h100.")]
@@ -44,6 +51,11 @@ WAIT_FOR_REPORTING_RANK = 3  # seconds, once the ranks have agreed which of them
 class Precision(StrEnum):
     FP32 = "fp32"
     BF16 = "bf16"
+
+
+class CacheKind(StrEnum):
+    INDEX = "index"
+    FEATURES = "features"
 
 
 def reporter(to_stderr: bool = False) -> "Reporter":
@@ -203,31 +215,52 @@ def bench(
 
 @app.command()
 def report(
-    run: Annotated[Path, Argument(metavar="RUN", help="A run's output folder.")],
+    run: RunFolder,
     output: Annotated[Path | None, Option(help="The file to write; by default, report.html in the run.")] = None,
 ) -> None:
-    """Write one HTML page about a run, finished or not: curves, experts, data, ranks and a timeline."""
+    """Write one HTML page about a run, finished or not: curves, held-out samples, experts, data, ranks and a timeline."""
     print(f"Wrote {printable(str(motley.report(run, output)))}")
 
 
 @app.command("eval")
 def evaluate(
-    run: RunFolder,
+    run: RunOrRecipe,
     overrides: Overrides = None,
     limit: Annotated[int | None, Option(help="Score only the first samples.")] = None,
+    output: Annotated[Path | None, Option(help="A file for each row's expected and given answer.")] = None,
+    compare: Annotated[bool, Option("--compare", help="Score the model before training too.")] = False,
+    max_new_tokens: Annotated[int | None, Option(help="The longest answer; by default, as the expected one.")] = None,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a run on held-out data: loss, exact match and word error rate, also with the media shuffled."""
-    scores = motley.evaluate(run, overrides or (), limit=limit, reporter=reporter(to_stderr=as_json))
+    scores = motley.evaluate(
+        run,
+        overrides or (),
+        limit=limit,
+        output=output,
+        compare=compare,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        reporter=reporter(to_stderr=as_json),
+    )
     if as_json:
-        print(json.dumps(asdict(scores)))
-    else:
-        results.show_scores(scores)
+        print(json.dumps(results.scores_json(scores)))
+        return
+    results.show_scores(scores)
+    if output:
+        print(f"Wrote {printable(str(output))}")
 
 
 @app.command()
 def generate(
-    run: RunFolder,
+    run: RunOrRecipe,
     overrides: Overrides = None,
     prompt: Annotated[
         str | None, Option(help="Media go where it says <image>, <video> or <audio>, or else before it.")
@@ -236,20 +269,36 @@ def generate(
     video: Annotated[list[Path] | None, Option(help="A video file; repeat it for several.")] = None,
     audio: Annotated[list[Path] | None, Option(help="An audio file; repeat it for several.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    data: Annotated[str | None, Option(metavar="FILE", help="Answer each row of this data set.")] = None,
+    output: Annotated[Path | None, Option(help="A file for the answers to --data, which are else printed.")] = None,
     max_new_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
 ) -> None:
-    """Answer one prompt, greedily."""
-    answer = motley.generate(
+    """Answer one prompt, or each row of a data set."""
+    result = motley.generate(
         run,
         prompt,
         image or (),
         audio or (),
         video=video or (),
         system=system,
+        data=data,
+        output=output,
         max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
         overrides=overrides or (),
+        reporter=reporter(to_stderr=output is None),
     )
-    print(printable(answer) if sys.stdout.isatty() else answer)
+    if isinstance(result, str):
+        print(printable(result) if sys.stdout.isatty() else result)
+    else:
+        results.show_predictions(result, output)
 
 
 @app.command()
@@ -267,6 +316,34 @@ def export(
         run, folder, dtype=dtype, adapter=adapter, parts=parts, full_check=full_check, overrides=overrides or ()
     )
     results.show_export(exported)
+
+
+@app.command()
+def cache(
+    places: Annotated[
+        list[Path] | None, Argument(metavar="[PLACE]...", help="Folders or recipes; by default, the usual folders.")
+    ] = None,
+    kind: Annotated[CacheKind | None, Option(help="Only this kind.")] = None,
+    older_than: Annotated[str | None, Option(metavar="AGE", help="Only those unused for so long, as in 30d.")] = None,
+    larger_than: Annotated[str | None, Option(metavar="SIZE", help="Only those over this size, as in 1GB.")] = None,
+    keep: Annotated[str | None, Option(metavar="SIZE", help="Spare the last used ones that fit in this size.")] = None,
+    remove: Annotated[bool, Option("--remove", help="Remove what is listed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List cached indexes and features by size and age, or remove them. Exits 1 if one cannot be removed."""
+    entries = motley.cache(
+        *places or (),
+        kind=kind.value if kind else None,
+        older_than=older_than,
+        larger_than=larger_than,
+        keep=keep,
+        remove=remove,
+    )
+    if as_json:
+        print(json.dumps(list(map(caches.entry_json, entries)), indent=2))
+    else:
+        caches.show_entries(entries, remove)
+    raise typer.Exit(1 if any(entry.problem for entry in entries) else 0)
 
 
 def main() -> None:

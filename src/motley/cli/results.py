@@ -2,12 +2,13 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from motley.data.conversation import NOUNS
@@ -15,8 +16,8 @@ from motley.errors import counted, printable
 
 if TYPE_CHECKING:
     from motley.engine.input.summary import Distribution, Summary
+    from motley.engine.scoring import Scores
     from motley.tasks.demo import Demo
-    from motley.tasks.evaluate import Scores
     from motley.tasks.export import Exported
     from motley.tasks.inspect import Segment, View
     from motley.verification.comparison import Comparison, Difference
@@ -102,7 +103,16 @@ def _quantiles(sizes: "Distribution") -> str:
     return f"least {sizes.least:,}, median {sizes.median:,}, 95% up to {sizes.p95:,}, most {sizes.most:,}"
 
 
+def scores_json(scores: "Scores") -> dict[str, Any]:
+    fields = asdict(scores)
+    del fields["before"]
+    return fields | {"before": scores_json(scores.before)} if scores.before else fields
+
+
 def show_scores(scores: "Scores") -> None:
+    if scores.before:
+        _show_before_and_after(scores)
+        return
     print(f"Held out: {counted(scores.samples, 'sample')}, loss {scores.loss:.4f}")
     shares = [
         ("exact match", scores.exact_match),
@@ -113,6 +123,31 @@ def show_scores(scores: "Scores") -> None:
     for label, share in shares:
         if share is not None:
             print(f"  {label:<22}{share:7.1%}")
+
+
+def _show_before_and_after(scores: "Scores") -> None:
+    from motley.engine.logging.scores import score_table  # it imports the libraries for media
+
+    (_, *columns), rows = score_table(asdict(scores))
+    numbers = (Column(name, justify="right") for name in columns)
+    table = Table(f"Held out: {counted(scores.samples, 'sample')}", *numbers, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row)
+    plain_console().print(table)
+
+
+def show_predictions(lines: list[dict[str, Any]], file: Path | None) -> None:
+    """Prints the lines, or else what the file that has them holds."""
+    from motley.engine.predictions import as_json  # it imports torch
+
+    if file is None:
+        print(*map(as_json, lines), sep="\n")
+        return
+    print(f"Wrote {counted(len(lines), 'line')} to {printable(str(file))}")
+    if skipped := sum("skipped" in line for line in lines):
+        print(f"  {skipped:,} without an answer; `skipped` says why")
+    if cut := sum(line.get("cut", False) for line in lines):
+        print(f"  {cut:,} cut off; --max-new-tokens allows longer answers")
 
 
 def show_export(exported: "Exported") -> None:

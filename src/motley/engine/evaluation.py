@@ -1,5 +1,7 @@
 """The loss on held-out data, under the job's own layout."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -13,12 +15,22 @@ from motley.engine.rank import Rank
 PACKS_A_BATCH = 4  # on each replica
 
 
-def evaluation_loss(rank: Rank, index: Index, reporter: Reporter, count: int | None = None) -> float:
-    """The mean over all supervised tokens of the first `count` samples. All ranks call this."""
+def evaluation_loss(
+    rank: Rank,
+    index: Index,
+    reporter: Reporter,
+    count: int | None = None,
+    progress: Callable[[int], None] = lambda done: None,
+) -> float:
+    """The mean over all supervised tokens of the first `count` samples. All ranks call this.
+
+    `progress` is told how many samples are done.
+    """
     collate = rank.collator(index, training=False)
     skip = rank.job.recipe.data.on_bad_sample == "skip"
     total = 0.0
     denominator = 0
+    done = 0
     with Feed(collate, _batches(rank, index, count), rank.world, rank.job.recipe.data.workers) as feed:
         for planned in feed:
             loss, step = _run_without_bad_media(rank, planned, collate, feed)
@@ -26,6 +38,8 @@ def evaluation_loss(rank: Rank, index: Index, reporter: Reporter, count: int | N
             rank.world.stopwatch.waited()  # so that these waits are not put down to the next training step
             total += loss * step.denominator
             denominator += step.denominator
+            done += len(step.drawn)
+            progress(done)
     return total / denominator if denominator else float("nan")
 
 

@@ -1,8 +1,9 @@
-"""A run's last checkpoint, whole in one process, ready to answer."""
+"""A run's checkpoint, or a recipe's model before training, whole in one process and ready to answer."""
 
+import gc
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -13,31 +14,40 @@ import torch
 from torch import Tensor
 
 from motley import plugins
+from motley import recipe as recipes
 from motley.data.sample import Sample
 from motley.engine import run_folder
 from motley.engine.checkpoint import model_record
+from motley.engine.checkpoint.continuation import Continuation
+from motley.engine.checkpoint.format import run_of
 from motley.engine.checkpoint.origins import changed_origins, origins
 from motley.engine.checkpoint.resuming import open_run
+from motley.engine.checkpoint.start_from import inherited
 from motley.engine.checkpoint.stored import check_fit
-from motley.engine.input.datasets import sample_builder
+from motley.engine.input.datasets import index_data, sample_builder
 from motley.engine.input.items import read_lazily
 from motley.engine.input.packs import build_pack
 from motley.engine.input.processed import model_inputs
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
+from motley.engine.model.loading import Saved
+from motley.engine.model.probe import check_inputs_equal_stock
 from motley.engine.rank import Rank
-from motley.engine.runtime.world import LaunchInfo, join
+from motley.engine.runtime.world import LaunchInfo, World, join
 from motley.errors import MotleyError
 from motley.kernels.documents import to_device
-from motley.models.assembly import assemble
+from motley.models.assembly import Assembly, assemble, check_keeps_all_parts
 from motley.models.llm.inputs import Features, PackInputs
 from motley.models.llm.protocol import LanguageModel
+from motley.models.llm.sampling import Sampler
 from motley.paths import local_path
+from motley.recipe import Recipe, RecipeLike
 from motley.recipe.changes import for_one_process
 from motley.recipe.schema import LLM
 from motley.schedule.topology import arrange
 
 RunLike = str | os.PathLike[str]
+RECIPE_SUFFIXES = (".yaml", ".yml")
 
 
 class Run:
@@ -46,11 +56,7 @@ class Run:
     def __init__(self, run: RunLike, overrides: Iterable[str] = (), reporter: Reporter | None = None) -> None:
         reporter = reporter or Reporter()
         self.folder, self.checkpoint = open_run(local_path("RUN", run).absolute(), reporter)
-        # Compiling would take longer than it saves here, and the machine may not be the one that trained.
-        overrides = ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]
-        recipe = for_one_process(plugins.load_run_recipe(self.folder / run_folder.RECIPE, overrides))
-        if recipe.train.precision == "fp8":  # it is for training alone
-            recipe = replace(recipe, train=replace(recipe.train, precision="auto"))
+        recipe = _for_inference(plugins.load_run_recipe(self.folder / run_folder.RECIPE, _with_defaults(overrides)))
         self.assembly = assemble(recipe, model_record.pinned_by(self.folder))
         for module, source in self.assembly.sources().items():
             if source.is_copy and Path(source.name).is_absolute() and Path(source.name).is_dir():
@@ -65,11 +71,66 @@ class Run:
                 raise MotleyError(f"{problem}; put those back, or name a copy of them as its model")
             reporter.warn(problem)
 
-    @contextmanager
-    def loaded(self) -> Iterator["Model"]:
-        recipe = self.assembly.recipe
-        with join(recipe.train, LaunchInfo()) as world, torch.no_grad():
-            yield Model(Rank(Job(self.assembly, arrange(recipe, 1)), world, self.checkpoint.weights.fill))
+    def loaded(self) -> AbstractContextManager["Model"]:
+        return _loaded(self.assembly, lambda _: self.checkpoint.weights.fill)
+
+
+class Untrained:
+    """The model that a recipe's training would begin with. It prompts as that training would."""
+
+    def __init__(self, recipe: RecipeLike, overrides: Iterable[str], reporter: Reporter) -> None:
+        self.reporter = reporter
+        loaded = recipes.load(recipe, _with_defaults(overrides))
+        plugins.load(loaded.plugins)
+        if loaded.start_from and (stored := run_of(Path(loaded.start_from)) / run_folder.RECIPE).is_file():
+            plugins.check_named(stored, loaded)
+        continuation = Continuation.of(loaded)  # a run that is under way keeps its date, revisions and defaults
+        self.assembly = assemble(_for_inference(continuation.recipe), continuation.pinned)
+        if continuation.under_way:
+            reporter.note(f"This is the model before training; give {loaded.output} for the trained one")
+        else:
+            check_keeps_all_parts(self.assembly)
+        self.assembly.check_adapters()
+        self.assembly.check_weights()
+        _, self.builder = index_data(self.assembly, {}, reporter)  # the training data may set the template's switch
+        if self.assembly.inline_encoder:
+            check_inputs_equal_stock(self.assembly, self.builder)
+
+    def loaded(self) -> AbstractContextManager["Model"]:
+        return before_training(self.assembly, self.reporter)
+
+
+def open_model(run: RunLike | RecipeLike, overrides: Iterable[str], reporter: Reporter) -> Run | Untrained:
+    """A folder is a run, and a file a recipe."""
+    if not isinstance(run, str | os.PathLike):
+        return Untrained(run, overrides, reporter)
+    path = local_path("RUN", run)
+    is_recipe = path.is_file() or (path.suffix.lower() in RECIPE_SUFFIXES and not path.exists())
+    return Untrained(run, overrides, reporter) if is_recipe else Run(run, overrides, reporter)
+
+
+def before_training(assembly: Assembly, reporter: Reporter) -> AbstractContextManager["Model"]:
+    """The model with the weights of step 0: those of its files, of its seed, and of `start_from`."""
+    return _loaded(assembly, lambda world: inherited(assembly, world, reporter) if assembly.recipe.start_from else None)
+
+
+@contextmanager
+def _loaded(assembly: Assembly, weights: Callable[[World], Saved | None]) -> Iterator["Model"]:
+    gc.collect()  # a model that was loaded before this one may still hold the device's memory
+    with join(assembly.recipe.train, LaunchInfo()) as world, torch.no_grad():
+        yield Model(Rank(Job(assembly, arrange(assembly.recipe, 1)), world, weights(world)))
+
+
+def _with_defaults(overrides: Iterable[str]) -> list[str]:
+    """Compiling would take longer than it saves here, and the machine may not be the one that trains."""
+    return ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]
+
+
+def _for_inference(recipe: Recipe) -> Recipe:
+    recipe = for_one_process(recipe)
+    if recipe.train.precision == "fp8":  # it is for training alone
+        return replace(recipe, train=replace(recipe.train, precision="auto"))
+    return recipe
 
 
 class Model:
@@ -83,8 +144,13 @@ class Model:
     def logits(self, sample: Sample) -> Tensor:
         return self.llm.logits(*self._pack([sample]))
 
-    def generate(self, prompts: Sequence[Sample], limit: int, stop: Sequence[int]) -> list[list[int]]:
-        return self.llm.generate(*self._pack(prompts), limit, stop)
+    def generate(
+        self, prompts: Sequence[Sample], limit: int, stop: Sequence[int], sampler: Sampler | None = None
+    ) -> list[list[int]]:
+        ids, pack = self._pack(prompts)
+        if sampler is None:
+            return self.llm.generate(ids, pack, limit, stop)
+        return self.llm.generate(ids, pack, limit, stop, sampler)
 
     def _pack(self, samples: Sequence[Sample]) -> tuple[Tensor, PackInputs]:
         lengths = [len(sample.ids) for sample in samples]

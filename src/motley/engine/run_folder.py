@@ -13,11 +13,12 @@ from filelock import Timeout
 
 from motley import durable
 from motley.data.index.fingerprint import Fingerprint
+from motley.engine.checkpoint.best import HELD_OUT
 from motley.engine.checkpoint.format import FOLDER
 from motley.engine.checkpoint.model_record import MODELS, RECORD, Record, copy_descriptions, is_record, write_listing
 from motley.engine.checkpoint.saver import cannot_write
 from motley.engine.job import Job
-from motley.engine.logging.metrics import EXPERTS, METRICS, OVERVIEW, SKIPPED, TRACES, WANDB_ID
+from motley.engine.logging.metrics import EXPERTS, METRICS, OVERVIEW, SCORES, SKIPPED, TRACES, WANDB_ID
 from motley.engine.logging.overview import overview
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError
@@ -32,8 +33,8 @@ LOCK_WAIT = 2  # seconds, for a job that has just been killed to let go
 VISIBLE_WITHIN = 90  # seconds. NFS remembers for up to a minute that a file was missing
 # All that training writes into a run, replaces there, or removes from it, apart from the copies under `MODELS`.
 ENTRIES = (
-    RECIPE, TEMPLATE, FINGERPRINT, METRICS, SKIPPED, OVERVIEW, EXPERTS, WANDB_ID, RECORD,
-    f"{TRACES}/step-*.json", f"{FOLDER}/step-*",
+    RECIPE, TEMPLATE, FINGERPRINT, METRICS, SKIPPED, OVERVIEW, EXPERTS, WANDB_ID, RECORD, HELD_OUT,
+    f"{TRACES}/step-*.json", f"{SCORES}/step-*.json", f"{FOLDER}/step-*",
 )  # fmt: skip
 
 
@@ -42,9 +43,9 @@ def check(run: Path, modules: Iterable[str]) -> None:
     if is_record(run / RECORD):
         return
     copies = [f"{MODELS}/{module}" for module in modules]
-    # A run of format 2 has no record, and its other entries are its own. Resuming adds the record and the copies.
+    # A run of format 2 has no record, and its other entries are its own. Resuming adds the records and the copies.
     is_older_run = (run / FINGERPRINT).exists() or any(run.glob(f"{FOLDER}/step-*/weights-*"))
-    for pattern in [RECORD, *copies] if is_older_run else [*ENTRIES, *copies]:
+    for pattern in [RECORD, HELD_OUT, *copies] if is_older_run else [*ENTRIES, *copies]:
         if taken := next(run.glob(pattern), None):
             raise MotleyError(
                 f"output: {run} holds a {taken.relative_to(run)} that is no run's and would be overwritten; "

@@ -1,6 +1,6 @@
 """The training loop of one rank."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from motley.data.index.reader import Index
+from motley.engine.callbacks import Callback
 from motley.engine.checkpoint.format import (
     OPTIMIZER,
     WEIGHTS,
@@ -44,6 +45,7 @@ from motley.engine.model.loading import Saved
 from motley.engine.model.probe import check_equals_stock
 from motley.engine.rank import Rank
 from motley.engine.runtime.world import World
+from motley.engine.steering import Decision, Steering
 from motley.engine.step.consensus import Flags, Verdict
 from motley.engine.step.optimizer import Optimizer
 from motley.engine.step.result import CACHE_COUNTS, GAUGES, StepResult, step_metrics
@@ -88,16 +90,18 @@ class Trainer:
 
         self.request = StopRequest()  # a signal that this rank has received
         self.leaving = False  # all ranks have agreed to stop before the last step
+        self.decision = Decision()  # about the last finished step
         self._journal: Journal | None = None  # these three exist while `train` runs
         self._saver: Saver | None = None
         self._feed: Feed | None = None
         self._weights_intact = True  # they are those of the last step that the saver was told of
 
-    def train(self, run: Path, frozen: Mapping[str, Origin] | None = None) -> None:
+    def train(self, run: Path, frozen: Mapping[str, Origin] | None = None, callbacks: Sequence[Callback] = ()) -> None:
         """To the last step, or until it is asked to stop or fails. In each case the last finished step is saved."""
         with self._recording(run, frozen or {}) as (journal, saver), Rescue(saver, self.world) as rescue:
+            steering = Steering(run, self.steps, self.settings.patience, callbacks, self.world)
             try:
-                self._loop(journal, saver)
+                self._loop(journal, saver, steering)
             except (BadMedia, Diverged):  # these are raised on all ranks at once, so an ordinary save works
                 if self.progress.updates:
                     saver.save_and_wait()
@@ -109,12 +113,15 @@ class Trainer:
                 raise
             saver.save_and_wait()
             self.rank.caches.finish(self.reporter)
-        if failure := self._deferred_failure():
+        if failure := self._deferred_failure() or steering.failure:
             raise failure
 
-    def _loop(self, journal: Journal, saver: Saver) -> None:
-        if self._lacks_last_evaluation(journal.run):
-            self._evaluate_last(journal, saver)
+    def _loop(self, journal: Journal, saver: Saver, steering: Steering) -> None:
+        if self._lacks_evaluation(journal.run):
+            steering.after_evaluation(self.progress.step, self._evaluate_saved(journal, saver))
+        self._steer(steering)
+        if self.leaving:
+            return
         if self.world.device.type == "cuda" and self.progress.step < self.steps:
             self.try_longest_samples()
         with self.feed() as feed:
@@ -130,7 +137,9 @@ class Trainer:
                     saver.step_finished(self.progress)
                     self._weights_intact = True
                 self.leaving = result.verdict.flags.stop and self.progress.step < self.steps
-                self._evaluate_if_due(journal, saver, metrics)
+                steering.after_step(metrics)
+                self._evaluate_if_due(journal, saver, steering, metrics)
+                self._steer(steering)
                 self._report(metrics, result.verdict)
                 self._stop_if_hopeless(journal.run)
                 saver.check()
@@ -282,28 +291,35 @@ class Trainer:
         """Returns what the next step's metrics say of it. The last step is saved on the way out."""
         if self.progress.step == self.steps or self.leaving:
             return {}
-        asked_for = self._due(self.settings.save_every)
-        if not asked_for and not verdict.flags.save:
+        asked_for = self._due(self.settings.save_every) or self.decision.save
+        if not (asked_for or self.decision.is_best or verdict.flags.save):
             return {}
         return {"save_pause_s": saver.save(rolling=not asked_for)}
 
-    def _evaluate_if_due(self, journal: Journal, saver: Saver, metrics: dict[str, Any]) -> None:
+    def _evaluate_if_due(self, journal: Journal, saver: Saver, steering: Steering, metrics: dict[str, Any]) -> None:
         """Adds the held-out loss to the step's metrics, and then has the journal write them."""
         try:
             if self.job.eval and self.progress.step == self.steps:
-                metrics["eval_loss"] = self._evaluate_last(journal, saver)
+                metrics["eval_loss"] = self._evaluate_saved(journal, saver)
             elif self.job.eval and self._due(self.settings.eval_every) and not self.leaving:
                 metrics["eval_loss"] = evaluation_loss(self.rank, self.job.eval, self.reporter)
         finally:  # the step is done, even if a held-out file is bad
             journal.flush()
+        if "eval_loss" in metrics:
+            steering.after_evaluation(self.progress.step, metrics["eval_loss"])
+
+    def _steer(self, steering: Steering) -> None:
+        self.decision = steering.decide(self.progress.step)
+        if self.decision.stop or self.decision.out_of_patience:
+            self.leaving = self.progress.step < self.steps
 
     def _report(self, metrics: dict[str, Any], verdict: Verdict) -> None:
         if not verdict.updated:
             self.reporter.warn(f"step {self.progress.step} made no update: its loss or gradient is not finite")
         self.reporter.step(metrics, self.steps)
 
-    def _evaluate_last(self, journal: Journal, saver: Saver) -> float:
-        """The last step is saved first, so that nothing that happens in its evaluation can cost the run."""
+    def _evaluate_saved(self, journal: Journal, saver: Saver) -> float:
+        """The step is saved first, so that nothing that happens in its evaluation can cost the run."""
         assert self.job.eval is not None
         if self.progress.updates:
             saver.save_and_wait()
@@ -314,11 +330,12 @@ class Trainer:
             prune(journal.run, self.settings.keep_checkpoints)  # this one may be the best now
         return loss
 
-    def _lacks_last_evaluation(self, run: Path) -> bool:
-        """Whether an earlier job ended between the last save and the last evaluation."""
-        if not self.job.eval or not 0 < self.progress.step == self.steps:
+    def _lacks_evaluation(self, run: Path) -> bool:
+        """Whether an earlier job ended between saving a step and evaluating it."""
+        step = self.progress.step
+        if not self.job.eval or not step or not (step == self.steps or self._due(self.settings.eval_every)):
             return False
-        return self.world.on_first(lambda: self.steps not in held_out_losses(run))
+        return self.world.on_first(lambda: step not in held_out_losses(run))
 
     def _due(self, every: int) -> bool:
         return every > 0 and self.progress.step % every == 0

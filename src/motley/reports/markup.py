@@ -15,6 +15,11 @@ def element(name: str, *children: object, **attributes: object) -> Markup:
     return Markup(f"<{name}{written}>{joined(children)}</{name}>")
 
 
+def void_element(name: str, **attributes: object) -> Markup:
+    """One that has no children and no end tag, such as `img`."""
+    return Markup(element(name, **attributes).removesuffix(f"</{name}>"))
+
+
 def _attribute(key: str, value: object) -> str:
     name = key.rstrip("_").replace("_", "-")
     text = f"{value:.6g}" if isinstance(value, float) else str(value)

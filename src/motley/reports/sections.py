@@ -14,7 +14,7 @@ from motley.reports import maps
 from motley.reports.charts import Series, curves, figure, histogram
 from motley.reports.markup import Markup, element, short, table
 
-POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 WAITS = {"data": "data_wait_s", "exchange": "exchange_wait_s", "pipeline": "pipeline_wait_s", "saving": "save_pause_s"}
 
 
@@ -55,8 +55,8 @@ def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def headline(metrics: Metrics) -> Markup:
-    """The run in a few large figures."""
+def headline(metrics: Metrics, best: tuple[int, float] | None) -> Markup:
+    """The run in a few large figures. `best` is the best checkpoint's step and held-out loss."""
 
     def last(values: list[float]) -> float:
         return values[-1]
@@ -75,6 +75,9 @@ def headline(metrics: Metrics) -> Markup:
     for label, name, summarise, spell in shown:
         if values := [value for _, value in metrics[name]]:
             cards.append(element("div", element("b", spell(summarise(values))), element("span", label)))
+    if best:
+        step, loss = best
+        cards.append(element("div", element("b", short(loss)), element("span", f"best checkpoint, step {step:,}")))
     return element("div", cards, class_="figures")
 
 

@@ -11,9 +11,10 @@ import PIL.Image
 
 from motley import recipe as recipes
 from motley.engine.logging.reporter import Reporter
+from motley.engine.scoring import Scores
 from motley.errors import MotleyError
 from motley.paths import local_path
-from motley.tasks.evaluate import Scores, evaluate
+from motley.tasks.evaluate import evaluate
 from motley.tasks.export import Exported, export
 from motley.tasks.train import train
 

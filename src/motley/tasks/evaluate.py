@@ -1,183 +1,153 @@
-"""Score a run on held-out data."""
+"""Score a run, or a recipe's model before training, on held-out data."""
 
-import unicodedata
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import cycle
-from typing import NamedTuple
+from contextlib import AbstractContextManager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
 
-import jiwer
 import numpy as np
+from safetensors import SafetensorError
 
+from motley.data.index.fingerprint import Fingerprint
 from motley.data.index.reader import Index
-from motley.data.media.modalities import MODALITIES
-from motley.data.media.modality import AUDIO
-from motley.data.problems import BadSample
 from motley.data.sample import Sample
-from motley.data.text.chat import Chat
-from motley.engine.evaluation import evaluation_loss
-from motley.engine.inference import Model, Run, RunLike
+from motley.engine import run_folder
+from motley.engine.answering import DEFAULT_NEW_TOKENS, Answer, check_new_tokens, read_sampling
+from motley.engine.inference import Model, Run, RunLike, Untrained, before_training, open_model
 from motley.engine.input.datasets import build_indexes, data_files
-from motley.engine.input.items import read_lazily
-from motley.engine.input.processed import model_inputs
 from motley.engine.logging.reporter import Reporter
-from motley.errors import MotleyError
-from motley.models.assembly import Assembly
+from motley.engine.logging.scores import write_scores
+from motley.engine.predictions import Line, PredictionFile, Wording, rows_in_order, skipped_line
+from motley.engine.scoring import Scorer, Scores, prompt_of
+from motley.errors import MotleyError, counted
+from motley.recipe import RecipeLike
 
-EXTRA_TOKENS = 4  # the same text may be generated in more tokens than the tokenizer gives it
-
-
-@dataclass(frozen=True)
-class Scores:
-    """The result of `motley.evaluate`. A score is None if no sample counts for it."""
-
-    samples: int
-    loss: float
-    exact_match: float | None  # the share whose last answer is generated to the letter, but for outer white space
-    shuffled_exact_match: float | None  # the same, when each sample is shown another one's media
-    word_error_rate: float | None = None  # over the samples with audio
-    shuffled_word_error_rate: float | None = None
-
-
-class _Answer(NamedTuple):
-    expected: str
-    generated: str
-    has_audio: bool
+Answers = dict[int, Answer]  # by a sample's number
 
 
 def evaluate(
-    run: RunLike, overrides: Iterable[str] = (), *, limit: int | None = None, reporter: Reporter | None = None
+    run: RunLike | RecipeLike,
+    overrides: Iterable[str] = (),
+    *,
+    limit: int | None = None,
+    output: str | os.PathLike[str] | None = None,
+    compare: bool = False,
+    max_new_tokens: int | None = None,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    reporter: Reporter | None = None,
 ) -> Scores:
-    """Scores a run on `data.eval`, or on its first `limit` samples."""
+    """Scores a run on `data.eval`, or on its first `limit` samples. A recipe stands for its model before training.
+
+    `output` gets a line for each row, with the expected and the given answer. With `compare`, the result's `before`
+    has the scores that the run began with. A run keeps its scores and a few samples, for its report and its exports.
+    """
     reporter = reporter or Reporter()
-    opened = Run(run, overrides, reporter)
-    assembly = opened.assembly
-    recipe = assembly.recipe
-    if not recipe.data.eval:
-        raise MotleyError(
-            f"data.eval: {opened.folder} was trained without held-out data; add data.eval=FILE to the command"
-        )
+    overrides = list(overrides)
     if limit is not None and limit < 1:
         raise MotleyError(f"--limit: must be at least 1, not {limit}")
-    index = build_indexes(assembly, opened.builder, data_files(recipe, ["eval"]), reporter)["eval"]
+    check_new_tokens(max_new_tokens)
+    sampling = read_sampling(temperature, top_k, top_p, seed, reporter)
+    opened = open_model(run, overrides, reporter)
+    if compare and not isinstance(opened, Run):
+        raise MotleyError("--compare: needs a run; a recipe has only its model before training")
+    index = _held_out_index(opened, reporter)
+    file = None if output is None else PredictionFile(output, index)
     count = min(limit or len(index), len(index))
+    scorer = Scorer(index, count, opened.assembly, opened.builder.chat, sampling, max_new_tokens)
+    shown_tokens = DEFAULT_NEW_TOKENS if file and not max_new_tokens else 0
 
-    with opened.loaded() as model:
-        loss = evaluation_loss(model.rank, index, reporter, count)
-        samples = list(_answerable(index, count, assembly))
-        shuffled = _with_shuffled_media(samples, recipe.train.seed, assembly.llm.longest)
-        if assembly.inline_encoder:  # its processor may lay a medium out otherwise in another sample
-            shuffled = [sample for sample in shuffled if _media_are_readable(sample, assembly)]
-        answers = list(_answers(model, opened.builder.chat, samples, recipe.train.micro_tokens))
-        shuffled_answers = list(_answers(model, opened.builder.chat, shuffled, recipe.train.micro_tokens))
-    return Scores(
-        samples=count,
-        loss=loss,
-        exact_match=_exact_match(answers),
-        shuffled_exact_match=_exact_match(shuffled_answers),
-        word_error_rate=word_error_rate(_transcripts(answers)),
-        shuffled_word_error_rate=word_error_rate(_transcripts(shuffled_answers)),
-    )
+    def score(loading: AbstractContextManager[Model]) -> tuple[Scores, Answers]:
+        with loading as model:
+            return scorer.score(model, reporter, shown_tokens)
 
+    scores_before, answers_before = None, None
+    if compare:
+        reporter.note("Before training:")
+        scores_before, answers_before = score(before_training(opened.assembly, reporter))
+        reporter.note("After training:")
+    scores, answers = score(opened.loaded())
+    scores = replace(scores, before=scores_before)
 
-def word_error_rate(pairs: Sequence[tuple[str, str]]) -> float | None:
-    """The rate over all pairs of a reference and a hypothesis, or None if the references hold no word."""
-    references = [_normalised(reference) for reference, _ in pairs]
-    hypotheses = [_normalised(hypothesis) for _, hypothesis in pairs]
-    return jiwer.wer(references, hypotheses) if any(references) else None
+    lines = list(_lines(scorer, answers, answers_before))
+    if file:
+        file.write(line for line, _ in lines)
+    if isinstance(opened, Run):
+        answered = [(line, prompt) for line, prompt in lines if prompt]
+        _keep_in_run(opened, scores, list(_conditions(opened, scorer, overrides)), answered, reporter)
+    return scores
 
 
-def _normalised(text: str) -> str:
-    """The text in lower case. Punctuation separates words, except for apostrophes, which are dropped."""
-    folded = unicodedata.normalize("NFKC", text).casefold().replace("'", "").replace("’", "")
-    spaced = "".join(" " if unicodedata.category(letter).startswith("P") else letter for letter in folded)
-    return " ".join(spaced.split())
+def _held_out_index(opened: Run | Untrained, reporter: Reporter) -> Index:
+    recipe = opened.assembly.recipe
+    if not recipe.data.eval:
+        lack = f"{opened.folder} was trained without" if isinstance(opened, Run) else "the recipe has no"
+        raise MotleyError(f"data.eval: {lack} held-out data; add data.eval=FILE to the command")
+    indexes = build_indexes(opened.assembly, opened.builder, data_files(recipe, ["eval"]), reporter)
+    if recipe.data.eval_share and isinstance(opened, Run):
+        _check_still_held_out(opened.folder, indexes["train"], indexes["eval"])
+    return indexes["eval"]
 
 
-def _exact_match(answers: list[_Answer]) -> float | None:
-    return sum(answer.expected == answer.generated for answer in answers) / len(answers) if answers else None
+def _check_still_held_out(run: Path, training: Index, held_out: Index) -> None:
+    """After an edit of the data, the share or the seed, other rows are held out than during training."""
+    with suppress(OSError, SafetensorError, TypeError):  # without a fingerprint there is no telling
+        trained = Fingerprint.from_bytes((run / run_folder.FINGERPRINT).read_bytes()).samples
+        # A row that the data has twice may have been on both sides all along.
+        newly_held_out = np.setdiff1d(held_out.digests(), training.digests())
+        if count := int(np.isin(newly_held_out, trained).sum()):
+            raise MotleyError(
+                f"data.eval: {run} trained on {counted(count, 'sample')} that this share now holds out, so data.train, "
+                "the share or its seed has changed. Put that back, or add data.eval=FILE to the command"
+            )
 
 
-def _transcripts(answers: list[_Answer]) -> list[tuple[str, str]]:
-    return [(answer.expected, answer.generated) for answer in answers if answer.has_audio]
-
-
-def _answerable(index: Index, count: int, assembly: Assembly) -> Iterator[Sample]:
-    """The chats whose last answer is whole, and whose media the loss did not have to skip."""
-    may_have_skipped = assembly.recipe.data.on_bad_sample == "skip"
-    for sample in map(index.sample, range(count)):
-        if sample.truncated or sample.plain:
+def _lines(scorer: Scorer, answers: Answers, before: Answers | None) -> Iterator[tuple[Line, Sample | None]]:
+    """Each row's line, with its prompt if it was answered."""
+    wording = Wording(scorer.chat)
+    for row in rows_in_order(scorer.index, scorer.count):
+        numbers = [number for number in row.samples if number in answers]
+        if not numbers:
+            reason = scorer.unanswered[row.samples[0]] if row.samples else row.fault
+            yield {"prediction": None, "expected": None} | skipped_line(row.place, reason), None
             continue
-        if not may_have_skipped or _media_are_readable(sample, assembly):
-            yield sample
+        first = numbers[0]
+        expected, *alternatives = (scorer.expected(scorer.samples[number]) for number in numbers)
+        is_correct = scorer.chat.answer(answers[first].ids) in (expected, *alternatives)
+        further: Line = {"expected": expected, "correct": is_correct}
+        if alternatives:  # a row with several captions
+            further["alternatives"] = alternatives
+        if before is not None:
+            further["before"] = scorer.chat.answer(before[first].ids)
+        prompt = prompt_of(scorer.samples[first])
+        yield wording.line(row.place, prompt, answers[first], **further), prompt
 
 
-def _media_are_readable(sample: Sample, assembly: Assembly) -> bool:
-    encoders = [tower.encoder for tower in assembly.scheduled_towers().values()]
+def _conditions(opened: Run, scorer: Scorer, overrides: Sequence[str]) -> Iterator[str]:
+    """What the scores were measured on, and how. A model card shows this, so files have only their names."""
+    data = opened.assembly.recipe.data
+    names = [entry.path if entry.on_hub else Path(entry.path).name for entry in data.eval_sets]
+    source = ", ".join(names) or f"a share of {data.eval_share} of the training data"
+    first = "the first " if scorer.count < len(scorer.index) else ""
+    yield f"{first}{counted(scorer.count, 'sample')} of {source}"
+    if scorer.sampling is None:
+        yield "greedy decoding"
+    else:
+        yield from (f"{name} {value}" for name, value in asdict(scorer.sampling).items() if value is not None)
+    if scorer.limit:
+        yield f"at most {counted(scorer.limit, 'new token')}"
+    keys = {text.partition("=")[0].strip() for text in overrides} - {"data.eval", "plugins"}
+    if keys:
+        yield f"with {', '.join(sorted(keys))} overridden"
+
+
+def _keep_in_run(
+    run: Run, scores: Scores, conditions: list[str], answered: list[tuple[Line, Sample]], reporter: Reporter
+) -> None:
     try:
-        if assembly.inline_encoder:
-            model_inputs(sample.ids, sample.items, assembly.inline_encoder)
-        for number, encoder in enumerate(encoders):
-            for _piece in read_lazily([item for item in sample.items if item.encoder == number], encoder):
-                pass
-    except BadSample:
-        return False
-    return True
-
-
-def _with_shuffled_media(samples: list[Sample], seed: int, longest: int | None) -> list[Sample]:
-    """The samples with each other's media, or none if that changes nothing.
-
-    For each modality, the samples that have it stand in a random ring, and each takes its neighbour's.
-    """
-    rng = np.random.default_rng(seed)
-    original = [sample.extracted_media() for sample in samples]
-    swapped = [list(media) for media in original]
-    for kind in MODALITIES:
-        of_kind = [[medium for medium in media if medium.kind == kind] for media in original]
-        ring = rng.permutation([number for number, media in enumerate(of_kind) if media]).tolist()
-        for taker, giver in zip(ring, ring[1:] + ring[:1], strict=True):
-            replacements = cycle(of_kind[giver])
-            swapped[taker] = [next(replacements) if medium.kind == kind else medium for medium in swapped[taker]]
-    if swapped == original:
-        return []
-    shuffled = map(Sample.with_media, samples, swapped)
-    return [sample for sample in shuffled if longest is None or len(sample.ids) <= longest]
-
-
-def _answers(model: Model, chat: Chat, samples: list[Sample], batch_tokens: int) -> Iterator[_Answer]:
-    """Generates each sample's last answer from all that stands before it."""
-    stop_ids = chat.stop_ids()
-    for batch in _batches(samples, batch_tokens):
-        prompts = [sample.cut(sample.answers[-1][0]) for sample in batch]
-        generated = model.generate(prompts, max(map(_max_new_tokens, batch)), stop_ids)
-        for sample, ids in zip(batch, generated, strict=True):
-            expected = chat.answer(_last_answer(sample))
-            yield _Answer(expected, chat.answer(ids[: _max_new_tokens(sample)]), _has_audio(sample))
-
-
-def _last_answer(sample: Sample) -> list[int]:
-    start, stop = sample.answers[-1]
-    return sample.ids[start:stop]
-
-
-def _has_audio(sample: Sample) -> bool:
-    return any(item.kind == AUDIO for item in sample.items)
-
-
-def _max_new_tokens(sample: Sample) -> int:
-    """An answer that is too long is wrong anyway. A transcript may run on, so that its extra words count as errors."""
-    factor = 2 if _has_audio(sample) else 1
-    return factor * len(_last_answer(sample)) + EXTRA_TOKENS
-
-
-def _batches(samples: list[Sample], batch_tokens: int) -> Iterator[list[Sample]]:
-    """Batches of similar lengths, since the KV cache is padded to a batch's longest sample."""
-    batch: list[Sample] = []
-    for sample in sorted(samples, key=lambda sample: len(sample.ids)):
-        if batch and (len(batch) + 1) * len(sample.ids) > batch_tokens:
-            yield batch
-            batch = []
-        batch.append(sample)
-    if batch:
-        yield batch
+        write_scores(run.folder, run.checkpoint.progress.step, asdict(scores), conditions, answered)
+    except OSError as error:
+        reporter.warn(f"cannot write to {run.folder}: {error.strerror}; its report and exports will lack these scores")

@@ -13,6 +13,8 @@ import torch
 from safetensors import SafetensorError
 
 from motley import durable
+from motley.engine.checkpoint.best import History
+from motley.engine.checkpoint.format import BEST, folder_of
 from motley.engine.checkpoint.model_record import Record
 from motley.engine.checkpoint.stored import StoredPart
 from motley.engine.inference import Run, RunLike
@@ -22,6 +24,7 @@ from motley.exports import weights as export_weights
 from motley.exports.adapter import as_adapter
 from motley.exports.check import Checked, ExportDiffers, check_export
 from motley.exports.forms import Form, as_parts, whole_forms
+from motley.exports.model_card import write_model_card
 from motley.exports.source_class import own_processor
 from motley.models.assembly import assemble
 from motley.paths import local_path
@@ -48,6 +51,7 @@ class Exported:
     rounding: float = 0.0  # how far rounding the weights to their dtypes moved the logits, relative to the largest
     left_out: tuple[str, ...] = ()  # keys of tensors that the run never loaded, and whose source is gone
     adapter_for: str | None = None  # the base model, if it is a PEFT adapter
+    better: Path | None = None  # the best checkpoint, if the run's last one was exported and is worse
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -74,6 +78,8 @@ def export(
         raise MotleyError("--adapter: cannot be given together with --parts; keep one")
     with _drafting(local_path("DIR", folder)) as draft:
         opened = Run(run, [*overrides, "train.device=cpu", "train.precision=fp32"])
+        is_last_by_default = Path(run).absolute() == opened.folder
+        better = _warn_if_not_best(opened) if is_last_by_default else None
         assembly = opened.assembly
         stored = {name: StoredPart(spec, opened.checkpoint.weights) for name, spec in assembly.parts().items()}
         checks_first_layers = _bytes_in_fp32(stored[LLM]) > export_weights.SHARD_BYTES and not full_check
@@ -92,6 +98,7 @@ def export(
         else:
             forms = whole_forms(opened, stored, asked_dtype)
         form, checked = _first_that_holds(forms, attempt)
+        write_model_card(draft, opened, is_adapter=adapter)
 
     if left_out := form.left_out():
         Reporter().warn(
@@ -109,7 +116,24 @@ def export(
         rounding=checked.rounding,
         left_out=left_out,
         adapter_for=assembly.llm.source.name if adapter else None,
+        better=better,
     )
+
+
+def _warn_if_not_best(run: Run) -> Path | None:
+    """Returns the best checkpoint, if the latest held-out loss up to this one is worse than that one's."""
+    saved = History.of_checkpoints(run.folder)
+    step, best_step = run.checkpoint.progress.step, saved.best_step
+    losses = {at: loss for at, loss in (History.of(run.folder).losses | saved.losses).items() if at <= step}
+    if best_step is None or best_step >= step or losses[max(losses)] <= losses[best_step]:
+        return None
+    latest = max(losses)
+    when = "" if latest == step else f" at step {latest}"
+    Reporter().warn(
+        f"the last checkpoint, step {step}, is worse than the best: its held-out loss{when} is {losses[latest]:.4f}, "
+        f"against {losses[best_step]:.4f} at step {best_step}. To export that one, give {run.folder}{BEST}"
+    )
+    return folder_of(run.folder, best_step)
 
 
 def _read_dtype(given: str | torch.dtype) -> torch.dtype:

@@ -1,6 +1,6 @@
 """Train, or resume what the recipe's `output` holds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +9,16 @@ from typing import Any
 
 from motley import plugins
 from motley import recipe as recipes
+from motley.engine import callbacks as users_callbacks
 from motley.engine import run_folder
+from motley.engine.callbacks import Callback
+from motley.engine.checkpoint.best import History, best_folder, note_held_out_data
 from motley.engine.checkpoint.continuation import Continuation
-from motley.engine.checkpoint.format import Progress, run_of
+from motley.engine.checkpoint.format import BEST, Progress, run_of
 from motley.engine.checkpoint.origins import frozen_origins
 from motley.engine.checkpoint.resuming import check_resumable, last_good
 from motley.engine.checkpoint.retention import check_room, checkpoint_bytes, further_checkpoints
+from motley.engine.checkpoint.saver import cannot_write
 from motley.engine.checkpoint.start_from import inherited
 from motley.engine.input.bad_samples import check_bad_share
 from motley.engine.job import Job
@@ -46,6 +50,11 @@ class Trained:
     def metrics(self) -> list[dict[str, Any]]:
         return read_metrics(self.output)
 
+    @property
+    def best(self) -> Path | None:
+        """The checkpoint with the lowest held-out loss, if any was evaluated."""
+        return best_folder(self.output)
+
 
 def train(
     recipe: RecipeLike,
@@ -53,18 +62,22 @@ def train(
     *,
     nproc: int | None = None,
     allow_changes: bool = False,
+    callbacks: Iterable[Callback] = (),
     reporter: Reporter | None = None,
 ) -> Trained:
     """Trains on `nproc` new processes, or as one of torchrun's, or else in this one.
 
     A script that passes `nproc` needs the usual `if __name__ == "__main__":` guard. SIGTERM or Ctrl-C raises `Stopped`
-    once the step is done and saved.
+    once the step is done and saved. A run that `train.patience` or a callback stops returns as a finished one does.
     """
     loaded = recipes.load(recipe, overrides)
     start = Start.of(nproc, reporter)
     reporter = start.reporter
     run = Path(loaded.output)
     plugins.load(loaded.plugins)
+    callbacks = users_callbacks.of_run(callbacks, loaded.plugins)
+    if start.ranks > 1 and not start.launch_info:
+        users_callbacks.check_portable(callbacks)
     device_type(loaded.train, start.local_size)  # refuses a device that is not there
     check_wandb(loaded.train)
     run_folder.check(run, {*loaded.modules(), "image"})  # a LLaVA brings an encoder of that name
@@ -87,7 +100,9 @@ def train(
     rank_table = rank_rows(job)
     reporter.table(HEADER, rank_table)
 
-    work = partial(_train, job, chat.template, continuation.kept_defaults, rank_table, allow_changes, reporter)
+    work = partial(
+        _train, job, chat.template, continuation.kept_defaults, rank_table, allow_changes, callbacks, reporter
+    )
     try:
         start.run(work, loaded.plugins)
     finally:
@@ -112,6 +127,7 @@ def _train(
     kept_defaults: dict[str, Any],
     rank_table: list[tuple[str, ...]],
     allow_changes: bool,
+    callbacks: Sequence[Callback],
     reporter: Reporter,
     launch_info: LaunchInfo,
 ) -> None:
@@ -129,15 +145,32 @@ def _train(
         frozen = world.on_first(lambda: frozen_origins(job.assembly))
         first_weights = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
         run_folder.begin(run, job, template, kept_defaults, rank_table, damaged, world)
+        world.on_first(lambda: _note_held_out_data(job, progress, reporter))
 
         trainer = Trainer(job, world, reporter, resume, first_weights)
         reporter.note(_opening_line(trainer, resumed=resume is not None))
-        trainer.train(run, frozen)
+        trainer.train(run, frozen, callbacks)
         signal = max(world.gather(trainer.request.signal)) if trainer.leaving else 0
     if signal:
         with suppress(Stopped):  # the output has closed too, but the first cause counts
             reporter.note(f"Stopped after step {trainer.progress.step} of {trainer.steps}; the same command resumes")
         raise Stopped(signal)
+    if launch_info.rank == 0:
+        for line in _closing_lines(trainer):
+            reporter.note(line)
+
+
+def _note_held_out_data(job: Job, progress: Progress, reporter: Reporter) -> None:
+    """A run without steps left keeps its history, whatever `data.eval` now is."""
+    run = Path(job.recipe.output)
+    if job.eval is None or progress.step >= job.steps(progress.step, progress.samples):
+        return
+    try:
+        has_changed = note_held_out_data(run, job.eval, progress.step)
+    except OSError as error:
+        raise cannot_write(run, error) from None
+    if has_changed:
+        reporter.warn("data.eval has other samples than before, so the best checkpoint and train.patience start anew")
 
 
 def _check_disk(job: Job, progress: Progress) -> str:
@@ -159,6 +192,21 @@ def _opening_line(trainer: Trainer, resumed: bool) -> str:
         action = f"Training {counted(trainer.steps, 'step')}"
     world = trainer.world
     return f"{action} on {counted(world.everyone.size, 'rank')} ({world.device.type}, {_precision(trainer)})"
+
+
+def _closing_lines(trainer: Trainer) -> Iterator[str]:
+    """Why the run has ended early, and where its best checkpoint is, unless that is the last."""
+    run = Path(trainer.job.recipe.output)
+    stopped = f"Stopped after step {trainer.progress.step} of {trainer.steps}"
+    if trainer.leaving and trainer.decision.out_of_patience:
+        evaluations = counted(History.of(run).since_best, "evaluation")
+        yield f"{stopped}: {evaluations} brought no better held-out loss. Raise train.patience to go on"
+    elif trainer.leaving:
+        yield f"{stopped}, as a callback asked; the same command resumes"
+    saved = History.of_checkpoints(run)
+    if saved.best_step not in (None, trainer.progress.step):
+        loss = saved.losses[saved.best_step]
+        yield f"Step {saved.best_step} has the best held-out loss, {loss:.4f}; {run}{BEST} names its checkpoint"
 
 
 def _precision(trainer: Trainer) -> str:

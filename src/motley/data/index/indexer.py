@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
@@ -19,6 +18,7 @@ from motley import durable
 from motley.data.formats import format_names, read_rows
 from motley.data.formats.file import DataFile, Row
 from motley.data.index import notes
+from motley.data.index.cache import ABOUT, FINDINGS, LOCK, MEDIA, TABLE, THINKS, cache_folder, mark_used
 from motley.data.index.records import SCHEMA, WATCHED_MEDIA, Findings, Recorder, RowSource, ThoughtFound
 from motley.data.index.workers import in_order
 from motley.data.media.locations import stamp
@@ -28,14 +28,12 @@ from motley.data.sources.files import contents_stamp
 from motley.errors import MotleyError
 from motley.lifetime import cores
 from motley.locks import locked
-from motley.recipe import Data
 from motley.recipe.files import inline
 from motley.schedule.media_layout import MediaSize
 
-VERSION = 10  # of the cache; raise it when the same input comes to be read differently
+VERSION = 11  # of the cache; raise it when the same input comes to be read differently
 CHUNK_ROWS = 512  # that a process is given at once
 CHUNK_BYTES = 2**21
-THINKS = ".thinks"  # the ending of a file that stands in for the table of data that has a thought
 FEWEST_ENDED = 5  # rows that must end in the end token before that is taken for a habit
 LOCK_POLL = 1.0  # seconds
 MOST_PROCESSES = 32  # one process reads for them all
@@ -57,6 +55,7 @@ class _Chunk(NamedTuple):
     table: Path
     source: RowSource
     rows: list[Row]
+    first: int  # the first row's number in its file
     done: float  # the share of all work, after it
     fault: MotleyError | None = None  # of the file, right after these rows
 
@@ -68,11 +67,6 @@ class _Recorded(NamedTuple):
     records: pa.RecordBatch
     findings: Findings
     done: float
-
-
-def cache_folder(settings: Data) -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "motley"
-    return Path(settings.cache or os.environ.get("MOTLEY_CACHE") or shared).absolute()
 
 
 def _hashed(*parts: object) -> str:
@@ -127,7 +121,7 @@ class Indexer:
         return files
 
     def _table_of(self, source: RowSource) -> Path:
-        return self.folder / f"{_hashed(self._key, source, contents_stamp(source.path))}.arrow"
+        return self.folder / f"{_hashed(self._key, source, contents_stamp(source.path))}{TABLE}"
 
     def _cached_or_built(self, sources: dict[Path, RowSource], progress: Progress) -> dict[Path, Findings]:
         """Both the sources and their findings are by table."""
@@ -138,6 +132,7 @@ class Indexer:
             for table in sources:
                 if table not in found and (findings := _cached(table, watched)):
                     found[table] = findings
+                    mark_used(table.with_suffix(ABOUT))
             return {table: source for table, source in sources.items() if table not in found}
 
         if still_stale():
@@ -149,7 +144,7 @@ class Indexer:
     @contextmanager
     def _lock(self) -> Iterator[None]:
         """Holds the lock of this cache. Its holder may take any time, as long as it keeps touching `_heartbeat`."""
-        lock = self.folder / f"{self._key}.lock"
+        lock = self.folder / f"{self._key}{LOCK}"
         last_beat = stamp(self._heartbeat)
         deadline = time.monotonic() + self.patience
         with ExitStack() as held:
@@ -187,7 +182,7 @@ class Indexer:
 
     def _recorded(self, chunk: _Chunk) -> _Recorded:
         try:
-            records, findings = self.recorder(chunk.source, chunk.rows)
+            records, findings = self.recorder(chunk.source, chunk.rows, chunk.first)
         except ThoughtFound:
             chunk.table.with_suffix(THINKS).touch()  # so that the next start need not read so far again
             raise
@@ -209,9 +204,9 @@ def _write_table(table: Path, source: RowSource, parts: Iterable[_Recorded]) -> 
                 findings.add(part.findings)
         _check_whole_file(source, findings, samples)
         durable.sync(draft)
-        table.with_suffix(".json").unlink(missing_ok=True)
+        table.with_suffix(FINDINGS).unlink(missing_ok=True)
         draft.replace(table)
-        durable.replace(table.with_suffix(".json"), json.dumps(asdict(findings)))
+        durable.replace(table.with_suffix(FINDINGS), json.dumps(asdict(findings)))
     finally:
         draft.unlink(missing_ok=True)
     return findings
@@ -220,7 +215,7 @@ def _write_table(table: Path, source: RowSource, parts: Iterable[_Recorded]) -> 
 def _cached(table: Path, watched: int) -> Findings | None:
     """A table's findings, if it is whole, and its faulty media and `watched` of its others are as they were."""
     try:
-        findings = Findings(**json.loads(table.with_suffix(".json").read_bytes()))
+        findings = Findings(**json.loads(table.with_suffix(FINDINGS).read_bytes()))
         with pa.OSFile(str(table)) as file:
             pa.ipc.open_file(file)
     except (OSError, ValueError, TypeError):
@@ -235,28 +230,31 @@ def _chunks(stale: dict[Path, RowSource]) -> Iterator[_Chunk]:
     total_bytes = max(sum(sizes), 1)
     done_bytes = 0
     for (table, source), size in zip(stale.items(), sizes, strict=True):
-        file = DataFile(source.path, source.schema.names(), table.with_suffix(".media"), source.encoding)
-        yield _Chunk(table, source, [], done_bytes / total_bytes)
+        table.with_suffix(ABOUT).write_text(str(source.path), encoding="utf-8", errors="backslashreplace")
+        file = DataFile(source.path, source.schema.names(), table.with_suffix(MEDIA), source.encoding)
+        yield _Chunk(table, source, [], 0, done_bytes / total_bytes)
         rows: list[Row] = []
+        first = 0
         chunk_bytes = 0
         try:
             for row in read_rows(file):
                 rows.append(row)
                 chunk_bytes += row.size
                 if len(rows) == CHUNK_ROWS or chunk_bytes > CHUNK_BYTES:
-                    yield _Chunk(table, source, rows, (done_bytes + size * file.share()) / total_bytes)
+                    yield _Chunk(table, source, rows, first, (done_bytes + size * file.share()) / total_bytes)
+                    first += len(rows)
                     rows = []
                     chunk_bytes = 0
         except MotleyError as fault:
-            yield _Chunk(table, source, rows, 1.0, fault)
+            yield _Chunk(table, source, rows, first, 1.0, fault)
             return
         done_bytes += size
-        yield _Chunk(table, source, rows, done_bytes / total_bytes)
+        yield _Chunk(table, source, rows, first, done_bytes / total_bytes)
 
 
 def _check_whole_file(source: RowSource, findings: Findings, samples: int) -> None:
     """Refuses a file for what no single row shows."""
-    if findings.count(notes.UNTITLED) >= samples > 0:
+    if findings.count(notes.UNTITLED) >= samples > 0 and not source.schema.as_prompts:
         raise MotleyError(
             f"{source.path}: its media have no text, since no row has a column such as `text` or `caption`. "
             "Name the one that holds it, as in data.columns: {text: label}"

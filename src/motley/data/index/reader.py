@@ -9,8 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from motley.data.index import notes
+from motley.data.index.cache import mark_in_use
 from motley.data.index.indexer import IndexedFile
 from motley.data.index.records import SCHEMA
+from motley.data.media.modalities import MODALITIES
 from motley.data.sample import Item, Sample
 from motley.schedule.sizes import Sizes, ragged_range
 
@@ -23,26 +26,49 @@ class _ItemColumns(NamedTuple):
     medium: np.ndarray
 
 
+class Split(NamedTuple):
+    """One side of data that is split in two."""
+
+    held_out: np.ndarray  # the numbers of those samples among all of the files', rising
+    is_held_out: bool  # which side
+
+
 class Index:
-    def __init__(self, files: Sequence[IndexedFile], sets: Sequence[tuple[int, float]] = ()) -> None:
+    def __init__(
+        self, files: Sequence[IndexedFile], sets: Sequence[tuple[int, float]] = (), split: Split | None = None
+    ) -> None:
         """In a mixture, `sets` holds each data set's count of files and its weight."""
         self.files = tuple(files)
         self.sets = tuple(sets)
+        self.split = split
         self._batches: list[tuple[IndexedFile, pa.RecordBatch]] = []
-        self.lengths: list[int] = []  # of each file
+        file_starts = [0]
         for file in files:
             with pa.memory_map(str(file.table)) as mapped:  # the mapping outlives the descriptor, of which few exist
+                mark_in_use(mapped.fileno())
                 table = pa.ipc.open_file(mapped).read_all()
             self._batches += [(file, batch) for batch in table.to_batches() if len(batch)]
-            self.lengths.append(len(table))
+            file_starts.append(file_starts[-1] + len(table))
         self._batch_starts = np.cumsum([0, *(len(batch) for _, batch in self._batches)])
         self._table = pa.Table.from_batches([batch for _, batch in self._batches], SCHEMA)
 
+        self._chosen: np.ndarray | None = None  # each sample's number in the table, unless all are taken
+        if split:
+            self._chosen = (
+                split.held_out if split.is_held_out else np.delete(np.arange(file_starts[-1]), split.held_out)
+            )
+            file_starts = np.searchsorted(self._chosen, file_starts).tolist()
+        self.lengths: list[int] = np.diff(file_starts).tolist()  # of each file
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.files, self.sets)
+        return Index, (self.files, self.sets, self.split)
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._table if self._chosen is None else self._chosen)
+
+    def _column(self, name: str) -> np.ndarray:
+        values = self._table[name].to_numpy()
+        return values if self._chosen is None else values[self._chosen]
 
     @property
     def mixture(self) -> tuple[tuple[int, float], ...]:
@@ -52,25 +78,33 @@ class Index:
 
     @cached_property
     def tokens(self) -> np.ndarray:
-        return self._table["tokens"].to_numpy()
+        return self._column("tokens")
 
     @cached_property
     def supervised(self) -> np.ndarray:
-        return self._table["supervised"].to_numpy()
+        return self._column("supervised")
 
     def load_sizes(self) -> None:
         """Builds the arrays that `sizes` reads, each of which is as long as the data set."""
         _ = self.tokens, self.supervised, self._items
 
     def digests(self) -> np.ndarray:
-        return self._table["digest"].to_numpy()
+        return self._column("digest")
+
+    def rows(self) -> np.ndarray:
+        """The number of each sample's row in its file."""
+        return self._column("row")
 
     def with_items(self) -> np.ndarray:
         """The numbers of the samples that have media."""
         return np.flatnonzero(np.diff(self._items.starts))
 
     def count(self, what: str) -> int:
-        """One of the findings' counts, over all files."""
+        """One of the findings' counts, over all files. Media and truncated samples count for their side of a split."""
+        if self.split and what in MODALITIES:
+            return len(np.unique(self._medium_numbers()[self._is_of_kind(what)]))
+        if self.split and what == notes.TRUNCATED:
+            return int(self._column("truncated").sum())
         return sum(file.findings.count(what) for file in self.files)
 
     def bad_count(self) -> int:
@@ -79,12 +113,24 @@ class Index:
     def skipped(self) -> Iterator[tuple[str, str]]:
         """The rows that indexing left out: their places, and why."""
         for file in self.files:
-            for place, _, message in file.findings.skipped:
+            for _, place, _, message in file.findings.skipped:
                 yield f"{file.source}, {place}", message
 
     @cached_property
+    def _item_chunks(self) -> list[pa.ListArray]:
+        items = self._table["items"]
+        if self._chosen is None:
+            return items.chunks
+        # Locations may hold whole files, so they are left behind before any item is copied.
+        bounds = np.searchsorted(self._chosen, self._batch_starts)
+        return [
+            _without_locations(chunk).take(self._chosen[start:stop] - first)
+            for chunk, first, start, stop in zip(items.chunks, self._batch_starts, bounds, bounds[1:], strict=False)
+        ]
+
+    @cached_property
     def _items(self) -> _ItemColumns:
-        chunks = self._table["items"].chunks
+        chunks = self._item_chunks
 
         def column(name: str) -> np.ndarray:
             return np.concatenate([chunk.flatten().field(name).to_numpy() for chunk in chunks])
@@ -92,15 +138,21 @@ class Index:
         counts = np.concatenate([[0], *(chunk.value_lengths().to_numpy() for chunk in chunks)])
         return _ItemColumns(counts.cumsum(), column("encoder"), column("position"), column("rows"), column("medium"))
 
+    def _is_of_kind(self, kind: str) -> np.ndarray:
+        """[items]."""
+        kinds = (chunk.flatten().field("kind") for chunk in self._item_chunks)
+        return np.concatenate([pc.equal(chunk, kind).to_numpy(zero_copy_only=False) for chunk in kinds])
+
+    def _medium_numbers(self) -> np.ndarray:
+        """[items]: a number that only the items of one medium share. No sample has more media than items."""
+        items = self._items
+        return np.repeat(items.starts[:-1], np.diff(items.starts)) + items.medium
+
     def media_rows(self, encoder: int, kind: str) -> np.ndarray:
         """The tokens that this encoder's features take, for each medium of this kind."""
         items = self._items
-        kinds = (chunk.flatten().field("kind") for chunk in self._table["items"].chunks)
-        is_of_kind = np.concatenate([pc.equal(chunk, kind).to_numpy(zero_copy_only=False) for chunk in kinds])
-        chosen = is_of_kind & (items.encoder == encoder)
-        sample_starts = np.repeat(items.starts[:-1], np.diff(items.starts))
-        medium_numbers = sample_starts + items.medium  # no sample has more media than items
-        rows = np.bincount(medium_numbers[chosen], items.rows[chosen]).astype(np.int64)
+        chosen = self._is_of_kind(kind) & (items.encoder == encoder)
+        rows = np.bincount(self._medium_numbers()[chosen], items.rows[chosen]).astype(np.int64)
         return rows[rows > 0]
 
     def sizes(self, numbers: np.ndarray) -> Sizes:
@@ -121,6 +173,8 @@ class Index:
 
     def _find(self, number: int) -> tuple[IndexedFile, pa.RecordBatch, int]:
         """A sample's file, its batch, and its row in that."""
+        if self._chosen is not None:
+            number = self._chosen[number]
         batch_number = int(np.searchsorted(self._batch_starts, number, side="right")) - 1
         file, batch = self._batches[batch_number]
         return file, batch, int(number - self._batch_starts[batch_number])
@@ -151,6 +205,13 @@ class Index:
         """Where a sample came from, as in `data/train.jsonl, line 7`."""
         file, batch, row = self._find(number)
         return f"{file.source}, {batch['place'][row].as_py()}"
+
+
+def _without_locations(chunk: pa.ListArray) -> pa.ListArray:
+    """The fields of items that planning and counting read."""
+    names = ["encoder", "position", "rows", "medium", "kind"]
+    fields = pa.StructArray.from_arrays([chunk.values.field(name) for name in names], names)
+    return pa.ListArray.from_arrays(chunk.offsets, fields)
 
 
 def _item(fields: dict[str, Any]) -> Item:

@@ -43,6 +43,7 @@ ITEM = pa.struct(
 )
 SCHEMA = pa.schema(
     {
+        "row": pa.int64(),  # counted from 0 in its file; a row may give several samples, or none
         "place": pa.string(),
         "tokens": pa.int32(),
         "supervised": pa.int32(),
@@ -61,7 +62,7 @@ class Findings:
     """What indexing met in one file, beside the samples that it kept."""
 
     counts: dict[str, int] = field(default_factory=dict)  # of `notes`, kinds of media, and placeholders
-    skipped: list[tuple[str, str, str]] = field(default_factory=list)  # place, reason, message
+    skipped: list[tuple[int, str, str, str]] = field(default_factory=list)  # row, place, reason, message
     faulty: dict[str, str] = field(default_factory=dict)  # media files that cost a sample, each with its `stamp`
     watched: dict[str, str] = field(default_factory=dict)  # the first media files of the other samples, likewise
     unread_keys: dict[str, str] = field(default_factory=dict)  # in turns and parts, each with its first place
@@ -81,7 +82,7 @@ class Findings:
         return sum(count for reason, count in self.reasons().items() if reason not in notes.HARMLESS)
 
     def reasons(self) -> Counter[str]:
-        return Counter(reason for _, reason, _ in self.skipped)
+        return Counter(reason for _, _, reason, _ in self.skipped)
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,9 @@ class Recorder:
     text_length: int = DEFAULT_TEXT_LENGTH  # of a sample of plain text, where the settings name none
     assumes_no_thoughts: bool = False
 
-    def __call__(self, source: RowSource, rows: Sequence[Row]) -> tuple[pa.RecordBatch, Findings]:
-        return _Recording(self, source).of(rows)
+    def __call__(self, source: RowSource, rows: Sequence[Row], first: int) -> tuple[pa.RecordBatch, Findings]:
+        """`first` is the first row's number in its file."""
+        return _Recording(self, source).of(rows, first)
 
 
 class _Recording:
@@ -128,18 +130,19 @@ class _Recording:
             is_image=partial(self.builder.is_image, media_root=source.media_root),
         )
 
-    def of(self, rows: Sequence[Row]) -> tuple[pa.RecordBatch, Findings]:
+    def of(self, rows: Sequence[Row], first: int) -> tuple[pa.RecordBatch, Findings]:
         """Reads all rows and then tokenizes them all. Faults are dealt with last, to keep the file's order."""
-        read = [(row.place, result) for row in rows for result in self._read(row)]
-        encoded = iter(self.builder.chat.encode_all([result for _, result in read if isinstance(result, Conversation)]))
+        read = [(number, row.place, result) for number, row in enumerate(rows, first) for result in self._read(row)]
+        conversations = [result for _, _, result in read if isinstance(result, Conversation)]
+        encoded = iter(self.builder.chat.encode_all(conversations, prompt=self.source.schema.as_prompts))
         records = []
-        for place, result in read:
+        for number, place, result in read:
             tokens = result if isinstance(result, BadSample) else next(encoded)
             samples = tokens if isinstance(tokens, BadSample) else caught(self._samples, tokens, place)
             if not isinstance(samples, BadSample):
-                records += [self._record(sample, place) for sample in samples]
+                records += [self._record(sample, number, place) for sample in samples]
             elif not self.findings.unread_keys:  # those are refused together, and may be the cause of this fault
-                self._skip(samples, place)
+                self._skip(samples, number, place)
         return pa.RecordBatch.from_pylist(records, SCHEMA), replace(self.findings, counts=dict(self.counts))
 
     def _read(self, row: Row) -> Sequence[Conversation | BadSample]:
@@ -177,10 +180,21 @@ class _Recording:
         return noted
 
     def _samples(self, tokens: Tokens, place: str) -> list[Sample]:
-        samples = self._fitted(self.builder.from_tokens(tokens, self.source.media_root), place)
+        sample = self.builder.from_tokens(tokens, self.source.media_root)
+        samples = [self._whole_prompt(sample)] if self.source.schema.as_prompts else self._fitted(sample, place)
         for note in tokens.notes:
             self.counts[note] += 1
         return samples
+
+    def _whole_prompt(self, sample: Sample) -> Sample:
+        """A prompt is never cut, since its end is what asks for the answer."""
+        context = self.recorder.context
+        if not sample.ids:
+            raise BadSample("no prompt", "its text is empty")
+        if context and len(sample.ids) >= context:
+            detail = f"{len(sample.ids)} tokens leave no room for an answer in the model's context of {context}"
+            raise BadSample("longer than the context", detail)
+        return sample
 
     def _fitted(self, sample: Sample, place: str) -> list[Sample]:
         """Brings a sample within its limit. Plain text is split, and a chat is cut only if the settings ask for it."""
@@ -215,14 +229,14 @@ class _Recording:
             return f"data.max_length {limit}"
         return str(limit) if sample.plain else f"the model's context of {limit}"
 
-    def _skip(self, bad: BadSample, place: str) -> None:
+    def _skip(self, bad: BadSample, row: int, place: str) -> None:
         if self.settings.on_bad_sample == "error" and bad.reason not in notes.HARMLESS:
             raise MotleyError(f"{self.source.path}, {place}: {bad}{_cure(bad)}") from None
-        self.findings.skipped.append((place, bad.reason, str(bad)))
+        self.findings.skipped.append((row, place, bad.reason, str(bad)))
         if bad.location and is_path(bad.location):
             self.findings.faulty[bad.location] = stamp(bad.location)
 
-    def _record(self, sample: Sample, place: str) -> dict[str, Any]:
+    def _record(self, sample: Sample, row: int, place: str) -> dict[str, Any]:
         """A row of the table. It also counts the sample's media, and notes their files."""
         if sample.items:
             self.counts.update(items[0].kind for items in sample.media())
@@ -235,6 +249,7 @@ class _Recording:
             "tokens": len(sample.ids),
             "supervised": sample.supervised,
             "items": list(map(_stored_item, sample.items)),
+            "row": row,
             "place": place,
             "digest": sample.digest(self.source.media_root),
         }

@@ -76,6 +76,7 @@ class UnreadColumns:
     has_question: bool
     is_reply: bool  # the answer stands in a column that implies a question, as `response` does
     is_alpaca: bool
+    needs_answer: bool  # false if the row is only a prompt
 
     def check(self) -> list[str]:
         """Raises `BadSample` if a column may belong in the sample. Returns the names that are worth a mention."""
@@ -86,7 +87,8 @@ class UnreadColumns:
         doubted = {name: value for name, value in doubted.items() if not is_harmless(name) or is_sentence(value)}
         self._check_masks(doubted)
         self._check_question(doubted)
-        self._check_answer(doubted)
+        if self.needs_answer:
+            self._check_answer(doubted)
         notable = {name for name, value in self.cells.items() if name in doubted or _is_notable(name, value)}
         if any(medium.kind == VIDEO for medium in self.conversation.media()):
             notable.update(filter(SAMPLING_KEY.fullmatch, self.cells))
@@ -141,7 +143,7 @@ class UnreadColumns:
                 )
             if name in TEMPLATE_SWITCHES:
                 raise self._refusal([name], "sets a switch of the template for one row; set it in data.template_args")
-            if self._may_be_mask(name, value):
+            if self.needs_answer and self._may_be_mask(name, value):
                 is_readable = not isinstance(value, list | dict) and "mask" not in name  # a mask may read either way
                 cure: Columns | None = {"desirable": name} if is_readable else None
                 raise self._refusal([name], "may say whether the answer is to be learnt", cure)
@@ -204,7 +206,8 @@ class UnreadColumns:
         """By its name; or by its text, in a row that has an answer but no question."""
         if _subject_words(name) & QUESTION:
             return True
-        if self.has_question or not self._has_answer() or not isinstance(value, str):
+        lacks_answer = self.needs_answer and not self._has_answer()
+        if self.has_question or lacks_answer or not isinstance(value, str):
             return False
         if value.rstrip().endswith(("?", "？")):
             return True

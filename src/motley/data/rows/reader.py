@@ -39,6 +39,8 @@ class Reading(NamedTuple):
 
 def read_row(row: Any, schema: RowSchema, files: MediaFiles = ANY_FILES) -> Reading:
     """Raises `BadSample` for a row that is faulty, ambiguous or marked as undesirable."""
+    if isinstance(row, Passage) and schema.as_prompts:
+        raise BadSample("no prompts", "a text file is one plain text; give JSON Lines or a table with a `prompt`")
     if isinstance(row, Passage):
         return Reading([_passage(row)], [], set())
     if isinstance(row, list) and any(map(is_message, row)):
@@ -71,7 +73,8 @@ class _RowReader:
         if not media and self.row.meanings.isdisjoint(SHAPE_MEANINGS):
             detail = f"its columns are {list(self.fields)}; say what they hold in data.columns"
             raise BadSample("no known shape", detail)
-        self._refuse_if_undesirable()
+        if not self.schema.as_prompts:
+            self._refuse_if_undesirable()
         samples = self._chats() or self._texts(media)
         conversations = [self._conversation(turns, media) for turns in samples]
 
@@ -80,6 +83,8 @@ class _RowReader:
         self.notes += [notes.COLUMN + name for name in self.row.keys.names & self.schema.named]
         if self.messages.asks_to_learn_a_question:
             self.notes.append(notes.QUESTIONS_TO_LEARN)
+        if self.schema.as_prompts:  # a row's captions all have the same prompt
+            conversations = [_as_prompt(conversations[0])]
         return Reading(conversations, self.notes, self.messages.unread)
 
     def _refuse_if_undesirable(self) -> None:
@@ -161,7 +166,7 @@ class _RowReader:
         if _are_calls(listed):  # as in xLAM
             return [self.messages.turns([{"role": "assistant", "tool_calls": listed}])]
         if listed is not None:
-            return [_answer(_commonest(listed))]
+            return [_answer("" if self.schema.as_prompts else _commonest(listed))]
         return [_answer(text) for text in self._captions()] if self.has_question else []
 
     def _completion(self, value: Any) -> list[Turn]:
@@ -229,7 +234,19 @@ class _RowReader:
             has_question=self.has_question,
             is_reply=self._has_answer_column(),
             is_alpaca={"instruction", "output"} <= self.row.keys.names,
+            needs_answer=not self.schema.as_prompts,
         )
+
+
+def _as_prompt(conversation: Conversation) -> Conversation:
+    """A chat without its last answer, or a plain text that is to go on."""
+    if conversation.plain:
+        return replace(conversation, unfinished=True)
+    if conversation.turns[-1].role != "assistant":
+        return conversation
+    if len(conversation.turns) == 1:
+        raise BadSample("no prompt", "it has only an answer; if that is the question, name it in data.columns")
+    return replace(conversation, turns=conversation.turns[:-1])
 
 
 def _answer(text: str) -> list[Turn]:

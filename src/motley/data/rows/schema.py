@@ -18,6 +18,7 @@ class RowSchema:
     columns: Columns = field(default_factory=dict)
     prompt: str | None = None  # for rows that have only a caption or transcript
     ignore: tuple[str, ...] = ()
+    as_prompts: bool = False  # rows are to be answered: they need no answer, and a last one is left out
 
     @cached_property
     def named(self) -> frozenset[str]:

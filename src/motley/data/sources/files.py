@@ -31,7 +31,9 @@ def find_files(key: str, data: DataSet) -> list[Path]:
     matches = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
     if not matches:
         problem = "nothing matches" if glob.has_magic(pattern) else "there is no file"
-        raise MotleyError(f"{key}: {problem} {pattern}")
+        is_count = key == "data.eval" and Path(pattern).name.isdigit()
+        hint = "; to hold out some of data.train, give a share such as 0.05" if is_count else ""
+        raise MotleyError(f"{key}: {problem} {pattern}{hint}")
     files = []
     for path in map(Path, matches):
         if path.is_dir():

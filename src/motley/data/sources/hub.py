@@ -7,7 +7,7 @@ from motley import hub
 from motley.errors import MotleyError, either, first_line
 from motley.recipe.schema import DataSet
 
-SPLITS = {"data.train": ("train",), "data.eval": ("validation", "test")}
+SPLITS = {"data.train": ("train",), "data.eval": ("validation", "test"), "--data": ("test", "validation")}
 
 
 def hub_files(key: str, data: DataSet) -> list[Path]:

@@ -190,9 +190,9 @@ class Chat:
         """With `prompt`, the tokens end where the assistant is to speak."""
         return self._tokenized(self.renderer.render(conversation, prompt))
 
-    def encode_all(self, conversations: Sequence[Conversation]) -> list[Tokens | BadSample]:
+    def encode_all(self, conversations: Sequence[Conversation], prompt: bool = False) -> list[Tokens | BadSample]:
         """Renders all conversations and then tokenizes all, which is much quicker than doing both by turns."""
-        texts = [caught(self.renderer.render, conversation) for conversation in conversations]
+        texts = [caught(self.renderer.render, conversation, prompt) for conversation in conversations]
         return [text if isinstance(text, BadSample) else caught(self._tokenized, text) for text in texts]
 
     def expanded(self, tokens: Tokens, expansions: Sequence[Expansion]) -> Tokens:

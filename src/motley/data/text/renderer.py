@@ -52,6 +52,10 @@ class ChatRenderer:
         """What stands before the user's first words, such as the template's own system prompt."""
         return self.template([QUESTION_MESSAGE], prompt=True).partition(QUESTION)[0]
 
+    def cue(self) -> str:
+        """What stands between the user's last words and the answer."""
+        return self.template([QUESTION_MESSAGE], prompt=True).rpartition(QUESTION)[2]
+
     def has_thought(self, conversation: Conversation) -> bool:
         return any(self.writer.thought_of(turn) for turn in conversation.turns if turn.role == "assistant")
 

@@ -24,6 +24,7 @@ FIRST_FORMAT = 2  # that a release wrote
 MANIFEST = "manifest.json"
 FOLDER = "checkpoints"
 STEP_PREFIX = "step-"
+BEST = "@best"  # behind a run's folder, it names the checkpoint with the lowest held-out loss
 # What the names of a checkpoint's files begin with.
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer"
@@ -57,8 +58,15 @@ def folder_of(run: Path, step: int) -> Path:
     return run / FOLDER / f"{STEP_PREFIX}{step:08}"
 
 
+def names_best(path: Path) -> bool:
+    """A folder that really has such a name is taken as it is."""
+    return path.name.endswith(BEST) and not path.is_dir()
+
+
 def run_of(path: Path) -> Path:
-    """A run's folder, given that or one of its checkpoints."""
+    """A run's folder, given that, one of its checkpoints, or `RUN@best`."""
+    if names_best(path):
+        return Path(str(path).removesuffix(BEST))
     is_checkpoint = path.parent.name == FOLDER and not (path / FOLDER).is_dir()
     return path.parent.parent if is_checkpoint else path
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from motley import durable
-from motley.data.index.indexer import cache_folder
+from motley.data.index.cache import cache_folder
 from motley.data.media.locations import stamp
 from motley.engine.checkpoint.format import Origin
 from motley.engine.checkpoint.pieces import THREADS

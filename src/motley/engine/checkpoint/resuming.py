@@ -10,7 +10,8 @@ from safetensors import SafetensorError
 from motley.data.index.fingerprint import Fingerprint
 from motley.engine import run_folder
 from motley.engine.checkpoint import migration
-from motley.engine.checkpoint.format import FOLDER, WEIGHTS, Checkpoint, Damaged, newest_first, run_of
+from motley.engine.checkpoint.best import best_folder, no_best
+from motley.engine.checkpoint.format import FOLDER, WEIGHTS, Checkpoint, Damaged, names_best, newest_first, run_of
 from motley.engine.checkpoint.model_record import Record, edits, model_copies
 from motley.engine.checkpoint.origins import changed_origins, origins
 from motley.engine.checkpoint.stored import check_fit
@@ -64,13 +65,18 @@ def _open_verified(folder: Path, world: World | None, only: str) -> Checkpoint:
 
 
 def open_run(path: Path, reporter: Reporter, world: World | None = None) -> tuple[Path, Checkpoint]:
-    """A run's folder and the checkpoint to take weights from. `path` is the run, or one of its checkpoints."""
+    """A run's folder and the checkpoint to take weights from. `path` is the run, a checkpoint, or `RUN@best`."""
     run = run_of(path)
-    if run != path:
+    if names_best(path) and newest_first(run):
+        folder = world.on_first(lambda: best_folder(run)) if world else best_folder(run)
+        if folder is None:
+            raise no_best(run)
+        return run, _open_verified(folder, world, only=WEIGHTS)
+    if run != path and not names_best(path):
         return run, _open_verified(path, world, only=WEIGHTS)
     checkpoint, _ = last_good(run, reporter, world, only=WEIGHTS)
     if checkpoint is None:
-        raise MotleyError(f"{path}: holds no checkpoint; give the `output` folder of a run that has been trained")
+        raise MotleyError(f"{run}: holds no checkpoint; give the `output` folder of a run that has been trained")
     return run, checkpoint
 
 

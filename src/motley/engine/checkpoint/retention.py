@@ -1,6 +1,7 @@
 """Which checkpoints a run keeps, when the rolling one is due, and how much of the disk they take.
 
-A rolling checkpoint is written by the clock, and removed once a newer one is whole. All others are lasting.
+A rolling checkpoint is written by the clock, or for its held-out loss. It is removed once a newer one is whole, unless
+it is the best. All others are lasting.
 """
 
 import shutil
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor
 
 from motley import durable
-from motley.engine.checkpoint.format import Checkpoint, Damaged, folder_of, newest_first
-from motley.engine.logging.metrics import held_out_losses
+from motley.engine.checkpoint.best import best_folder
+from motley.engine.checkpoint.format import Checkpoint, Damaged, newest_first
 from motley.engine.step.optimizer import update_rule
 from motley.errors import MotleyError, counted, in_bytes
 from motley.models.assembly import Assembly
@@ -59,7 +60,7 @@ def prune(run: Path, keep: int | None) -> None:
     """Removes outdated rolling checkpoints, and all but the last `keep` others. The best on held-out data stays."""
     folders = newest_first(run)
     lasting = [folder for folder in folders if not _is_rolling(folder)]
-    kept = {*folders[:1], *lasting[:keep], _best(run, folders)}
+    kept = {*folders[:1], *lasting[:keep], best_folder(run)}
     for folder in folders:
         if folder not in kept:
             renamed = folder.rename(durable.draft_of(folder))  # so that half a checkpoint never has a real name
@@ -71,13 +72,6 @@ def _is_rolling(folder: Path) -> bool:
         return Checkpoint(folder).rolling
     except Damaged:
         return False
-
-
-def _best(run: Path, folders: list[Path]) -> Path | None:
-    """The checkpoint with the lowest held-out loss, if any was evaluated."""
-    losses = {folder_of(run, step): loss for step, loss in held_out_losses(run).items()}
-    evaluated = [folder for folder in folders if folder in losses]
-    return min(evaluated, key=lambda folder: losses[folder], default=None)
 
 
 def checkpoint_bytes(assembly: Assembly) -> int:
@@ -132,7 +126,8 @@ def further_checkpoints(run: Path, settings: Train, done: int, steps: int, evalu
     if has_rolling:
         at_fullest += 1
     evaluates_on_the_way = evaluates and 0 < settings.eval_every < steps
-    if evaluates_on_the_way and (settings.keep_checkpoints or has_rolling):
+    saves_all_evaluated = settings.save_every and settings.eval_every % settings.save_every == 0
+    if evaluates_on_the_way and (settings.keep_checkpoints or not saves_all_evaluated):
         at_fullest += 1  # the best may be one that would otherwise be gone
     return max(at_fullest - len(present), 1)
 

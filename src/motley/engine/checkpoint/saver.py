@@ -101,7 +101,7 @@ class Saver:
         # The main stream may be stuck behind a collective when a failure calls for a save.
         self._stream = torch.cuda.Stream(self.world.device) if self.world.device.type == "cuda" else None
         self._staging: Future[StagingBuffers | None] | None = None
-        if self.settings.save_every:  # pinning takes seconds, which the first steps hide
+        if self.settings.save_every or self.settings.eval_every:  # pinning takes seconds, which the first steps hide
             self._staging = self._in_thread(self._allocate_staging)
         self.step_finished(resumed or Progress())
 

@@ -35,7 +35,7 @@ def inherited(assembly: Assembly, world: World, reporter: Reporter) -> Saved:
         if name in assembly.parts() and not is_same:
             reporter.warn(f"start_from: {run} trained beside other frozen weights for {name}, those of {origin.source}")
     _warn_of_edited_models(assembly, run, earlier, reporter)
-    reporter.note(f"Starting from the weights of {checkpoint.folder}, with a fresh optimizer")
+    reporter.note(f"Starting from the weights of {checkpoint.folder}")
     return fills.get
 
 

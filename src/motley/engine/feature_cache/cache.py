@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from motley.data.index.cache import cache_folder
 from motley.engine.checkpoint.retention import checkpoint_bytes
+from motley.engine.feature_cache.folders import ABOUT_BEGINS, note_use
 from motley.engine.feature_cache.keys import encoder_key
 from motley.engine.feature_cache.store import FeatureStore, FeatureWriter, Reserve, decode_misses
 from motley.engine.input.collate import StepInputs
@@ -45,9 +47,11 @@ class FeatureCache:
         self.store = FeatureStore(
             folder=Path(settings.cache) / encoder_key(job.assembly, name, saved, world),
             row_bytes=self.encoder.width * world.dtype.itemsize,
-            about=f"Features of {settings.model} in {world.dtype}, first written by {job.recipe.output}",
+            about=f"{ABOUT_BEGINS}{settings.model} in {world.dtype}, first written by {job.recipe.output}",
         )
         self.writer = FeatureWriter(self.store, reserve, world.device)
+        if world.watchdog.launch_info.local_rank == 0:  # each machine may have disks of its own
+            note_use(self.store.folder, cache_folder(job.recipe.data))
 
         grid = job.topology.encoders[name]
         ranks = np.array(grid.ranks).reshape(grid.replicate, grid.shards, grid.tp)

@@ -21,13 +21,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from motley.engine.feature_cache.folders import ABOUT
 from motley.engine.feature_cache.keys import as_bytes, item_key
 from motley.engine.input.items import Failures, HostItems, Lookup, Placed, decode_items
 from motley.errors import first_line
 from motley.models.encoders.protocol import EncoderBlueprint
 
 CHECKSUM_BYTES = 4
-ABOUT = "about.txt"
 BACKLOG_BYTES = 2**30  # of features that wait in host memory for the disk
 
 

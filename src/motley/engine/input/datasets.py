@@ -7,9 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from motley.data import held_out
 from motley.data.conversation import NOUNS, PLACEHOLDERS
 from motley.data.index import notes
-from motley.data.index.indexer import IndexedFile, Indexer, cache_folder
+from motley.data.index.cache import cache_folder
+from motley.data.index.indexer import IndexedFile, Indexer
 from motley.data.index.reader import Index
 from motley.data.index.records import Recorder, RowSource, ThoughtFound
 from motley.data.rows.schema import RowSchema
@@ -43,9 +45,12 @@ Files = dict[str, list[DataSetFiles]]  # by split
 
 
 def data_files(recipe: Recipe, splits: Sequence[str] = ("train", "eval")) -> Files:
-    """The files of each data set. A split that has none is left out, as is a data set of weight 0."""
+    """The files of each data set. A split that has none is left out, as is a data set of weight 0.
+
+    If `eval` is a share of `train`, either stands for the files of `train`, and `build_indexes` makes both of them.
+    """
     files = {}
-    for split in splits:
+    for split in ["train"] if recipe.data.eval_share else splits:
         entries = [entry for entry in getattr(recipe.data, split) if entry.weight != 0]
         if entries:
             files[split] = [DataSetFiles(entry, _sources(f"data.{split}", entry, recipe.data)) for entry in entries]
@@ -136,24 +141,61 @@ def build_indexes(
     assumes_no_thoughts: bool = False,
 ) -> dict[str, Index]:
     """The indexes by split, with the builder's template as it is. What indexing found is told to the reporter."""
-    llm = assembly.llm
-    text_length = min(DEFAULT_TEXT_LENGTH, llm.longest or DEFAULT_TEXT_LENGTH)
-    recorder = Recorder(builder, assembly.recipe.data, llm.context(), text_length, assumes_no_thoughts)
-    indexer = Indexer(recorder, assembly.recipe.train.timeout)
+    indexer = _indexer(assembly, builder, assumes_no_thoughts)
     indexes = {split: _index_split(split, sets, indexer, reporter) for split, sets in files.items()}
+    if assembly.recipe.data.eval_share and "train" in indexes:
+        indexes = _with_share_held_out(indexes["train"], files["train"], assembly.recipe)
     for split, index in indexes.items():
         reporter.note(f"data.{split}: {_totals(index, builder)}")
-        if not summarised:
+        if not summarised and not (index.split and index.split.is_held_out):  # omissions are those of whole files
             for label, text in Omissions.of(index).lines():
                 reporter.note(f"  {label}: {text}")
     return indexes
 
 
-def _index_split(split: str, sets: list[DataSetFiles], indexer: Indexer, reporter: Reporter) -> Index:
+def index_prompts(assembly: Assembly, builder: SampleBuilder, entry: DataSet, reporter: Reporter) -> Index:
+    """The rows of `--data`, each as one sample that ends where the model is to go on."""
+    sources = _sources("--data", entry, assembly.recipe.data)
+    sources = [replace(source, schema=replace(source.schema, as_prompts=True)) for source in sources]
+    indexed = _indexed(sources, _indexer(assembly, builder), reporter)
+    _warn_of_skipped(entry.path, indexed, reporter)
+    index = Index(indexed)
+    if not len(index):
+        raise MotleyError(f"--data: no usable row in {entry.path}")
+    reporter.note(", ".join([f"--data: {counted(len(index), 'prompt')}", *_media_counts(index, builder)]))
+    for label, text in Omissions.of(index).lines():
+        reporter.note(f"  {label}: {text}")
+    return index
+
+
+def _indexer(assembly: Assembly, builder: SampleBuilder, assumes_no_thoughts: bool = False) -> Indexer:
+    llm = assembly.llm
+    text_length = min(DEFAULT_TEXT_LENGTH, llm.longest or DEFAULT_TEXT_LENGTH)
+    recorder = Recorder(builder, assembly.recipe.data, llm.context(), text_length, assumes_no_thoughts)
+    return Indexer(recorder, assembly.recipe.train.timeout)
+
+
+def _indexed(sources: list[RowSource], indexer: Indexer, reporter: Reporter) -> list[IndexedFile]:
     try:
-        indexed = indexer.index([source for _, sources in sets for source in sources], reporter.indexing)
+        return indexer.index(sources, reporter.indexing)
     finally:
         reporter.finish()
+
+
+def _with_share_held_out(whole: Index, sets: list[DataSetFiles], recipe: Recipe) -> dict[str, Index]:
+    share = recipe.data.eval_share
+    assert share is not None
+    seed = recipe.train.seed if recipe.data.eval_seed is None else recipe.data.eval_seed
+    training, evaluation = held_out.split(whole, [len(sources) for _, sources in sets], share, seed)
+    if not len(evaluation):
+        raise MotleyError(f"data.eval: a share of {share:g} holds out no usable row; raise it, or name a file")
+    if not len(training) or not all(samples for samples, _ in training.mixture):
+        raise MotleyError(f"data.eval: a share of {share:g} leaves a data set no usable row to train on; lower it")
+    return {"train": training, "eval": evaluation}
+
+
+def _index_split(split: str, sets: list[DataSetFiles], indexer: Indexer, reporter: Reporter) -> Index:
+    indexed = _indexed([source for _, sources in sets for source in sources], indexer, reporter)
     remaining = iter(indexed)
     for entry, sources in sets:
         files = list(islice(remaining, len(sources)))
@@ -171,11 +213,14 @@ def _index_split(split: str, sets: list[DataSetFiles], indexer: Indexer, reporte
 
 
 def _totals(index: Index, builder: SampleBuilder) -> str:
+    tokens = f"{counted(int(index.tokens.sum()), 'token')} ({int(index.supervised.sum()):,} supervised)"
+    return ", ".join([counted(len(index), "sample"), *_media_counts(index, builder), tokens])
+
+
+def _media_counts(index: Index, builder: SampleBuilder) -> list[str]:
     main_kinds = {encoder.kinds[0] for encoder in builder.encoders}
     kinds = [kind for kind in builder.kinds if kind in main_kinds or index.count(kind)]
-    media = [counted(index.count(kind), NOUNS[kind]) for kind in kinds]
-    tokens = f"{counted(int(index.tokens.sum()), 'token')} ({int(index.supervised.sum()):,} supervised)"
-    return ", ".join([counted(len(index), "sample"), *media, tokens])
+    return [counted(index.count(kind), NOUNS[kind]) for kind in kinds]
 
 
 def _warn_of_notes(name: str, files: list[IndexedFile], schema: RowSchema, chat: Chat, reporter: Reporter) -> None:
@@ -203,7 +248,7 @@ def _warn_of_skipped(name: str, files: list[IndexedFile], reporter: Reporter) ->
         skipped = file.findings.skipped
         reasons = ", ".join(f"{count:,} × {reason}" for reason, count in file.findings.reasons().items())
         lines = [f"{file.source}: skipped {reasons}"]
-        lines += [f"  {place}: {message}" for place, _, message in skipped[:LISTED]]
+        lines += [f"  {place}: {message}" for _, place, _, message in skipped[:LISTED]]
         if len(skipped) > LISTED:
             lines.append(f"  all are listed in {file.table.with_suffix('.json')}")
         reporter.warn("\n".join(lines))

@@ -53,10 +53,10 @@ class Omissions:
         noted = {note for file in index.files for note in file.findings.counts}
         unread = [note.removeprefix(notes.UNREAD_COLUMN) for note in noted if note.startswith(notes.UNREAD_COLUMN)]
         lost = index.count(notes.LOST_TOKENS)
-        kept = int(index.supervised.sum(dtype=np.int64))
+        kept = int((Index(index.files) if index.split else index).supervised.sum(dtype=np.int64))
         return Omissions(
             unread_columns=sorted(unread),
-            lost_share=lost / (lost + kept),
+            lost_share=lost / (lost + kept) if lost else 0.0,
             dropped_thoughts=index.count(notes.DROPPED_THOUGHTS),
             dropped_remarks=index.count(notes.DROPPED_REMARKS),
         )

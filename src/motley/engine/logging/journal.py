@@ -11,7 +11,7 @@ import numpy as np
 
 from motley import durable
 from motley.engine.job import Job
-from motley.engine.logging.metrics import EXPERTS, TRACES, MetricsLog
+from motley.engine.logging.metrics import EXPERTS, SCORES, TRACES, MetricsLog, step_file_name
 from motley.engine.runtime.world import World
 from motley.hardware.calibration import matmul_tflops
 from motley.hardware.machine import card_preset, read_hardware
@@ -42,8 +42,8 @@ class Journal:
         if world.rank == 0:
             self._count_flops = ModelFlops(job.assembly)
             self._sustained_tflops = _sustained_tflops(job, world)
-            for file in (run / TRACES).glob("step-*.json"):
-                if file.name > _trace_name(done):  # that step is about to run again
+            for file in (*(run / TRACES).glob("step-*.json"), *(run / SCORES).glob("step-*.json")):
+                if file.name > step_file_name(done) or not done:  # that step is about to run again
                     file.unlink()
             self.log = MetricsLog(run, done, job.recipe, self.index.skipped())
 
@@ -59,7 +59,7 @@ class Journal:
         if self.world.rank == 0:
             (self.run / TRACES).mkdir(exist_ok=True)
             text = trace_text(spans_by_rank, self.job.topology, f"Step {step}, measured")
-            durable.replace(self.run / TRACES / _trace_name(step), text)
+            durable.replace(self.run / TRACES / step_file_name(step), text)
 
     def rates(self, samples: np.ndarray, tokens: int, seconds: float) -> dict[str, float]:
         """A step's throughput, and each GPU's model TFLOP/s and their share of a matmul's. Only on the first rank."""
@@ -104,10 +104,6 @@ def _traced_steps(job: Job, steps: int) -> Sequence[int]:
     if job.topology.world > MOST_RANKS_TRACED:
         return ()
     return (min(DEFAULT_TRACED_STEP, steps),)
-
-
-def _trace_name(step: int) -> str:
-    return f"step-{step:08}.json"
 
 
 def _sustained_tflops(job: Job, world: World) -> float:

@@ -21,6 +21,12 @@ WANDB_ID = "wandb.id"
 EXPERTS = "experts.json"
 OVERVIEW = "overview.json"
 TRACES = "traces"
+SCORES = "scores"
+
+
+def step_file_name(step: int) -> str:
+    """Of a step's file under `TRACES` or `SCORES`."""
+    return f"step-{step:08}.json"
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
@@ -28,9 +34,9 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 
 def held_out_losses(run: Path) -> dict[int, float]:
-    """The held-out loss of each step that has a finite one."""
+    """The held-out loss of each step that was evaluated. One that is not finite is NaN."""
     records = read_log(run / METRICS, containing=b'"eval_loss"')
-    return {record["step"]: record["eval_loss"] for record in records if record.get("eval_loss") is not None}
+    return {record["step"]: math.nan if record["eval_loss"] is None else record["eval_loss"] for record in records}
 
 
 def read_log(file: Path, containing: bytes = b"") -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from motley.errors import counted, printable
 from motley.lifetime import stop_if_closed
 
-INDEXING_INTERVAL = 10  # seconds between two lines on indexing
+PROGRESS_INTERVAL = 10  # seconds between two lines on indexing or answering
 SHOWN_METRICS = {
     "loss": "loss {:.4f}",
     "grad_norm": "grad norm {:.3g}",
@@ -30,7 +30,7 @@ class Reporter:
     A reporter is copied to the first rank's process, so it must pickle until it is first used.
     """
 
-    _indexing_reported: float | None = None  # when indexing began, or was last reported
+    _progress_reported: float | None = None  # when such work began, or was last reported
 
     def note(self, text: str) -> None:
         say(text, sys.stdout)
@@ -45,12 +45,22 @@ class Reporter:
 
     def indexing(self, share: float, rows: int) -> None:
         """Indexing has read this share of a file, and so many rows. `finish` is called at its end."""
+        self._now_and_then(f"Indexing: {share:.0%}, {counted(rows, 'row')}")
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        """A pass over some samples, which `label` names, has done so many. It ends with all done, or with `finish`."""
+        if done < total:
+            self._now_and_then(f"{label}: {done:,}/{total:,}")
+        else:
+            self.note(f"{label}: {done:,}/{total:,}")
+
+    def _now_and_then(self, text: str) -> None:
         now = time.monotonic()
-        if self._indexing_reported is None:
-            self._indexing_reported = now
-        elif now - self._indexing_reported > INDEXING_INTERVAL:
-            self._indexing_reported = now
-            self.note(f"Indexing: {share:.0%}, {counted(rows, 'row')}")
+        if self._progress_reported is None:
+            self._progress_reported = now
+        elif now - self._progress_reported > PROGRESS_INTERVAL:
+            self._progress_reported = now
+            self.note(text)
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         """A step is done, of `steps` in all."""

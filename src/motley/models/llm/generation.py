@@ -1,4 +1,4 @@
-"""Greedy generation with the decoder, for a pack of prompts at once."""
+"""Generation with the decoder, for a pack of prompts at once."""
 
 from collections.abc import Collection
 from typing import Protocol
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from motley.models.cache import Cache
 from motley.models.llm.inputs import PackInputs
+from motley.models.llm.sampling import Sampler
 
 
 class NextLogits(Protocol):
@@ -18,8 +19,14 @@ class NextLogits(Protocol):
 
 @torch.no_grad()
 def generate_greedily(
-    next_logits: NextLogits, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]
+    next_logits: NextLogits,
+    ids: Tensor,
+    pack: PackInputs,
+    limit: int,
+    stop: Collection[int],
+    sampler: Sampler | None = None,
 ) -> list[list[int]]:
+    """Takes the largest logit each time. With a sampler's noise on the logits, that is a draw."""
     lengths = np.array(pack.documents.lengths)
     cache = Cache(lengths.tolist(), limit, ids.device)
     last_rows = pack.documents.starts[1:].long() - 1
@@ -30,6 +37,8 @@ def generate_greedily(
     answers: list[list[int]] = [[] for _ in lengths]
     unfinished = set(range(len(lengths)))
     for generated in range(1, limit + 1):
+        if sampler:
+            logits = sampler.with_noise(logits)
         chosen = logits.argmax(dim=-1)
         for prompt, token in enumerate(chosen.tolist()):
             if token in stop:

@@ -1,6 +1,5 @@
 import json
 import re
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -10,24 +9,9 @@ import motley
 from motley import MotleyError
 from motley.engine.logging.reporter import Silent
 from tests import tiny
+from tests.pages import Page
 
 ODD = "<img src=x onerror=alert(1)>&\"'"
-
-
-class Page(HTMLParser):
-    def __init__(self, file):
-        super().__init__()
-        self.tags, self.texts = [], []
-        self.feed(file.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-    def after(self, label):
-        return self.texts[self.texts.index(label) + 1]
 
 
 def test_a_report_shows_the_run_loads_nothing_and_keeps_text_as_text(shelf, tmp_path):

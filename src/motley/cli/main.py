@@ -218,7 +218,7 @@ def report(
     run: RunFolder,
     output: Annotated[Path | None, Option(help="The file to write; by default, report.html in the run.")] = None,
 ) -> None:
-    """Write one HTML page about a run, finished or not: curves, held-out samples, experts, data, ranks and a timeline."""
+    """Write one HTML page about a run, finished or not: curves, answers, experts, data, ranks and a timeline."""
     print(f"Wrote {printable(str(motley.report(run, output)))}")
 
 

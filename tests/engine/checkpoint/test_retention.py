@@ -1,7 +1,6 @@
 """The rolling checkpoint, the best one, and room on the disk."""
 
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,11 +13,8 @@ from motley.engine.checkpoint.retention import RollingTimer
 from motley.engine.logging.reporter import Reporter, Silent
 from tests import tiny
 from tests.drill import results
+from tests.engine.checkpoint.saved import steps_saved
 from tests.runs import train
-
-
-def steps_saved(run):
-    return [int(folder.name[5:]) for folder in reversed(newest_first(Path(run)))]
 
 
 class Clock(Silent):

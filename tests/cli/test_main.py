@@ -7,6 +7,7 @@ import sys
 import pytest
 from rich.text import Text
 
+from motley.cli import display
 from motley.cli.main import main
 from motley.engine.model import loading
 from tests import tiny
@@ -73,6 +74,18 @@ def test_the_commands_take_a_recipe_to_an_export(motley, shelf):
     assert "LlavaForConditionalGeneration" in motley("export", "run", "export")[1]
     assert motley("eval", "nowhere")[0] == 2
     assert motley("report", "run")[1].endswith("report.html\n")
+
+
+def test_answering_draws_a_bar_and_the_cache_lists_its_index(motley, shelf, monkeypatch):
+    monkeypatch.setenv("MOTLEY_CACHE", "cache")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("motley.cli.display.terminal_reporter", display.LiveReporter)
+    status, output, errors = motley("generate", "recipe.yaml", "--data", shelf.text, "--max-new-tokens", "1")
+    assert status == 0 and len([json.loads(line) for line in output.splitlines()]) == 14
+    assert all(text in errors for text in ("Answering", "━", "14/14"))
+    assert "just now" in motley("cache")[1] and "Removed" in motley("cache", "--remove")[1]
+    assert motley("cache", "--json")[1] == "[]\n"
 
 
 def test_plan_and_bench_print_tables_or_json(motley):

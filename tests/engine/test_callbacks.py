@@ -1,10 +1,11 @@
 import json
+from pathlib import Path
 
 import pytest
 
 import motley
 from motley import MotleyError
-from motley.engine import callbacks
+from motley.engine import callbacks, trainer
 from tests import tiny
 from tests.drill import results
 from tests.engine.checkpoint.saved import steps_saved
@@ -95,3 +96,12 @@ def test_a_callback_that_could_not_work_is_refused_before_the_run(recipe, tmp_pa
         with pytest.raises(MotleyError, match=message):
             train(recipe, callbacks=given, **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_callback_in_the_docs_saves_and_stops(recipe, shelf, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
+    (tmp_path / "good.py").write_text(page.partition("## A callback")[2].split("```")[1].removeprefix("python"))
+    losses = iter([0.9, 0.8, 0.4])
+    monkeypatch.setattr(trainer, "evaluation_loss", lambda *_: next(losses))
+    run = train(recipe, f"plugins=[{tmp_path / 'good.py'}]", f"data.eval={shelf.text}", "train.eval_every=1")
+    assert steps_saved(run) == [1, 3]

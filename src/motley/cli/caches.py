@@ -24,7 +24,7 @@ def entry_json(entry: "CacheEntry") -> dict[str, Any]:
 
 def show_entries(entries: Sequence["CacheEntry"], removing: bool) -> None:
     if not entries:
-        print("There is no such index and there are no such features.")
+        print("Found no such indexes or features")
         return
     for folder in dict.fromkeys(entry.path.parent for entry in entries):
         size = Column("size", justify="right", no_wrap=True)

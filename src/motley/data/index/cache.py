@@ -99,8 +99,10 @@ def is_being_built(folder: Path) -> bool:
         if not HASH.fullmatch(lock.stem):
             continue
         try:
-            with suppress(PermissionError), locked(lock, 0):
+            with locked(lock, 0):
                 pass
         except Timeout:
             return True
+        except OSError:  # a read-only folder can still be listed
+            continue
     return False

@@ -52,6 +52,7 @@ class Reporter:
         if done < total:
             self._now_and_then(f"{label}: {done:,}/{total:,}")
         else:
+            self._progress_reported = None
             self.note(f"{label}: {done:,}/{total:,}")
 
     def _now_and_then(self, text: str) -> None:

@@ -143,3 +143,13 @@ def test_a_bad_held_out_image_loses_neither_the_step_nor_its_metrics(recipe, hal
         train(recipe, half_a_jpeg.replace("train", "eval", 1), "train.eval_every=1")
     assert Checkpoint.latest(tmp_path / "run").progress.step == 1
     assert [line["step"] for line in train(recipe).metrics] == [1, 2, 3]
+
+
+def test_a_run_that_would_not_fit_takes_leaner_settings_for_the_same_losses(recipe, tmp_path):
+    expected = train(recipe).metrics
+    (tmp_path / "small.yaml").write_text("like: cpu\nmemory_gib: 0.01\n")
+    overrides = [f"train.hardware={tmp_path / 'small.yaml'}", "train.micro_tokens=null", f"output={tmp_path / 'lean'}"]
+    lean = train(recipe, *overrides)
+    stored = recipes.load(lean.output / "recipe.yaml")
+    assert (stored.train.micro_tokens, stored.llm.recompute, stored.llm.offload) == (512, "blocks", True)
+    assert [step["loss"] for step in lean.metrics] == pytest.approx([step["loss"] for step in expected], rel=1e-5)

@@ -156,6 +156,10 @@ def show_export(exported: "Exported") -> None:
     print(f"Exported {classes} to {exported.folder}; reloaded{cut}, its outputs differ by {exported.difference:.1e}")
     if exported.rounding:
         print(f"Rounding to {exported.dtype} moved its logits by {exported.rounding:.1e}; --dtype fp32 avoids that.")
+    if exported.quantized and exported.adapter_for:
+        print("It trained on a base in nf4, so load the base in nf4 to get the run's model.")
+    elif exported.quantized:
+        print("LoRA is merged into the 4-bit values that it trained on; llm.quantize=none takes the source's own.")
     if exported.adapter_for:
         print(f"`PeftModel.from_pretrained` loads it onto {exported.adapter_for}, without Motley.")
     elif reason := exported.needs_motley:

@@ -148,8 +148,6 @@ class Model:
         self, prompts: Sequence[Sample], limit: int, stop: Sequence[int], sampler: Sampler | None = None
     ) -> list[list[int]]:
         ids, pack = self._pack(prompts)
-        if sampler is None:
-            return self.llm.generate(ids, pack, limit, stop)
         return self.llm.generate(ids, pack, limit, stop, sampler)
 
     def _pack(self, samples: Sequence[Sample]) -> tuple[Tensor, PackInputs]:

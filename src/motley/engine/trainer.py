@@ -26,6 +26,7 @@ from motley.engine.checkpoint.rescue import Rescue
 from motley.engine.checkpoint.retention import prune
 from motley.engine.checkpoint.saver import NO_SPACE, CannotWrite, Saver, cannot_write
 from motley.engine.evaluation import evaluation_loss
+from motley.engine.fitting import fit_by_trial
 from motley.engine.input.bad_samples import (
     BadMedia,
     check_bad_share,
@@ -123,6 +124,7 @@ class Trainer:
         if self.leaving:
             return
         if self.world.device.type == "cuda" and self.progress.step < self.steps:
+            self._fit_memory()
             self.try_longest_samples()
         with self.feed() as feed:
             self._feed = feed
@@ -229,6 +231,13 @@ class Trainer:
         elif inputs.supervised:
             progress.updates += 1
             progress.skips_in_a_row = 0
+
+    def _fit_memory(self) -> None:
+        """Goes on with leaner memory settings, if the largest packs do not fit."""
+        fit_by_trial(self.rank, self.reporter)
+        self.job = self.rank.job
+        self.settings = self.job.recipe.train
+        self.collate = self.rank.collator(self.collate.index, training=True)
 
     def try_longest_samples(self) -> None:
         """A sample longer than a pack needs more memory than any other, and may not come for hours. So it runs now."""

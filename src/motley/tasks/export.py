@@ -51,6 +51,7 @@ class Exported:
     rounding: float = 0.0  # how far rounding the weights to their dtypes moved the logits, relative to the largest
     left_out: tuple[str, ...] = ()  # keys of tensors that the run never loaded, and whose source is gone
     adapter_for: str | None = None  # the base model, if it is a PEFT adapter
+    quantized: bool = False  # its matrices have their values in nf4; or, for an adapter, its base's had
     better: Path | None = None  # the best checkpoint, if the run's last one was exported and is worse
 
     def __fspath__(self) -> str:
@@ -116,6 +117,7 @@ def export(
         rounding=checked.rounding,
         left_out=left_out,
         adapter_for=assembly.llm.source.name if adapter else None,
+        quantized=assembly.recipe.llm.quantize != "none",
         better=better,
     )
 

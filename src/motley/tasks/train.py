@@ -20,6 +20,7 @@ from motley.engine.checkpoint.resuming import check_resumable, last_good
 from motley.engine.checkpoint.retention import check_room, checkpoint_bytes, further_checkpoints
 from motley.engine.checkpoint.saver import cannot_write
 from motley.engine.checkpoint.start_from import inherited
+from motley.engine.fitting import fitted_by_plan
 from motley.engine.input.bad_samples import check_bad_share
 from motley.engine.job import Job
 from motley.engine.logging.metrics import check_wandb, read_metrics
@@ -89,6 +90,7 @@ def train(
 
     with start.preparing():
         job, chat = prepare(continuation.recipe, start.ranks, reporter, continuation.pinned, continuation.under_way)
+    job = fitted_by_plan(job, reporter)
     if not continuation.under_way:
         check_exportable(job.assembly, chat)
     if reason := why_no_stock_class(job.assembly):

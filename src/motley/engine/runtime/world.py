@@ -19,6 +19,7 @@ from motley.engine.runtime.watchdog import Watchdog
 from motley.errors import MotleyError, counted
 from motley.kernels.fp8 import FIRST_CAPABILITY
 from motley.kernels.triton_operator import nvidia_capability
+from motley.hardware.allocator import prefer_expandable_segments
 from motley.lifetime import cores
 from motley.parallel.groups import Group, GroupFactory
 from motley.recipe import Train
@@ -189,8 +190,7 @@ def _connect(launch_info: LaunchInfo, store: dist.Store, device: torch.device, t
 
 
 def _take_gpu(launch_info: LaunchInfo) -> torch.device:
-    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # no two packs have one size
+    prefer_expandable_segments()
     # A collective then gets its multiprocessors ahead of the kernels that it is to run beside.
     os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     if launch_info.local_size > torch.cuda.device_count():

@@ -18,6 +18,7 @@ from motley.models.llm.generation import generate_greedily
 from motley.models.llm.heads import FusedHead
 from motley.models.llm.inputs import PackInputs, with_features
 from motley.models.llm.protocol import LanguageModel, StageOutput
+from motley.models.llm.sampling import Sampler
 from motley.models.parallel_hooks import ParallelHooks
 from motley.models.rotary import Rotary
 
@@ -91,11 +92,13 @@ class Decoder(LanguageModel):
     def logits(self, ids: Tensor, pack: PackInputs) -> Tensor:
         return self._logits_of(self._run_layers(ids, pack).value)
 
-    def generate(self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]) -> list[list[int]]:
+    def generate(
+        self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int], sampler: Sampler | None = None
+    ) -> list[list[int]]:
         for block in self.architecture.blocks():
             if not (block.row_wise or block.generates):
                 raise MotleyError(f"llm.model: its {block.name} block keeps no cache, so it cannot generate")
-        return generate_greedily(self._next_logits, ids, pack, limit, stop)
+        return generate_greedily(self._next_logits, ids, pack, limit, stop, sampler)
 
     def _next_logits(self, ids: Tensor, pack: PackInputs, cache: Cache, rows: Tensor) -> Tensor:
         return self._logits_of(self._run_layers(ids, pack, cache).value[rows])

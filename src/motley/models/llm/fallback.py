@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedConfig, PreTrainedModel
 
 from motley.errors import MotleyError
 from motley.models.llm.heads import LogitsHead
 from motley.models.llm.inputs import PackInputs, TokenCounts, with_features
 from motley.models.llm.protocol import LanguageModel, StageOutput
+from motley.models.llm.sampling import Sampler
 
 MEDIA_WEIGHTS = re.compile(r"vision|visual|audio|image")
 ALL_LAYERS = -1  # in place of a layer's number: the routers are not told apart, and their experts' tokens not counted
@@ -85,22 +86,28 @@ class Fallback(LanguageModel):
         return logits
 
     @torch.no_grad()
-    def generate(self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]) -> list[list[int]]:
+    def generate(
+        self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int], sampler: Sampler | None = None
+    ) -> list[list[int]]:
         lengths = list(pack.documents.lengths)
         answers = []
-        for prompt, embedded in zip(ids.split(lengths), self._embedded(ids, pack).split(lengths), strict=True):
+        prompts = zip(ids.split(lengths), self._embedded(ids, pack).split(lengths), strict=True)
+        for number, (prompt, embedded) in enumerate(prompts):
             arguments = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt[None])}
             with with_prompt_embeddings(self.model, embedded[None]):
-                answers.append(self._continuation(arguments, limit, stop))
+                answers.append(self._continuation(arguments, limit, stop, sampler and sampler.of_prompt(number)))
         return answers
 
-    def _continuation(self, arguments: dict[str, Any], limit: int, stop: Collection[int]) -> list[int]:
+    def _continuation(
+        self, arguments: dict[str, Any], limit: int, stop: Collection[int], sampler: Sampler | None
+    ) -> list[int]:
         """Of one prompt."""
         length = arguments["input_ids"].shape[1]
         longest = learned_positions(self.model.config)
         room = limit if longest is None else min(limit, longest - length)
         greedy = GenerationConfig(max_new_tokens=max(room, 1), eos_token_id=list(stop), pad_token_id=min(stop))
-        tokens = self.model.generate(**arguments, generation_config=greedy)
+        noise = [lambda _ids, logits: sampler.with_noise(logits)] if sampler else []
+        tokens = self.model.generate(**arguments, generation_config=greedy, logits_processor=LogitsProcessorList(noise))
         return [token for token in tokens[0, length:].tolist() if token not in stop]
 
     def _embedded(self, ids: Tensor, pack: PackInputs) -> Tensor:

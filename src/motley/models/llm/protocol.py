@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from motley.models.blueprint import Blueprint, Network
 from motley.models.llm.inputs import PackInputs
+from motley.models.llm.sampling import Sampler
 from motley.models.source import Source
 from motley.schedule.packs import Packing
 
@@ -28,8 +29,10 @@ class LanguageModel(Network):
         """[tokens, vocabulary]."""
 
     @abstractmethod
-    def generate(self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]) -> list[list[int]]:
-        """Each document's greedy continuation of at most `limit` tokens, without the token that stopped it."""
+    def generate(
+        self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int], sampler: Sampler | None = None
+    ) -> list[list[int]]:
+        """Each document's continuation of at most `limit` tokens, without its stop token. Greedy unless sampled."""
 
 
 class LanguageBlueprint(Blueprint):

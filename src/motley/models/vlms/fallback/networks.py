@@ -15,6 +15,7 @@ from motley.models.blueprint import Network
 from motley.models.connectors.connector import Connector
 from motley.models.llm.fallback import Fallback, layers_of
 from motley.models.llm.inputs import ModelInputs, PackInputs
+from motley.models.llm.sampling import Sampler
 from motley.models.vlms.fallback.parts import layer_lists, lend
 from motley.schedule.media_layout import Patches
 
@@ -58,8 +59,13 @@ class FallbackVlm(Fallback):
             lend(network.model, network.paths, self.model)
 
     @torch.no_grad()
-    def generate(self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int]) -> list[list[int]]:
-        return [self._continuation(self._arguments(inputs), limit, stop) for inputs in pack.model_inputs]
+    def generate(
+        self, ids: Tensor, pack: PackInputs, limit: int, stop: Collection[int], sampler: Sampler | None = None
+    ) -> list[list[int]]:
+        return [
+            self._continuation(self._arguments(inputs), limit, stop, sampler and sampler.of_prompt(number))
+            for number, inputs in enumerate(pack.model_inputs)
+        ]
 
     def _call_model(self, ids: Tensor, pack: PackInputs, options: dict[str, Any]) -> Tensor:
         (inputs,) = pack.model_inputs

@@ -163,3 +163,13 @@ def test_trying_the_longest_sample_first_leaves_no_trace_in_the_first_step(shelf
         max(error(gradients_after[name], gradient) for name, gradient in gradients.items() if "k_proj.bias" not in name)
         <= 1e-5
     )
+
+
+def test_a_run_keeps_its_best_and_samples_answers_by_their_seed(shelf, tmp_path):
+    recipe = tiny.recipe(shelf.llm("llama"), None, shelf.text, tmp_path / "run", device="cuda", precision="fp32")
+    run = motley.train(recipe, ["data.eval=0.25", "train.eval_every=1"], reporter=Silent())
+    data = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "what is this cat"}, {"prompt": "why"}])
+    options = {"max_new_tokens": 6, "temperature": 0.8, "top_p": 0.95, "seed": 3}
+    lines = motley.generate(f"{run.output}@best", data=data, reporter=Silent(), **options)
+    assert lines[0]["prediction"] == motley.generate(f"{run.output}@best", "what is this cat", **options)
+    assert lines != motley.generate(f"{run.output}@best", data=data, reporter=Silent(), **options | {"seed": 4})

@@ -17,9 +17,9 @@ from motley.engine.runtime.rank_status import RankStatus
 from motley.engine.runtime.stopwatch import Stopwatch
 from motley.engine.runtime.watchdog import Watchdog
 from motley.errors import MotleyError, counted
+from motley.hardware.allocator import prefer_expandable_segments
 from motley.kernels.fp8 import FIRST_CAPABILITY
 from motley.kernels.triton_operator import nvidia_capability
-from motley.hardware.allocator import prefer_expandable_segments
 from motley.lifetime import cores
 from motley.parallel.groups import Group, GroupFactory
 from motley.recipe import Train

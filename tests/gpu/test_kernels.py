@@ -48,12 +48,13 @@ def test_attention_equals_float64(lengths, heads, kv_heads, channels):
     assert max(map(error, mine, theirs)) <= 2 * BF16
 
 
-@pytest.mark.parametrize(("rows", "width"), [(3, 40), (2000, 1536)])
-def test_the_compiled_branch_equals_float64(rows, width):
+@pytest.mark.parametrize(("rows", "width", "zero_centred"), [(3, 40, False), (2000, 1536, False), (300, 2048, True)])
+def test_the_compiled_branch_equals_float64(rows, width, zero_centred):
     torch.manual_seed(0)
     inputs, outer = (noise(rows, width), noise(width)), (noise(rows, width), noise(rows, width))
-    got, exact = torch.compile(norm_with_residual, fullgraph=True, dynamic=False)(*inputs, 1e-6), exactly(*inputs)
-    expected = exact[0] * 1, F.rms_norm(exact[0], [width], exact[1], 1e-6)
+    got = torch.compile(norm_with_residual, fullgraph=True, dynamic=False)(*inputs, 1e-6, zero_centred=zero_centred)
+    exact = exactly(*inputs)
+    expected = exact[0] * 1, F.rms_norm(exact[0], [width], 1 + exact[1] if zero_centred else exact[1], 1e-6)
     assert error(got[1], expected[1]) <= BF16
     mine, theirs = torch.autograd.grad(got, inputs, outer), torch.autograd.grad(expected, exact, exactly(*outer))
     assert max(map(error, mine, theirs)) <= BF16

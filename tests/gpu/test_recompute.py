@@ -1,10 +1,15 @@
 """`recompute: blocks` keeps only each layer's input, compiled as a run compiles it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
 
+from motley.engine.model.compiling import tune_blocks
+from motley.models.blocks.common import RmsNorm
 from tests import tiny
+from tests.gpu.tensors import noise
 from tests.oracle import trainer_of
 
 pytestmark = pytest.mark.gpu
@@ -66,3 +71,14 @@ def kept_by_layer(name, recompute, tmp_path):
         trainer.step(next(feed), feed)
     assert len(kept) == LAYERS
     return [size / (2 * TOKENS * shape["hidden_size"]) for size in kept]
+
+
+def test_a_norms_gradients_compile_once_for_few_rows_and_for_many():
+    """The compiler would fuse their two reductions only from 4,096 rows on."""
+    norm = RmsNorm(512, 1e-6)
+    norm.weight = torch.nn.Parameter(noise(512).detach())
+    tune_blocks(SimpleNamespace(compilable=True, blocks=lambda: [norm]), "none", compile_blocks=True)
+    norm(noise(20000, 512)).sum().backward()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows in (5000, 100):
+            norm(noise(rows, 512)).sum().backward()

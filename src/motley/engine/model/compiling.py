@@ -20,6 +20,8 @@ from motley.recipe.schema import Recompute
 
 Runner = Callable[..., Any]
 KEPT_OPERATORS = frozenset({*ATTENTION_OPERATORS, *EXCHANGE_OPERATORS})  # whose results `selective` keeps
+# Both hinge on the number of rows, so a pack of another size would stop the run to compile again.
+COMPILER_OPTIONS: dict[str, Any] = {"shape_padding": False, "triton.mix_order_reduction": False}
 
 
 def tune_blocks(
@@ -99,7 +101,7 @@ def _compiled(runner: Runner) -> Runner:
     private_apis.allow_recompilations(64)  # kinds of block, twice
     # Its one warning is of in-place operations under `selective`. The results that are kept have none.
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
-    program = torch.compile(runner, dynamic=False, options={"shape_padding": False})  # it would hinge on the rows
+    program = torch.compile(runner, dynamic=False, options=COMPILER_OPTIONS)
 
     def run(forward: Runner, block: nn.Module, *args: Any) -> Any:
         _open_first_axes(args)

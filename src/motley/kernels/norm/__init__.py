@@ -35,35 +35,43 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return (normed * weight + bias).to(x.dtype)
 
 
-def norm_with_residual(hidden: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def norm_with_residual(
+    hidden: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, zero_centred: bool = False
+) -> tuple[Tensor, Tensor]:
     """Returns `hidden` for the residual connection, and its norm: with a `bias` LayerNorm, and else the RMS norm.
 
     In compiled code on a GPU, one kernel sums the gradients that come back along both, and computes the weights'.
     """
     is_compiled_for_gpu = torch.compiler.is_compiling() and bf16_on_cuda(hidden)
     if is_compiled_for_gpu and weight.requires_grad and len(weight) <= TRITON_MAX_WIDTH:
-        return _NormWithResidual.apply(hidden, weight, bias, eps)
-    return hidden, _norm(hidden, weight, bias, eps)
+        return _NormWithResidual.apply(hidden, weight, bias, eps, zero_centred)
+    return hidden, _norm(hidden, weight, bias, eps, zero_centred)
 
 
-def _norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    return rms_norm(x, weight, eps) if bias is None else layer_norm(x, weight, bias, eps)
+def _norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centred: bool) -> Tensor:
+    if bias is not None:
+        return layer_norm(x, weight, bias, eps)
+    return zero_centred_rms_norm(x, weight, eps) if zero_centred else rms_norm(x, weight, eps)
 
 
 @torch.compiler.allow_in_graph
 class _NormWithResidual(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centred: bool
+    ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(hidden, weight)
         ctx.eps = eps
         ctx.is_layer_norm = bias is not None
-        return hidden.view_as(hidden), _norm(hidden, weight, bias, eps)
+        ctx.zero_centred = zero_centred
+        return hidden.view_as(hidden), _norm(hidden, weight, bias, eps, zero_centred)
 
     @staticmethod
-    def backward(ctx: Any, d_residual: Tensor, dy: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
+    def backward(ctx: Any, d_residual: Tensor, dy: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None, None]:
         hidden, weight = ctx.saved_tensors
-        d_hidden, d_weights = _norm_with_residual_backward(d_residual, dy, hidden, weight, ctx.eps, ctx.is_layer_norm)
-        return d_hidden, d_weights[0], d_weights[1] if ctx.is_layer_norm else None, None
+        gain = 1 + weight.float() if ctx.zero_centred else weight
+        d_hidden, d_weights = _norm_with_residual_backward(d_residual, dy, hidden, gain, ctx.eps, ctx.is_layer_norm)
+        return d_hidden, d_weights[0], d_weights[1] if ctx.is_layer_norm else None, None, None
 
 
 def _fake_gradients(

@@ -46,6 +46,4 @@ class RmsNorm(nn.Module):
 
     def with_residual(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """`hidden` for the residual, and its norm for the block. One kernel then adds the two gradients."""
-        if self.zero_centred:
-            return hidden, self(hidden)
-        return norm_with_residual(hidden, self.weight, self.eps)
+        return norm_with_residual(hidden, self.weight, self.eps, zero_centred=self.zero_centred)

@@ -9,7 +9,8 @@ from motley.reports.markup import Markup, element
 
 STYLE = Markup((Path(charts.__file__).parent / "style.css").read_text())
 NAMES = {"dense": "Dense with images", "dense-fp8": "The same in fp8", "moe": "Experts", "vlm": "Qwen3-VL-2B"}
-NAMES |= {"hybrid-8192": "Hybrid, 8K", "hybrid-32768": "Hybrid, 32K"}
+NAMES |= {"hybrid-8192": "Hybrid, 8K", "hybrid-32768": "Hybrid, 32K", "qwen3.5-2b": "Qwen3.5-2B"}
+WORKLOAD_OF_PEER = {"vlm": "vlm", "qwen3.5": "qwen3.5-2b", "trl": None, "unsloth": None}  # the bars are of transformers
 
 
 def drawing(width: int, height: int, *shapes: object) -> str:
@@ -28,17 +29,17 @@ def loss_curves(losses: dict[str, list[float]]) -> str:
     return drawing(charts.WIDTH, charts.HEIGHT, inside, keys)
 
 
-def workload_of(peer: dict[str, object]) -> str:
+def workload_of(peer: dict[str, object]) -> str | None:
     if "experts" in peer:
         return "moe"
     if "tokens" in peer:
         return f"hybrid-{peer['tokens']}"
-    return str(peer["peer"]) if peer["peer"] in ("vlm", "trl") else "dense"
+    return WORKLOAD_OF_PEER.get(str(peer["peer"]), "dense")
 
 
 def speed_bars(lines: list[dict[str, object]]) -> str:
     """Each workload whose peer ran too."""
-    peers = {workload_of(own): own for own in lines if not own.keys() & {"trainer", "scan", "tower"}}
+    peers = {workload_of(own): own for own in lines if not own.keys() & {"trainer", "scan", "tower", "rule"}}
     mine = {own["workload"]: own for own in lines if "trainer" in own}
     pairs = [
         (label, mine[name], peers[key])

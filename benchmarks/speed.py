@@ -102,6 +102,7 @@ def peer(command: str, turn: Turn) -> None:
     with turn.after(warm_up):
         for tuner in (own for own in gc.get_objects() if issubclass(type(own), Autotuner)):
             tuner.cache.clear()  # it has timed its choices on a busy card
+        warm_up()  # so that no timed step tunes for a size that is new to it
         whole()
 
 

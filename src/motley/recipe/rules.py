@@ -17,6 +17,7 @@ from motley.recipe.schema import (
     Layout,
     Lora,
     Recipe,
+    Train,
     key_of,
     modality_of,
 )
@@ -160,6 +161,8 @@ def idle_settings(recipe: Recipe) -> Iterator[str]:
         yield f"train.trace_steps: {too_late[0]} has no effect: the run ends at step {last_step}"
     if recipe.data.eval_seed is not None and recipe.data.eval_share is None:
         yield "data.eval_seed has no effect: data.eval is no share of data.train"
+    if recipe.train.optimizer != "muon" and recipe.train.momentum != Train().momentum:
+        yield f"train.momentum has no effect: train.optimizer is {recipe.train.optimizer}, which reads train.betas"
     for name, module in recipe.modules().items():
         key = key_of(name)
         if module.train == "frozen" and module.lr is not None:

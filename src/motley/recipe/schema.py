@@ -424,6 +424,11 @@ class Train(Section):
         shown="the LLM's `pp`; at least 4 if all encoders are frozen and on its ranks",
         changes_result=False,
     )
+    optimizer: Choice[Literal["adamw", "muon"]] = setting(
+        "The [update rule](optimizers.md): `adamw`, or `muon` for the layers' matrices with AdamW for all other "
+        "weights.",
+        "adamw",
+    )
     lr: Amount = setting("The peak learning rate of every module and projector that sets no `lr` of its own.", 1e-4)
     warmup: Amount = setting(
         "The length of the learning rate's linear warm-up: below 1 a share of the steps, otherwise a number of steps. "
@@ -436,9 +441,10 @@ class Train(Section):
         "cosine",
     )
     decay_to: Share = setting("The learning rate that the decay ends at, as a share of its peak.", 0.1)
-    weight_decay: Amount = setting("AdamW's decoupled weight decay. It never applies to norms or biases.", 0.0)
+    weight_decay: Amount = setting("The decoupled weight decay. It never applies to norms or biases.", 0.0)
     betas: Two[Share] = setting("The decay rates of AdamW's first and second moments.", (0.9, 0.999))
     eps: Annotated[float, Bounds(1e-30)] = setting("The term that AdamW adds to the denominator of its update.", 1e-8)
+    momentum: Share = setting("The decay rate of Muon's momentum.", 0.95)
     max_grad_norm: Amount = setting(
         "The norm that gradients are clipped to, over all modules together. 0 turns clipping off.", 1.0
     )
@@ -450,8 +456,8 @@ class Train(Section):
     seed: Natural = setting("The seed for the order of samples and for new weights.", 0)
     precision: Choice[Literal["auto", "fp32", "bf16", "fp8"]] = setting(
         "The precision that modules compute in: `fp32`, `bf16` or [`fp8`](models.md#fp8). `auto` is `bf16` on GPUs "
-        "that have it, else `fp32`. Trained weights, Adam's state and gradients summed over packs or ranks always stay "
-        "fp32.",
+        "that have it, else `fp32`. Trained weights, the optimizer's state and gradients summed over packs or ranks "
+        "always stay fp32.",
         "auto",
     )
     device: Choice[Literal["auto", "cpu", "cuda"]] = setting(

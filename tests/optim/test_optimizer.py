@@ -50,7 +50,7 @@ def test_three_updates_equal_torchs_adamw_on_transformers(recipe, tmp_path):
                 assert (metrics["loss"], metrics["grad_norm"], metrics["lr"]) == pytest.approx(expected, rel=1e-5)
         end = stock.by_motley_name(lambda p: p, tmp_path)
         for weight in trainer.optimizer.weights():
-            assert trainer.optimizer.rule.state(weight).scalars["adam_updates"] == (
+            assert trainer.optimizer.state(weight).scalars["adam_updates"] == (
                 3 if weight.name.startswith("llm") else 2
             )
             assert error(weight.value(), end[weight.name]) <= 1e-5, weight.name
@@ -106,7 +106,7 @@ def poisoned(job, rank, steps, launch_info):
             (
                 history,
                 trainer.progress,
-                {trainer.optimizer.rule.state(w).scalars["adam_updates"].item() for w in weights},
+                {trainer.optimizer.state(w).scalars["adam_updates"].item() for w in weights},
             )
         )
 

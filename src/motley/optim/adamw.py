@@ -1,6 +1,6 @@
 """AdamW, with weight decay on matrices only."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -29,7 +29,8 @@ class AdamW(UpdateRule):
             scalars={"adam_updates": moments.updates},
         )
 
-    def update(self, weights: Sequence[TrainedWeight], lr: float, clip_divisor: Tensor, skip: Tensor) -> None:
+    def update(self, lr: float, clip_divisor: Tensor, skip: Tensor) -> None:
+        weights = [weight for weight in self._moments if weight.value().numel()]
         matrices = [weight for weight in weights if len(weight.shape) > 1]
         vectors = [weight for weight in weights if len(weight.shape) <= 1]
         for group, weight_decay in ((matrices, self._settings.weight_decay), (vectors, 0.0)):

@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
+
+Value = TypeVar("Value")
 
 
 class TrainedWeight(Protocol):
     """This rank's shard of a weight that trains."""
 
+    name: str
     shape: tuple[int, ...]  # of the whole weight
+    box: tuple[slice, ...]  # where the shard lies in it. FSDP may leave a rank no rows
 
     def value(self) -> Tensor:
         """In fp32, to be updated in place."""
@@ -20,6 +24,27 @@ class TrainedWeight(Protocol):
 
     def rounded(self) -> Tensor | None:
         """The bf16 copy that the model computes with, if there is one. The rule keeps it equal to the value."""
+
+
+class Arriving(Protocol):
+    def wait(self) -> Tensor: ...
+
+
+class Peers(Protocol):
+    """The ranks that hold shards or replicas of the same weights."""
+
+    @property
+    def index(self) -> int:
+        """Of this rank among them."""
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every member's value. It waits for the device, so it has no place in an update."""
+
+    def all_to_all(self, outgoing: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Arriving:
+        """Start to send each member its run of values, and to receive a run from each."""
 
 
 class RuleState(NamedTuple):
@@ -33,11 +58,13 @@ class RuleState(NamedTuple):
 
 
 class UpdateRule(ABC):
+    """It is made for the weights of one part of the model, on each rank that holds the part."""
+
     @abstractmethod
     def state(self, weight: TrainedWeight) -> RuleState: ...
 
     @abstractmethod
-    def update(self, weights: Sequence[TrainedWeight], lr: float, clip_divisor: Tensor, skip: Tensor) -> None:
+    def update(self, lr: float, clip_divisor: Tensor, skip: Tensor) -> None:
         """Update the weights from their gradients over `clip_divisor`; or change nothing, if `skip` is 1.
 
         Both are fp32 scalars on the device. The host must not wait for them.

@@ -207,8 +207,8 @@ class SignMomentum(UpdateRule):
     def state(self, weight):
         return self.states[weight]
 
-    def update(self, weights, lr, clip_divisor, skip):
-        for weight in weights:
+    def update(self, lr, clip_divisor, skip):
+        for weight in self.states:
             votes = self.states[weight].sharded["votes"].add_(weight.gradient_as_held().sign().to(torch.int8))
             clock = self.states[weight].scalars["clock"].add_(1)
             weight.value().sub_(votes, alpha=lr / (int(clock) - 2**40))

@@ -201,7 +201,7 @@ def _rule_state(optimizer: Optimizer) -> Iterator[tuple[bool, Piece]]:
     for weight in optimizer.weights():
         if not weight.value().numel():
             continue
-        state = optimizer.rule.state(weight)
+        state = optimizer.state(weight)
         for kind, tensor in state.sharded.items():
             yield weight.is_primary_replica, (f"{kind}.{weight.name}", weight.box, tensor)
         is_first_shard = not any(axis.start for axis in weight.box)

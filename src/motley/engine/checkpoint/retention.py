@@ -6,7 +6,7 @@ it is the best. All others are lasting.
 
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -18,6 +18,8 @@ from motley.engine.checkpoint.format import Checkpoint, Damaged, newest_first
 from motley.engine.step.optimizer import update_rule
 from motley.errors import MotleyError, counted, in_bytes
 from motley.models.assembly import Assembly
+from motley.models.blueprint import whole
+from motley.models.part_spec import PartSpec
 from motley.recipe import Train
 
 TIME_MARGIN = 0.9  # of `train.save_minutes`, since the length of the first save is not known beforehand
@@ -78,20 +80,22 @@ def checkpoint_bytes(assembly: Assembly) -> int:
     """The most that one checkpoint takes, apart from headers and scalars. Frozen pretrained weights are not stored."""
     total = 0
     for part in assembly.parts().values():
-        parameters = list(part.skeleton().parameters())
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        parameters = dict(part.skeleton().named_parameters())
+        trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         stores_frozen = part.train == "full" or not part.pretrained
         stored = parameters if stores_frozen else trained
-        total += WEIGHT_BYTES * sum(parameter.numel() for parameter in stored)
-        total += _rule_state_bytes(trained, assembly.recipe.train)
+        total += WEIGHT_BYTES * sum(parameter.numel() for parameter in stored.values())
+        total += _rule_state_bytes(part, trained, assembly.recipe.train)
     return total
 
 
 class _MetaWeight:
     """A whole weight that has a shape and takes no memory."""
 
-    def __init__(self, shape: torch.Size) -> None:
+    def __init__(self, name: str, shape: torch.Size) -> None:
+        self.name = name
         self.shape = tuple(shape)
+        self.box = whole(shape)
 
     def value(self) -> Tensor:
         return torch.empty(self.shape, device="meta")
@@ -103,10 +107,13 @@ class _MetaWeight:
         return None
 
 
-def _rule_state_bytes(parameters: Sequence[Tensor], settings: Train) -> int:
+def _rule_state_bytes(part: PartSpec, parameters: Mapping[str, Tensor], settings: Train) -> int:
     """The size of the state that the recipe's update rule would keep for these parameters, whatever that state is."""
-    weights = [_MetaWeight(parameter.shape) for parameter in parameters]
-    rule = update_rule(weights, settings)
+    weights = [
+        _MetaWeight(f"{part.name}.{part.blueprint.stable_name(name)}", parameter.shape)
+        for name, parameter in parameters.items()
+    ]
+    rule = update_rule(part, weights, settings)
     return sum(tensor.nbytes for weight in weights for tensor in rule.state(weight).sharded.values())
 
 

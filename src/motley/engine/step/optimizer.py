@@ -1,29 +1,74 @@
 """The optimizer of one rank: it measures its parts' gradients, and has an update rule apply them."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from motley.engine.job import Job
 from motley.engine.model.part import Part
 from motley.engine.model.weights import Weight
+from motley.engine.runtime.world import World
+from motley.models.matrices import hidden_matrices
+from motley.models.part_spec import PartSpec
 from motley.optim.adamw import AdamW
 from motley.optim.clipping import clip_divisor, squared_norm
-from motley.optim.rule import TrainedWeight, UpdateRule
+from motley.optim.muon import Muon
+from motley.optim.rule import RuleState, TrainedWeight, UpdateRule
+from motley.parallel.groups import Group
 from motley.recipe import Train
 
+ALONE = Group((0,), 0)
 
-def update_rule(weights: Iterable[TrainedWeight], settings: Train) -> UpdateRule:
-    """The recipe's update rule, with fresh state for these weights. They may lie on the meta device."""
+
+def update_rule(
+    spec: PartSpec,
+    weights: Sequence[TrainedWeight],
+    settings: Train,
+    dtype: torch.dtype = torch.float32,
+    peers: Group = ALONE,
+) -> UpdateRule:
+    """The recipe's update rule, with fresh state for these weights of a part. They may lie on the meta device."""
+    if settings.optimizer == "muon":
+        return Muon(weights, settings, hidden_matrices(spec), dtype, peers)
     return AdamW(weights, settings)
 
 
+def _connect_stages(job: Job, world: World) -> dict[str, Group]:
+    """By module, the ranks of this rank's stage, if the update rule has anything to exchange among them."""
+    if job.recipe.train.optimizer != "muon":
+        return {}
+    learners = {spec.module for spec in job.assembly.parts().values() if spec.trains}
+    return {
+        module: world.group_factory().group(map(grid.stage, range(grid.pp)), for_all_to_all=True)
+        for module, grid in job.topology.grids().items()
+        if module in learners
+    }
+
+
 class Optimizer:
-    def __init__(self, parts: Iterable[Part], settings: Train, device: torch.device) -> None:
+    def __init__(self, parts: Iterable[Part], job: Job, world: World) -> None:
+        """All ranks call this."""
+        settings = job.recipe.train
+        stages = _connect_stages(job, world)
         self.parts = [part for part in parts if part.trained]
-        self.rule = update_rule(self.weights(), settings)
+        self._rules = {
+            part: update_rule(part.spec, part.trained, settings, world.dtype, stages.get(part.spec.module, ALONE))
+            for part in self.parts
+        }
+        self._rule_of = {weight: rule for part, rule in self._rules.items() for weight in part.trained}
         self._max_grad_norm = settings.max_grad_norm
-        self._device = device
+        self._device = world.device
+        self.given_norm: float | None = None  # to clip by, in place of the measured one
+
+    def state(self, weight: Weight) -> RuleState:
+        return self._rule_of[weight].state(weight)
+
+    def orthogonalise_in(self, dtype: torch.dtype) -> None:
+        """Has Muon iterate in another precision than the run's."""
+        for rule in self._rules.values():
+            if isinstance(rule, Muon):
+                rule.dtype = dtype
 
     def weights(self) -> Iterator[Weight]:
         """This rank's shards of all weights that train."""
@@ -38,10 +83,11 @@ class Optimizer:
 
     def step(self, modules: Collection[str], lr_factor: float, total_squared_norm: Tensor, skip: Tensor) -> None:
         """Clip and update, unless `skip` is true. Either way the gradients are dropped."""
+        if self.given_norm is not None:
+            total_squared_norm = torch.full_like(total_squared_norm, self.given_norm).square()
         divisor = clip_divisor(total_squared_norm, self._max_grad_norm)
         for part in self._parts_of(modules):
-            held = [weight for weight in part.trained if weight.value().numel()]  # FSDP may leave a rank no rows
-            self.rule.update(held, part.spec.lr * lr_factor, divisor, skip.float())
+            self._rules[part].update(part.spec.lr * lr_factor, divisor, skip.float())
             for weight in part.trained:
                 weight.forget_gradient()
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from motley.tasks.inspect import inspect
     from motley.tasks.plan import plan
     from motley.tasks.report import report
+    from motley.tasks.score import score
     from motley.tasks.train import train
     from motley.tasks.verify import verify
 
@@ -39,6 +40,7 @@ __all__ = [
     "inspect",
     "plan",
     "report",
+    "score",
     "train",
     "verify",
 ]

@@ -102,6 +102,6 @@ def test_the_callback_in_the_docs_saves_and_stops(recipe, shelf, tmp_path, monke
     page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
     (tmp_path / "good.py").write_text(page.partition("## A callback")[2].split("```")[1].removeprefix("python"))
     losses = iter([0.9, 0.8, 0.4])
-    monkeypatch.setattr(trainer, "evaluation_loss", lambda *_: next(losses))
+    monkeypatch.setattr(trainer, "evaluation_means", lambda *_: {"loss": next(losses)})
     run = train(recipe, f"plugins=[{tmp_path / 'good.py'}]", f"data.eval={shelf.text}", "train.eval_every=1")
     assert steps_saved(run) == [1, 3]

@@ -302,6 +302,19 @@ def generate(
 
 
 @app.command()
+def score(
+    run: RunOrRecipe,
+    data: Annotated[str, Option(help="The rows to score: a file, folder, glob or hub name.")],
+    output: Annotated[Path, Option(help="A JSON Lines file, which gets a line for each row.")],
+    overrides: Overrides = None,
+    top_k: Annotated[int | None, Option(help="Also write so many of the likeliest tokens in each place.")] = None,
+    nproc: Annotated[int | None, Option(help="Ranks to start on this machine, in the recipe's layout.")] = None,
+) -> None:
+    """Write the log-probability of each supervised token."""
+    motley.score(run, overrides or (), data=data, output=output, top_k=top_k, nproc=nproc, reporter=reporter())
+
+
+@app.command()
 def export(
     run: RunFolder,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],

@@ -1,7 +1,7 @@
 """The one form that every shape of row is brought to, and how listed media find their places in it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -71,6 +71,8 @@ class Conversation:
     tools: tuple[dict[str, Any], ...] = ()  # their schemas, in OpenAI's form
     paired: bool = field(default=False, compare=False)  # a prompt and its completion, which may be rendered already
     unfinished: bool = False  # plain text that the next row goes on with
+    rejected: "Conversation | None" = None  # the other side, if this is the chosen one of a pair
+    values: Mapping[str, Any] = field(default_factory=dict, compare=False)  # see `Sample.with_values`
 
     @property
     def plain(self) -> bool:

@@ -4,12 +4,15 @@ import hashlib
 import os
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from motley.data.media.locations import portable
 from motley.data.media.modalities import MODALITIES
@@ -44,7 +47,7 @@ class Item(NamedTuple):
 
     @property
     def header(self) -> Header:
-        return Header(*(getattr(self, field) for field in Header._fields))
+        return Header(*(getattr(self, name) for name in Header._fields))
 
 
 class Medium(NamedTuple):
@@ -65,10 +68,53 @@ class Sample:
     items: list[Item]
     truncated: bool = False
     plain: bool = False  # a text that is no chat
+    # A pair is two sequences end to end. Both have the `items`, whose positions count from each one's start.
+    rejected_start: int = 0
+    values: Mapping[str, ArrayLike] = field(default_factory=dict, compare=False)  # see `with_values`
 
     @property
     def supervised(self) -> int:
         return sum(stop - start for start, stop in self.answers)
+
+    def with_values(self, values: Mapping[str, ArrayLike]) -> "Sample":
+        """The sample with these numbers for an objective. Each is one for all supervised tokens, or one for each."""
+        by_token = {}
+        for name, given in values.items():
+            numbers = np.asarray(given, dtype=np.float32)
+            if numbers.shape not in ((), (self.supervised,)):
+                detail = f"`{name}` has {numbers.size}, but the sample has {self.supervised} supervised tokens"
+                raise BadSample("wrong count of numbers", detail)
+            if not np.isfinite(numbers).all():
+                raise BadSample("not a number", f"`{name}` is not finite")
+            by_token[name] = np.full(self.supervised, numbers)
+        return replace(self, values=by_token)
+
+    def paired_with(self, rejected: "Sample") -> "Sample":
+        if rejected.items != self.items:
+            raise BadSample("not a pair", "its two sides have different media, or have them in different places")
+        return replace(
+            self,
+            ids=self.ids + rejected.ids,
+            answers=self.answers + _shifted(rejected.answers, len(self.ids)),
+            truncated=self.truncated or rejected.truncated,
+            rejected_start=len(self.ids),
+            values={name: np.append(values, rejected.values[name]) for name, values in self.values.items()},
+        )
+
+    def sequences(self) -> list["Sample"]:
+        """The sample itself, or the two sides of a pair. Those have no `values`."""
+        if not self.rejected_start:
+            return [self]
+        bounds = (0, self.rejected_start), (self.rejected_start, len(self.ids))
+        return [
+            Sample(
+                self.ids[start:stop], _shifted(self._answers_within(start, stop), -start), self.items, self.truncated
+            )
+            for start, stop in bounds
+        ]
+
+    def supervised_ids(self) -> list[int]:
+        return [token for start, stop in self.answers for token in self.ids[start:stop]]
 
     def media(self) -> list[list[Item]]:
         """The items of each medium."""
@@ -84,6 +130,17 @@ class Sample:
             items.append(described + stretch)
         digest = hashlib.blake2b(array("i", self.ids), digest_size=8)
         digest.update(ascii((self.answers, items)).encode())
+        for values in self.values.values():
+            digest.update(np.asarray(values).tobytes())
+        return int.from_bytes(digest.digest(), signed=True)
+
+    def content_digest(self, texts: Sequence[str], media_root: Path) -> int:
+        """A hash of its row's `texts`, its media and its supervised tokens: what models with one vocabulary share."""
+        root = os.path.join(media_root, "") if self.items else ""
+        firsts = (items[0] for items in self.media())
+        media = [(portable(item.location, root), item.checksum, item.width, item.height, item.start) for item in firsts]
+        digest = hashlib.blake2b(array("i", self.supervised_ids()), digest_size=8)
+        digest.update("\0".join([*texts, ascii(media)]).encode(errors="surrogatepass"))
         return int.from_bytes(digest.digest(), signed=True)
 
     def cut(self, length: int) -> "Sample":
@@ -92,7 +149,8 @@ class Sample:
             if stop > length:
                 length = min(length, start)
         items = [item for item in self.items if item.position < length]
-        return replace(self, ids=self.ids[:length], answers=self._answers_within(0, length), items=items)
+        cut = replace(self, ids=self.ids[:length], answers=self._answers_within(0, length), items=items)
+        return replace(cut, values={name: np.asarray(values)[: cut.supervised] for name, values in self.values.items()})
 
     def split(self, length: int) -> Iterator["Sample"]:
         """Consecutive samples of at most `length` tokens, in which every token is learnt once.

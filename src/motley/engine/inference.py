@@ -1,10 +1,11 @@
-"""A run's checkpoint, or a recipe's model before training, whole in one process and ready to answer."""
+"""A run's checkpoint, or a recipe's model before training: to answer in one process, or to score on several."""
 
 import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import cast
@@ -15,21 +16,23 @@ from torch import Tensor
 
 from motley import plugins
 from motley import recipe as recipes
+from motley.data.index import notes
+from motley.data.index.reader import Index
 from motley.data.sample import Sample
 from motley.engine import run_folder
 from motley.engine.checkpoint import model_record
 from motley.engine.checkpoint.continuation import Continuation
-from motley.engine.checkpoint.format import run_of
+from motley.engine.checkpoint.format import Checkpoint, run_of
 from motley.engine.checkpoint.origins import changed_origins, origins
 from motley.engine.checkpoint.resuming import open_run
 from motley.engine.checkpoint.start_from import inherited
 from motley.engine.checkpoint.stored import check_fit
-from motley.engine.input.datasets import index_data, sample_builder
+from motley.engine.input.datasets import index_data, index_rows, sample_builder
 from motley.engine.input.items import read_lazily
 from motley.engine.input.packs import build_pack
 from motley.engine.input.processed import model_inputs
 from motley.engine.job import Job
-from motley.engine.logging.reporter import Reporter
+from motley.engine.logging.reporter import Reporter, Silent
 from motley.engine.model.loading import Saved
 from motley.engine.model.probe import check_inputs_equal_stock
 from motley.engine.rank import Rank
@@ -41,22 +44,28 @@ from motley.models.llm.inputs import Features, PackInputs
 from motley.models.llm.protocol import LanguageModel
 from motley.models.llm.sampling import Sampler
 from motley.paths import local_path
-from motley.recipe import Recipe, RecipeLike
+from motley.recipe import Data, Recipe, RecipeLike
 from motley.recipe.changes import for_one_process
-from motley.recipe.schema import LLM
+from motley.recipe.parse import BadKey, parse
+from motley.recipe.schema import LLM, DataSet
 from motley.schedule.topology import arrange
 
 RunLike = str | os.PathLike[str]
+Weights = Callable[[World], Saved | None]  # all ranks call it; None stands for the models' own
 RECIPE_SUFFIXES = (".yaml", ".yml")
 
 
 class Run:
     """Opening it loads no weights."""
 
-    def __init__(self, run: RunLike, overrides: Iterable[str] = (), reporter: Reporter | None = None) -> None:
+    def __init__(
+        self, run: RunLike, overrides: Iterable[str] = (), reporter: Reporter | None = None, ranks: int = 1
+    ) -> None:
         reporter = reporter or Reporter()
         self.folder, self.checkpoint = open_run(local_path("RUN", run).absolute(), reporter)
-        recipe = _for_inference(plugins.load_run_recipe(self.folder / run_folder.RECIPE, _with_defaults(overrides)))
+        self.weights: Weights = partial(_saved_weights, self.checkpoint)
+        stored_recipe = plugins.load_run_recipe(self.folder / run_folder.RECIPE, _with_defaults(overrides))
+        recipe = _for_inference(stored_recipe, ranks)
         self.assembly = assemble(recipe, model_record.pinned_by(self.folder))
         for module, source in self.assembly.sources().items():
             if source.is_copy and Path(source.name).is_absolute() and Path(source.name).is_dir():
@@ -72,20 +81,20 @@ class Run:
             reporter.warn(problem)
 
     def loaded(self) -> AbstractContextManager["Model"]:
-        return _loaded(self.assembly, lambda _: self.checkpoint.weights.fill)
+        return _loaded(self.assembly, self.weights)
 
 
 class Untrained:
     """The model that a recipe's training would begin with. It prompts as that training would."""
 
-    def __init__(self, recipe: RecipeLike, overrides: Iterable[str], reporter: Reporter) -> None:
-        self.reporter = reporter
+    def __init__(self, recipe: RecipeLike, overrides: Iterable[str], reporter: Reporter, ranks: int = 1) -> None:
         loaded = recipes.load(recipe, _with_defaults(overrides))
         plugins.load(loaded.plugins)
         if loaded.start_from and (stored := run_of(Path(loaded.start_from)) / run_folder.RECIPE).is_file():
             plugins.check_named(stored, loaded)
         continuation = Continuation.of(loaded)  # a run that is under way keeps its date, revisions and defaults
-        self.assembly = assemble(_for_inference(continuation.recipe), continuation.pinned)
+        self.assembly = assemble(_for_inference(continuation.recipe, ranks), continuation.pinned)
+        self.weights: Weights = partial(_first_weights, self.assembly, reporter)
         if continuation.under_way:
             reporter.note(f"This is the model before training; give {loaded.output} for the trained one")
         else:
@@ -97,25 +106,57 @@ class Untrained:
             check_inputs_equal_stock(self.assembly, self.builder)
 
     def loaded(self) -> AbstractContextManager["Model"]:
-        return before_training(self.assembly, self.reporter)
+        return _loaded(self.assembly, self.weights)
 
 
-def open_model(run: RunLike | RecipeLike, overrides: Iterable[str], reporter: Reporter) -> Run | Untrained:
+def open_model(
+    run: RunLike | RecipeLike, overrides: Iterable[str], reporter: Reporter, ranks: int = 1
+) -> Run | Untrained:
     """A folder is a run, and a file a recipe."""
     if not isinstance(run, str | os.PathLike):
-        return Untrained(run, overrides, reporter)
+        return Untrained(run, overrides, reporter, ranks)
     path = local_path("RUN", run)
     is_recipe = path.is_file() or (path.suffix.lower() in RECIPE_SUFFIXES and not path.exists())
-    return Untrained(run, overrides, reporter) if is_recipe else Run(run, overrides, reporter)
+    return Untrained(run, overrides, reporter, ranks) if is_recipe else Run(run, overrides, reporter, ranks)
+
+
+def index_of(data: str | os.PathLike[str], opened: Run | Untrained, reporter: Reporter, as_prompts: bool) -> Index:
+    """`data` is a file, folder, glob or hub name, which is read with the recipe's `data` settings."""
+    settings = opened.assembly.recipe.data
+    prompt = settings.prompt or trained_prompt(settings)
+    try:
+        entry = parse(DataSet, {"path": os.fspath(data), "prompt": prompt or None}, lambda _: Path.cwd())
+    except BadKey as error:
+        raise MotleyError(f"--data: {str(error).removeprefix('path: ')}") from None
+    index = index_rows(opened.assembly, opened.builder, entry, reporter, as_prompts)
+    if prompt is None and index.count(notes.CAPTIONS):
+        raise MotleyError("--data: has media without a question, and the run had several; add data.prompt=TEXT")
+    return index
+
+
+def trained_prompt(data: Data) -> str | None:
+    """The question that captions and transcripts were trained with, or None if the data sets have different ones."""
+    prompts = {entry.prompt or data.prompt or "" for entry in data.train}
+    return prompts.pop() if len(prompts) == 1 else None
 
 
 def before_training(assembly: Assembly, reporter: Reporter) -> AbstractContextManager["Model"]:
     """The model with the weights of step 0: those of its files, of its seed, and of `start_from`."""
-    return _loaded(assembly, lambda world: inherited(assembly, world, reporter) if assembly.recipe.start_from else None)
+    return _loaded(assembly, partial(_first_weights, assembly, reporter))
+
+
+def _first_weights(assembly: Assembly, reporter: Reporter, world: World) -> Saved | None:
+    if not assembly.recipe.start_from:
+        return None
+    return inherited(assembly, world, reporter if world.rank == 0 else Silent())
+
+
+def _saved_weights(checkpoint: Checkpoint, _world: World) -> Saved:
+    return checkpoint.weights.fill
 
 
 @contextmanager
-def _loaded(assembly: Assembly, weights: Callable[[World], Saved | None]) -> Iterator["Model"]:
+def _loaded(assembly: Assembly, weights: Weights) -> Iterator["Model"]:
     gc.collect()  # a model that was loaded before this one may still hold the device's memory
     with join(assembly.recipe.train, LaunchInfo()) as world, torch.no_grad():
         yield Model(Rank(Job(assembly, arrange(assembly.recipe, 1)), world, weights(world)))
@@ -126,8 +167,10 @@ def _with_defaults(overrides: Iterable[str]) -> list[str]:
     return ["train.compile=false", *([] if torch.cuda.is_available() else ["train.device=cpu"]), *overrides]
 
 
-def _for_inference(recipe: Recipe) -> Recipe:
-    recipe = for_one_process(recipe)
+def _for_inference(recipe: Recipe, ranks: int) -> Recipe:
+    """Several ranks keep the recipe's layout. Where that is left to the planner, they are replicas."""
+    if ranks == 1 or recipe.open_keys:
+        recipe = for_one_process(recipe)
     if recipe.train.precision == "fp8":  # it is for training alone
         return replace(recipe, train=replace(recipe.train, precision="auto"))
     return recipe

@@ -8,8 +8,7 @@ from motley.data.order import Order
 from motley.models.assembly import Assembly
 from motley.models.flops import layer_costs
 from motley.models.stack import Stack
-from motley.objectives.cross_entropy import CrossEntropy
-from motley.objectives.objective import Objective
+from motley.objectives import Objective, objective_of
 from motley.parallel.setup import Setup
 from motley.recipe import Recipe
 from motley.recipe.schema import LLM
@@ -30,9 +29,9 @@ class Job:
     def recipe(self) -> Recipe:
         return self.assembly.recipe
 
-    @property
+    @cached_property
     def objective(self) -> Objective:
-        return CrossEntropy()
+        return objective_of(self.recipe.objective)
 
     @cached_property
     def stages(self) -> tuple[range, ...]:

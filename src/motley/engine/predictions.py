@@ -1,4 +1,4 @@
-"""The JSON Lines that `generate` and `eval` write: a line for each row of the data, in its order."""
+"""The JSON Lines that `generate`, `eval` and `score` write: a line for each row of the data, in its order."""
 
 import json
 import os
@@ -98,7 +98,7 @@ def as_json(line: Line) -> str:
 class PredictionFile:
     """Lines go to `FILE.partial` as they come, which becomes `FILE` once it is whole. So a failure loses little."""
 
-    def __init__(self, output: str | os.PathLike[str], data: Index) -> None:
+    def __init__(self, output: str | os.PathLike[str], data: Index, signature: str = SIGNATURE) -> None:
         """Refuses a file that is not to be written, before any work is done."""
         self.file = local_path("--output", output)
         if self.file.exists() and not self.file.is_file():
@@ -107,7 +107,7 @@ class PredictionFile:
         for file in (self.file, self.partial):
             if file.exists() and any(file.samefile(indexed.source) for indexed in data.files):
                 raise MotleyError(f"--output: {file} is the data itself, and would be overwritten; name another file")
-            check_replaceable("--output", file, SIGNATURE)
+            check_replaceable("--output", file, signature)
         with self._named_errors():
             self.file.parent.mkdir(parents=True, exist_ok=True)
             if not self.partial.exists():  # to see that it can be written
@@ -116,15 +116,17 @@ class PredictionFile:
 
     def write(self, lines: Iterable[Line]) -> list[Line]:
         """Returns the lines."""
-        written: list[Line] = []
-        for line in lines:
-            with self._named_errors(), self.partial.open("a" if written else "w", encoding="utf-8") as stream:
+        return list(self.passed_through(lines))
+
+    def passed_through(self, lines: Iterable[Line]) -> Iterator[Line]:
+        """Yields each line once it is written."""
+        for number, line in enumerate(lines):
+            with self._named_errors(), self.partial.open("a" if number else "w", encoding="utf-8") as stream:
                 stream.write(as_json(line) + "\n")
-            written.append(line)
+            yield line
         with self._named_errors():
             durable.sync(self.partial)
             self.partial.replace(self.file)
-        return written
 
     @contextmanager
     def _named_errors(self) -> Iterator[None]:

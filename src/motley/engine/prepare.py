@@ -4,18 +4,22 @@ from textwrap import indent
 
 from motley.data.conversation import NOUNS
 from motley.data.index.reader import Index
+from motley.data.teacher import Teacher
 from motley.data.text.chat import Chat
 from motley.engine.input.datasets import data_files, index_data, sample_builder
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
 from motley.engine.model.probe import check_inputs_equal_stock
 from motley.engine.runtime.world import device_type
+from motley.errors import MotleyError
 from motley.hardware.machine import Hardware, local_hardware
 from motley.models.assembly import Assembly, Pinned, assemble, check_keeps_all_parts, check_trains
 from motley.models.encoders.frames import FrameSampling
+from motley.objectives import objective_of
 from motley.parallel.sharding import check_layouts
 from motley.recipe import Recipe
 from motley.recipe.files import as_lines
+from motley.recipe.objectives import Distill
 from motley.recipe.rules import idle_settings
 from motley.schedule.media_layout import VIDEO
 from motley.schedule.topology import arrange
@@ -34,9 +38,17 @@ def prepare(
     check_trains(assembly)
     needs_hardware = recipe.open_keys or recipe.train.hardware
     hardware = local_hardware(recipe.train, device_type(recipe.train, 1)) if needs_hardware else None
+    if assembly.inline_encoder and objective_of(recipe.objective).pairs:
+        raise MotleyError(
+            f"objective: pairs need a vision-language model of one of Motley's own families, but transformers runs "
+            f"{recipe.llm.model}, one sequence at a time"
+        )
     if assembly.inline_encoder:
         check_inputs_equal_stock(assembly, sample_builder(assembly, recipe.data.chat_template))
     indexes, builder = index_data(assembly, files, reporter)
+    if isinstance(recipe.objective, Distill):
+        teacher = Teacher(recipe.objective.scores, builder.chat, assembly.llm.vocabulary)
+        indexes = {split: teacher.attached_to(index) for split, index in indexes.items()}
     if hardware and recipe.open_keys:
         assembly = _with_planned_layout(assembly, indexes["train"], hardware, ranks, reporter)
     assembly.check_adapters()

@@ -16,6 +16,7 @@ from motley.engine.step.encoding import Encoding
 from motley.engine.step.executor import Executor
 from motley.engine.step.pipeline_stage import PipelineStage
 from motley.models.vlms.fallback.networks import FallbackVlm
+from motley.objectives.objective import Objective
 from motley.parallel.feature_exchange import FeatureExchange
 from motley.parallel.mesh import Mesh, Needs, connect
 from motley.recipe.schema import LLM
@@ -53,7 +54,8 @@ class Rank:
         encodings = {name: self._encoding(name) for name in self.executor.encodings}
         self.executor = replace(self.executor, stages=stages, encodings=encodings, exchanges=self._connect_exchanges())
 
-    def collator(self, index: Index, training: bool) -> Collator:
+    def collator(self, index: Index, training: bool, objective: Objective | None = None) -> Collator:
+        """For the job's objective, unless another is given."""
         return Collator(
             index=index,
             scheduler=self.job.scheduler(training, self.world.machines),
@@ -61,7 +63,7 @@ class Rank:
             rank=self.world.rank,
             fewest_items=self.fewest_items,
             stores={name: cache.store for name, cache in self.caches.by_encoder.items()},
-            objective=self.job.objective,
+            objective=objective or self.job.objective,
             three_axes=self.job.assembly.llm.has_three_axes,
             inline_encoder=self.job.assembly.inline_encoder,
         )
@@ -105,7 +107,7 @@ class Rank:
         llm = self.job.assembly.llm
         layers = self.job.stages[number]
         widths = llm.width_before(layers.start), llm.width_before(layers.stop)
-        return PipelineStage(part, number, widths, self.job.objective, self.world)
+        return PipelineStage(part, number, widths, self.world)
 
     def _lend_tower(self) -> None:
         """An inline tower and its connector run within the LLM's forward pass."""

@@ -28,12 +28,13 @@ from motley.recipe import save
 RECIPE = "recipe.yaml"
 TEMPLATE = "chat_template.jinja"
 FINGERPRINT = "data.fingerprint"
+REFERENCE_SCORES = "reference.safetensors"
 LOCK = ".lock"
 LOCK_WAIT = 2  # seconds, for a job that has just been killed to let go
 VISIBLE_WITHIN = 90  # seconds. NFS remembers for up to a minute that a file was missing
 # All that training writes into a run, replaces there, or removes from it, apart from the copies under `MODELS`.
 ENTRIES = (
-    RECIPE, TEMPLATE, FINGERPRINT, METRICS, SKIPPED, OVERVIEW, EXPERTS, WANDB_ID, RECORD, HELD_OUT,
+    RECIPE, TEMPLATE, FINGERPRINT, METRICS, SKIPPED, OVERVIEW, EXPERTS, WANDB_ID, RECORD, HELD_OUT, REFERENCE_SCORES,
     f"{TRACES}/step-*.json", f"{SCORES}/step-*.json", f"{FOLDER}/step-*",
 )  # fmt: skip
 

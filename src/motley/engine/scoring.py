@@ -17,7 +17,7 @@ from motley.data.problems import BadSample, caught
 from motley.data.sample import Sample
 from motley.data.text.chat import Chat
 from motley.engine.answering import Answer, Answerer, Question
-from motley.engine.evaluation import evaluation_loss
+from motley.engine.evaluation import LOSS, evaluation_means
 from motley.engine.inference import Model
 from motley.engine.input.items import read_lazily
 from motley.engine.input.processed import model_inputs
@@ -25,6 +25,7 @@ from motley.engine.logging.reporter import Reporter
 from motley.errors import MotleyError
 from motley.models.assembly import Assembly
 from motley.models.llm.sampling import Sampling
+from motley.objectives import CrossEntropy
 
 EXTRA_TOKENS = 4  # the same text may be generated in more tokens than the tokenizer gives it
 
@@ -77,7 +78,7 @@ class Scorer:
         """The scores, and each sample's answer. That may run on to `shown_tokens`, which changes no score."""
         try:
             progress = partial(reporter.progress, "Loss", total=self.count)
-            loss = evaluation_loss(model.rank, self.index, reporter, self.count, progress)
+            loss = evaluation_means(model.rank, self.index, reporter, self.count, progress, CrossEntropy())[LOSS]
             samples = list(self.samples.values())
             answers = self._answers(model, samples, shown_tokens, "Answering", reporter)
             shuffled_answers = self._answers(model, self.shuffled, 0, "With media shuffled", reporter)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -25,7 +26,8 @@ from motley.engine.checkpoint.format import (
 from motley.engine.checkpoint.rescue import Rescue
 from motley.engine.checkpoint.retention import prune
 from motley.engine.checkpoint.saver import NO_SPACE, CannotWrite, Saver, cannot_write
-from motley.engine.evaluation import evaluation_loss
+from motley.engine.checkpoint.start_from import inherited
+from motley.engine.evaluation import evaluation_means
 from motley.engine.fitting import fit_by_trial
 from motley.engine.input.bad_samples import (
     BadMedia,
@@ -45,6 +47,7 @@ from motley.engine.logging.reporter import Deferring, Reporter
 from motley.engine.model.loading import Saved
 from motley.engine.model.probe import check_equals_stock
 from motley.engine.rank import Rank
+from motley.engine.reference import Reference
 from motley.engine.runtime.world import World
 from motley.engine.steering import Decision, Steering
 from motley.engine.step.consensus import Flags, Verdict
@@ -69,22 +72,27 @@ class Trainer:
         self, job: Job, world: World, reporter: Reporter, resume: Checkpoint | None = None, start: Saved | None = None
     ) -> None:
         """`start` gives a new run weights that take the place of the models' own."""
-        assert job.train is not None
-        self.job = job
+        self.progress = resume.progress if resume else Progress()
+        self._reference = Reference(job, self.progress) if job.objective.needs_reference else None
+        self.job = job = self._reference.job if self._reference else job
         self.world = world
         self.reporter = Deferring(reporter)
         self.settings = job.recipe.train
 
+        if self._reference and resume:  # before the run's own weights take up the memory
+            self._reference.resume(Path(job.recipe.output), self._starting_model, self.reporter)
         saved_weights = resume.weights.fill if resume else start
         self.rank = Rank(job, world, saved_weights)
         if isinstance(job.assembly.llm, FallbackBlueprint) and LLM in self.rank.parts:
             check_equals_stock(self.rank.parts[LLM], job.assembly, world)
+        if self._reference and not resume:
+            self._reference.score(self.rank, self.reporter)
+        assert job.train is not None
         self.collate = self.rank.collator(job.train, training=True)
         self.optimizer = Optimizer(self.rank.parts.values(), self.settings, world.device)
         self._updater = Updater(self.rank, self.optimizer)
 
         self._resumed = resume is not None
-        self.progress = resume.progress if resume else Progress()
         if resume:
             resume.restore(self.optimizer)
         self.steps = job.steps(self.progress.step, self.progress.samples)
@@ -97,9 +105,15 @@ class Trainer:
         self._feed: Feed | None = None
         self._weights_intact = True  # they are those of the last step that the saver was told of
 
+    def _starting_model(self) -> Rank:
+        start = inherited(self.job.assembly, self.world, self.reporter) if self.job.recipe.start_from else None
+        return Rank(replace(self.job, caching=False), self.world, start)
+
     def train(self, run: Path, frozen: Mapping[str, Origin] | None = None, callbacks: Sequence[Callback] = ()) -> None:
         """To the last step, or until it is asked to stop or fails. In each case the last finished step is saved."""
         with self._recording(run, frozen or {}) as (journal, saver), Rescue(saver, self.world) as rescue:
+            if self._reference and self.world.rank == 0:
+                self._reference.save(run)
             steering = Steering(run, self.steps, self.settings.patience, callbacks, self.world)
             try:
                 self._loop(journal, saver, steering)
@@ -119,7 +133,7 @@ class Trainer:
 
     def _loop(self, journal: Journal, saver: Saver, steering: Steering) -> None:
         if self._lacks_evaluation(journal.run):
-            steering.after_evaluation(self.progress.step, self._evaluate_saved(journal, saver))
+            steering.after_evaluation(self.progress.step, self._evaluate_saved(journal, saver)["eval_loss"])
         self._steer(steering)
         if self.leaving:
             return
@@ -172,6 +186,7 @@ class Trainer:
         data_wait = 0.0
         while True:
             loss = self.rank.executor.run(inputs, feed)
+            objective_metrics = self._objective_metrics(inputs)
             if observe:
                 observe()
             fails_ahead = bool(feed and feed.failures_ahead())
@@ -189,9 +204,19 @@ class Trainer:
 
         self._advance(inputs, verdict)
         metrics = step_metrics(self.job, self.progress.step, inputs, verdict, factor)
+        if objective_metrics is not None:
+            metrics |= dict(zip(inputs.objective.metrics, objective_metrics.tolist(), strict=True))
         cache_counts = tuple(map(int, verdict.statistics[CACHE_COUNTS]))
         metrics |= self.rank.caches.report(cache_counts, self.reporter)
         return StepResult(metrics, verdict, inputs.samples)
+
+    def _objective_metrics(self, inputs: StepInputs) -> Tensor | None:
+        """Summed over the ranks. They are on the host by the time that the verdict is."""
+        if not inputs.objective.metrics:
+            return None
+        shares = self.rank.executor.metrics(inputs)
+        self.world.everyone.sum_([shares])
+        return shares.to("cpu", non_blocking=True)
 
     def _agree_and_update(
         self, loss: Tensor, inputs: StepInputs, factor: float, data_wait: float, fails_ahead: bool
@@ -309,9 +334,9 @@ class Trainer:
         """Adds the held-out loss to the step's metrics, and then has the journal write them."""
         try:
             if self.job.eval and self.progress.step == self.steps:
-                metrics["eval_loss"] = self._evaluate_saved(journal, saver)
+                metrics |= self._evaluate_saved(journal, saver)
             elif self.job.eval and self._due(self.settings.eval_every) and not self.leaving:
-                metrics["eval_loss"] = evaluation_loss(self.rank, self.job.eval, self.reporter)
+                metrics |= self._evaluate()
         finally:  # the step is done, even if a held-out file is bad
             journal.flush()
         if "eval_loss" in metrics:
@@ -327,17 +352,21 @@ class Trainer:
             self.reporter.warn(f"step {self.progress.step} made no update: its loss or gradient is not finite")
         self.reporter.step(metrics, self.steps)
 
-    def _evaluate_saved(self, journal: Journal, saver: Saver) -> float:
-        """The step is saved first, so that nothing that happens in its evaluation can cost the run."""
+    def _evaluate(self) -> dict[str, float]:
         assert self.job.eval is not None
+        means = evaluation_means(self.rank, self.job.eval, self.reporter)
+        return {f"eval_{name}": mean for name, mean in means.items()}
+
+    def _evaluate_saved(self, journal: Journal, saver: Saver) -> dict[str, float]:
+        """The step is saved first, so that nothing that happens in its evaluation can cost the run."""
         if self.progress.updates:
             saver.save_and_wait()
         journal.flush()
-        loss = evaluation_loss(self.rank, self.job.eval, self.reporter)
+        held_out = self._evaluate()
         if journal.log:
-            journal.log.amend({"step": self.progress.step, "eval_loss": loss})
+            journal.log.amend({"step": self.progress.step, **held_out})
             prune(journal.run, self.settings.keep_checkpoints)  # this one may be the best now
-        return loss
+        return held_out
 
     def _lacks_evaluation(self, run: Path) -> bool:
         """Whether an earlier job ended between saving a step and evaluating it."""

@@ -3,13 +3,9 @@
 from torch import Tensor
 
 from motley.kernels.loss import cross_entropy
-from motley.objectives.objective import Head
-from motley.schedule.sizes import Sizes
+from motley.objectives.objective import Head, Objective
 
 
-class CrossEntropy:
-    def denominator(self, sizes: Sizes) -> int:
-        return int(sizes.supervised.sum())
-
+class CrossEntropy(Objective):
     def loss(self, head: Head) -> Tensor:
         return head.token_loss(cross_entropy)

@@ -16,6 +16,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import CoreSchema
 
+from motley.recipe.objectives import CrossEntropy, WrittenObjective
 from motley.recipe.sections import Section, derived, setting
 from motley.recipe.values import (
     EXPONENT_TEXT,
@@ -541,6 +542,12 @@ class Recipe(Section):
         "The encoders of images and audio, by name. Without any, text alone trains.", dict
     )
     llm: Llm = setting("The language model, and how it trains.", MISSING)
+    objective: WrittenObjective = setting(
+        "The [loss](objectives.md) that training lowers: `cross_entropy`, `dpo`, `distill`, `grpo` or a plugin's. With "
+        "settings, it is written as `{kind: dpo, beta: 0.1}`.",
+        CrossEntropy(),
+        "`cross_entropy`",
+    )
     data: Data = setting("What to train and evaluate on, and how it is read.", MISSING)
     train: Train = setting("How long to train, with which batches and optimizer, and what to save and log.", Train())
     start_from: Location | None = setting(

@@ -23,6 +23,7 @@ class Placement:
     microbatch: np.ndarray
     position: np.ndarray  # of its first row in its pack
     pack_tokens: np.ndarray  # the length of that pack
+    repeat: np.ndarray  # how many tokens later its rows are needed again, or 0
 
 
 def place(
@@ -76,6 +77,7 @@ def place(
             microbatch=microbatch[items],
             position=position[items],
             pack_tokens=pack_tokens[items],
+            repeat=np.zeros_like(items) if sizes.item_repeat is None else sizes.item_repeat[items],
         )
     return placements
 

@@ -77,8 +77,11 @@ def _row_paths(placement: Placement, chosen: np.ndarray, encoder: Grid, llm: Gri
     item_start_in_replica = item_start - replica_start[placement.source]
 
     # From here on, every array is [rows].
-    item = np.repeat(np.flatnonzero(chosen), placement.rows[chosen])
-    row_in_item = ragged_range(placement.rows[chosen])
+    # A pair's medium is encoded once, and each of its rows then goes to both sides.
+    copies = np.where(placement.repeat > 0, 2, 1)
+    paths_of_item = (placement.rows * copies)[chosen]
+    item = np.repeat(np.flatnonzero(chosen), paths_of_item)
+    row_in_item, side = np.divmod(ragged_range(paths_of_item), copies[item])
 
     # An encoder's tensor ranks each send a slice of their replica's rows.
     source_replica = placement.source[item]
@@ -87,7 +90,8 @@ def _row_paths(placement: Placement, chosen: np.ndarray, encoder: Grid, llm: Gri
 
     # The LLM's context and tensor ranks each hold a slice of their replica's pack.
     slice_length = placement.pack_tokens[item] // llm.slices
-    target_slice, position = np.divmod(placement.position[item] + row_in_item, slice_length)
+    position_in_pack = placement.position[item] + side * placement.repeat[item] + row_in_item
+    target_slice, position = np.divmod(position_in_pack, slice_length)
     return _RowPaths(
         source_rank=np.array(encoder.ranks)[source_replica * encoder.tp + source_tp_rank],
         source_row=source_row,

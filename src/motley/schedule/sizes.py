@@ -16,6 +16,8 @@ class Sizes:
     item_position: np.ndarray  # [items], of its first row in its sample
     item_rows: np.ndarray  # [items], of features, each of which takes one token
     item_medium: np.ndarray | None = None  # [items], which of its sample's media it is of; None if each has its own
+    # [items]: in a pair, its rows are needed again so many tokens later; elsewhere 0. None if there are no pairs.
+    item_repeat: np.ndarray | None = None
 
 
 def ragged_range(counts: np.ndarray) -> np.ndarray:

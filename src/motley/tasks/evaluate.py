@@ -16,11 +16,12 @@ from motley.engine import run_folder
 from motley.engine.answering import DEFAULT_NEW_TOKENS, Answer, check_new_tokens, read_sampling
 from motley.engine.inference import Model, Run, RunLike, Untrained, before_training, open_model
 from motley.engine.input.datasets import build_indexes, data_files
-from motley.engine.logging.reporter import Reporter
+from motley.engine.logging.reporter import Reporter, Silent
 from motley.engine.logging.scores import write_scores
 from motley.engine.predictions import Line, PredictionFile, Wording, rows_in_order, skipped_line
 from motley.engine.scoring import Scorer, Scores, prompt_of
 from motley.errors import MotleyError, counted
+from motley.objectives import CrossEntropy
 from motley.recipe import RecipeLike
 
 Answers = dict[int, Answer]  # by a sample's number
@@ -86,9 +87,13 @@ def _held_out_index(opened: Run | Untrained, reporter: Reporter) -> Index:
     if not recipe.data.eval:
         lack = f"{opened.folder} was trained without" if isinstance(opened, Run) else "the recipe has no"
         raise MotleyError(f"data.eval: {lack} held-out data; add data.eval=FILE to the command")
-    indexes = build_indexes(opened.assembly, opened.builder, data_files(recipe, ["eval"]), reporter)
+    files = data_files(recipe, ["eval"], CrossEntropy())
+    indexes = build_indexes(opened.assembly, opened.builder, files, reporter)
     if recipe.data.eval_share and isinstance(opened, Run):
-        _check_still_held_out(opened.folder, indexes["train"], indexes["eval"])
+        trained = indexes
+        if (files_as_trained := data_files(recipe, ["eval"])) != files:
+            trained = build_indexes(opened.assembly, opened.builder, files_as_trained, Silent())
+        _check_still_held_out(opened.folder, trained["train"], trained["eval"])
     return indexes["eval"]
 
 

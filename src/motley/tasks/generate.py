@@ -5,21 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from motley.data.conversation import Media, Turn, conversation_of
-from motley.data.index import notes
 from motley.data.index.reader import Index
 from motley.data.media.modality import AUDIO, IMAGE, VIDEO
 from motley.data.problems import BadSample
 from motley.engine.answering import DEFAULT_NEW_TOKENS, Answerer, Question, check_new_tokens, read_sampling
-from motley.engine.inference import Run, RunLike, Untrained, open_model
+from motley.engine.inference import Run, RunLike, Untrained, index_of, open_model, trained_prompt
 from motley.engine.input.bad_samples import report_left_out
-from motley.engine.input.datasets import index_prompts
 from motley.engine.logging.reporter import Reporter
 from motley.engine.predictions import Line, PredictionFile, Wording, rows_in_order, skipped_line
 from motley.errors import MotleyError
 from motley.models.llm.sampling import Sampling
-from motley.recipe import Data, RecipeLike
-from motley.recipe.parse import BadKey, parse
-from motley.recipe.schema import DataSet
+from motley.recipe import RecipeLike
 
 File = str | os.PathLike[str]
 
@@ -82,7 +78,7 @@ def _answer_prompt(
     sampling: Sampling | None,
 ) -> str:
     if prompt is None:
-        prompt = _trained_prompt(opened.assembly.recipe.data)
+        prompt = trained_prompt(opened.assembly.recipe.data)
     if prompt is None:
         raise MotleyError("--prompt: is required, since the run's data sets have different prompts")
     turns = [Turn("system", (system,))] if system else []
@@ -105,7 +101,7 @@ def _answer_rows(
     sampling: Sampling | None,
     reporter: Reporter,
 ) -> list[Line]:
-    index = _index_of(data, opened, reporter)
+    index = index_of(data, opened, reporter, as_prompts=True)
     file = None if output is None else PredictionFile(output, index)
     with opened.loaded() as model:
         lines = _lines(Answerer(model, opened.builder.chat, sampling), opened, index, max_new_tokens, reporter)
@@ -113,20 +109,6 @@ def _answer_rows(
             return file.write(lines) if file else list(lines)
         finally:
             reporter.finish()
-
-
-def _index_of(data: File, opened: Run | Untrained, reporter: Reporter) -> Index:
-    """`data` is a file, folder, glob or hub name, which is read with the recipe's `data` settings."""
-    settings = opened.assembly.recipe.data
-    prompt = settings.prompt or _trained_prompt(settings)
-    try:
-        entry = parse(DataSet, {"path": os.fspath(data), "prompt": prompt or None}, lambda _: Path.cwd())
-    except BadKey as error:
-        raise MotleyError(f"--data: {str(error).removeprefix('path: ')}") from None
-    index = index_prompts(opened.assembly, opened.builder, entry, reporter)
-    if prompt is None and index.count(notes.CAPTIONS):
-        raise MotleyError("--data: has media without a question, and the run had several; add data.prompt=TEXT")
-    return index
 
 
 def _lines(
@@ -151,9 +133,3 @@ def _lines(
 
 def _as_list(files: File | Sequence[File]) -> Sequence[File]:
     return [files] if isinstance(files, str | os.PathLike) else files
-
-
-def _trained_prompt(data: Data) -> str | None:
-    """The question that captions and transcripts were trained with, or None if the data sets have different ones."""
-    prompts = {entry.prompt or data.prompt or "" for entry in data.train}
-    return prompts.pop() if len(prompts) == 1 else None

@@ -91,8 +91,13 @@ def inspect(
     indexes, builder = index_data(assembly, files, reporter or Reporter(), summarised=True)
     index = indexes[split]
     numbers = range(len(index))[:limit]
-    views = (View(index.place(number), tuple(_segments(index.sample(number), builder.chat))) for number in numbers)
+    views = (View(index.place(number), _segments_of_sample(index.sample(number), builder.chat)) for number in numbers)
     return Inspection(views, lambda: summarise(index, assembly))
+
+
+def _segments_of_sample(sample: Sample, chat: Chat) -> tuple[Segment, ...]:
+    """A pair's chosen side, and then its rejected one."""
+    return tuple(segment for sequence in sample.sequences() for segment in _segments(sequence, chat))
 
 
 def _segments(sample: Sample, chat: Chat) -> Iterator[Segment]:

@@ -38,7 +38,9 @@ def scripted(shelf, tmp_path, monkeypatch):
     """Makes a recipe that is evaluated at every step, and gets these losses."""
 
     def scripted(*losses):
-        monkeypatch.setattr(trainer, "evaluation_loss", lambda rank, *_: losses[rank.world.watchdog.step - 1])
+        monkeypatch.setattr(
+            trainer, "evaluation_means", lambda rank, *_: {"loss": losses[rank.world.watchdog.step - 1]}
+        )
         recipe = tiny.recipe(shelf.llm(), None, shelf.text, tmp_path / "run", steps=len(losses), eval_every=1)
         recipe["data"]["eval"] = shelf.text
         recipe["train"] |= {"batch_size": 1, "save_in_background": False}

@@ -66,7 +66,7 @@ def test_a_failure_of_one_process_in_the_middle_of_a_step_saves_the_step_before(
 
 
 def die_in_the_evaluation():
-    trainer.evaluation_loss = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    trainer.evaluation_means = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_a_death_in_the_last_evaluation_costs_only_that(recipe, shelf, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from motley.data.index.reader import Index
 from motley.data.media.locations import opened, parts_of
+from motley.data.teacher import TeacherScores
 from motley.errors import counted
 
 WATCHED = 4096  # samples whose media files are looked at; for all of a large data set that would take hours
@@ -24,6 +25,7 @@ class Fingerprint:
     watched: np.ndarray  # numbers of samples, evenly spread
     media: np.ndarray  # a digest of each watched sample's files
     mixture: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))  # each data set's samples and share
+    teacher: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # a digest of each sample's scores
 
     @staticmethod
     def of(index: Index) -> "Fingerprint":
@@ -31,7 +33,7 @@ class Fingerprint:
         stride = max(math.ceil(len(numbers) / WATCHED), 1)
         watched = numbers[::stride].astype(np.int64)
         media = np.array([_media_digest(index, number) for number in watched], dtype=np.int64)
-        return Fingerprint(np.array(index.digests()), watched, media, _shares(index))
+        return Fingerprint(np.array(index.digests()), watched, media, _shares(index), _teacher_digests(index))
 
     def to_bytes(self) -> bytes:
         return safetensors.numpy.save(vars(self))
@@ -48,6 +50,8 @@ class Fingerprint:
         if not np.array_equal(self.samples, index.digests()):
             yield self._edit_of_samples(index)
             return
+        if not np.array_equal(self.teacher, _teacher_digests(index)):
+            yield "the teacher's scores in objective.scores changed"
         watched = zip(self.watched.tolist(), self.media.tolist(), strict=True)
         changed = [
             number for number, digest in watched if number not in known_bad and _media_digest(index, number) != digest
@@ -68,6 +72,10 @@ class Fingerprint:
             f"{len(before):,} → {counted(len(now), 'sample')}, with {added:,} new or edited and {removed:,} gone or "
             f"edited; as tokens, they first differ {where}"
         )
+
+
+def _teacher_digests(index: Index) -> np.ndarray:
+    return index.stored.digests() if isinstance(index.stored, TeacherScores) else np.zeros(0, np.int64)
 
 
 def _shares(index: Index) -> np.ndarray:

@@ -31,7 +31,7 @@ from motley.locks import locked
 from motley.recipe.files import inline
 from motley.schedule.media_layout import MediaSize
 
-VERSION = 11  # of the cache; raise it when the same input comes to be read differently
+VERSION = 12  # of the cache; raise it when the same input comes to be read differently
 CHUNK_ROWS = 512  # that a process is given at once
 CHUNK_BYTES = 2**21
 FEWEST_ENDED = 5  # rows that must end in the end token before that is taken for a habit

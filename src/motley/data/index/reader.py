@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -33,20 +33,29 @@ class Split(NamedTuple):
     is_held_out: bool  # which side
 
 
+class StoredValues(Protocol):
+    """Values for samples' supervised tokens that are kept apart from the data, such as another model's scores."""
+
+    def values_of(self, number: int) -> dict[str, np.ndarray]: ...
+
+
 class Index:
     def __init__(
-        self, files: Sequence[IndexedFile], sets: Sequence[tuple[int, float]] = (), split: Split | None = None
+        self,
+        files: Sequence[IndexedFile],
+        sets: Sequence[tuple[int, float]] = (),
+        split: Split | None = None,
+        stored: StoredValues | None = None,
     ) -> None:
         """In a mixture, `sets` holds each data set's count of files and its weight."""
         self.files = tuple(files)
         self.sets = tuple(sets)
         self.split = split
+        self.stored = stored
         self._batches: list[tuple[IndexedFile, pa.RecordBatch]] = []
         file_starts = [0]
         for file in files:
-            with pa.memory_map(str(file.table)) as mapped:  # the mapping outlives the descriptor, of which few exist
-                mark_in_use(mapped.fileno())
-                table = pa.ipc.open_file(mapped).read_all()
+            table = self._read(file)
             self._batches += [(file, batch) for batch in table.to_batches() if len(batch)]
             file_starts.append(file_starts[-1] + len(table))
         self._batch_starts = np.cumsum([0, *(len(batch) for _, batch in self._batches)])
@@ -61,7 +70,15 @@ class Index:
         self.lengths: list[int] = np.diff(file_starts).tolist()  # of each file
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.files, self.sets, self.split)
+        return Index, (self.files, self.sets, self.split, self.stored)
+
+    def _read(self, file: IndexedFile) -> pa.Table:
+        with pa.memory_map(str(file.table)) as mapped:  # the mapping outlives the descriptor, of which few exist
+            mark_in_use(mapped.fileno())
+            return pa.ipc.open_file(mapped).read_all()
+
+    def with_stored(self, stored: StoredValues) -> "Index":
+        return Index(self.files, self.sets, self.split, stored)
 
     def __len__(self) -> int:
         return len(self._table if self._chosen is None else self._chosen)
@@ -84,12 +101,20 @@ class Index:
     def supervised(self) -> np.ndarray:
         return self._column("supervised")
 
+    @cached_property
+    def rejected_starts(self) -> np.ndarray:
+        """Where the second sequence of each pair begins; 0 for a sample that is one sequence."""
+        return self._column("rejected_start")
+
     def load_sizes(self) -> None:
         """Builds the arrays that `sizes` reads, each of which is as long as the data set."""
-        _ = self.tokens, self.supervised, self._items
+        _ = self.tokens, self.supervised, self.rejected_starts, self._items
 
     def digests(self) -> np.ndarray:
         return self._column("digest")
+
+    def content_digests(self) -> np.ndarray:
+        return self._column("content_digest")
 
     def rows(self) -> np.ndarray:
         """The number of each sample's row in its file."""
@@ -168,6 +193,7 @@ class Index:
             items.position[chosen],
             items.rows[chosen],
             items.medium[chosen],
+            self.rejected_starts[numbers][item_sample],
         )
         return Sizes(*(column.astype(np.int64) for column in (*of_samples, *of_items)))
 
@@ -184,6 +210,17 @@ class Index:
         _, batch, row = self._find(number)
         return batch["ids"][row].values.to_numpy(), batch["answers"][row].as_py()
 
+    def sequence_lengths(self, number: int) -> list[int]:
+        """One, or two for a pair."""
+        length, rejected_start = int(self.tokens[number]), int(self.rejected_starts[number])
+        return [rejected_start, length - rejected_start] if rejected_start else [length]
+
+    def values_of(self, number: int) -> dict[str, np.ndarray]:
+        """What a sample carries for an objective, each [supervised tokens, ...]."""
+        _, batch, row = self._find(number)
+        values = {name: np.array(numbers, dtype=np.float32) for name, numbers in batch["values"][row].as_py()}
+        return values | self.stored.values_of(number) if self.stored else values
+
     def items_of(self, number: int) -> list[Item]:
         _, batch, row = self._find(number)
         items: list[Item] = []
@@ -199,7 +236,7 @@ class Index:
         spans = [(start, stop) for start, stop in answers]
         truncated = batch["truncated"][row].as_py()
         plain = batch["plain"][row].as_py()
-        return Sample(ids.tolist(), spans, self.items_of(number), truncated, plain)
+        return Sample(ids.tolist(), spans, self.items_of(number), truncated, plain, int(self.rejected_starts[number]))
 
     def place(self, number: int) -> str:
         """Where a sample came from, as in `data/train.jsonl, line 7`."""

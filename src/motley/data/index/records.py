@@ -52,7 +52,10 @@ SCHEMA = pa.schema(
         "items": pa.list_(ITEM),
         "truncated": pa.bool_(),
         "plain": pa.bool_(),
+        "rejected_start": pa.int32(),
+        "values": pa.map_(pa.string(), pa.list_(pa.float32())),
         "digest": pa.int64(),
+        "content_digest": pa.int64(),
     }
 )
 
@@ -137,12 +140,13 @@ class _Recording:
         encoded = iter(self.builder.chat.encode_all(conversations, prompt=self.source.schema.as_prompts))
         records = []
         for number, place, result in read:
-            tokens = result if isinstance(result, BadSample) else next(encoded)
-            samples = tokens if isinstance(tokens, BadSample) else caught(self._samples, tokens, place)
-            if not isinstance(samples, BadSample):
-                records += [self._record(sample, number, place) for sample in samples]
+            made = (
+                result if isinstance(result, BadSample) else caught(self._records, result, next(encoded), number, place)
+            )
+            if not isinstance(made, BadSample):
+                records += made
             elif not self.findings.unread_keys:  # those are refused together, and may be the cause of this fault
-                self._skip(samples, number, place)
+                self._skip(made, number, place)
         return pa.RecordBatch.from_pylist(records, SCHEMA), replace(self.findings, counts=dict(self.counts))
 
     def _read(self, row: Row) -> Sequence[Conversation | BadSample]:
@@ -166,7 +170,8 @@ class _Recording:
 
     def _notes_on(self, conversation: Conversation) -> list[str]:
         renderer = self.builder.chat.renderer
-        if self.recorder.assumes_no_thoughts and renderer.has_thought(conversation):
+        sides = filter(None, (conversation, conversation.rejected))
+        if self.recorder.assumes_no_thoughts and any(map(renderer.has_thought, sides)):
             raise ThoughtFound
         noted = conversation.spelled_placeholders()
         last = conversation.turns[-1]
@@ -179,12 +184,26 @@ class _Recording:
                 noted.append(notes.ENDED)
         return noted
 
-    def _samples(self, tokens: Tokens, place: str) -> list[Sample]:
-        sample = self.builder.from_tokens(tokens, self.source.media_root)
-        samples = [self._whole_prompt(sample)] if self.source.schema.as_prompts else self._fitted(sample, place)
+    def _records(
+        self, conversation: Conversation, tokens: Tokens | BadSample, row: int, place: str
+    ) -> list[dict[str, Any]]:
+        if isinstance(tokens, BadSample):
+            raise tokens
+        samples = self._samples(conversation, tokens, place)
+        if conversation.rejected:
+            (rejected,) = self._samples(conversation, self.builder.chat.encode(conversation.rejected), place)
+            samples = [samples[0].paired_with(rejected)]
         for note in tokens.notes:
             self.counts[note] += 1
-        return samples
+        for sample in samples:
+            self._count(sample)
+        return [record_of(sample, row, place, self.source.media_root, conversation.texts()) for sample in samples]
+
+    def _samples(self, conversation: Conversation, tokens: Tokens, place: str) -> list[Sample]:
+        sample = self.builder.from_tokens(tokens, self.source.media_root)
+        if conversation.values:
+            sample = sample.with_values(conversation.values)
+        return [self._whole_prompt(sample)] if self.source.schema.as_prompts else self._fitted(sample, place)
 
     def _whole_prompt(self, sample: Sample) -> Sample:
         """A prompt is never cut, since its end is what asks for the answer."""
@@ -205,10 +224,11 @@ class _Recording:
         limit = max_length or (self.recorder.text_length if sample.plain else self.recorder.context)
         if limit is None or len(sample.ids) <= limit:
             return [sample]
-        if sample.plain and policy in (None, "truncate"):
+        if sample.plain and not sample.values and policy in (None, "truncate"):
             return [piece for piece in sample.split(limit) if piece.supervised]
 
-        excess = f"{len(sample.ids)} tokens, over {self._named_limit(limit, sample)}"
+        side = "one side of the pair has " if self.source.schema.pairs else ""
+        excess = f"{side}{len(sample.ids)} tokens, over {self._named_limit(limit, sample)}"
         if policy == "error":
             cure = "Raise data.max_length, or set data.too_long to truncate"
             raise MotleyError(f"{self.source.path}, {place}: {excess}. {cure}")
@@ -221,7 +241,6 @@ class _Recording:
         self.counts[notes.LOST_TOKENS] += sample.supervised - cut.supervised
         if not cut.supervised:
             raise BadSample(notes.CUT_AWAY, excess)
-        self.counts[notes.TRUNCATED] += 1
         return [replace(cut, truncated=True)]
 
     def _named_limit(self, limit: int, sample: Sample) -> str:
@@ -236,23 +255,31 @@ class _Recording:
         if bad.location and is_path(bad.location):
             self.findings.faulty[bad.location] = stamp(bad.location)
 
-    def _record(self, sample: Sample, row: int, place: str) -> dict[str, Any]:
-        """A row of the table. It also counts the sample's media, and notes their files."""
+    def _count(self, sample: Sample) -> None:
+        """Counts the sample's media, and notes their files."""
+        if sample.truncated:
+            self.counts[notes.TRUNCATED] += 1
         if sample.items:
             self.counts.update(items[0].kind for items in sample.media())
             self.counts[notes.WIDE] += any(item.wide for item in sample.items)
             locations = (part for items in sample.media() for part in parts_of(items[0].location))
             paths = filter(is_path, locations)
             self.findings.watched |= {path: stamp(path) for path in paths}
-        return {
-            **vars(sample),
-            "tokens": len(sample.ids),
-            "supervised": sample.supervised,
-            "items": list(map(_stored_item, sample.items)),
-            "row": row,
-            "place": place,
-            "digest": sample.digest(self.source.media_root),
-        }
+
+
+def record_of(sample: Sample, row: int, place: str, media_root: Path, texts: Sequence[str] = ()) -> dict[str, Any]:
+    """A row of the table. `texts` are those that the sample was made of."""
+    return {
+        **vars(sample),
+        "tokens": len(sample.ids),
+        "supervised": sample.supervised,
+        "items": list(map(_stored_item, sample.items)),
+        "values": list(sample.values.items()),
+        "row": row,
+        "place": place,
+        "digest": sample.digest(media_root),
+        "content_digest": sample.content_digest(texts, media_root),
+    }
 
 
 def _stored_item(item: Item) -> dict[str, Any]:

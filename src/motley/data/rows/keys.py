@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Any
 
-from motley.recipe.columns import column_name
+from motley.recipe.columns import COLUMNS, column_name
 
 IDENTIFIERS = "id ids uid uuid guid idx index key hash md5 sha1 sha256 identifier fingerprint ip version revision"
 SOURCES = "source sources origin url link dataset subset split license licence model language lang locale country"
@@ -22,7 +22,7 @@ LOGGED = (
 )
 HARMLESS_NAMES = frozenset(LOGGED.split())
 # The worse answer of a pair, which cross-entropy has no use for.
-REJECTED = frozenset(("rejected", "rejected_response", "rejected_messages", "non_preferred_output"))
+REJECTED = frozenset(COLUMNS["rejected"])
 SENTENCE_WORDS = 5
 
 

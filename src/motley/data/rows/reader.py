@@ -13,6 +13,7 @@ from motley.data.rows.ambiguity import AMBIGUOUS, UnreadColumns
 from motley.data.rows.media import MEDIA_MEANINGS, VIDEO_MEANINGS, MediaFiles, listed_media, with_video_columns
 from motley.data.rows.messages import MessageReader, is_message, tools_of
 from motley.data.rows.nested import flattened
+from motley.data.rows.pairs import token_values, with_shared_prompt
 from motley.data.rows.schema import RowCells, RowSchema
 from motley.errors import excerpt
 from motley.recipe.columns import COLUMNS
@@ -73,10 +74,15 @@ class _RowReader:
         if not media and self.row.meanings.isdisjoint(SHAPE_MEANINGS):
             detail = f"its columns are {list(self.fields)}; say what they hold in data.columns"
             raise BadSample("no known shape", detail)
-        if not self.schema.as_prompts:
+        if not self.schema.as_prompts and not self.schema.pairs:
             self._refuse_if_undesirable()
-        samples = self._chats() or self._texts(media)
-        conversations = [self._conversation(turns, media) for turns in samples]
+        if self.schema.pairs:
+            chosen, rejected = (self._conversation(turns, media) for turns in self._pair())
+            conversations = [replace(chosen, rejected=rejected)]
+        else:
+            conversations = [self._conversation(turns, media) for turns in self._chats() or self._texts(media)]
+        if values := {column: token_values(self.row, column) for column in self.schema.value_columns}:
+            conversations = [replace(conversation, values=values) for conversation in conversations]
 
         if self.row.keys.unread:
             self.notes += [notes.UNREAD_COLUMN + name for name in self._unread_columns(conversations[0]).check()]
@@ -139,6 +145,30 @@ class _RowReader:
         is_empty_chat = "text" not in self.row.meanings and not self.row.meanings.isdisjoint(CHAT_MEANINGS)
         return [[Turn("user", ())]] if is_empty_chat else []
 
+    def _pair(self) -> tuple[list[Turn], list[Turn]]:
+        """The turns of both sides. Without `chosen`, the better answer ends the messages or is the completion."""
+        if not self.row.column("rejected"):
+            raise self._not_a_pair("rejected")
+        turns = self._listed_turns("messages") or self._listed_turns("history") + self._question()
+        self.has_question = True
+        ends_with_answer = bool(turns) and turns[-1].role == "assistant"
+        is_from_messages = ends_with_answer and self.row.column("messages")
+        prompt = turns[:-1] if is_from_messages else turns
+        if (answer := self.row.take("chosen")) is not None:
+            chosen = self._with_chosen(prompt, answer)
+        elif is_from_messages:
+            chosen = turns
+        elif (answer := self.row.take("completion")) is not None:
+            chosen = self._with_chosen(prompt, answer)
+        else:
+            raise self._not_a_pair("chosen")
+        return with_shared_prompt(chosen, self._with_chosen(prompt, self.row.take("rejected")))
+
+    def _not_a_pair(self, side: str) -> BadSample:
+        if self.row.column("desirable") or self._kto_label():
+            return BadSample("not a pair", "it judges one answer, but the objective needs `chosen` and `rejected`")
+        return BadSample("not a pair", f"its `{side}` answer is missing or empty, and the objective needs both")
+
     def _has_answer_column(self) -> bool:
         return any(map(self.row.column, ANSWER_MEANINGS))
 
@@ -193,7 +223,7 @@ class _RowReader:
         return [*earlier, replace(last, thought=cells.text_of(self.row.take("reasoning_content")))]
 
     def _with_chosen(self, earlier: list[Turn], chosen: Any) -> list[Turn]:
-        """Only the better answer of a pair is learnt. As a list of messages it may repeat the question."""
+        """One answer of a pair, which alone is learnt. As a list of messages it may repeat the question."""
         messages = cells.as_list(chosen)
         turns = self.messages.turns(messages) if is_message(messages[0]) else _answer(cells.json_or_text(chosen))
         if turns[0].role != "assistant":

@@ -19,6 +19,8 @@ class RowSchema:
     prompt: str | None = None  # for rows that have only a caption or transcript
     ignore: tuple[str, ...] = ()
     as_prompts: bool = False  # rows are to be answered: they need no answer, and a last one is left out
+    pairs: bool = False  # each row has a chosen and a rejected answer
+    value_columns: tuple[str, ...] = ()  # each row has these, with a number for its answer or for each token of that
 
     @cached_property
     def named(self) -> frozenset[str]:
@@ -27,7 +29,7 @@ class RowSchema:
 
     def names(self) -> frozenset[str]:
         """All columns that mean something, in lower case."""
-        return (KNOWN | self.named) - self.ignored
+        return (KNOWN | self.named | set(map(column_name, self.value_columns))) - self.ignored
 
     @cached_property
     def chosen(self) -> Columns:

@@ -31,8 +31,9 @@ class StepInputs:
     samples: np.ndarray  # the others
     actions: tuple[actions.Action, ...]
     learners: frozenset[str]  # the modules that get gradients
-    tokens: int  # of the whole step, as the next two
+    tokens: int  # of the whole step, as the next
     supervised: int
+    objective: Objective
     denominator: int  # of the objective
     wave_size: int  # in microbatches
     packs: list[HostPack]  # by microbatch
@@ -108,6 +109,7 @@ class Collator:
             learners=plan.learners,
             tokens=plan.tokens,
             supervised=plan.supervised,
+            objective=self.objective,
             denominator=self.objective.denominator(sizes),
             wave_size=self.scheduler.wave_size,
             packs=packs,
@@ -121,8 +123,19 @@ class Collator:
         needs_tokens = coord.pp in (0, grid.pp - 1)
         tokens = map(self.index.tokens_of, numbers) if needs_tokens else ()
         rows = share(pack.tokens, grid.cp, coord.cp)
-        items = map(self.index.items_of, numbers) if self.three_axes else None
-        return build_pack(self.index.tokens[numbers].tolist(), tokens, pack.filler, slice(rows.start, rows.stop), items)
+        sequences = [(number, length) for number in numbers for length in self.index.sequence_lengths(number)]
+        lengths = [length for _, length in sequences]
+        items = (self.index.items_of(number) for number, _ in sequences) if self.three_axes else None
+        built = build_pack(lengths, tokens, pack.filler, slice(rows.start, rows.stop), items)
+        has_values = coord.pp == grid.pp - 1 and bool(self.objective.columns or self.index.stored)
+        values = self._values(numbers, built.own_targets) if has_values else {}
+        return replace(built, samples=pack.samples, values=values)
+
+    def _values(self, numbers: np.ndarray, own_targets: slice) -> dict[str, np.ndarray]:
+        """A pack without samples takes none of the first sample's tokens, which gives its values their shapes."""
+        by_sample = [self.index.values_of(number) for number in numbers.tolist() or [0]]
+        names = set.intersection(*map(set, by_sample))
+        return {name: np.concatenate([values[name] for values in by_sample])[own_targets] for name in names}
 
     def _with_model_inputs(self, pack: HostPack, numbers: np.ndarray, failures: Failures) -> HostPack:
         """The pack is one sample, or a filler. A sample whose media fail runs without them, so that no rank waits."""

@@ -22,6 +22,7 @@ from motley.engine.input.summary import Omissions
 from motley.engine.logging.reporter import Reporter, Silent
 from motley.errors import MotleyError, counted
 from motley.models.assembly import Assembly
+from motley.objectives import CrossEntropy, Objective, objective_of
 from motley.recipe import Data, Recipe
 from motley.recipe.schema import DEFAULT_TEXT_LENGTH, DataSet
 
@@ -44,20 +45,23 @@ class DataSetFiles(NamedTuple):
 Files = dict[str, list[DataSetFiles]]  # by split
 
 
-def data_files(recipe: Recipe, splits: Sequence[str] = ("train", "eval")) -> Files:
+def data_files(recipe: Recipe, splits: Sequence[str] = ("train", "eval"), objective: Objective | None = None) -> Files:
     """The files of each data set. A split that has none is left out, as is a data set of weight 0.
 
     If `eval` is a share of `train`, either stands for the files of `train`, and `build_indexes` makes both of them.
+    Their rows are read for this objective, or else for the recipe's.
     """
+    objective = objective or objective_of(recipe.objective)
     files = {}
     for split in ["train"] if recipe.data.eval_share else splits:
         entries = [entry for entry in getattr(recipe.data, split) if entry.weight != 0]
         if entries:
-            files[split] = [DataSetFiles(entry, _sources(f"data.{split}", entry, recipe.data)) for entry in entries]
+            key = f"data.{split}"
+            files[split] = [DataSetFiles(entry, _sources(key, entry, recipe.data, objective)) for entry in entries]
     return files
 
 
-def _sources(key: str, entry: DataSet, data: Data) -> list[RowSource]:
+def _sources(key: str, entry: DataSet, data: Data, objective: Objective) -> list[RowSource]:
     """A data set's files, each with the set's own settings or else those of `data`."""
     media_root = entry.media_root or data.media_root
     if media_root and not Path(media_root).is_dir():
@@ -66,6 +70,8 @@ def _sources(key: str, entry: DataSet, data: Data) -> list[RowSource]:
         columns=data.columns if entry.columns is None else entry.columns,
         prompt=entry.prompt or data.prompt,
         ignore=data.ignore if entry.ignore is None else entry.ignore,
+        pairs=objective.pairs,
+        value_columns=objective.columns,
     )
     sources = []
     for file in find_files(key, entry):
@@ -153,16 +159,19 @@ def build_indexes(
     return indexes
 
 
-def index_prompts(assembly: Assembly, builder: SampleBuilder, entry: DataSet, reporter: Reporter) -> Index:
-    """The rows of `--data`, each as one sample that ends where the model is to go on."""
-    sources = _sources("--data", entry, assembly.recipe.data)
-    sources = [replace(source, schema=replace(source.schema, as_prompts=True)) for source in sources]
+def index_rows(
+    assembly: Assembly, builder: SampleBuilder, entry: DataSet, reporter: Reporter, as_prompts: bool
+) -> Index:
+    """The rows of `--data`, as in supervised training, or each as one sample that ends where the model is to go on."""
+    sources = _sources("--data", entry, assembly.recipe.data, CrossEntropy())
+    sources = [replace(source, schema=replace(source.schema, as_prompts=as_prompts)) for source in sources]
     indexed = _indexed(sources, _indexer(assembly, builder), reporter)
     _warn_of_skipped(entry.path, indexed, reporter)
     index = Index(indexed)
     if not len(index):
         raise MotleyError(f"--data: no usable row in {entry.path}")
-    reporter.note(", ".join([f"--data: {counted(len(index), 'prompt')}", *_media_counts(index, builder)]))
+    noun = "prompt" if as_prompts else "sample"
+    reporter.note(", ".join([f"--data: {counted(len(index), noun)}", *_media_counts(index, builder)]))
     for label, text in Omissions.of(index).lines():
         reporter.note(f"  {label}: {text}")
     return index

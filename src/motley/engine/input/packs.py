@@ -1,7 +1,7 @@
 """Building a pack from samples' tokens, and moving it to the device. Training, evaluation and generation share this."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -30,8 +30,11 @@ class HostPack:
     document_lengths: np.ndarray
     ids: np.ndarray
     targets: np.ndarray  # [2, supervised]: the rows that predict, and the ids that they are to predict
+    own_targets: slice  # which of the whole pack's these are
     rotary_positions: np.ndarray | None = None
     model_inputs: tuple[ModelInputs, ...] = ()
+    samples: tuple[int, ...] = ()  # their indices in the batch
+    values: dict[str, np.ndarray] = field(default_factory=dict)  # for the objective, each [supervised, ...]
 
     def on_device(
         self,
@@ -50,18 +53,18 @@ class HostPack:
 
 
 def build_pack(
-    sample_lengths: Sequence[int],
+    sequence_lengths: Sequence[int],
     tokens: Iterable[Tokens],
     filler: int = 0,
     rows: slice = EVERY_ROW,
     items: Iterable[Sequence[Item]] | None = None,
 ) -> HostPack:
-    """These `rows` of the samples, one after the other, and of a filler document of so many tokens.
+    """These `rows` of the sequences, one after the other, and of a filler document of so many tokens.
 
-    `tokens` may be empty for a pipeline stage that needs neither ids nor targets.
-    With each sample's `items`, it gets rotary positions on three axes.
+    `tokens` are by sample, of which a pair is two sequences. A pipeline stage that needs neither ids nor targets gives
+    none. With each sequence's `items`, it gets rotary positions on three axes.
     """
-    lengths = np.array([*sample_lengths, filler] if filler else sample_lengths, dtype=np.int64)
+    lengths = np.array([*sequence_lengths, filler] if filler else sequence_lengths, dtype=np.int64)
     ids = np.zeros(lengths.sum(), dtype=np.int64)
     labels = np.full_like(ids, UNSUPERVISED)
     start = 0
@@ -73,10 +76,11 @@ def build_pack(
 
     rotary_positions = None
     if items is not None:
-        by_sample = map(three_axis_positions, sample_lengths, items)
-        rotary_positions = np.concatenate([*by_sample, three_axis_positions(filler, ())])[rows]
+        by_sequence = map(three_axis_positions, sequence_lengths, items)
+        rotary_positions = np.concatenate([*by_sequence, three_axis_positions(filler, ())])[rows]
 
     supervised = np.flatnonzero(labels[rows] != UNSUPERVISED)
+    earlier = int(np.count_nonzero(labels[: rows.start or 0] != UNSUPERVISED))
     return HostPack(
         lengths=tuple(lengths.tolist()),
         real=len(ids) - filler,
@@ -84,5 +88,6 @@ def build_pack(
         document_lengths=np.repeat(lengths, lengths)[rows],
         ids=ids[rows],
         targets=np.stack([supervised, labels[rows][supervised]]),
+        own_targets=slice(earlier, earlier + len(supervised)),
         rotary_positions=rotary_positions,
     )

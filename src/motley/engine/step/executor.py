@@ -13,6 +13,7 @@ from motley.engine.input.items import HostItems
 from motley.engine.model.part import Part
 from motley.engine.step.encoding import Encoding
 from motley.engine.step.pipeline_stage import PipelineStage
+from motley.errors import MotleyError
 from motley.models.llm.inputs import Features
 from motley.parallel.feature_exchange import FeatureExchange
 from motley.schedule import actions
@@ -44,6 +45,22 @@ class Executor:
         for part in self.parts:
             part.release()
         return loss
+
+    def logged(self) -> dict[int, dict[str, Tensor]]:
+        """By microbatch, what the objective logged in the latest step. Each share of it is on one rank only."""
+        return {microbatch: logged for stage in self.stages.values() for microbatch, logged in stage.logged.items()}
+
+    def metrics(self, step: StepInputs) -> Tensor:
+        """This rank's share of each of the objective's metrics, for the step that has just run."""
+        names = step.objective.metrics
+        shares = torch.zeros(len(names), dtype=torch.float64, device=self.device)
+        for logged in self.logged().values() if names else ():
+            if missing := [name for name in names if name not in logged or logged[name].dim()]:
+                raise MotleyError(
+                    f"objective: `{missing[0]}` is among its metrics, so its loss must log one share of it"
+                )
+            shares += torch.stack([logged[name] for name in names])
+        return shares
 
     def forget(self, step: StepInputs) -> None:
         """Drops what was prefetched for a step that has been planned again."""

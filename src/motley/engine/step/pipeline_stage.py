@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,21 +13,20 @@ from motley.engine.model.part import Part
 from motley.engine.runtime.world import World
 from motley.kernels.documents import to_device
 from motley.kernels.loss import unit_gradient
-from motley.models.llm.inputs import Features, Targets, TokenCounts
-from motley.objectives.objective import Objective
+from motley.models.llm.inputs import Features, Sequences, Targets, TokenCounts
+from motley.parallel.collectives import all_reduce, name_of
 from motley.parallel.groups import InFlight
 from motley.schedule.actions import Transfer
 from motley.schedule.timeline import PIPELINE
 
 
 class PipelineStage:
-    def __init__(self, part: Part, number: int, widths: tuple[int, int], objective: Objective, world: World) -> None:
+    def __init__(self, part: Part, number: int, widths: tuple[int, int], world: World) -> None:
         """`widths` are those of the rows that it receives, and of those that it sends on."""
         self.part = part
         self.number = number
         self.mesh = part.mesh
         self.device = world.device
-        self._objective = objective
         self._is_last = number == self.mesh.grid.stages - 1
         self._wait = partial(world.stopwatch.waiting, PIPELINE)
         self._no_inputs, self._no_outputs = (
@@ -37,6 +37,7 @@ class PipelineStage:
         self._output_gradients: dict[int, InFlight] = {}
         self._input_gradients: dict[int, Tensor] = {}
         self._in_flight: dict[int, deque[InFlight]] = defaultdict(deque)  # by link
+        self.logged: dict[int, dict[str, Tensor]] = {}  # by microbatch: what the objective logged in the latest step
 
     def forward(self, microbatch: int, step: StepInputs, features: tuple[Features, ...]) -> Tensor | None:
         """Returns this rank's share of the step's loss, if it has one."""
@@ -44,6 +45,7 @@ class PipelineStage:
         training = torch.is_grad_enabled()
         if microbatch == 0:
             self.part.begin_step(len(step.packs))
+            self.logged = {}
         targets = self._targets(pack, step) if self._is_last else None
         token_counts = TokenCounts(pack.real, step.tokens) if training else None
         pack_inputs = pack.on_device(self.device, features, targets, token_counts)
@@ -53,7 +55,10 @@ class PipelineStage:
             self.part.routers.add(router_loads)
         if training or not self._is_last:
             self._outputs[microbatch] = output
-        return output.detach() if self._is_last and self.mesh.tp.index == 0 else None
+        if targets is None or self.mesh.tp.index > 0:  # all tensor ranks have the same results
+            return None
+        self.logged[microbatch] = targets.logged
+        return output.detach()
 
     def backward(self, microbatch: int, last: bool) -> None:
         gradient = unit_gradient(self.device) if self._is_last else self._wait(self._output_gradients.pop(microbatch))
@@ -98,7 +103,14 @@ class PipelineStage:
 
     def _targets(self, pack: HostPack, step: StepInputs) -> Targets:
         rows, ids = to_device(pack.targets, self.device)
-        return Targets(rows, ids, self._objective, scale=1 / max(step.denominator, 1))
+        cp = self.mesh.cp
+        ends = np.cumsum(pack.lengths)
+        sequences = Sequences(ends[ends <= pack.real], cp.index * len(pack.ids), cp.size, self._sum_over_context)
+        values = {name: to_device(array, self.device) for name, array in pack.values.items()}
+        return Targets(rows, ids, step.objective, 1 / max(step.denominator, 1), sequences, values, logged={})
+
+    def _sum_over_context(self, values: Tensor) -> Tensor:
+        return all_reduce(values, name_of(self.mesh.cp)) if self.mesh.cp.size > 1 else values
 
     def _input(self, microbatch: int, pack: HostPack) -> Tensor:
         if self.number == 0:

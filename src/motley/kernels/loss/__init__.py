@@ -20,7 +20,7 @@ CHUNK_LOGITS = {"cuda": 3 * 2**28, "cpu": 2**25}
 FARTHEST_BEHIND = 60.0  # in logits: a slice of the vocabulary that trails the rest by more has no probability left
 WIDEST = 4096  # of a head whose matmul exponentiates too: cuBLAS's lead grows with the width, and the saving does not
 
-# Turns [2, rows] of one slice of the vocabulary (log-sum-exp, the target's logit or 0) into those of the whole.
+# Turns [2, rows, ...] of one slice of the vocabulary (log-sum-exp, the target's logit or 0) into those of the whole.
 Combine = Callable[[Tensor], Tensor]
 # From the targets' log-probabilities in some rows, and which rows these are, to each row's loss.
 RowLoss = Callable[[Tensor, slice], Tensor]
@@ -98,15 +98,15 @@ class _HeadLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden) if problem.hidden_trains else None
         factors = hidden.new_empty((len(hidden), 1), dtype=torch.float32)
-        for rows in _chunk_rows(len(hidden), problem.chunks):
+        for rows in chunk_rows(len(hidden), problem.chunks):
             chunk = _chunk(hidden, weight, rows, problem)
             total += chunk.losses.sum()
             factors[rows] = chunk.factors
             if d_hidden is not None:
                 torch.mm(chunk.d_logits, weight, out=d_hidden[rows])
             if problem.weight_trains:
-                scaled = _scaled(hidden[rows], chunk.factors)
-                d_weight = accumulate_product(d_weight, chunk.d_logits, scaled, d_weight_dtype)
+                weighted = scaled(hidden[rows], chunk.factors)
+                d_weight = accumulate_product(d_weight, chunk.d_logits, weighted, d_weight_dtype)
             del chunk  # before the next one's logits are made
 
         ctx.problem = problem
@@ -136,26 +136,26 @@ class _HeadLoss(torch.autograd.Function):
 
 
 def _add_weight_gradient(main_grad: MainGrad, hidden: Tensor, weight: Tensor, problem: _Problem, times: Tensor) -> None:
-    for rows in _chunk_rows(len(hidden), problem.chunks):
+    for rows in chunk_rows(len(hidden), problem.chunks):
         chunk = _chunk(hidden, weight, rows, problem)
-        main_grad.add_product(chunk.d_logits, _scaled(hidden[rows], chunk.factors * times))
+        main_grad.add_product(chunk.d_logits, scaled(hidden[rows], chunk.factors * times))
         del chunk
 
 
-def _chunk_rows(count: int, chunks: int) -> list[slice]:
+def chunk_rows(count: int, chunks: int) -> list[slice]:
     """As `tensor_split` cuts: the first chunks have one row more."""
     size, longer = divmod(count, chunks)
     edges = [number * size + min(number, longer) for number in range(chunks + 1)]
     return [slice(edges[number], edges[number + 1]) for number in range(chunks)]
 
 
-def _scaled(rows: Tensor, factors: Tensor) -> Tensor:
+def scaled(rows: Tensor, factors: Tensor) -> Tensor:
     """Multiplied in fp32, and rounded once."""
     return torch.mul(rows, factors, out=torch.empty_like(rows))
 
 
 def _chunk(hidden: Tensor, weight: Tensor, rows: slice, problem: _Problem) -> _ChunkResult:
-    log_probs, d_logits, divisors = _log_probs(hidden[rows], weight, problem.targets[rows], problem.combine)
+    log_probs, d_logits, divisors = target_log_probs(hidden[rows], weight, problem.targets[rows], problem.combine)
     with torch.enable_grad():
         losses = problem.row_loss(log_probs.requires_grad_(), rows)
         (d_log_probs,) = torch.autograd.grad(losses.sum(), log_probs)
@@ -163,7 +163,9 @@ def _chunk(hidden: Tensor, weight: Tensor, rows: slice, problem: _Problem) -> _C
     return _ChunkResult(losses.detach(), d_logits, factors[:, None])
 
 
-def _log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, combine: Combine) -> tuple[Tensor, Tensor, Tensor]:
+def target_log_probs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, combine: Combine
+) -> tuple[Tensor, Tensor, Tensor]:
     """The targets' log-probabilities; and `softmax − one-hot`, as a matrix and a divisor for each row."""
     column = targets.clamp(0, len(weight) - 1)[:, None]
     is_local = column[:, 0] == targets

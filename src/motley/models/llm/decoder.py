@@ -86,7 +86,7 @@ class Decoder(LanguageModel):
         targets = pack.targets
         assert targets is not None
         supervised, router_loads = self._supervised_rows(inputs, pack, targets.rows)
-        head = FusedHead(self.norm(supervised), self._head_weight(), targets, self.hooks)
+        head = FusedHead(targets, self.norm(supervised), self._head_weight(), self.hooks)
         return StageOutput(targets.objective.loss(head), router_loads)
 
     def logits(self, ids: Tensor, pack: PackInputs) -> Tensor:

@@ -74,7 +74,7 @@ class Fallback(LanguageModel):
             return StageOutput(self._probe(inputs, pack), {})
         token_counts = pack.token_counts if self.balance_factor else None
         logits, router_logits = self._run(inputs, pack, targets.rows, with_routers=token_counts is not None)
-        loss = targets.objective.loss(LogitsHead(logits, targets))
+        loss = targets.objective.loss(LogitsHead(targets, logits))
         if token_counts is None:
             return StageOutput(loss, {})
         balance_loss = self._balance_loss(router_logits, pack, token_counts)

@@ -1,5 +1,6 @@
 """A pack on the device, as a language model takes it."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,11 +22,24 @@ class Features:
 
 
 @dataclass(frozen=True)
+class Sequences:
+    """A pack's documents without its filler, whose tokens the context ranks share out."""
+
+    ends: np.ndarray  # [sequences], in the whole pack
+    first_row: int  # of this rank's part of the pack
+    ranks: int
+    sum_over_ranks: Callable[[Tensor], Tensor]  # its backward pass is the same sum
+
+
+@dataclass(frozen=True)
 class Targets:
     rows: Tensor  # [supervised], of the tokens that predict them
     ids: Tensor  # [supervised]
     objective: Objective
     scale: float  # one over the objective's denominator for the whole step
+    sequences: Sequences
+    values: Mapping[str, Tensor]  # each [supervised, ...]
+    logged: dict[str, Tensor]  # the objective fills it
 
 
 class TokenCounts(NamedTuple):

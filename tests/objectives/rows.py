@@ -8,6 +8,8 @@ import motley
 from motley.engine.logging.reporter import Silent
 from tests import tiny
 
+OFFSETS = (-0.6, -0.05, 0.05, 0.6)  # of a sampler's log-probabilities: none is so near a bound that rounding decides
+
 
 def read_rows(file):
     return [json.loads(line) for line in Path(file).read_text().splitlines()]
@@ -36,7 +38,7 @@ def for_grpo(recipe, folder):
     """The sampler's log-probabilities lie far enough from the model's for tokens to be clipped on either side."""
     source, rng = recipe["data"]["train"], random.Random(0)
     rows = [
-        row | {"advantage": rng.gauss(0, 1), "logprobs": [value + rng.gauss(0, 0.3) for value in line["logprobs"]]}
+        row | {"advantage": rng.gauss(0, 1), "logprobs": [value + rng.choice(OFFSETS) for value in line["logprobs"]]}
         for row, line in zip(read_rows(source), scores(recipe, source), strict=True)
     ]
     return with_rows(recipe, source, rows, folder) | {"objective": "grpo"}

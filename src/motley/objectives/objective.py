@@ -42,7 +42,7 @@ class Head(Protocol):
         """Of values for each sequence or pair, as they follow from `per_sequence`."""
 
     def log(self, name: str, value: Tensor) -> None:
-        """Hands over the share of one of the objective's `metrics`."""
+        """Hands over the share of one of the objective's `metrics`; in scoring, a result for each token."""
 
 
 class Objective(ABC):

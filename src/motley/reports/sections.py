@@ -84,6 +84,8 @@ def headline(metrics: Metrics, best: tuple[int, float] | None) -> Markup:
 def learning(metrics: Metrics) -> list[Markup]:
     return [
         *curves("Loss", {"training": metrics["loss"], "evaluation": metrics["eval_loss"]}),
+        *curves("Reward margin", {"training": metrics["margin"], "evaluation": metrics["eval_margin"]}),
+        *curves("Accuracy", {"training": metrics["accuracy"], "evaluation": metrics["eval_accuracy"]}, _percent),
         *curves("Gradient norm", metrics.by_part("grad_norm") | {"all": metrics["grad_norm"]}),
         *curves("Learning rate", metrics.by_part("lr") or {"lr": metrics["lr"]}, from_zero=True),
     ]

@@ -52,6 +52,7 @@ def place(
 
     all_items = np.flatnonzero(sizes.item_encoder == encoder)
     item_waves = microbatch[all_items] // wave_size
+    repeats = sizes.item_repeats()
     placements = {}
     for wave in np.unique(item_waves).tolist():
         items = all_items[item_waves == wave]
@@ -77,7 +78,7 @@ def place(
             microbatch=microbatch[items],
             position=position[items],
             pack_tokens=pack_tokens[items],
-            repeat=np.zeros_like(items) if sizes.item_repeat is None else sizes.item_repeat[items],
+            repeat=repeats[items],
         )
     return placements
 

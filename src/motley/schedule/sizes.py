@@ -16,8 +16,21 @@ class Sizes:
     item_position: np.ndarray  # [items], of its first row in its sample
     item_rows: np.ndarray  # [items], of features, each of which takes one token
     item_medium: np.ndarray | None = None  # [items], which of its sample's media it is of; None if each has its own
-    # [items]: in a pair, its rows are needed again so many tokens later; elsewhere 0. None if there are no pairs.
-    item_repeat: np.ndarray | None = None
+    rejected_start: np.ndarray | None = (
+        None  # [samples], where a pair's second sequence begins; else 0, or None for all
+    )
+
+    def item_repeats(self) -> np.ndarray:
+        """[items]: in a pair, its rows are needed again so many tokens later; elsewhere 0."""
+        if self.rejected_start is None:
+            return np.zeros_like(self.item_sample)
+        return self.rejected_start[self.item_sample]
+
+    def sequence_lengths(self) -> np.ndarray:
+        """[sequences], in no particular order."""
+        if self.rejected_start is None:
+            return self.tokens
+        return np.concatenate([self.rejected_start[self.rejected_start > 0], self.tokens - self.rejected_start])
 
 
 def ragged_range(counts: np.ndarray) -> np.ndarray:

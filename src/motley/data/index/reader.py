@@ -193,9 +193,8 @@ class Index:
             items.position[chosen],
             items.rows[chosen],
             items.medium[chosen],
-            self.rejected_starts[numbers][item_sample],
         )
-        return Sizes(*(column.astype(np.int64) for column in (*of_samples, *of_items)))
+        return Sizes(*(column.astype(np.int64) for column in (*of_samples, *of_items, self.rejected_starts[numbers])))
 
     def _find(self, number: int) -> tuple[IndexedFile, pa.RecordBatch, int]:
         """A sample's file, its batch, and its row in that."""

@@ -15,7 +15,7 @@ from motley.recipe.columns import COLUMNS, column_name
 
 def with_shared_prompt(chosen: list[Turn], rejected: list[Turn]) -> tuple[list[Turn], list[Turn]]:
     """The turns in which both sides agree are their prompt. Only the answers after it are learnt."""
-    sides = _as_learnt(chosen, 0), _as_learnt(rejected, 0)
+    sides = [[replace(turn, supervised=False) for turn in turns] for turns in (chosen, rejected)]
     shortest = min(map(len, sides))
     shared = next((number for number in range(shortest) if sides[0][number] != sides[1][number]), shortest - 1)
     if any(side[shared].role != "assistant" or side[-1].role != "assistant" for side in sides):
@@ -24,7 +24,10 @@ def with_shared_prompt(chosen: list[Turn], rejected: list[Turn]) -> tuple[list[T
 
 
 def _as_learnt(turns: list[Turn], first: int) -> list[Turn]:
-    return [replace(turn, supervised=number >= first and turn.role == "assistant") for number, turn in enumerate(turns)]
+    """The last turn keeps its own mask."""
+    *earlier, last = turns
+    marked = [replace(turn, supervised=at >= first and turn.role == "assistant") for at, turn in enumerate(earlier)]
+    return [*marked, last]
 
 
 def token_values(row: RowCells, column: str) -> np.ndarray:
@@ -34,6 +37,9 @@ def token_values(row: RowCells, column: str) -> np.ndarray:
         kind = "is a pair of answers, for `objective: dpo`, and " if row.column("rejected") else ""
         raise BadSample("unsuitable row", f"it {kind}has no `{column}`, which the objective needs")
     try:
-        return np.array(cells.decoded(cell), dtype=np.float32)
+        numbers = np.array(cells.decoded(cell), dtype=np.float32)
     except (TypeError, ValueError):
         raise BadSample("not a number", f"`{column}` is {excerpt(cell)}; give a number, or a list of them") from None
+    if column == "logprobs" and not numbers.ndim:  # it would be a whole answer's sum
+        raise BadSample("wrong count of numbers", "`logprobs` is one number; give one for each supervised token")
+    return numbers

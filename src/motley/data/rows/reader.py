@@ -156,6 +156,8 @@ class _RowReader:
         prompt = turns[:-1] if is_from_messages else turns
         if (answer := self.row.take("chosen")) is not None:
             chosen = self._with_chosen(prompt, answer)
+        elif "chosen" in self.row.meanings:  # an empty cell: no other answer stands in for it
+            raise self._not_a_pair("chosen")
         elif is_from_messages:
             chosen = turns
         elif (answer := self.row.take("completion")) is not None:

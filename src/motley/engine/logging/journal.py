@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,8 @@ class Journal:
         """A step's throughput, and each GPU's model TFLOP/s and their share of a matmul's. Only on the first rank."""
         if not self.log:
             return {}
-        flops = self._count_flops(self.index.sizes(samples))
+        sizes = self.index.sizes(samples)
+        flops = self._count_flops(replace(sizes, tokens=sizes.sequence_lengths()))  # a pair's sides attend apart
         tflops = flops / seconds / self.job.topology.world / 1e12
         return {
             "tokens_per_s": tokens / seconds,

@@ -1,7 +1,4 @@
-"""DPO with real weights, on a CPU: how often a small model prefers the right answer to held-out questions.
-
-python benchmarks/preferences.py
-"""
+"""DPO with real weights, on a CPU: how often a small model prefers the right answer to held-out questions."""
 
 import json
 import random
@@ -10,6 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 import motley
+from motley.engine.logging.reporter import Silent
 from motley.recipe import RecipeLike
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,8 +34,8 @@ def written(file: Path, rows: list[dict[str, str]]) -> str:
 
 def accuracy(model: RecipeLike, held_out: str) -> float:
     """The share of pairs whose chosen answer is the likelier one."""
-    chosen = motley.score(model, data=held_out)
-    rejected = motley.score(model, ["data.columns={chosen: rejected}"], data=held_out)
+    chosen = motley.score(model, data=held_out, reporter=Silent())
+    rejected = motley.score(model, ["data.columns={chosen: rejected}"], data=held_out, reporter=Silent())
     assert chosen and rejected
     wins = [sum(good["logprobs"]) > sum(bad["logprobs"]) for good, bad in zip(chosen, rejected, strict=True)]
     return sum(wins) / len(wins)
@@ -54,8 +52,8 @@ def main(folder: Path) -> None:
         "output": str(folder / "run"),
     }
     before = accuracy(recipe, held_out)
-    after = accuracy(motley.train(recipe), held_out)
-    print(f"Held-out preference accuracy on {HELD_OUT_PAIRS} pairs: {before:.1%} before DPO, {after:.1%} after")
+    after = accuracy(motley.train(recipe, reporter=Silent()), held_out)
+    print(json.dumps({"held_out_pairs": HELD_OUT_PAIRS, "accuracy_before": before, "accuracy_after": after}))
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def test_dpo_equals_trl(case):
         loss = peer.compute_loss(peer.model, peer.data_collator(list(peer.train_dataset)))
         metrics = case.assert_first_step_has(loss, stock, trainer)
     logged = {name: values[-1] for name, values in peer._metrics["eval"].items()}
-    assert 0 < metrics["accuracy"] < 1
+    assert abs(metrics["chosen_reward"]) > 1e-3
     assert metrics["margin"] == pytest.approx(logged["rewards/margins"], abs=1e-5)
     assert metrics["chosen_reward"] == pytest.approx(logged["rewards/chosen"], abs=1e-5)
     assert metrics["rejected_reward"] == pytest.approx(logged["rewards/rejected"], abs=1e-5)

@@ -58,14 +58,15 @@ def test_a_starting_model_that_has_changed_cannot_score_further_pairs(dpo, tmp_p
         train(dpo, *STEADY, "train.steps=2", f"start_from={first.output}")
 
 
-def test_a_run_on_pairs_is_evaluated_reported_scored_and_exported(dpo, shelf, tmp_path, monkeypatch):
+def test_a_run_on_pairs_is_evaluated_reported_exported_planned_and_scored(dpo, shelf, tmp_path, monkeypatch):
     run = train(dpo, "data.eval=0.3", "train.epochs=2", "train.eval_every=2", "llm.train=lora")
     last = run.metrics[-1]
     assert last["eval_margin"] == pytest.approx(last["eval_chosen_reward"] - last["eval_rejected_reward"], abs=1e-6)
     assert last["eval_margin"] != 0 and 0 <= last["eval_accuracy"] <= 1
     assert motley.evaluate(run, max_new_tokens=2, reporter=Silent()).samples == 5
     assert "Reward margin" in Path(motley.report(run)).read_text()
-    motley.export(run, tmp_path / "export", reporter=Silent())
+    motley.export(run, tmp_path / "export")
+    assert motley.plan(dpo, gpus=2, top=1, reporter=Silent())
 
     output = tmp_path / "scores.jsonl"
     monkeypatch.setattr(

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import jsonschema
@@ -20,7 +21,8 @@ def test_the_reference_has_every_key_and_is_up_to_date():
     """`scripts/reference` writes it."""
     assert (ROOT / "docs" / "recipe.md").read_text(encoding="utf-8").endswith(tables_text())
     assert (ROOT / "docs" / "recipe.schema.json").read_text(encoding="utf-8") == schema_text()
-    assert [key for key in known_keys(recipes.Recipe) if f"{key.rpartition('.')[2]}` |" not in tables_text()] == []
+    listed = re.sub(r"kind: \w+` \|", "kind` |", tables_text())  # a tag has a row for each of its values
+    assert [key for key in known_keys(recipes.Recipe) if f"{key.rpartition('.')[2]}` |" not in listed] == []
 
 
 def test_each_keys_help_is_a_tooltip_that_names_all_of_its_values():

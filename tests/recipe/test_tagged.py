@@ -27,7 +27,7 @@ class Plain(Section):
 @dataclass(frozen=True, kw_only=True)
 class Pairs(Section):
     kind: Literal["pairs"] = setting("Prefers one answer to another.", "pairs")
-    beta: Amount = setting("The strength.", 0.1)
+    margin: Amount = setting("The strength.", 0.1)
     reference: Location | None = setting("The model to stay near.")
     chunk: Count = setting("Rows at a time.", 4, changes_result=False)
 
@@ -59,7 +59,7 @@ def fits_the_json_schema(text):
         ("", Plain()),
         ("goal: {}", Plain()),
         ("goal: pairs", Pairs()),
-        ("goal: {kind: pairs, beta: 3e-1}", Pairs(beta=0.3)),
+        ("goal: {kind: pairs, margin: 3e-1}", Pairs(margin=0.3)),
     ],
 )
 def test_a_kind_stands_alone_or_with_its_settings_and_is_saved_as_it_was(text, goal, load, tmp_path):
@@ -71,10 +71,10 @@ def test_a_kind_stands_alone_or_with_its_settings_and_is_saved_as_it_was(text, g
 
 
 def test_an_override_sets_a_key_of_a_bare_kind_or_replaces_the_kind(load):
-    assert load("goal: Pairs", "goal.beta=2").goal == Pairs(beta=2.0)
-    assert load("goal: {kind: pairs, beta: 2}", "goal=plain").goal == Plain()
+    assert load("goal: Pairs", "goal.margin=2").goal == Pairs(margin=2.0)
+    assert load("goal: {kind: pairs, margin: 2}", "goal=plain").goal == Plain()
     with pytest.raises(MotleyError, match="model holds a value, not further keys"):
-        load("", "llm.model.beta=2")
+        load("", "llm.model.margin=2")
 
 
 def test_a_path_in_a_kind_is_relative_to_the_recipe(load, tmp_path):
@@ -87,10 +87,10 @@ def test_a_path_in_a_kind_is_relative_to_the_recipe(load, tmp_path):
         ("goal: pears", "goal: must be plain or pairs, got 'pears'"),
         ("goal: {kind: pears}", "goal: must be plain or pairs, got 'pears'"),
         ("goal: [pairs]", "goal: expected `key: value` pairs, got \"['pairs']\""),
-        ("goal: {kind: pairs, beta: -1}", "goal.beta: must be at least 0, got -1.0"),
-        ("goal: {kind: pairs, bta: 1}", "goal.bta: unknown key; did you mean goal.beta?"),
-        ("goal: {kind: plain, beta: 1}", "goal.beta: unknown key; the keys here are kind"),
-        ("beta: 1", "beta: unknown key; did you mean goal.beta?"),
+        ("goal: {kind: pairs, margin: -1}", "goal.margin: must be at least 0, got -1.0"),
+        ("goal: {kind: pairs, margn: 1}", "goal.margn: unknown key; did you mean goal.margin?"),
+        ("goal: {kind: plain, margin: 1}", "goal.margin: unknown key; the keys here are kind"),
+        ("margin: 1", "margin: unknown key; did you mean goal.margin?"),
     ],
 )
 def test_a_mistake_is_named_at_its_key(text, message, load):
@@ -102,7 +102,7 @@ def test_a_mistake_is_named_at_its_key(text, message, load):
 def test_each_key_of_a_kind_says_whether_it_changes_the_result(load):
     pairs = load("goal: pairs")
     assert result_changes(pairs, replace(pairs, goal=Pairs(chunk=8))) == []
-    assert result_changes(load(), pairs) == ["goal.kind: plain → pairs", "goal.beta: not set → 0.1"]
+    assert result_changes(load(), pairs) == ["goal.kind: plain → pairs", "goal.margin: not set → 0.1"]
 
 
 def test_the_reference_lists_each_kind_with_its_keys(load):
@@ -110,5 +110,5 @@ def test_the_reference_lists_each_kind_with_its_keys(load):
         "| `goal` | `plain` | What is learnt. |  |\n"
         "| `goal.kind: plain` |  | Learns the answers. |  |\n"
         "| `goal.kind: pairs` |  | Prefers one answer to another. |  |\n"
-        "| `goal.beta` | 0.1 | The strength. |  |\n"
+        "| `goal.margin` | 0.1 | The strength. |  |\n"
     ) in reference.tables_text()

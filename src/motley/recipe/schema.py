@@ -543,8 +543,8 @@ class Recipe(Section):
     )
     llm: Llm = setting("The language model, and how it trains.", MISSING)
     objective: WrittenObjective = setting(
-        "The [loss](objectives.md) that training lowers: `cross_entropy`, `dpo`, `distill`, `grpo` or a plugin's. With "
-        "settings, it is written as `{kind: dpo, beta: 0.1}`.",
+        "The [loss](objectives.md) that training lowers: `cross_entropy`, `dpo`, `distill`, `grpo` or a `plugin`'s. "
+        "With settings, it is written as `{kind: dpo, beta: 0.1}`.",
         CrossEntropy(),
         "`cross_entropy`",
     )

@@ -11,10 +11,13 @@ from motley.lifetime import stop_if_closed
 PROGRESS_INTERVAL = 10  # seconds between two lines on indexing or answering
 SHOWN_METRICS = {
     "loss": "loss {:.4f}",
+    "margin": "margin {:.3g}",
+    "accuracy": "accuracy {:.0%}",
     "grad_norm": "grad norm {:.3g}",
     "lr": "lr {:.2e}",
     "tokens_per_s": "{:,.0f} tokens/s",
     "eval_loss": "eval loss {:.4f}",
+    "eval_accuracy": "eval accuracy {:.1%}",
 }
 
 

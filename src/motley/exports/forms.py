@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from motley.engine.checkpoint.stored import StoredPart
-from motley.engine.inference import Run
 from motley.errors import MotleyError
 from motley.exports import files
 from motley.exports.source_class import is_taken_apart, own_processor, source_processor
-from motley.exports.source_weights import Tensors, as_in_source, llm_alone
+from motley.exports.source_weights import RunDescription, Tensors, as_in_source, llm_alone
 from motley.exports.stock_class import stock_family, ties_head, why_no_stock_class
 from motley.exports.weights import Bundle, WeightName, main_dtype, renamed, standalone_bundles, write_weights
 from motley.models.assembly import Assembly
@@ -60,7 +59,7 @@ def is_one_source(assembly: Assembly) -> bool:
     return not assembly.towers or source_processor(assembly) is not None
 
 
-def whole_forms(run: Run, parts: Parts, dtype: torch.dtype | None) -> Iterator[Form]:
+def whole_forms(run: RunDescription, parts: Parts, dtype: torch.dtype | None) -> Iterator[Form]:
     """The forms that may compute what the run does, the best first."""
     assembly = run.assembly
     if not assembly.towers or own_processor(assembly):
@@ -74,7 +73,7 @@ def whole_forms(run: Run, parts: Parts, dtype: torch.dtype | None) -> Iterator[F
     yield _as_own_class(run, parts, dtype, reason or "Llava and AyaVision compute another function with this LLM")
 
 
-def as_parts(run: Run, parts: Parts, dtype: torch.dtype | None) -> Form:
+def as_parts(run: RunDescription, parts: Parts, dtype: torch.dtype | None) -> Form:
     assembly = run.assembly
     if not all(isinstance(tower.projector, ProjectorBlueprint) for tower in assembly.towers.values()):
         kind = assembly.llm.source.config.model_type
@@ -94,7 +93,7 @@ def as_parts(run: Run, parts: Parts, dtype: torch.dtype | None) -> Form:
     return Form(tensors, describe, dtype)
 
 
-def _as_source(run: Run, parts: Parts, dtype: torch.dtype | None) -> Form:
+def _as_source(run: RunDescription, parts: Parts, dtype: torch.dtype | None) -> Form:
     in_source = as_in_source(run, parts) if run.assembly.towers else _language_model(run, parts[LLM])
     tensors = _in_dtype(in_source, dtype)
     dtype = main_dtype(tensors.bundles)
@@ -102,13 +101,13 @@ def _as_source(run: Run, parts: Parts, dtype: torch.dtype | None) -> Form:
     return Form({"": tensors}, describe, dtype)
 
 
-def _language_model(run: Run, part: StoredPart) -> Tensors:
+def _language_model(run: RunDescription, part: StoredPart) -> Tensors:
     llm = run.assembly.llm
     is_whole_source = not is_taken_apart(run.assembly) and type(llm.config) is type(llm.source.config)
     return as_in_source(run, {LLM: part}) if is_whole_source else llm_alone(run, part)
 
 
-def _as_own_class(run: Run, parts: Parts, dtype: torch.dtype | None, reason: str) -> Form:
+def _as_own_class(run: RunDescription, parts: Parts, dtype: torch.dtype | None, reason: str) -> Form:
     in_parts = as_parts(run, parts, dtype)
 
     def describe(folder: Path) -> None:
@@ -118,7 +117,7 @@ def _as_own_class(run: Run, parts: Parts, dtype: torch.dtype | None, reason: str
     return replace(in_parts, describe=describe, needs_motley=reason)
 
 
-def _as_stock_class(run: Run, parts: Parts, dtype: torch.dtype | None) -> Form:
+def _as_stock_class(run: RunDescription, parts: Parts, dtype: torch.dtype | None) -> Form:
     assembly = run.assembly
     chat = run.builder.chat
     ((name, tower),) = assembly.towers.items()

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Protocol
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from motley.data.sample_builder import SampleBuilder
 from motley.engine.checkpoint.model_record import read_listing
 from motley.engine.checkpoint.pieces import Pieces
 from motley.engine.checkpoint.stored import StoredPart
-from motley.engine.inference import Run
 from motley.errors import MotleyError
 from motley.exports.placement import Listing, Misfit, placed
 from motley.exports.source_class import source_config, source_loader
@@ -20,6 +22,19 @@ from motley.models.assembly import Assembly, assemble
 from motley.models.blueprint import whole
 from motley.models.conversions import Conversions, skeleton
 from motley.recipe.schema import LLM
+
+
+class RunDescription(Protocol):
+    """What an export needs of a run beside its weights."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def assembly(self) -> Assembly: ...
+
+    @property
+    def builder(self) -> SampleBuilder: ...
 
 
 @dataclass(frozen=True)
@@ -31,7 +46,7 @@ class Tensors:
     left_out: tuple[str, ...] = ()  # keys that would be, if the source's files were there
 
 
-def as_in_source(run: Run, parts: Mapping[str, StoredPart]) -> Tensors:
+def as_in_source(run: RunDescription, parts: Mapping[str, StoredPart]) -> Tensors:
     """For parts that make up all of `llm.model`. Where its files do not show how, as transformers would save them."""
     assembly = run.assembly
     if listing := _source_listing(run):
@@ -45,7 +60,7 @@ def as_in_source(run: Run, parts: Mapping[str, StoredPart]) -> Tensors:
     return _with_the_rest(assembly, placed(assembly, parts, listing), listing)
 
 
-def llm_alone(run: Run, part: StoredPart) -> Tensors:
+def llm_alone(run: RunDescription, part: StoredPart) -> Tensors:
     """The LLM as transformers would save it alone, with each weight in the dtype that its source has it in."""
     assembly = run.assembly
     in_source: list[Bundle] = []
@@ -60,7 +75,7 @@ def llm_alone(run: Run, part: StoredPart) -> Tensors:
     return Tensors([replace(bundle, dtype=dtypes.get(bundle.weights[0], bundle.dtype)) for bundle in bundles])
 
 
-def _source_listing(run: Run) -> Listing:
+def _source_listing(run: RunDescription) -> Listing:
     """The run's record of the source's tensors, or else their headers. It is empty if there are neither."""
     if run.assembly.recipe.llm.init != "pretrained":
         return {}

@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from threading import Event
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -107,6 +108,11 @@ def _header(pieces: list[Piece]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
+class TensorReader(Protocol):
+    def fill(self, name: str) -> Fill | None:
+        """A function that reads any box of this tensor, or None if there is no such tensor."""
+
+
 class Pieces:
     """A reader of the tensors that some files hold in pieces. A read opens only the files that it needs."""
 
@@ -136,19 +142,19 @@ class Pieces:
         values = torch.empty(extent(box), dtype=dtype)
         covered = 0
         for path, stored_box in self._catalog.pieces(name, within=box):
-            overlap = _intersection(box, stored_box)
+            overlap = intersection(box, stored_box)
             stored = StoredTensor(path, name, extent(stored_box))
-            values[_relative_to(overlap, box)] = stored.read(_relative_to(overlap, stored_box))
+            values[relative_to(overlap, box)] = stored.read(relative_to(overlap, stored_box))
             covered += math.prod(extent(overlap))
         if covered != values.numel():
             raise MotleyError(f"the stored pieces of {name} do not make up the model's weight of that name")
         return values
 
 
-def _intersection(first: Box, second: Box) -> Box:
+def intersection(first: Box, second: Box) -> Box:
     return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
 
 
-def _relative_to(inner: Box, outer: Box) -> Box:
+def relative_to(inner: Box, outer: Box) -> Box:
     """`inner`, counted from the corner of `outer`."""
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))

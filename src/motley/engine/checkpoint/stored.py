@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from motley.engine.checkpoint.format import Checkpoint
-from motley.engine.checkpoint.pieces import Pieces
+from motley.engine.checkpoint.pieces import Pieces, TensorReader
 from motley.errors import MotleyError
 from motley.models.assembly import Assembly
 from motley.models.blueprint import Box, Fill, Shape, whole
@@ -18,7 +18,7 @@ from motley.recipe import Lora
 class StoredPart:
     """One part's weights as a checkpoint has them. Names are the blueprint's stable ones, without the part's name."""
 
-    def __init__(self, spec: PartSpec, weights: Pieces, lora: Lora | None = None) -> None:
+    def __init__(self, spec: PartSpec, weights: TensorReader, lora: Lora | None = None) -> None:
         """`lora` is what the checkpoint's adapters were trained with, if that is not the part's own."""
         self.spec = spec
         self.weights = weights

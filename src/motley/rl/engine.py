@@ -1,0 +1,315 @@
+"""A recipe's model under its layout, driven by its caller: four calls on samples that are held in memory."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from motley.data.index.memory import MemoryIndex
+from motley.engine import run_folder
+from motley.engine.checkpoint.continuation import Continuation
+from motley.engine.checkpoint.format import OPTIMIZER, WEIGHTS, Progress, optimizer_pieces, weight_pieces
+from motley.engine.checkpoint.origins import frozen_origins
+from motley.engine.checkpoint.resuming import check_resumable, last_good
+from motley.engine.checkpoint.retention import check_room, checkpoint_bytes
+from motley.engine.checkpoint.saver import Saver
+from motley.engine.checkpoint.start_from import inherited
+from motley.engine.job import Job
+from motley.engine.logging.journal import Journal
+from motley.engine.logging.metrics import check_wandb
+from motley.engine.logging.reporter import Reporter
+from motley.engine.model.probe import check_equals_stock
+from motley.engine.rank import Rank
+from motley.engine.runtime.consistency import check_ranks_alike
+from motley.engine.runtime.start import Start
+from motley.engine.runtime.world import LaunchInfo, join
+from motley.engine.step.consensus import Flags, Verdict
+from motley.engine.step.optimizer import Optimizer
+from motley.engine.step.update import EXPERT_TOKENS, Updater
+from motley.engine.token_scores import token_scores
+from motley.errors import MotleyError, counted
+from motley.models.llm.fallback_blueprint import FallbackBlueprint
+from motley.objectives import Objective
+from motley.objectives.distill import Distill
+from motley.optim.lr_schedule import lr_factor
+from motley.recipe import RecipeLike
+from motley.recipe.schema import LLM
+from motley.rl.accumulation import adding_to_gradients
+from motley.rl.opening import job_without_data, load_recipe, schedule_of
+from motley.rl.published import PublishedWeights
+from motley.rl.rollouts import Pair, Rollout, RolloutReader
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class _Pending:
+    """What the calls of `forward_backward` since the last step add up to."""
+
+    loss: Tensor  # this rank's share
+    learners: set[str] = field(default_factory=set)
+    samples: int = 0
+    tokens: int = 0
+
+
+class Engine:
+    """It runs in this process, or as one of torchrun's ranks. All ranks make the same calls with the same samples.
+
+    The recipe needs no `data`. If its `output` holds a run, that run resumes. Use it as a context, or call `close`.
+    """
+
+    def __init__(
+        self,
+        recipe: RecipeLike,
+        overrides: Iterable[str] = (),
+        *,
+        allow_changes: bool = False,
+        reporter: Reporter | None = None,
+    ) -> None:
+        loaded, warnings = load_recipe(recipe, overrides)
+        start = Start.of(None, reporter)
+        if start.ranks > 1 and dist.is_initialized():
+            raise MotleyError("an engine sets torch.distributed up itself; open it before anything else does")
+        self._reporter = start.reporter
+        for warning in warnings:
+            self._reporter.warn(warning)
+        check_wandb(loaded.train)
+        run_folder.check(Path(loaded.output), {*loaded.modules(), "image"})  # a LLaVA brings an encoder of that name
+        continuation = Continuation.of(loaded)
+        with start.preparing():
+            job, self._builder = job_without_data(continuation, start.ranks, self._reporter)
+        self._settings = job.recipe.train
+        self._reader = RolloutReader(job.assembly, self._builder)
+        self._pending: _Pending | None = None
+        self._weights_intact = True  # they are those of the last step that the saver was told of
+        with ExitStack() as held:
+            self._world = held.enter_context(join(self._settings, start.launch_info or LaunchInfo()))
+            self._open_run(job, continuation, allow_changes, held)
+            self._held: ExitStack | None = held.pop_all()
+        self._world.watchdog.pause()
+
+    def _open_run(self, job: Job, continuation: Continuation, allow_changes: bool, held: ExitStack) -> None:
+        """Takes the run's folder, and loads the model from its last checkpoint or else from its start."""
+        world, reporter = self._world, self._reporter
+        run = Path(job.recipe.output)
+        held.enter_context(run_folder.claimed(run, world))
+        check_ranks_alike(job, world)
+        resume, damaged = last_good(run, reporter, world)
+        if resume:
+            world.on_first(lambda: check_resumable(job, resume, continuation.kept_defaults, allow_changes, reporter))
+            reporter.note(f"Resuming after step {resume.progress.step}")
+        world.on_first(lambda: check_room(run, checkpoint_bytes(job.assembly), 1))
+        frozen = world.on_first(lambda: frozen_origins(job.assembly))
+        first_weights = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
+        run_folder.begin(run, job, self._builder.chat.template, continuation.kept_defaults, (), damaged, world)
+
+        self._rank = Rank(job, world, resume.weights.fill if resume else first_weights)
+        if isinstance(job.assembly.llm, FallbackBlueprint) and LLM in self._rank.parts:
+            check_equals_stock(self._rank.parts[LLM], job.assembly, world)
+        optimizer = Optimizer(self._rank.parts.values(), job, world)
+        if resume:
+            resume.restore(optimizer)
+        self._updater = Updater(self._rank, optimizer)
+        self._progress = resume.progress if resume else Progress()
+
+        state = {WEIGHTS: list(weight_pieces(self._rank.parts.values())), OPTIMIZER: list(optimizer_pieces(optimizer))}
+        self._journal = held.enter_context(closing(Journal(job, world, run, self.steps, self._settings.steps or 0)))
+        resumed_at = resume.progress if resume else None
+        self._saver = held.enter_context(Saver(self._journal, state, frozen, resumed_at, reporter))
+
+    @property
+    def steps(self) -> int:
+        """How many the run has taken, those before a resume included."""
+        return self._progress.step
+
+    @property
+    def rank(self) -> int:
+        return self._world.rank
+
+    @property
+    def ranks(self) -> int:
+        return self._world.everyone.size
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value: for instance, the rollouts that each has sampled."""
+        with self._call("gather"):
+            return self._world.gather(value)
+
+    def logprobs(self, samples: Sequence[Rollout]) -> list[np.ndarray]:
+        """For each sample, the log-probabilities of its answer's tokens under the present weights."""
+        with self._call("logprobs"):
+            scores = list(token_scores(self._rank, self._index(samples, objective=None)))
+        for scored in scores:
+            if scored.fault:
+                raise MotleyError(f"samples, number {scored.number}: {scored.fault}")
+        return [scored.values["logprobs"] for scored in scores]
+
+    def forward_backward(
+        self, samples: Sequence[Rollout | Pair], objective: Objective | None = None, *, denominator: int | None = None
+    ) -> dict[str, float]:
+        """Adds the gradients of an objective, or of the recipe's, to those held. Returns its loss and its metrics.
+
+        The loss is a sum over `denominator`, which is otherwise these samples' count of answer tokens, or of pairs.
+        """
+        objective = objective or self._rank.job.objective
+        if not isinstance(objective, Objective):
+            raise MotleyError(f"objective: must be an instance of motley.objectives.Objective, got {objective!r}")
+        if isinstance(objective, Distill):
+            raise MotleyError("objective: distill reads stored scores for data.train, so it needs `motley train`")
+        if denominator is not None and not denominator >= 1:
+            raise MotleyError(f"denominator: must be at least 1, not {denominator}")
+
+        with self._call("forward_backward"):
+            index = self._index(samples, objective, denominator)
+            step = self._rank.collator(index, training=True, objective=objective)(np.arange(len(index)))
+            step = replace(step, denominator=denominator or step.denominator)
+            failures = {number: why for failed in self._world.gather(step.failures) for number, why in failed.items()}
+            if failures:
+                raise MotleyError(f"samples, number {min(failures)}: {failures[min(failures)]}")
+            with adding_to_gradients(self._rank.parts.values(), self._pending.learners if self._pending else ()):
+                loss = self._rank.executor.run(step)
+                sums = torch.cat([loss[None], self._rank.executor.metrics(step)])
+            self._world.everyone.sum_([sums])
+
+        self._pending = pending = self._pending or _Pending(torch.zeros_like(loss))
+        pending.loss += loss
+        pending.learners |= step.learners
+        pending.samples += len(index)
+        pending.tokens += step.tokens
+        return dict(zip(("loss", *objective.metrics), sums.tolist(), strict=True))
+
+    def step(self) -> dict[str, Any]:
+        """Clips the gradients that are held, updates the weights, and drops them. Returns the step's metrics."""
+        with self._call("step"):
+            pending, self._pending = self._pending, None
+            if pending is None:
+                raise MotleyError("step: there are no gradients; call forward_backward first")
+            factor = lr_factor(schedule_of(self._settings), self._progress.updates, self._settings.steps or 0)
+            flags = Flags(save=self._saver.timer.due())
+            self._weights_intact = False
+            verdict = self._updater.agree_and_update(pending.loss, pending.learners, factor, flags, {})
+            self._advance(pending, verdict)
+            metrics = self._metrics(pending, verdict, factor)
+            self._journal.record(metrics, verdict.statistics[EXPERT_TOKENS])
+            self._journal.flush()
+            self._save_if_due(verdict)
+        if self._progress.skips_in_a_row >= self._settings.max_skips:
+            skips = counted(self._progress.skips_in_a_row, "step")
+            raise MotleyError(f"train.max_skips: the loss or gradient was not finite in {skips} in a row")
+        return metrics
+
+    def weights(self, dtype: torch.dtype | None = None, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors on the host, one at a time, with the names and dtypes of the model's files. LoRA is merged.
+
+        All ranks get every tensor, and must all go on to the last. `trained_only` leaves out those that never change.
+        """
+        with self._call("weights"):
+            tensors = self._published.tensors(dtype, trained_only)
+        while True:
+            with self._call("weights"):
+                named = next(tensors, None)
+            if named is None:
+                return
+            yield named
+
+    def save(self) -> None:
+        """Writes a checkpoint of the last step into `output`. Gradients that wait for a step are no part of it."""
+        with self._call("save"):
+            self._saver.save_and_wait()
+
+    def close(self) -> None:
+        """Saves the last step, and leaves the job."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        held = self._held
+        if held is None:
+            return
+        try:
+            # After an error the other ranks may be gone, and a save needs them all.
+            if self._progress.updates and (error is None or (self.ranks == 1 and self._weights_intact)):
+                held.callback(self.save)
+            held.__exit__(kind, error, trace)
+        finally:
+            self._held = None
+
+    @cached_property
+    def _published(self) -> PublishedWeights:
+        return PublishedWeights(self._rank, self._builder)
+
+    @contextmanager
+    def _call(self, name: str) -> Iterator[None]:
+        """`train.timeout` holds within a call. Between calls the caller may take any time."""
+        if self._held is None:
+            raise MotleyError(f"{name}: the engine is closed")
+        self._world.watchdog.step = self.steps + 1
+        self._world.watchdog.note(name)
+        try:
+            yield
+        finally:
+            self._world.watchdog.pause()
+
+    def _index(
+        self, rollouts: Sequence[Rollout | Pair], objective: Objective | None, denominator: int | None = None
+    ) -> MemoryIndex:
+        """Each rank plans the passes by itself, so unlike samples would hang the job, or mix up its gradients."""
+        samples = self._reader.samples(rollouts, objective)
+        if self.ranks > 1:
+            digest = hashlib.sha256(repr((type(objective).__name__, denominator)).encode())
+            for sample in samples:
+                sizes = [(item.position, item.rows) for item in sample.items]
+                digest.update(repr((sample.ids, sample.answers, sizes)).encode())
+                digest.update(b"".join(np.asarray(values).tobytes() for values in sample.values.values()))
+            digests = self._world.gather(digest.digest())
+            if odd_ranks := [rank for rank, other in enumerate(digests) if other != digests[0]]:
+                raise MotleyError(
+                    f"samples: rank {odd_ranks[0]} was handed others than rank 0. Hand all ranks the whole batch; "
+                    "`gather` joins what each has sampled"
+                )
+        return MemoryIndex(samples)
+
+    def _advance(self, pending: _Pending, verdict: Verdict) -> None:
+        progress = self._progress
+        progress.step += 1
+        progress.samples += pending.samples
+        if verdict.updated:
+            progress.updates += 1
+            progress.skips_in_a_row = 0
+        else:
+            progress.skips_in_a_row += 1
+            self._reporter.warn(f"step {progress.step} made no update: its loss or gradient is not finite")
+        self._saver.step_finished(progress)
+        self._weights_intact = True
+
+    def _metrics(self, pending: _Pending, verdict: Verdict, factor: float) -> dict[str, Any]:
+        rates = {name: part.lr * factor for name, part in self._rank.job.assembly.parts().items() if part.trains}
+        return {
+            "step": self.steps,
+            "loss": verdict.loss,
+            "grad_norm": verdict.norm,
+            "lr": rates.get(LLM, next(iter(rates.values()))),
+            "tokens": pending.tokens,
+            "samples": pending.samples,
+            "updated": verdict.updated,
+        }
+
+    def _save_if_due(self, verdict: Verdict) -> None:
+        self._saver.check()
+        every = self._settings.save_every
+        is_lasting = every > 0 and self.steps % every == 0
+        if is_lasting or verdict.flags.save:
+            self._saver.save(rolling=not is_lasting)

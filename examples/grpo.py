@@ -9,6 +9,7 @@ import re
 import sys
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoTokenizer, LlamaForCausalLM
 
 from motley.rl import Engine, Rollout
@@ -91,6 +92,7 @@ def play(engine, sampler, sums):
 
 
 def main():
+    transformers.logging.disable_progress_bar()
     sampler = Sampler()
     with Engine(RECIPE, sys.argv[1:]) as engine:
         say = print if engine.rank == 0 else lambda line: None

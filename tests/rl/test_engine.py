@@ -112,6 +112,8 @@ def test_a_vlm_under_lora_gives_the_tensors_of_its_export_and_resumes_exactly(sh
         assert engine.steps == 1
         assert_alike(drive(engine, prompts, 2), expected, within=0)
     assert [line["step"] for line in read_metrics(tmp_path / "run")] == [1, 2]
+    assert motley.report(tmp_path / "run").exists()
+    assert isinstance(motley.generate(tmp_path / "run", "why", max_new_tokens=2), str)
     exported = load_file(motley.export(tmp_path / "run", tmp_path / "export").folder / "model.safetensors")
     torch.testing.assert_close(expected["weights"], exported, rtol=0, atol=0)
 
@@ -203,14 +205,26 @@ class Failing(CrossEntropy):
         return super().loss(head)
 
 
+def test_the_weights_of_two_steps_are_never_mixed(engine):
+    tensors = engine.weights()
+    next(tensors)
+    engine.forward_backward([ROLLOUT])
+    engine.step()
+    with pytest.raises(MotleyError, match="a step has changed them"):
+        next(tensors)
+
+
 def test_a_call_that_fails_halfway_leaves_the_earlier_gradients(shelf, tmp_path):
+    rollouts = rollouts_of(prompts_in(shelf.data), 0)
+    encoders = {"encoders": {"image": {"model": shelf.encoder(), "train": "full"}}}
     norms = []
     for fails in (False, True):
-        with opened(recipe_of(shelf.llm(), tmp_path / str(fails))) as engine:
-            engine.forward_backward([ROLLOUT])
+        with opened(recipe_of(shelf.llm(), tmp_path / str(fails)) | encoders) as engine:
+            engine.forward_backward(rollouts[:4])
             if fails:
                 with pytest.raises(ZeroDivisionError):
-                    engine.forward_backward(rollouts_of(PROMPTS, 0), Failing())
+                    engine.forward_backward(rollouts, Failing())
+            engine.forward_backward(rollouts[4:])
             norms.append(engine.step()["grad_norm"])
     assert norms[0] == norms[1]
 

@@ -27,7 +27,7 @@ class Block(NamedTuple):
         """The part of it that lies in these rows."""
         return Block(range(max(self.rows.start, rows.start), min(self.rows.stop, rows.stop)), self.columns)
 
-    def index(self, first_row: int, first_column: int) -> tuple[slice, slice]:
+    def place(self, first_row: int, first_column: int) -> tuple[slice, slice]:
         """Its place in a tensor that begins at this row and column of the stack."""
         rows = slice(self.rows.start - first_row, self.rows.stop - first_row)
         return rows, slice(self.columns.start - first_column, self.columns.stop - first_column)

@@ -28,7 +28,7 @@ class _Slot(NamedTuple):
     sends: bool
 
     def within(self, batch: Tensor) -> Tensor:
-        return batch.flatten(0, 1)[self.block.index(self.first_row, 0)]
+        return batch.flatten(0, 1)[self.block.place(self.first_row, 0)]
 
 
 class Exchange:

@@ -96,4 +96,4 @@ class _Shard:
     def cut(self, tensor: Tensor, block: Block) -> Tensor:
         """A view of a block, in a tensor that has the shard's shape."""
         rows, columns = self.block
-        return tensor.view(len(rows), len(columns))[block.index(rows.start, columns.start)]
+        return tensor.view(len(rows), len(columns))[block.place(rows.start, columns.start)]

@@ -147,7 +147,9 @@ class Engine:
     def logprobs(self, samples: Sequence[Rollout]) -> list[np.ndarray]:
         """For each sample, the log-probabilities of its answer's tokens under the present weights."""
         with self._call("logprobs"):
-            scores = list(token_scores(self._rank, self._index(samples, objective=None)))
+            index = self._index(samples, objective=None)
+            with self._recovering():
+                scores = list(token_scores(self._rank, index))
         for scored in scores:
             if scored.fault:
                 raise MotleyError(f"samples, number {scored.number}: {scored.fault}")
@@ -175,7 +177,8 @@ class Engine:
             failures = {number: why for failed in self._world.gather(step.failures) for number, why in failed.items()}
             if failures:
                 raise MotleyError(f"samples, number {min(failures)}: {failures[min(failures)]}")
-            with adding_to_gradients(self._rank.parts.values(), self._pending.learners if self._pending else ()):
+            learners = self._pending.learners if self._pending else ()
+            with adding_to_gradients(self._rank.parts.values(), learners), self._recovering():
                 loss = self._rank.executor.run(step)
                 sums = torch.cat([loss[None], self._rank.executor.metrics(step)])
             self._world.everyone.sum_([sums])
@@ -214,8 +217,11 @@ class Engine:
         """
         with self._call("weights"):
             tensors = self._published.tensors(dtype, trained_only)
+        step = self.steps
         while True:
             with self._call("weights"):
+                if self.steps != step:
+                    raise MotleyError("weights: a step has changed them since the first tensor; call it again")
                 named = next(tensors, None)
             if named is None:
                 return
@@ -262,6 +268,16 @@ class Engine:
             yield
         finally:
             self._world.watchdog.pause()
+
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """One process may go on after passes that failed, as for lack of memory. What they left behind is dropped."""
+        try:
+            yield
+        except Exception:
+            if self.ranks == 1:
+                self._rank.restart(self._rank.job)
+            raise
 
     def _index(
         self, rollouts: Sequence[Rollout | Pair], objective: Objective | None, denominator: int | None = None

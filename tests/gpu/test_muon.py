@@ -23,8 +23,8 @@ EAGER = ["train.optimizer=muon", GPU, "train.compile=false"]
 
 def test_it_equals_torchs_muon_and_float64_within_rounding():
     for weight, mine, theirs, exact in beside_torchs_muon(SETTINGS, "cuda"):
-        assert error(mine, theirs) <= 8 * BF16
-        assert error(mine, exact) <= 8 * BF16
+        assert error(mine, theirs) <= 5 * BF16
+        assert error(mine, exact) <= 5 * BF16
         assert torch.equal(weight.parameter, weight.value().bfloat16())
 
 

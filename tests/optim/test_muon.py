@@ -54,8 +54,8 @@ def test_updates_equal_float64_matrix_by_matrix(batch_elements, monkeypatch):
 def test_in_bf16_it_equals_torchs_muon_within_rounding():
     """Each of the five iterations rounds three products, and the first ones' errors are magnified."""
     for weight, mine, theirs, exact in beside_torchs_muon(SETTINGS, "cpu"):
-        assert error(mine, theirs) <= 8 * BF16
-        assert error(mine, exact) <= 8 * BF16
+        assert error(mine, theirs) <= 5 * BF16
+        assert error(mine, exact) <= 5 * BF16
         assert torch.equal(weight.parameter, weight.value().bfloat16())
 
 

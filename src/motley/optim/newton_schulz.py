@@ -31,7 +31,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 def _factor(gram: Tensor) -> Tensor:
     """`A + B G + C G²`: what one iteration multiplies a matrix by, whose Gram matrix is G."""
     factor = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
-    factor.diagonal(dim1=1, dim2=2).add_(A)
+    diagonal = factor.diagonal(dim1=1, dim2=2)
+    diagonal.copy_(diagonal.double() + A)  # in bf16, the CPU would round A first
     return factor
 
 

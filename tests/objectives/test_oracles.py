@@ -74,8 +74,9 @@ class Case:
         return metrics
 
 
-@pytest.fixture(params=["llama", "smolvlm"])
+@pytest.fixture(params=["llama", "olmo2", "smolvlm"])
 def case(request, shelf, tmp_path):
+    """OLMo 2 has no family, so transformers runs it."""
     return Case(request.param, shelf, tmp_path)
 
 

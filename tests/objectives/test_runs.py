@@ -156,3 +156,21 @@ def test_the_docs_own_objective_has_its_formula_under_a_layout(simpo):
 def test_a_mistake_in_the_objectives_settings_is_named(simpo, override, problem):
     with pytest.raises(MotleyError, match=problem):
         train(simpo, override)
+
+
+def test_a_teacher_may_take_images_at_another_size_but_not_other_images(recipe, shelf, tmp_path):
+    data = shutil.copytree(Path(shelf.data).parent, tmp_path / "data") / "data.jsonl"
+    rows.scores(recipe, shelf.data, "encoders.image.projector.merge=2", top_k=3, output=tmp_path / "teacher.jsonl")
+    student = [f"data.train={data}", "objective=distill", f"objective.scores={tmp_path / 'teacher.jsonl'}"]
+    assert train(recipe, *student, "train.steps=1").metrics[0]["divergence"] > 0
+    tiny.noise(data.with_name("2-0.png"), size=(31, 33))
+    with pytest.raises(MotleyError, match=r"none for 1 sample of 14, first for .*line 3"):
+        train(recipe, *student, f"output={tmp_path / 'other'}")
+
+
+def test_a_vlm_that_transformers_runs_is_scored_and_distilled(shelf, tmp_path):
+    recipe = tiny.recipe(shelf.vlm("gemma3"), None, shelf.data, tmp_path / "run", steps=1)
+    lines = rows.scores(recipe, shelf.data, top_k=2)[:6]
+    logprobs = [value for line in lines for value in line["logprobs"]]
+    (metrics,) = train(rows.for_distill(recipe, tmp_path)).metrics
+    assert metrics["cross_entropy"] == pytest.approx(-sum(logprobs) / len(logprobs), rel=1e-5)

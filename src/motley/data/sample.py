@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from motley.data.media.locations import portable
+from motley.data.media.locations import is_path, portable
 from motley.data.media.modalities import MODALITIES
 from motley.data.media.modality import IMAGE, Header
 from motley.data.problems import BadSample
@@ -137,8 +137,7 @@ class Sample:
     def content_digest(self, texts: Sequence[str], media_root: Path) -> int:
         """A hash of its row's `texts`, its media and its supervised tokens: what models with one vocabulary share."""
         root = os.path.join(media_root, "") if self.items else ""
-        firsts = (items[0] for items in self.media())
-        media = [(portable(item.location, root), item.checksum, item.width, item.height, item.start) for item in firsts]
+        media = [_identity(items[0], root) for items in self.media()]
         digest = hashlib.blake2b(array("i", self.supervised_ids()), digest_size=8)
         digest.update("\0".join([*texts, ascii(media)]).encode(errors="surrogatepass"))
         return int.from_bytes(digest.digest(), signed=True)
@@ -224,6 +223,12 @@ class Sample:
 def span_of(items: list[Item]) -> Span:
     """The tokens that one medium's items take."""
     return items[0].position, items[-1].position + items[-1].rows
+
+
+def _identity(item: Item, root: str) -> tuple[object, ...]:
+    """What tells a medium from others without reading it, wherever the data lies and whichever model takes it."""
+    size = os.path.getsize(item.location) if is_path(item.location) and os.path.isfile(item.location) else 0
+    return portable(item.location, root), size, item.checksum, item.width, item.height, item.start
 
 
 def _shifted(spans: list[Span], distance: int) -> list[Span]:

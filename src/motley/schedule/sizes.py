@@ -16,9 +16,7 @@ class Sizes:
     item_position: np.ndarray  # [items], of its first row in its sample
     item_rows: np.ndarray  # [items], of features, each of which takes one token
     item_medium: np.ndarray | None = None  # [items], which of its sample's media it is of; None if each has its own
-    rejected_start: np.ndarray | None = (
-        None  # [samples], where a pair's second sequence begins; else 0, or None for all
-    )
+    rejected_start: np.ndarray | None = None  # [samples], where a pair's second sequence begins, or else 0
 
     def item_repeats(self) -> np.ndarray:
         """[items]: in a pair, its rows are needed again so many tokens later; elsewhere 0."""

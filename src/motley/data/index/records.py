@@ -140,9 +140,11 @@ class _Recording:
         encoded = iter(self.builder.chat.encode_all(conversations, prompt=self.source.schema.as_prompts))
         records = []
         for number, place, result in read:
-            made = (
-                result if isinstance(result, BadSample) else caught(self._records, result, next(encoded), number, place)
-            )
+            made: list[dict[str, Any]] | BadSample
+            if isinstance(result, BadSample):
+                made = result
+            else:
+                made = caught(self._records, result, next(encoded), number, place)
             if not isinstance(made, BadSample):
                 records += made
             elif not self.findings.unread_keys:  # those are refused together, and may be the cause of this fault

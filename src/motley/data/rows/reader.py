@@ -74,7 +74,9 @@ class _RowReader:
         if not media and self.row.meanings.isdisjoint(SHAPE_MEANINGS):
             detail = f"its columns are {list(self.fields)}; say what they hold in data.columns"
             raise BadSample("no known shape", detail)
-        if not self.schema.as_prompts and not self.schema.pairs:
+        if self.schema.pairs and not self.row.column("rejected"):
+            raise self._not_a_pair("rejected")
+        if not self.schema.as_prompts:
             self._refuse_if_undesirable()
         if self.schema.pairs:
             chosen, rejected = (self._conversation(turns, media) for turns in self._pair())
@@ -147,8 +149,6 @@ class _RowReader:
 
     def _pair(self) -> tuple[list[Turn], list[Turn]]:
         """The turns of both sides. Without `chosen`, the better answer ends the messages or is the completion."""
-        if not self.row.column("rejected"):
-            raise self._not_a_pair("rejected")
         turns = self._listed_turns("messages") or self._listed_turns("history") + self._question()
         self.has_question = True
         ends_with_answer = bool(turns) and turns[-1].role == "assistant"

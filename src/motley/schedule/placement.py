@@ -23,6 +23,7 @@ class Placement:
     microbatch: np.ndarray
     position: np.ndarray  # of its first row in its pack
     pack_tokens: np.ndarray  # the length of that pack
+    repeat: np.ndarray  # how many tokens later its rows are needed again, or 0
 
 
 def place(
@@ -51,6 +52,7 @@ def place(
 
     all_items = np.flatnonzero(sizes.item_encoder == encoder)
     item_waves = microbatch[all_items] // wave_size
+    repeats = sizes.item_repeats()
     placements = {}
     for wave in np.unique(item_waves).tolist():
         items = all_items[item_waves == wave]
@@ -76,6 +78,7 @@ def place(
             microbatch=microbatch[items],
             position=position[items],
             pack_tokens=pack_tokens[items],
+            repeat=repeats[items],
         )
     return placements
 

@@ -91,7 +91,6 @@ def begin(
     """
 
     def write() -> None:
-        assert job.train is not None
         try:
             Record.of(job.assembly, kept_defaults).write(run)  # first, since it marks the folder as a run's
             copy_descriptions(run, job.assembly)
@@ -100,8 +99,9 @@ def begin(
                 _set_aside(folder)
             durable.replace(run / TEMPLATE, template)
             save(job.recipe, run / RECIPE)
-            durable.replace(run / OVERVIEW, json.dumps(overview(job, rows, world)))
-            durable.replace(run / FINGERPRINT, Fingerprint.of(job.train).to_bytes())
+            if job.train is not None:  # an RL engine has no data
+                durable.replace(run / OVERVIEW, json.dumps(overview(job, rows, world)))
+                durable.replace(run / FINGERPRINT, Fingerprint.of(job.train).to_bytes())
         except OSError as error:
             raise cannot_write(run, error) from None
 

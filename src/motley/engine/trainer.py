@@ -89,7 +89,7 @@ class Trainer:
             self._reference.score(self.rank, self.reporter)
         assert job.train is not None
         self.collate = self.rank.collator(job.train, training=True)
-        self.optimizer = Optimizer(self.rank.parts.values(), self.settings, world.device)
+        self.optimizer = Optimizer(self.rank.parts.values(), job, world)
         self._updater = Updater(self.rank, self.optimizer)
 
         self._resumed = resume is not None

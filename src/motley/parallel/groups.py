@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch import Tensor
 _RENAMED = hasattr(dist.ProcessGroup, "all_gather_single_coalesced")
 _ALL_GATHER = "all_gather_single_coalesced" if _RENAMED else "allgather_into_tensor_coalesced"
 _REDUCE_SCATTER = "reduce_scatter_single_coalesced" if _RENAMED else "reduce_scatter_tensor_coalesced"
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -55,6 +56,13 @@ class Group:
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every member's value. It waits for all of them and for the device."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.handle)
+        return values
 
     def sum_(self, tensors: Sequence[Tensor]) -> None:
         """Sum contiguous tensors of one dtype in place, with one message."""

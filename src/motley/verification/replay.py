@@ -3,6 +3,9 @@
 The one process works out its own gradients, compares them, and then makes its update from the layout's. It compares
 that update, and goes on from the layout's weights. So the two never drift apart by rounding: every step is compared as
 strictly as the first, and an update only with what the same gradients should have given.
+
+Muon's iteration magnifies a last bit several hundred times. So the one process clips by the layout's norm, which is
+compared apart, and both sides iterate in float64.
 """
 
 from collections import defaultdict
@@ -48,6 +51,7 @@ def record(job: Job, folder: Path, launch_info: LaunchInfo) -> list[dict[str, An
     """
     with join(job.recipe.train, launch_info) as world:
         trainer = Trainer(job, world, Silent())
+        trainer.optimizer.orthogonalise_in(torch.float64)
 
         def write(kind: Kind, step: int) -> None:
             groups = _gradients(trainer) if kind == Kind.GRADIENT else _weights(trainer)
@@ -67,8 +71,10 @@ def compare(job: Job, folder: Path, recorded: list[dict[str, Any]], measure_roun
     differences: list[Difference] = []
     with join(job.recipe.train, LaunchInfo()) as world:
         trainer = Trainer(alone(job), world, Silent())
+        trainer.optimizer.orthogonalise_in(torch.float64)
         with trainer.feed() as feed:
             for layout_metrics, inputs in zip(recorded, feed, strict=True):
+                trainer.optimizer.given_norm = layout_metrics["grad_norm"]
                 step = _ReferenceStep(trainer, folder)
                 metrics = step.run(inputs, measure_rounding)
                 losses.append((metrics["loss"], layout_metrics["loss"]))

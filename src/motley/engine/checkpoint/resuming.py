@@ -125,7 +125,10 @@ def _check_keeps_all_weights(job: Job, resume: Checkpoint) -> None:
 
 def _changes(job: Job, earlier: Recipe, resume: Checkpoint) -> Iterator[str]:
     """A line for each edit of the data, the recipe or the models that changes the result."""
-    assert job.train is not None
+    if job.train is None:  # an RL engine has no data
+        yield from result_changes(earlier, job.recipe)
+        yield from _model_changes(job, resume)
+        return
     run = Path(job.recipe.output)
     try:
         fingerprint = Fingerprint.from_bytes((run / run_folder.FINGERPRINT).read_bytes())

@@ -127,7 +127,8 @@ class Collator:
         lengths = [length for _, length in sequences]
         items = (self.index.items_of(number) for number, _ in sequences) if self.three_axes else None
         built = build_pack(lengths, tokens, pack.filler, slice(rows.start, rows.stop), items)
-        has_values = coord.pp == grid.pp - 1 and bool(self.objective.columns or self.index.stored)
+        needs_values = bool(self.objective.columns or self.objective.needs_reference or self.index.stored)
+        has_values = coord.pp == grid.pp - 1 and needs_values
         values = self._values(numbers, built.own_targets) if has_values else {}
         return replace(built, samples=pack.samples, values=values)
 

@@ -30,9 +30,7 @@ class Journal:
 
     def __init__(self, job: Job, world: World, run: Path, done: int, steps: int) -> None:
         """The run has `done` so many of its `steps`. What an earlier job wrote about later ones is dropped."""
-        assert job.train is not None
         self.job = job
-        self.index = job.train
         self.world = world
         self.run = run
         self.steps = steps
@@ -46,7 +44,7 @@ class Journal:
             for file in (*(run / TRACES).glob("step-*.json"), *(run / SCORES).glob("step-*.json")):
                 if file.name > step_file_name(done) or not done:  # that step is about to run again
                     file.unlink()
-            self.log = MetricsLog(run, done, job.recipe, self.index.skipped())
+            self.log = MetricsLog(run, done, job.recipe, () if job.train is None else job.train.skipped())
 
     @contextmanager
     def timing(self, step: int) -> Iterator[None]:
@@ -66,7 +64,8 @@ class Journal:
         """A step's throughput, and each GPU's model TFLOP/s and their share of a matmul's. Only on the first rank."""
         if not self.log:
             return {}
-        sizes = self.index.sizes(samples)
+        assert self.job.train is not None
+        sizes = self.job.train.sizes(samples)
         flops = self._count_flops(replace(sizes, tokens=sizes.sequence_lengths()))  # a pair's sides attend apart
         tflops = flops / seconds / self.job.topology.world / 1e12
         return {

@@ -57,6 +57,10 @@ class Watchdog:
         self._idle_ticks = 0
         self.status.write(f"step {self.step}, {action}")
 
+    def pause(self) -> None:
+        """What this rank does until its next `note` may take any time."""
+        self._idle_ticks = None
+
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join(TICK)

@@ -182,7 +182,7 @@ def first_of(ranks: int, settings: Train) -> Iterator[tuple[World, Emulator]]:
         ),
         "torch.distributed.new_group": lambda members, *_, **__: new_group(members),
         "motley.engine.runtime.world.open_store": lambda *_: dist.HashStore(),
-        "motley.engine.runtime.world._all_gather": lambda _, value: [value] * ranks,
+        "motley.parallel.groups.Group.gather": lambda group, value: [value] * group.size,
     }
     with ExitStack() as changes:
         for target, stand_in in stand_ins.items():

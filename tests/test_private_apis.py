@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+from datetime import timedelta
 from pathlib import Path
 
 import jinja2
@@ -201,3 +202,11 @@ def test_reverting_a_conversion_takes_fused_experts_apart():
     apart = private_apis.revert_conversion(model, converter, {name: model.get_parameter(name)})
     assert list(apart) == [f"model.layers.0.mlp.experts.{expert}.w2.weight" for expert in range(2)]
     assert torch.equal(torch.stack(list(apart.values())), model.get_parameter(name))
+
+
+def test_gloo_with_one_thread_sums():
+    group = private_apis.gloo_with_one_thread(torch.distributed.HashStore(), 0, 1, timedelta(seconds=7))
+    values = torch.arange(3.0)
+    group.allreduce([values]).wait()
+    assert values.tolist() == [0, 1, 2]
+    assert (group.options._threads, group.options._timeout.seconds) == (1, 7)

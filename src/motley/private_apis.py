@@ -3,8 +3,12 @@
 Nothing here falls back: if a new version drops one of these names, Motley fails loudly, and this is the file to mend.
 """
 
+from datetime import timedelta
+from typing import Any
+
 import torch
 import torch._dynamo
+import torch.distributed as dist
 from torch import nn
 from torch.utils import _pytree
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -27,6 +31,16 @@ cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_ba
 def allow_recompilations(count: int) -> None:
     """Let the compiler keep at least so many programs for one function."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
+def gloo_with_one_thread(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
+    """A group on the network devices that torch would choose, which runs its collectives one after the other."""
+    usual: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout)
+    options = type(usual.options)()
+    options._devices = usual.options._devices
+    options._timeout = timeout
+    options._threads = 1
+    return dist.ProcessGroupGloo(store, rank, size, options)
 
 
 def model_from_config(

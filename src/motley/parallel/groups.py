@@ -9,11 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from motley import private_apis
+
 # Since torch 2.13 these two have new names.
 _RENAMED = hasattr(dist.ProcessGroup, "all_gather_single_coalesced")
 _ALL_GATHER = "all_gather_single_coalesced" if _RENAMED else "allgather_into_tensor_coalesced"
 _REDUCE_SCATTER = "reduce_scatter_single_coalesced" if _RENAMED else "reduce_scatter_tensor_coalesced"
 Value = TypeVar("Value")
+
+# A gloo group's two threads each note the name of the collective that they have finished, in one string and without a
+# lock. Where collectives overlap, that now and then corrupts the heap. So Motley's groups on CPUs have one thread.
+CPU_BACKEND = "serial_gloo"
+dist.Backend.register_backend(CPU_BACKEND, private_apis.gloo_with_one_thread, devices=["cpu"])
 
 
 @dataclass

@@ -106,8 +106,7 @@ class FeatureCache:
 
 def _common_keys(group: Group, keys: list[str | None]) -> list[str | None]:
     """Each item's key if all ranks of the group have the same, and None if they differ."""
-    by_rank = [keys] * group.size
-    dist.all_gather_object(by_rank, keys, group.handle)
+    by_rank = group.gather(keys)
     return [item_keys[0] if len(set(item_keys)) == 1 else None for item_keys in zip(*by_rank, strict=True)]
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import TypeVar, cast
 
 import torch
@@ -21,7 +20,7 @@ from motley.hardware.allocator import prefer_expandable_segments
 from motley.kernels.fp8 import FIRST_CAPABILITY
 from motley.kernels.triton_operator import nvidia_capability
 from motley.lifetime import cores
-from motley.parallel.groups import Group, GroupFactory
+from motley.parallel.groups import CPU_BACKEND, Group, GroupFactory
 from motley.recipe import Train
 from motley.schedule.actions import Action
 from motley.schedule.timeline import DATA, REPLICAS
@@ -61,7 +60,7 @@ class World:
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value. It waits for all ranks and for the device, so it has no place in an ordinary step."""
-        return _all_gather(self.everyone, value)
+        return self.everyone.gather(value)
 
     def gather_on_first(self, value: Value) -> list[Value]:
         """Every rank's value on the first rank, and an empty list on the others."""
@@ -85,13 +84,6 @@ class World:
         if self.everyone.size > 1:
             dist.broadcast_object_list(shared)
         return cast(Value, shared[0])
-
-
-def _all_gather(everyone: Group, value: Value) -> list[Value]:
-    values = [value] * everyone.size
-    if everyone.size > 1:
-        dist.all_gather_object(values, value)
-    return values
 
 
 def device_type(settings: Train, local_size: int) -> str:
@@ -131,8 +123,8 @@ def join(settings: Train, launch_info: LaunchInfo) -> Iterator[World]:
     timeout = TIMEOUT + timedelta(seconds=settings.timeout)
     store = open_store(launch_info, timeout)
     everyone = _connect(launch_info, store, device, timeout)
-    machines = tuple(_all_gather(everyone, launch_info.first_on_machine))
-    status = RankStatus(launch_info, gather=partial(_all_gather, everyone))
+    machines = tuple(everyone.gather(launch_info.first_on_machine))
+    status = RankStatus(launch_info, gather=everyone.gather)
     watchdog = Watchdog(launch_info, store, status, settings.timeout)
     try:
         yield World(
@@ -154,7 +146,7 @@ def join(settings: Train, launch_info: LaunchInfo) -> Iterator[World]:
     finally:
         watchdog.stop()
     if launch_info.size > 1:  # not after an error, when the others may never arrive
-        _all_gather(everyone, None)  # a barrier: a rank that left earlier would be taken for dead
+        everyone.gather(None)  # a barrier: a rank that left earlier would be taken for dead
         dist.destroy_process_group()
 
 
@@ -177,7 +169,7 @@ def _connect(launch_info: LaunchInfo, store: dist.Store, device: torch.device, t
     handle = None
     if launch_info.size > 1:
         dist.init_process_group(
-            backend="nccl" if device.type == "cuda" else "gloo",
+            backend="nccl" if device.type == "cuda" else CPU_BACKEND,
             timeout=timeout,
             world_size=launch_info.size,
             rank=launch_info.rank,

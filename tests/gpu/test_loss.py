@@ -125,7 +125,7 @@ def test_a_head_with_a_main_grad_honours_each_packs_incoming_gradient(incoming, 
     torch.manual_seed(0)
     weight = torch.nn.Parameter(noise(1000, 64).detach())
     main_grad = MainGrad(weight)
-    main_grad.alone = len(incoming) == 1
+    main_grad.single_pack = len(incoming) == 1
     (exact_weight,) = exactly(weight)
     for factor in incoming:
         hidden, targets = (noise(300, 64).detach() / 8).requires_grad_(), torch.randint(1000, (300,), device="cuda")
@@ -135,5 +135,5 @@ def test_a_head_with_a_main_grad_honours_each_packs_incoming_gradient(incoming, 
         expected = 0.01 * F.cross_entropy(exact_hidden @ exact_weight.T, targets, reduction="sum")
         (expected * (1 if factor is None else factor)).backward()
         assert error(hidden.grad, exact_hidden.grad) <= 2 * BF16
-    assert main_grad.total.dtype == (torch.bfloat16 if main_grad.alone else torch.float32)
+    assert main_grad.total.dtype == (torch.bfloat16 if main_grad.single_pack else torch.float32)
     assert error(main_grad.total, exact_weight.grad) <= 2 * BF16

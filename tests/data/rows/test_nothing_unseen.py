@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -148,3 +149,12 @@ def test_moving_a_key_up_or_down_or_into_an_object_of_its_own(data):
         assume(holder not in fields)
         fields[holder] = {name: value}
     assert_same_or_said(original, edited)
+
+
+@pytest.mark.parametrize(
+    ("video", "metadata", "is_said"),
+    [(["a.png"], {"fps": 2}, True), ("a.mp4", {"start": 1}, True), ("a.mp4", {"fps": 30}, False)],
+)
+def test_a_videos_setting_under_a_harmless_name_is_mentioned(video, metadata, is_said):
+    question = {"role": "user", "content": [{"type": "video", "video": video, "metadata": metadata}]}
+    assert outcome({"messages": [question, {"role": "assistant", "content": ANSWER}]})[1] == is_said

@@ -11,7 +11,7 @@ from motley.data.media.locations import FrameList
 from motley.data.media.modality import VIDEO
 from motley.data.problems import BadSample
 from motley.data.rows import cells
-from motley.data.rows.keys import Keys, is_empty
+from motley.data.rows.keys import Keys, is_empty, nested_names
 from motley.data.rows.references import PAYLOADS, ReferenceReader
 from motley.recipe.columns import COLUMNS
 
@@ -77,6 +77,7 @@ class VideoReader:
         end = cells.seconds_of(keys.take(*END_KEYS), keys.first(*END_KEYS) or "")
         duration = cells.seconds_of(keys.take("duration"), "duration") if end is None else None
         self.unread.update(filter(SAMPLING_KEY.fullmatch, keys.unread))
+        self.unread.update(name for name, value in keys.unread.items() if _holds_a_setting(value, video))
         return video.within(*cells.stretch_of(start, end, duration))
 
 
@@ -88,6 +89,12 @@ def with_rate(video: Media, written: Any) -> Media:
     """A list of frames with the frames a second that a row has written for it, if any."""
     assert isinstance(video.reference, FrameList)
     return replace(video, reference=video.reference._replace(fps=cells.rate_of(written, "fps") or 0.0))
+
+
+def _holds_a_setting(value: Any, video: Media) -> bool:
+    """Even under a harmless name such as `metadata`. A file has its own rate, so a written one only describes it."""
+    settings = {*START_KEYS, *END_KEYS, *(COLUMNS["fps"] if lacks_rate(video) else ())}
+    return not settings.isdisjoint(nested_names(value))
 
 
 def _names_something(video: Media) -> bool:

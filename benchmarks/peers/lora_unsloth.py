@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 import measure
-from dense import IGNORED
+from dense import IGNORED, group_by_length
 from measure import Batch
 from workloads import Sample
 
@@ -74,17 +74,12 @@ def documents(samples: list[Sample], _micro_tokens: int) -> list[Batch]:
 
 def padded(samples: list[Sample], micro_tokens: int) -> list[Batch]:
     """Samples of like lengths, padded on the right. No real token sees that padding, so there is no mask."""
-    groups: list[list[Sample]] = []
-    for sample in sorted(samples, key=lambda sample: -sample.tokens):
-        if not groups or (len(groups[-1]) + 1) * groups[-1][0].tokens > micro_tokens:
-            groups.append([])
-        groups[-1].append(sample)
     return [
         {
             "input_ids": pad_sequence([token_ids(sample) for sample in group], batch_first=True),
             "labels": pad_sequence([labels_of(sample) for sample in group], batch_first=True, padding_value=IGNORED),
         }
-        for group in groups
+        for group in group_by_length(samples, micro_tokens)
     ]
 
 

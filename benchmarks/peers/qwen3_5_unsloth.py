@@ -22,7 +22,7 @@ from vlm_workload import MERGE, PATCH_VALUES, VlmSample, vlm_step
 
 import measure
 import workloads
-from dense import IGNORED
+from dense import IGNORED, group_by_length
 from measure import Batch
 
 MICRO_TOKENS = 8192
@@ -41,16 +41,6 @@ def build(config: PreTrainedConfig, folder: Path) -> nn.Module:
     model = FastVisionModel.get_peft_model(model, finetune_vision_layers=False, r=LORA_RANK, lora_alpha=LORA_ALPHA)
     FastVisionModel.for_training(model)
     return model
-
-
-def grouped_by_length(samples: list[VlmSample], micro_tokens: int) -> list[list[VlmSample]]:
-    """Each group has at most so many tokens, with its padding."""
-    groups: list[list[VlmSample]] = []
-    for sample in sorted(samples, key=lambda sample: -sample.tokens):
-        if not groups or (len(groups[-1]) + 1) * groups[-1][0].tokens > micro_tokens:
-            groups.append([])
-        groups[-1].append(sample)
-    return groups
 
 
 def collate(samples: list[VlmSample], step_targets: int, config: PreTrainedConfig, pixels: Tensor) -> Batch:
@@ -82,7 +72,7 @@ def main() -> None:
     steps, tokens = [], []
     for samples in map(vlm_step, range(workloads.WARMUP_STEPS + workloads.TIMED_STEPS)):
         step_targets = sum(sample.supervised for sample in samples)
-        groups = grouped_by_length(samples, args.micro_tokens)
+        groups = group_by_length(samples, args.micro_tokens)
         steps.append([collate(group, step_targets, config, pixels) for group in groups])
         tokens.append(sum(sample.tokens for sample in samples))
 

@@ -30,12 +30,7 @@ def prepare(
 ) -> tuple[Job, Chat]:
     """A run that is `under_way` has been accepted before."""
     files = data_files(recipe)
-    assembly = assemble(recipe, pinned)
-    if not under_way:
-        check_keeps_all_parts(assembly)
-    if not recipe.open_keys:
-        check_layouts(assembly, arrange(assembly.recipe, ranks))
-    check_trains(assembly)
+    assembly = checked_assembly(recipe, ranks, pinned, under_way)
     needs_hardware = recipe.open_keys or recipe.train.hardware
     hardware = local_hardware(recipe.train, device_type(recipe.train, 1)) if needs_hardware else None
     if assembly.inline_encoder and objective_of(recipe.objective).pairs:
@@ -51,10 +46,7 @@ def prepare(
         indexes = {split: teacher.attached_to(index) for split, index in indexes.items()}
     if hardware and recipe.open_keys:
         assembly = _with_planned_layout(assembly, indexes["train"], hardware, ranks, reporter)
-    assembly.check_adapters()
-    assembly.check_weights()
-    for warning in (*assembly.warnings, *idle_settings(recipe)):
-        reporter.warn(warning)
+    check_weights_and_warn(assembly, recipe, reporter)
     for name, tower in assembly.towers.items():
         if not any(map(indexes["train"].count, tower.encoder.kinds())):
             reporter.warn(f"encoders.{name} has no effect: data.train holds no {NOUNS[tower.encoder.modality]}")
@@ -66,6 +58,25 @@ def prepare(
         )
     job = Job(assembly, arrange(assembly.recipe, ranks), indexes["train"], indexes.get("eval"), caching=True)
     return job, builder.chat
+
+
+def checked_assembly(recipe: Recipe, ranks: int, pinned: Pinned | None, under_way: bool) -> Assembly:
+    """The recipe's models, after the checks that need neither data nor weights."""
+    assembly = assemble(recipe, pinned)
+    if not under_way:
+        check_keeps_all_parts(assembly)
+    if not recipe.open_keys:
+        check_layouts(assembly, arrange(assembly.recipe, ranks))
+    check_trains(assembly)
+    return assembly
+
+
+def check_weights_and_warn(assembly: Assembly, recipe: Recipe, reporter: Reporter) -> None:
+    """The last checks before a job, and the warnings about its models and about settings that have no effect."""
+    assembly.check_adapters()
+    assembly.check_weights()
+    for warning in (*assembly.warnings, *idle_settings(recipe)):
+        reporter.warn(warning)
 
 
 def _with_planned_layout(

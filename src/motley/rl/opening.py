@@ -15,13 +15,11 @@ from motley.engine.input.datasets import sample_builder
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
 from motley.engine.model.probe import check_inputs_equal_stock
+from motley.engine.prepare import check_weights_and_warn, checked_assembly
 from motley.errors import MotleyError
-from motley.models.assembly import assemble, check_keeps_all_parts, check_trains
-from motley.parallel.sharding import check_layouts
 from motley.paths import local_path
 from motley.recipe import Data, Recipe, RecipeLike, Train
 from motley.recipe.files import as_plain
-from motley.recipe.rules import idle_settings
 from motley.recipe.schema import key_of
 from motley.recipe.yaml_text import read_mapping
 from motley.schedule.topology import arrange
@@ -80,17 +78,9 @@ def _callers_keys(recipe: Recipe) -> Iterator[str]:
 
 def job_without_data(continuation: Continuation, ranks: int, reporter: Reporter) -> tuple[Job, SampleBuilder]:
     """Every mistake that can be found without loading weights is found here."""
-    assembly = assemble(continuation.recipe, continuation.pinned)
-    topology = arrange(assembly.recipe, ranks)
-    if not continuation.under_way:
-        check_keeps_all_parts(assembly)
-    check_layouts(assembly, topology)
-    check_trains(assembly)
+    assembly = checked_assembly(continuation.recipe, ranks, continuation.pinned, continuation.under_way)
     builder = sample_builder(assembly, assembly.recipe.data.chat_template)
     if assembly.inline_encoder:
         check_inputs_equal_stock(assembly, builder)
-    assembly.check_adapters()
-    assembly.check_weights()
-    for warning in (*assembly.warnings, *idle_settings(continuation.recipe)):
-        reporter.warn(warning)
-    return Job(assembly, topology), builder
+    check_weights_and_warn(assembly, continuation.recipe, reporter)
+    return Job(assembly, arrange(assembly.recipe, ranks)), builder

@@ -244,7 +244,10 @@ def backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: T
         HEADS=heads, GROUP_SIZE=group_size, HEAD_DIM=head_dim, **configs.dq,
     )  # fmt: skip
 
-    def launch(dk: Tensor | None, dv: Tensor | None, config: dict[str, Any]) -> None:
+    launches: list[tuple[Tensor | None, Tensor | None, dict[str, Any]]] = [(dk_partials, dv_partials, configs.dk)]
+    if configs.dv is not None:
+        launches = [(dk_partials, None, configs.dk), (None, dv_partials, configs.dv)]
+    for dk, dv, config in launches:
         q_desc = _descriptor(q, config["BLOCK_M"])
         d_out_desc = _descriptor(d_out, config["BLOCK_M"])
         stats_desc = TensorDescriptor.from_tensor(stats, [1, config["BLOCK_M"]])
@@ -252,12 +255,7 @@ def backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: T
             q_desc, k, v, d_out_desc, stats_desc, dk, dv, tiles, sm_scale,
             HEADS=heads, GROUP_SIZE=group_size, HEAD_DIM=head_dim, HEADS_PER_PROGRAM=heads_per_program, **config,
         )  # fmt: skip
-
-    if configs.dv is None:
-        launch(dk_partials, dv_partials, configs.dk)
-    else:
-        launch(dk_partials, None, configs.dk)
-        launch(None, dv_partials, configs.dv)
+    del stats, stats_desc  # makes room for the sums
     return [dq, _sum_partials(dk_partials, kv_heads), _sum_partials(dv_partials, kv_heads)]
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import cycle, product
 from pathlib import Path
 from statistics import median
@@ -13,10 +14,12 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
+import torch
 import yaml
 from sklearn.datasets import load_sample_images
 from transformers import NemotronHConfig, PreTrainedConfig, Qwen2Config, Qwen3MoeConfig, SiglipVisionConfig
 
+from motley.models.blueprint import Box, Fill, Shape, extent
 from motley.recipe.files import put_value
 
 PEERS = Path(__file__).parent / "peers"
@@ -93,13 +96,14 @@ class Workload:
 class VlmWorkload:
     """A published Qwen3-VL or Qwen3.5. All of it trains, unless the overrides say otherwise."""
 
-    step: Callable[[int], list[vlm_workload.VlmSample]]
+    step: Callable[[int], list[Any]]
     micro_tokens: int
     text: dict[str, Any] = field(default_factory=vlm_workload.TEXT.copy)
     tower: dict[str, Any] = field(default_factory=vlm_workload.TOWER.copy)
     model_type: str = "qwen3_vl"
     overrides: list[str] = field(default_factory=list)
     steps: int = STEPS
+    write_rows: Callable[..., list[dict[str, Any]]] = write_rows  # of what `step` gives
 
     @property
     def llm(self) -> PreTrainedConfig:
@@ -108,7 +112,7 @@ class VlmWorkload:
     def write(self, folder: Path, steps: int = STEPS) -> Path:
         """Returns the recipe."""
         words = write_vlm(folder / "llm", self.llm)
-        rows = write_rows(folder, [sample for step in range(steps) for sample in self.step(step)], words)
+        rows = self.write_rows(folder, [sample for step in range(steps) for sample in self.step(step)], words)
         (folder / "data.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         tower = ["encoders.image.train=full", "encoders.image.init=random"]
         overrides = [f"data.max_length={LONGEST_VLM_SAMPLE}", *tower, *self.overrides]
@@ -160,8 +164,9 @@ WORKLOADS = {  # those of the peers
     ),
 }
 WORKLOADS["dense-fp8"] = replace(WORKLOADS["dense"], micro_tokens=24576, overrides=["train.precision=fp8"])
+WORKLOADS["dense-muon"] = replace(WORKLOADS["dense"], overrides=["train.optimizer=muon"])
 FLOPS: dict[str, Callable[[int], int]] = {  # useful ones, of the step with this number
-    **dict.fromkeys(["dense", "dense-fp8"], workloads.model_flops),
+    **dict.fromkeys(["dense", "dense-fp8", "dense-muon"], workloads.model_flops),
     **{f"hybrid-{n}": lambda _, tokens=n: workloads.hybrid_flops(tokens) for n in workloads.HYBRID_CHECKPOINTING},
     "moe": moe_flops,
     "vlm": vlm_workload.vlm_flops,
@@ -190,6 +195,22 @@ def figures(workload: str, steps: list[dict[str, Any]]) -> dict[str, object]:
         "first_loss": round(steps[0]["loss"], 4),
         "last_loss": round(steps[-1]["loss"], 4),
     }
+
+
+@cache
+def _normal_values(std: float) -> torch.Tensor:
+    return (std * torch.randn(2**22 + 1, generator=torch.Generator().manual_seed(0))).bfloat16()
+
+
+def repeated_normal(_shape: Shape, std: float, seed: int) -> Fill:
+    """Weights that repeat one draw, each from another place. Drawing all of a 32B model's takes longer than its run."""
+
+    def fill(box: Box) -> torch.Tensor:
+        shape = torch.Size(extent(box))
+        values = _normal_values(std).roll(seed % len(_normal_values(std)))
+        return values.repeat(shape.numel() // len(values) + 1)[: shape.numel()].view(shape)
+
+    return fill
 
 
 def compile_into(folder: Path) -> None:

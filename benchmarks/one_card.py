@@ -12,16 +12,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
 import torch
 import yaml
-from files import PEERS, VlmWorkload, Workload, texts, vlm_workload, workloads
+from files import PEERS, VlmWorkload, Workload, repeated_normal, texts, vlm_workload, workloads
 from speed import run
-from transformers import PreTrainedConfig, Qwen3Config
+from transformers import PreTrainedConfig, Qwen3Config, SiglipVisionConfig
 from turns import Turn, in_turns, shallow
 
 from motley import recipe as recipes
@@ -31,7 +30,6 @@ from motley.engine.logging.reporter import Silent
 from motley.engine.prepare import prepare
 from motley.hardware.machine import read_hardware
 from motley.kernels.triton_operator import HOPPER_KERNELS
-from motley.models.blueprint import Box, Fill, Shape, extent
 from motley.recipe.files import inline
 
 from lora_workload import DOCUMENT, STEPS, chat_step, config_7b, document_step  # isort: skip
@@ -50,6 +48,7 @@ QWEN3_32B = QWEN3 | {
     "num_attention_heads": 64,
 }
 TOWER_8B = {"hidden_size": 1152, "intermediate_size": 4304, "depth": 27, "deepstack_visual_indexes": [8, 16, 24]}
+SO400M = SiglipVisionConfig(**workloads.ENCODER)
 
 
 def lora(step: Callable[[int], list[workloads.Sample]], micro_tokens: int, *overrides: str) -> Workload:
@@ -63,6 +62,11 @@ def with_photographs(step: int) -> list[vlm_workload.VlmSample]:
     photo = vlm_workload.Photo(32, 32, (1024, 1024))
     text = DOCUMENT - 2 * (photo.tokens + 2)
     return [vlm_workload.VlmSample((photo, photo), text, 1000 * step + at) for at in range(CAPPED_BATCH + 1)]
+
+
+def with_an_image(step: int) -> list[workloads.Sample]:
+    text = DOCUMENT - workloads.TOKENS_PER_IMAGE // 4  # the recipe merges 2 × 2 patches
+    return [workloads.Sample(1, text, 1000 * step + at) for at in range(CAPPED_BATCH)]
 
 
 def long_texts(config: PreTrainedConfig, tokens: int) -> Workload:
@@ -79,6 +83,7 @@ CAPPED = {  # by the names of their recipes
     "nf4-32b": long_texts(Qwen3Config(**QWEN3_32B), DOCUMENT),
     "vlm-8b-lora": VlmWorkload(with_photographs, DOCUMENT, QWEN3_8B, vlm_workload.TOWER | TOWER_8B, steps=CAPPED_STEPS),
     "nf4-32k": long_texts(config_7b(), LONG_DOCUMENT),
+    "lora-24gb": Workload(config_7b(), with_an_image, DOCUMENT, SO400M, steps=CAPPED_STEPS),
 }
 CASES = BESIDE_UNSLOTH | CAPPED
 
@@ -94,25 +99,11 @@ def job_of(name: str, workload: Workload | VlmWorkload, folder: Path, steps: int
         own |= {"train.steps": steps, "train.batch_size": written["train"]["batch_size"]}
         if isinstance(workload, VlmWorkload):
             own["encoders.image.init"] = "random"
+        elif workload.encoder:
+            own |= {"encoders.image.model": str(folder / "encoder"), "encoders.image.init": "random"}
         overrides = [*(f"{key}={inline(value)}" for key, value in own.items()), *overrides]
         recipe = RECIPES / f"{name}.yaml"
     return prepare(recipes.load(recipe, overrides), 1, Silent())[0]
-
-
-@cache
-def noise(std: float) -> torch.Tensor:
-    return (std * torch.randn(2**22 + 1, generator=torch.Generator().manual_seed(0))).bfloat16()
-
-
-def repeated_normal(_shape: Shape, std: float, seed: int) -> Fill:
-    """Weights that repeat one draw, each from another place. Drawing all of a 32B model's takes longer than its run."""
-
-    def fill(box: Box) -> torch.Tensor:
-        shape = torch.Size(extent(box))
-        values = noise(std).roll(seed % len(noise(std)))
-        return values.repeat(shape.numel() // len(values) + 1)[: shape.numel()].view(shape)
-
-    return fill
 
 
 @patch("motley.models.blueprint.normal", repeated_normal)

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from files import WORKLOADS, VlmWorkload, Workload, qwen3_5, texts, vlm_workload, workloads
+from files import WORKLOADS, VlmWorkload, Workload, qwen3_5, repeated_normal, texts, vlm_workload, workloads
 from links import FREE, Emulator, Link, first_of
 from speed import slowest_kernels
 from study import MODELS
@@ -125,12 +125,6 @@ class Routing:
         return moe.fp32_linear(x, weight - weight.detach() + values)
 
 
-def drawn_on_the_card(shape: Sequence[int], std: float, seed: int) -> Callable[[Any], Tensor]:
-    """In place of Motley's random weights, which the host takes far longer to draw."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return lambda box: torch.randn(blueprint.extent(box), device=device).mul_(std)
-
-
 def folded_into_own_vocabulary(hooks: VocabParallelHooks, ids: Tensor) -> Tensor:
     """No other tensor rank adds its embeddings, and the gradient of a row of zeros would overflow in the norms."""
     return ids % len(hooks.local_tokens)
@@ -161,7 +155,7 @@ def playing(job: Job, routing: Routing) -> Iterator[Played]:
     with (
         patch.object(router, "top_k_experts", routing.top_k_experts),
         patch.object(router, "fp32_linear", routing.fp32_linear),
-        patch.object(blueprint, "normal", drawn_on_the_card),
+        patch.object(blueprint, "normal", repeated_normal),
         patch.object(VocabParallelHooks, "local_targets", folded_into_own_vocabulary),
         first_of(job.topology.world, job.recipe.train) as (world, emulator),
     ):

@@ -29,7 +29,7 @@ from motley.engine.trainer import Trainer
 from motley.tasks.bench import timed_steps
 
 PEERS_OF = {
-    **{name: ["dense.py --peer compiled"] for name in ("dense", "dense-fp8")},
+    **{name: ["dense.py --peer compiled"] for name in ("dense", "dense-fp8", "dense-muon")},
     **{f"hybrid-{tokens}": [f"hybrid.py --tokens {tokens}"] for tokens in workloads.HYBRID_CHECKPOINTING},
     "moe": ["moe.py --compile"],
     "vlm": ["vlm.py", "vlm_trl.py"],

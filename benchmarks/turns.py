@@ -85,12 +85,14 @@ def job_of(
 def shallow(workload: Workload | VlmWorkload) -> Workload | VlmWorkload:
     """A layer of each kind, the last one, and a small vocabulary: it compiles to the same programs, and many fit."""
     if isinstance(workload, VlmWorkload):
-        text = workload.text | {"num_hidden_layers": 4, "vocab_size": 1024}  # the first three take features
+        # Qwen3-VL's first three take features. Every fourth of Qwen3.5's has attention, and so has its last.
+        depth = 4 if workload.model_type == "qwen3_vl" else 8
+        text = workload.text | {"num_hidden_layers": depth, "vocab_size": 1024}
         tower = workload.tower | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
         return replace(workload, text=text, tower=tower, step=lambda step: workload.step(0)[:12])
     whole = getattr(workload.llm, "hybrid_override_pattern", "")
     pattern = "".join(dict.fromkeys(whole)) + whole[-1:] * whole.endswith("-")
-    depth = {"hybrid_override_pattern": pattern} if pattern else {"num_hidden_layers": 2}
+    layers = {"hybrid_override_pattern": pattern} if pattern else {"num_hidden_layers": 2}
     encoder = workload.encoder and edited(workload.encoder, {"num_hidden_layers": 1}, "encoder")
-    llm = edited(workload.llm, depth | {"vocab_size": 1024}, "llm")
+    llm = edited(workload.llm, layers | {"vocab_size": 1024}, "llm")
     return replace(workload, llm=llm, encoder=encoder, step=lambda step: workload.step(0)[:12])

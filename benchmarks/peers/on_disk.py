@@ -11,6 +11,7 @@ from typing import Any
 import av
 import numpy as np
 import PIL.Image
+from dpo_workload import Pair
 from sklearn.datasets import load_sample_images
 from tokenizers import pre_tokenizers
 from transformers import Qwen2Tokenizer, Qwen2VLImageProcessor, Qwen3VLConfig, Qwen3VLProcessor, Qwen3VLVideoProcessor
@@ -74,6 +75,16 @@ def write_rows(folder: Path, samples: Sequence[VlmSample], words: Sequence[str])
         if sample.video_seconds:
             row["videos"] = [video_file[sample.video_seconds]]
         rows.append(row)
+    return rows
+
+
+def write_pairs(folder: Path, pairs: Sequence[Pair], words: Sequence[str]) -> list[dict[str, Any]]:
+    """The same for pairs, as rows with a chosen and a rejected answer."""
+    rows = write_rows(folder, [pair.chosen for pair in pairs], words)
+    for pair, row in zip(pairs, rows, strict=True):
+        numbers = np.random.default_rng(pair.chosen.seed + 1).integers(len(words), size=pair.rejected - 1)
+        row["chosen"] = row.pop("completion")
+        row["rejected"] = [{"role": "assistant", "content": "".join(words[at] for at in numbers)}]
     return rows
 
 

@@ -33,6 +33,7 @@ from moe_workload import MOE, MOE_MICRO_TOKENS, moe_flops, moe_step  # noqa: E40
 
 STEPS = workloads.WARMUP_STEPS + workloads.TIMED_STEPS
 LONGEST_VLM_SAMPLE = 16384  # in tokens: a bound that no sample reaches
+FROZEN_TOWER = ["encoders.image.train=frozen", "encoders.image.projector.train=frozen"]  # as Unsloth has it
 
 
 def speed(steps: list[dict[str, Any]]) -> dict[str, object]:
@@ -156,11 +157,11 @@ WORKLOADS = {  # those of the peers
     "qwen3.5-2b": VlmWorkload(vlm_workload.vlm_step, 16384, qwen3_5.TEXT_2B, qwen3_5.SMALL_TOWER, "qwen3_5"),
     "qwen3.5-9b-lora": VlmWorkload(
         vlm_workload.vlm_step,
-        8192,
+        5120,
         qwen3_5.TEXT_9B,
         qwen3_5.LARGE_TOWER,
         "qwen3_5",
-        overrides=["llm.train=lora", "llm.offload=true", "encoders.image.train=frozen"],
+        overrides=["llm.train=lora", "llm.offload=true", *FROZEN_TOWER],
     ),
 }
 WORKLOADS["dense-fp8"] = replace(WORKLOADS["dense"], micro_tokens=24576, overrides=["train.precision=fp8"])

@@ -39,7 +39,7 @@ CASES = {
     ),
     "hsdp, weights kept": case(4, "", "replicate: 2, reshard: false, shard_gradients: true", FROZEN, SMALL),
     "tp and fsdp, with sums in the matmuls": case(4, "", "tp: 2", FROZEN, SMALL, model="large matmuls"),
-    "delta nets, cp and ep": case(2, "", "cp: 2, ep: 2", FROZEN, EVERY_EXPERT, model="qwen3.5 moe"),
+    "delta nets, cp and ep": case(2, "", "cp: 2, ep: 2", FROZEN, EVERY_EXPERT, model="qwen3.5 moe, wide heads"),
     "delta nets in Triton, tp": case(2, "", "tp: 2", FROZEN, "llm.recompute=blocks", model="qwen3.5, wide heads"),
     "lora under fsdp": case(2, "", "", FROZEN, "llm.train=lora"),
     "fsdp on the fused gate": case(2, "", "", FROZEN, SMALL, model="wide heads"),

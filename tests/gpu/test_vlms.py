@@ -29,7 +29,13 @@ def skip_unless_installed(kind):
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [("qwen3_vl", WIDE_HEADS), ("qwen3_5", {}), ("qwen3_5", tiny.QWEN3_5_KERNELS), ("qwen2_5_vl", {}), ("smolvlm", {})],
+    [
+        ("qwen3_vl", WIDE_HEADS),
+        ("qwen3_5", {"initializer_range": 0.05}),  # at 0.1, even transformers' bf16 is 9% off in a decay's gradient
+        ("qwen3_5", tiny.QWEN3_5_KERNELS),
+        ("qwen2_5_vl", {}),
+        ("smolvlm", {}),
+    ],
 )
 def test_bf16_agrees_with_the_cpu_within_rounding(kind, changes, shelf, tmp_path):
     recipe = tiny.recipe(shelf.vlm(kind, **changes), None, shelf.data_for(kind), tmp_path)

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from motley.kernels import loss
+from motley.kernels import loss, main_grad
 from motley.kernels.mlp.activations import squared_relu
 from tests.oracle import error
 
@@ -60,3 +60,23 @@ def test_a_loss_on_each_tokens_log_probability_equals_float64(monkeypatch):
     assert error(got, expected) <= 1e-5
     for mine, theirs in zip(*(torch.autograd.grad(value, (hidden, weight)) for value in (got, expected)), strict=True):
         assert error(mine, theirs) <= 1e-5
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_small_gradients_that_are_added_together_equal_float64(device, monkeypatch):
+    """More of them wait than may, one weight gets two in a pass, and a failed pass leaves nothing for the next."""
+    monkeypatch.setattr(main_grad, "MAX_WAITING_NUMEL", 100)
+    torch.manual_seed(0)
+    weights = [torch.zeros(size, 5, dtype=torch.bfloat16, device=device, requires_grad=True) for size in (3, 9, 30, 1)]
+    sums = [main_grad.MainGrad(weight) for weight in weights]
+    expected = [torch.zeros_like(weight, dtype=torch.float64) for weight in weights]
+    for _ in range(3):
+        with main_grad.small_gradients_together():
+            for number in (0, 0, 1, 2, 3):
+                gradient = torch.randn_like(weights[number])
+                expected[number] += gradient
+                weights[number].backward(gradient)
+        with pytest.raises(MemoryError), main_grad.small_gradients_together():
+            weights[0].backward(torch.ones_like(weights[0]))
+            raise MemoryError
+    assert max(error(own.total, wanted) for own, wanted in zip(sums, expected, strict=True)) <= 1e-7

@@ -7,7 +7,7 @@ import torch
 
 from motley.kernels import delta
 from motley.kernels.documents import Documents
-from motley.kernels.lora.gated import MAX_RANK
+from motley.kernels.lora.gated import MAX_RANK, RANK_MULTIPLE
 from motley.kernels.norm import TRITON_MAX_WIDTH
 
 triton = pytest.importorskip("triton")
@@ -78,7 +78,8 @@ def test_the_other_kernels_with_matmuls_or_pipelined_loops_fit(shared_bytes):
     norm_triton.backward(x, x, x, x[0], 1e-6, is_layer_norm=True)
     ends = torch.empty(4, dtype=torch.int32)
     main_grad_triton.grouped_wgrad(torch.empty(4 * 768, 2048), rows(768), rows(2048), ends, overwrite=False)
-    wide = x.new_empty(3, TRITON_MAX_WIDTH, MAX_RANK)
-    gated_triton.swiglu(x, x, rows(2 * MAX_RANK), wide)
-    gated_triton.swiglu_backward(x, x, x, rows(3 * MAX_RANK), wide)
+    for rank in (RANK_MULTIPLE, MAX_RANK):
+        wide = x.new_empty(3, TRITON_MAX_WIDTH, rank)
+        gated_triton.swiglu(x, x, rows(2 * rank), wide)
+        gated_triton.swiglu_backward(x, x, x, rows(3 * rank), wide)
     assert_fit(shared_bytes, "norm_backward", "grouped_wgrad", "adapted_swiglu", "adapted_swiglu_backward")

@@ -37,6 +37,7 @@ MODELS = {
     "qwen3.5": ("qwen3_5_text", {}),
     "qwen3.5, wide heads": ("qwen3_5_text", tiny.QWEN3_5_KERNELS),
     "qwen3.5 moe": ("qwen3_5_moe_text", {}),
+    "qwen3.5 moe, wide heads": ("qwen3_5_moe_text", tiny.QWEN3_5_KERNELS),
     "hybrid": ("nemotron_h", {}),
     "hybrid, dense": ("nemotron_h", {"hybrid_override_pattern": "M-*-", "use_bias": True}),
     "hybrid, three groups": ("nemotron_h", {"mamba_num_heads": 12, "n_groups": 3, "num_attention_heads": 6}),

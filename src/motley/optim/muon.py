@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from motley.kernels.muon import apply_update, nesterov_direction
 from motley.optim.adamw import AdamW
 from motley.optim.dealing import Block, Stack, deal
 from motley.optim.exchange import Exchange
@@ -47,40 +48,26 @@ class Muon(UpdateRule):
 
     def update(self, lr: float, clip_divisor: Tensor, skip: Tensor) -> None:
         self._adamw.update(lr, clip_divisor, skip)
-        # A skipped step does all the same work, at rates of zero. So the host need not know of it.
-        skipped = skip.bool()
-        momentum_rate = (1 - skip) * (1 - self._settings.momentum)
-        rate = (1 - skip) * lr
+        # A skipped step does all the same work, and stores nothing. So the host need not know of it.
+        decay_factor = 1 - lr * self._settings.weight_decay
         for exchange in self._exchanges:
             held = [(self._shards[each.name], each.block) for each in exchange.held]
-            directions = [self._direction(*each, clip_divisor, skipped, momentum_rate) for each in held]
+            directions = [self._direction(shard, block, clip_divisor, skip) for shard, block in held]
             batch = exchange.gather(directions, self.dtype, skip.device)
             del directions
             updates = exchange.scatter(orthogonalise(batch))
             # An orthogonal matrix's root mean square is 1 over the root of its longer side.
-            step = rate * (-ADAMW_RMS * math.sqrt(max(exchange.matrix_shape)))
-            kept = 1 - rate * self._settings.weight_decay
+            step_size = lr * ADAMW_RMS * math.sqrt(max(exchange.matrix_shape))
             for (shard, block), update in zip(held, updates, strict=True):
-                self._apply(shard, block, update, step, kept)
+                value = shard.cut(shard.weight.value(), block)
+                rounded = shard.weight.rounded()
+                bf16_copy = None if rounded is None else shard.cut(rounded, block)
+                apply_update(value, bf16_copy, update, decay_factor, step_size, skip)
 
-    def _direction(
-        self, shard: "_Shard", block: Block, clip_divisor: Tensor, skipped: Tensor, momentum_rate: Tensor
-    ) -> Tensor:
-        """Moves a block's momentum towards its gradient, and returns Nesterov's mix of the two."""
-        raw = shard.cut(shard.weight.gradient_as_held(), block)
-        gradient = raw / clip_divisor[None]  # unlike a scalar, a vector widens bf16 to fp32
-        gradient.masked_fill_(skipped, 0.0)  # it may not be finite
-        momentum = shard.cut(shard.momentum, block).lerp_(gradient, momentum_rate)
-        direction = torch.empty_like(gradient, dtype=self.dtype)
-        return torch.lerp(gradient, momentum, self._settings.momentum, out=direction)
-
-    def _apply(self, shard: "_Shard", block: Block, update: Tensor, step: Tensor, kept: Tensor) -> None:
-        value = shard.cut(shard.weight.value(), block)
-        if self._settings.weight_decay:
-            value.mul_(kept)
-        value.addcmul_(update, step)
-        if (rounded := shard.weight.rounded()) is not None:
-            shard.cut(rounded, block).copy_(value)
+    def _direction(self, shard: "_Shard", block: Block, clip_divisor: Tensor, skip: Tensor) -> Tensor:
+        gradient = shard.cut(shard.weight.gradient_as_held(), block)
+        momentum = shard.cut(shard.momentum, block)
+        return nesterov_direction(gradient, momentum, self._settings.momentum, clip_divisor, skip, self.dtype)
 
 
 class _Shard:

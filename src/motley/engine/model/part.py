@@ -1,6 +1,6 @@
 """A part of the model on this rank: built without memory, sharded, and only then filled with its own pieces."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from motley.engine.model.matmuls import FormattedWeights, fuse_gradients
 from motley.engine.model.routers import routers_of
 from motley.engine.model.weights import MasterWeight, Weight
 from motley.engine.runtime.world import World
+from motley.kernels.main_grad import small_gradients_together
 from motley.kernels.nf4 import is_packed
 from motley.models.blueprint import Network, Role
 from motley.models.part_spec import PartSpec
@@ -61,7 +62,7 @@ class Part:
 
     def backward_pass(self, last: bool) -> AbstractContextManager[None]:
         """Each backward pass runs inside this. It may be the step's `last`."""
-        return self.sharding.backward_pass(last) if self.sharding else nullcontext()
+        return self.sharding.backward_pass(last) if self.sharding else small_gradients_together()
 
     def finish_gradients(self) -> None:
         """Await FSDP's sums. Then sum routers' loads, weights that several ranks hold whole, and tied embeddings."""

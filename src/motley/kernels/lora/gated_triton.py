@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 FORWARD_CONFIG: dict[str, Any] = {"BLOCK_M": 64, "BLOCK_N": 64, "SPAN": 512, "STAGES": 3, "num_warps": 4}
-BACKWARD_CONFIG: dict[str, Any] = {"BLOCK_M": 64, "BLOCK_N": 64, "SPAN": 1024, "STAGES": 2, "num_warps": 4}
+BACKWARD_CONFIG: dict[str, Any] = {"BLOCK_M": 64, "BLOCK_N": 64, "SPAN": 512, "STAGES": 3, "num_warps": 4}
+HIGH_RANK_BACKWARD_CONFIG = BACKWARD_CONFIG | {"STAGES": 2}  # a third would not fit a consumer card's shared memory
 
 
 @triton.jit
@@ -144,13 +145,14 @@ def swiglu_backward(
     """`d_products` is contiguous, and is overwritten."""
     M = len(gates)
     _, N, R = wide.shape
-    spans, row_blocks = _grid(M, N, BACKWARD_CONFIG)
+    config = BACKWARD_CONFIG if R <= 16 else HIGH_RANK_BACKWARD_CONFIG
+    spans, row_blocks = _grid(M, N, config)
     d_gates = gates.new_empty((M, N))
     reduced_parts = gates.new_empty((spans, M, 3 * R), dtype=torch.float32)
     d_wide_parts = gates.new_empty((row_blocks, 3, N, R))  # their roundings add up to about one of the sum
     _adapted_swiglu_backward_kernel[spans, row_blocks](
         d_products, gates.contiguous(), ups.contiguous(), narrow.contiguous(), wide.contiguous(),
-        d_gates, reduced_parts, d_wide_parts, M, N=N, R=R, **BACKWARD_CONFIG,
+        d_gates, reduced_parts, d_wide_parts, M, N=N, R=R, **config,
     )  # fmt: skip
     return d_gates, d_products, reduced_parts.sum(0).to(gates.dtype), d_wide_parts.sum(0)
 

@@ -6,16 +6,19 @@ compiler would drop an operator whose result is unused, so that result is the gr
 element, whose value means nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
+from motley import private_apis
 from motley.kernels.triton_operator import nondifferentiable_operator, on_hopper
 
 TRITON_MIN_NUMEL = 2**20  # smaller gradients are added by torch
+MAX_WAITING_NUMEL = 2**22  # of the small gradients that wait to be added together
 
 _BY_PLACE: "WeakValueDictionary[tuple[int, int], MainGrad]" = WeakValueDictionary()
 
@@ -47,7 +50,11 @@ class MainGrad:
     def _take_grad(self, weight: Tensor) -> None:
         gradient = weight.grad
         weight.grad = None
-        if gradient is not None:  # it is None where a matmul has added it already
+        if gradient is None:  # a matmul has added it already
+            return
+        if _SMALL_GRADIENTS.may_wait and self.total is not None and gradient.numel() < TRITON_MIN_NUMEL:
+            _SMALL_GRADIENTS.append(self, gradient)
+        else:
             self.add(gradient)
 
     def add(self, gradient: Tensor) -> None:
@@ -100,6 +107,51 @@ class MainGrad:
             self.total = dy.new_empty((len(ends) * dy.shape[1], x.shape[1]), dtype=dtype)
         grouped_wgrad = main_grad_hopper.grouped_wgrad if on_hopper() else main_grad_triton.grouped_wgrad
         grouped_wgrad(self.total, dy.contiguous(), x.contiguous(), ends, overwrite)
+
+
+class _SmallGradients:
+    """Those of adapters, norms and biases. Each is so small that a launch of its own would cost more than its work."""
+
+    def __init__(self) -> None:
+        self.may_wait = False
+        self._waiting: dict[MainGrad, Tensor] = {}
+        self._numel = 0
+
+    def append(self, main_grad: MainGrad, gradient: Tensor) -> None:
+        if main_grad in self._waiting or self._numel + gradient.numel() > MAX_WAITING_NUMEL:
+            self.add_all()
+        self._waiting[main_grad] = gradient
+        self._numel += gradient.numel()
+
+    def add_all(self) -> None:
+        if not self._waiting:
+            return
+        for main_grad in self._waiting:
+            main_grad.widen()
+        gradients = list(self._waiting.values())
+        widened = [torch.empty_like(gradient, dtype=torch.float32) for gradient in gradients]
+        private_apis.foreach_copy_(widened, gradients)  # torch adds many at once only if their dtypes are the same
+        private_apis.foreach_add_([main_grad.total for main_grad in self._waiting], widened)
+        self.forget()
+
+    def forget(self) -> None:
+        self._waiting = {}
+        self._numel = 0
+
+
+_SMALL_GRADIENTS = _SmallGradients()
+
+
+@contextmanager
+def small_gradients_together() -> Iterator[None]:
+    """For a backward pass during which no one reads the sums. They are whole once it has ended."""
+    _SMALL_GRADIENTS.may_wait = True
+    try:
+        yield
+        _SMALL_GRADIENTS.add_all()
+    finally:
+        _SMALL_GRADIENTS.may_wait = False
+        _SMALL_GRADIENTS.forget()
 
 
 def accumulate_product(total: Tensor | None, dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,13 +15,9 @@ from torch import Tensor
 from motley.data.index.reader import Index
 from motley.engine.callbacks import Callback
 from motley.engine.checkpoint.format import (
-    OPTIMIZER,
-    WEIGHTS,
     Checkpoint,
     Origin,
     Progress,
-    optimizer_pieces,
-    weight_pieces,
 )
 from motley.engine.checkpoint.rescue import Rescue
 from motley.engine.checkpoint.retention import prune
@@ -40,31 +36,23 @@ from motley.engine.input.collate import StepInputs
 from motley.engine.input.feed import Feed
 from motley.engine.input.items import Failures
 from motley.engine.job import Job
+from motley.engine.learner import Diverged, Learner, checked_rank
 from motley.engine.logging.gauges import read_gauges
 from motley.engine.logging.journal import Journal
 from motley.engine.logging.metrics import SKIPPED, held_out_losses
 from motley.engine.logging.reporter import Deferring, Reporter
 from motley.engine.model.loading import Saved
-from motley.engine.model.probe import check_equals_stock
 from motley.engine.rank import Rank
 from motley.engine.reference import Reference
 from motley.engine.runtime.world import World
 from motley.engine.steering import Decision, Steering
 from motley.engine.step.consensus import Flags, Verdict
-from motley.engine.step.optimizer import Optimizer
 from motley.engine.step.result import CACHE_COUNTS, GAUGES, StepResult, step_metrics
-from motley.engine.step.update import Updater
-from motley.errors import MotleyError, counted
+from motley.errors import counted
 from motley.lifetime import StopRequest, print_unbuffered, stop_requests
-from motley.models.llm.fallback_blueprint import FallbackBlueprint
 from motley.optim.lr_schedule import lr_factor
-from motley.recipe.schema import LLM
 
 STOPPING = "\nStopping: finishing this step, then saving. A second Ctrl-C exits at once"
-
-
-class Diverged(MotleyError):
-    """Raised on all ranks at once, with the weights of the last finite step."""
 
 
 class Trainer:
@@ -72,8 +60,8 @@ class Trainer:
         self, job: Job, world: World, reporter: Reporter, resume: Checkpoint | None = None, start: Saved | None = None
     ) -> None:
         """`start` gives a new run weights that take the place of the models' own."""
-        self.progress = resume.progress if resume else Progress()
-        self._reference = Reference(job, self.progress) if job.objective.needs_reference else None
+        progress = resume.progress if resume else Progress()
+        self._reference = Reference(job, progress) if job.objective.needs_reference else None
         self.job = job = self._reference.job if self._reference else job
         self.world = world
         self.reporter = Deferring(reporter)
@@ -81,20 +69,14 @@ class Trainer:
 
         if self._reference and resume:  # before the run's own weights take up the memory
             self._reference.resume(Path(job.recipe.output), self._starting_model, self.reporter)
-        saved_weights = resume.weights.fill if resume else start
-        self.rank = Rank(job, world, saved_weights)
-        if isinstance(job.assembly.llm, FallbackBlueprint) and LLM in self.rank.parts:
-            check_equals_stock(self.rank.parts[LLM], job.assembly, world)
+        self.rank = checked_rank(job, world, resume, start)
         if self._reference and not resume:
             self._reference.score(self.rank, self.reporter)
         assert job.train is not None
         self.collate = self.rank.collator(job.train, training=True)
-        self.optimizer = Optimizer(self.rank.parts.values(), job, world)
-        self._updater = Updater(self.rank, self.optimizer)
-
-        self._resumed = resume is not None
-        if resume:
-            resume.restore(self.optimizer)
+        self._learner = Learner(self.rank, resume)
+        self.optimizer = self._learner.optimizer
+        self.progress = self._learner.progress
         self.steps = job.steps(self.progress.step, self.progress.samples)
 
         self.request = StopRequest()  # a signal that this rank has received
@@ -156,7 +138,8 @@ class Trainer:
                 steering.after_step(metrics)
                 self._evaluate_if_due(journal, saver, steering, metrics)
                 self._steer(steering)
-                self._report(metrics, result.verdict)
+                self._learner.warn_if_skipped(result.verdict, self.reporter)
+                self.reporter.step(metrics, self.steps)
                 self._stop_if_hopeless(journal.run)
                 saver.check()
                 save_metrics = self._save_if_due(saver, result.verdict)
@@ -202,7 +185,7 @@ class Trainer:
             inputs = self._without_bad_media(inputs)
             feed = None  # the steps after this one have been prefetched already
 
-        self._advance(inputs, verdict)
+        self._learner.advance(verdict, len(inputs.drawn), inputs.bad_samples, is_supervised=bool(inputs.supervised))
         metrics = step_metrics(self.job, self.progress.step, inputs, verdict, factor)
         if objective_metrics is not None:
             metrics |= dict(zip(inputs.objective.metrics, objective_metrics.tolist(), strict=True))
@@ -232,7 +215,7 @@ class Trainer:
             CACHE_COUNTS: np.array(self.rank.caches.counts(inputs)),
         }
         self._weights_intact = False
-        return self._updater.agree_and_update(loss, inputs.learners, factor, flags, statistics)
+        return self._learner.updater.agree_and_update(loss, inputs.learners, factor, flags, statistics)
 
     def _without_bad_media(self, inputs: StepInputs) -> StepInputs:
         """The step, planned again without the samples whose media did not decode."""
@@ -245,17 +228,6 @@ class Trainer:
         log = self._journal.log if self._journal else None
         list_bad = partial(log.list_bad, self.progress.step + 1) if log else None
         report_left_out(left_out, self.collate.index, skip, self.reporter, list_bad)
-
-    def _advance(self, inputs: StepInputs, verdict: Verdict) -> None:
-        progress = self.progress
-        progress.step += 1
-        progress.samples += len(inputs.drawn)
-        progress.bad_samples += inputs.bad_samples
-        if not verdict.updated:
-            progress.skips_in_a_row += 1
-        elif inputs.supervised:
-            progress.updates += 1
-            progress.skips_in_a_row = 0
 
     def _fit_memory(self) -> None:
         """Goes on with leaner memory settings, if the largest packs do not fit."""
@@ -293,17 +265,12 @@ class Trainer:
     @contextmanager
     def _recording(self, run: Path, frozen: Mapping[str, Origin]) -> Iterator[tuple[Journal, Saver]]:
         """Opens the run's logs and its saver, and listens for signals."""
-        resumed_at = self.progress if self._resumed else None
-        state = {
-            WEIGHTS: list(weight_pieces(self.rank.parts.values())),
-            OPTIMIZER: list(optimizer_pieces(self.optimizer)),
-        }
         try:
             self._journal = Journal(self.job, self.world, run, self.progress.step, self.steps)
             with (
                 stop_requests(self._announce_stop) as self.request,
                 closing(self._journal),
-                Saver(self._journal, state, frozen, resumed_at, self.reporter) as self._saver,
+                self._learner.saver(self._journal, frozen, self.reporter) as self._saver,
             ):
                 yield self._journal, self._saver
         except OSError as error:
@@ -325,17 +292,15 @@ class Trainer:
         """Returns what the next step's metrics say of it. The last step is saved on the way out."""
         if self.progress.step == self.steps or self.leaving:
             return {}
-        asked_for = self._due(self.settings.save_every) or self.decision.save
-        if not (asked_for or self.decision.is_best or verdict.flags.save):
-            return {}
-        return {"save_pause_s": saver.save(rolling=not asked_for)}
+        pause = self._learner.save_if_due(saver, verdict, self.decision.save, self.decision.is_best)
+        return {} if pause is None else {"save_pause_s": pause}
 
     def _evaluate_if_due(self, journal: Journal, saver: Saver, steering: Steering, metrics: dict[str, Any]) -> None:
         """Adds the held-out loss to the step's metrics, and then has the journal write them."""
         try:
             if self.job.eval and self.progress.step == self.steps:
                 metrics |= self._evaluate_saved(journal, saver)
-            elif self.job.eval and self._due(self.settings.eval_every) and not self.leaving:
+            elif self.job.eval and self._learner.is_due(self.settings.eval_every) and not self.leaving:
                 metrics |= self._evaluate()
         finally:  # the step is done, even if a held-out file is bad
             journal.flush()
@@ -346,11 +311,6 @@ class Trainer:
         self.decision = steering.decide(self.progress.step)
         if self.decision.stop or self.decision.out_of_patience:
             self.leaving = self.progress.step < self.steps
-
-    def _report(self, metrics: dict[str, Any], verdict: Verdict) -> None:
-        if not verdict.updated:
-            self.reporter.warn(f"step {self.progress.step} made no update: its loss or gradient is not finite")
-        self.reporter.step(metrics, self.steps)
 
     def _evaluate(self) -> dict[str, float]:
         assert self.job.eval is not None
@@ -371,12 +331,9 @@ class Trainer:
     def _lacks_evaluation(self, run: Path) -> bool:
         """Whether an earlier job ended between saving a step and evaluating it."""
         step = self.progress.step
-        if not self.job.eval or not step or not (step == self.steps or self._due(self.settings.eval_every)):
+        if not self.job.eval or not step or not (step == self.steps or self._learner.is_due(self.settings.eval_every)):
             return False
         return self.world.on_first(lambda: step not in held_out_losses(run))
-
-    def _due(self, every: int) -> bool:
-        return every > 0 and self.progress.step % every == 0
 
     def _stop_if_hopeless(self, run: Path) -> None:
         """Ends a run that meets too many bad samples, or skips too many updates in a row."""
@@ -385,12 +342,7 @@ class Trainer:
         check_bad_share(
             self.collate.index, max_bad_share, f"in {run / SKIPPED}", progress.bad_samples, progress.samples
         )
-        if progress.skips_in_a_row >= self.settings.max_skips:
-            skips = counted(progress.skips_in_a_row, "step")
-            raise Diverged(
-                f"train.max_skips: the loss or gradient was not finite in {skips} in a row, up to "
-                f"step {progress.step}. Lower the learning rate, or look at the weights and data for the cause"
-            )
+        self._learner.check_skips()
 
     def _refuse_if_never_updated(self) -> None:
         if self.progress.step and not self.progress.updates and not self.leaving:

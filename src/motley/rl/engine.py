@@ -17,34 +17,25 @@ from torch import Tensor
 from motley.data.index.memory import MemoryIndex
 from motley.engine import run_folder
 from motley.engine.checkpoint.continuation import Continuation
-from motley.engine.checkpoint.format import OPTIMIZER, WEIGHTS, Progress, optimizer_pieces, weight_pieces
-from motley.engine.checkpoint.origins import frozen_origins
-from motley.engine.checkpoint.resuming import check_resumable, last_good
-from motley.engine.checkpoint.retention import check_room, checkpoint_bytes
-from motley.engine.checkpoint.saver import Saver
-from motley.engine.checkpoint.start_from import inherited
 from motley.engine.job import Job
+from motley.engine.learner import Learner, checked_rank
 from motley.engine.logging.journal import Journal
 from motley.engine.logging.metrics import check_wandb
 from motley.engine.logging.reporter import Reporter
-from motley.engine.model.probe import check_equals_stock
-from motley.engine.rank import Rank
-from motley.engine.runtime.consistency import check_ranks_alike
+from motley.engine.opening import OpenRun, open_for_training
 from motley.engine.runtime.start import Start
 from motley.engine.runtime.world import LaunchInfo, join
 from motley.engine.step.consensus import Flags, Verdict
-from motley.engine.step.optimizer import Optimizer
-from motley.engine.step.update import EXPERT_TOKENS, Updater
+from motley.engine.step.result import learning_rates, main_rate
+from motley.engine.step.update import EXPERT_TOKENS
 from motley.engine.token_scores import token_scores
-from motley.errors import MotleyError, counted
-from motley.models.llm.fallback_blueprint import FallbackBlueprint
+from motley.errors import MotleyError
 from motley.objectives import Objective
 from motley.objectives.distill import Distill
 from motley.optim.lr_schedule import lr_factor
 from motley.recipe import RecipeLike
-from motley.recipe.schema import LLM
 from motley.rl.accumulation import adding_to_gradients
-from motley.rl.opening import job_without_data, load_recipe, schedule_of
+from motley.rl.job import job_without_data, load_recipe, schedule_of
 from motley.rl.published import PublishedWeights
 from motley.rl.rollouts import Pair, Rollout, RolloutReader
 
@@ -93,38 +84,24 @@ class Engine:
         self._weights_intact = True  # they are those of the last step that the saver was told of
         with ExitStack() as held:
             self._world = held.enter_context(join(self._settings, start.launch_info or LaunchInfo()))
-            self._open_run(job, continuation, allow_changes, held)
+            template = self._builder.chat.template
+            opened = held.enter_context(
+                open_for_training(job, self._world, self._reporter, template, continuation.kept_defaults, allow_changes)
+            )
+            self._load(job, opened, held)
             self._held: ExitStack | None = held.pop_all()
         self._world.watchdog.pause()
 
-    def _open_run(self, job: Job, continuation: Continuation, allow_changes: bool, held: ExitStack) -> None:
-        """Takes the run's folder, and loads the model from its last checkpoint or else from its start."""
-        world, reporter = self._world, self._reporter
-        run = Path(job.recipe.output)
-        held.enter_context(run_folder.claimed(run, world))
-        check_ranks_alike(job, world)
-        resume, damaged = last_good(run, reporter, world)
-        if resume:
-            world.on_first(lambda: check_resumable(job, resume, continuation.kept_defaults, allow_changes, reporter))
-            reporter.note(f"Resuming after step {resume.progress.step}")
-        world.on_first(lambda: check_room(run, checkpoint_bytes(job.assembly), 1))
-        frozen = world.on_first(lambda: frozen_origins(job.assembly))
-        first_weights = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
-        run_folder.begin(run, job, self._builder.chat.template, continuation.kept_defaults, (), damaged, world)
-
-        self._rank = Rank(job, world, resume.weights.fill if resume else first_weights)
-        if isinstance(job.assembly.llm, FallbackBlueprint) and LLM in self._rank.parts:
-            check_equals_stock(self._rank.parts[LLM], job.assembly, world)
-        optimizer = Optimizer(self._rank.parts.values(), job, world)
-        if resume:
-            resume.restore(optimizer)
-        self._updater = Updater(self._rank, optimizer)
-        self._progress = resume.progress if resume else Progress()
-
-        state = {WEIGHTS: list(weight_pieces(self._rank.parts.values())), OPTIMIZER: list(optimizer_pieces(optimizer))}
-        self._journal = held.enter_context(closing(Journal(job, world, run, self.steps, self._settings.steps or 0)))
-        resumed_at = resume.progress if resume else None
-        self._saver = held.enter_context(Saver(self._journal, state, frozen, resumed_at, reporter))
+    def _load(self, job: Job, opened: OpenRun, held: ExitStack) -> None:
+        """The model, from the run's last checkpoint or else from its start. `held` will close its logs and saver."""
+        if opened.resume:
+            self._reporter.note(f"Resuming after step {opened.resume.progress.step}")
+        self._rank = checked_rank(job, self._world, opened.resume, opened.start)
+        self._learner = Learner(self._rank, opened.resume)
+        self._progress = self._learner.progress
+        journal = Journal(job, self._world, Path(job.recipe.output), self.steps, self._settings.steps or 0)
+        self._journal = held.enter_context(closing(journal))
+        self._saver = held.enter_context(self._learner.saver(journal, opened.frozen, self._reporter))
 
     @property
     def steps(self) -> int:
@@ -199,15 +176,17 @@ class Engine:
             factor = lr_factor(schedule_of(self._settings), self._progress.updates, self._settings.steps or 0)
             flags = Flags(save=self._saver.timer.due())
             self._weights_intact = False
-            verdict = self._updater.agree_and_update(pending.loss, pending.learners, factor, flags, {})
-            self._advance(pending, verdict)
+            verdict = self._learner.updater.agree_and_update(pending.loss, pending.learners, factor, flags, {})
+            self._learner.advance(verdict, pending.samples)
+            self._learner.warn_if_skipped(verdict, self._reporter)
+            self._saver.step_finished(self._progress)
+            self._weights_intact = True
             metrics = self._metrics(pending, verdict, factor)
             self._journal.record(metrics, verdict.statistics[EXPERT_TOKENS])
             self._journal.flush()
-            self._save_if_due(verdict)
-        if self._progress.skips_in_a_row >= self._settings.max_skips:
-            skips = counted(self._progress.skips_in_a_row, "step")
-            raise MotleyError(f"train.max_skips: the loss or gradient was not finite in {skips} in a row")
+            self._saver.check()
+            self._learner.save_if_due(self._saver, verdict)
+        self._learner.check_skips()
         return metrics
 
     def weights(self, dtype: torch.dtype | None = None, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
@@ -298,34 +277,13 @@ class Engine:
                 )
         return MemoryIndex(samples)
 
-    def _advance(self, pending: _Pending, verdict: Verdict) -> None:
-        progress = self._progress
-        progress.step += 1
-        progress.samples += pending.samples
-        if verdict.updated:
-            progress.updates += 1
-            progress.skips_in_a_row = 0
-        else:
-            progress.skips_in_a_row += 1
-            self._reporter.warn(f"step {progress.step} made no update: its loss or gradient is not finite")
-        self._saver.step_finished(progress)
-        self._weights_intact = True
-
     def _metrics(self, pending: _Pending, verdict: Verdict, factor: float) -> dict[str, Any]:
-        rates = {name: part.lr * factor for name, part in self._rank.job.assembly.parts().items() if part.trains}
         return {
             "step": self.steps,
             "loss": verdict.loss,
             "grad_norm": verdict.norm,
-            "lr": rates.get(LLM, next(iter(rates.values()))),
+            "lr": main_rate(learning_rates(self._rank.job, factor)),
             "tokens": pending.tokens,
             "samples": pending.samples,
             "updated": verdict.updated,
         }
-
-    def _save_if_due(self, verdict: Verdict) -> None:
-        self._saver.check()
-        every = self._settings.save_every
-        is_lasting = every > 0 and self.steps % every == 0
-        if is_lasting or verdict.flags.save:
-            self._saver.save(rolling=not is_lasting)

@@ -15,19 +15,15 @@ from motley.engine.callbacks import Callback
 from motley.engine.checkpoint.best import History, best_folder, note_held_out_data
 from motley.engine.checkpoint.continuation import Continuation
 from motley.engine.checkpoint.format import BEST, Progress, run_of
-from motley.engine.checkpoint.origins import frozen_origins
-from motley.engine.checkpoint.resuming import check_resumable, last_good
-from motley.engine.checkpoint.retention import check_room, checkpoint_bytes, further_checkpoints
 from motley.engine.checkpoint.saver import cannot_write
-from motley.engine.checkpoint.start_from import inherited
 from motley.engine.fitting import fitted_by_plan
 from motley.engine.input.bad_samples import check_bad_share
 from motley.engine.job import Job
 from motley.engine.logging.metrics import check_wandb, read_metrics
 from motley.engine.logging.rank_table import HEADER, rank_rows
 from motley.engine.logging.reporter import Reporter, Silent
+from motley.engine.opening import open_for_training
 from motley.engine.prepare import prepare
-from motley.engine.runtime.consistency import check_ranks_alike
 from motley.engine.runtime.out_of_memory import memory_advice
 from motley.engine.runtime.start import Start
 from motley.engine.runtime.world import LaunchInfo, device_type, join
@@ -137,21 +133,19 @@ def _train(
     run = Path(job.recipe.output)
     if launch_info.rank != 0:
         reporter = Silent()
-    with join(job.recipe.train, launch_info) as world, run_folder.claimed(run, world), memory_advice(job):
-        check_ranks_alike(job, world)
-        resume, damaged = last_good(run, reporter, world)
-        if resume:
-            world.on_first(lambda: check_resumable(job, resume, kept_defaults, allow_changes, reporter))
+    with (
+        join(job.recipe.train, launch_info) as world,
+        memory_advice(job),
+        open_for_training(job, world, reporter, template, kept_defaults, allow_changes, rank_table) as opened,
+    ):
+        reporter.note(opened.disk_note)
+        resume = opened.resume
         progress = resume.progress if resume else Progress()
-        reporter.note(world.on_first(lambda: _check_disk(job, progress)))
-        frozen = world.on_first(lambda: frozen_origins(job.assembly))
-        first_weights = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
-        run_folder.begin(run, job, template, kept_defaults, rank_table, damaged, world)
         world.on_first(lambda: _note_held_out_data(job, progress, reporter))
 
-        trainer = Trainer(job, world, reporter, resume, first_weights)
+        trainer = Trainer(job, world, reporter, resume, opened.start)
         reporter.note(_opening_line(trainer, resumed=resume is not None))
-        trainer.train(run, frozen, callbacks)
+        trainer.train(run, opened.frozen, callbacks)
         signal = max(world.gather(trainer.request.signal)) if trainer.leaving else 0
     if signal:
         with suppress(Stopped):  # the output has closed too, but the first cause counts
@@ -173,14 +167,6 @@ def _note_held_out_data(job: Job, progress: Progress, reporter: Reporter) -> Non
         raise cannot_write(run, error) from None
     if has_changed:
         reporter.warn("data.eval has other samples than before, so the best checkpoint and train.patience start anew")
-
-
-def _check_disk(job: Job, progress: Progress) -> str:
-    """Refuses a disk without room for the checkpoints to come. Returns a line about their size."""
-    run = Path(job.recipe.output)
-    steps = job.steps(progress.step, progress.samples)
-    count = further_checkpoints(run, job.recipe.train, progress.step, steps, evaluates=job.eval is not None)
-    return check_room(run, checkpoint_bytes(job.assembly), count)
 
 
 def _opening_line(trainer: Trainer, resumed: bool) -> str:

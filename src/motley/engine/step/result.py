@@ -28,14 +28,23 @@ class StepResult:
         return self.verdict.statistics[EXPERT_TOKENS]
 
 
+def learning_rates(job: Job, lr_factor: float) -> dict[str, float]:
+    """Of the parts that train."""
+    return {name: part.lr * lr_factor for name, part in job.assembly.parts().items() if part.trains}
+
+
+def main_rate(rates: dict[str, float]) -> float:
+    """The LLM's, or if that is frozen the first trained part's."""
+    return rates.get(LLM, next(iter(rates.values()), 0.0))
+
+
 def step_metrics(job: Job, step: int, inputs: StepInputs, verdict: Verdict, lr_factor: float) -> dict[str, Any]:
-    rates = {name: part.lr * lr_factor for name, part in job.assembly.parts().items() if part.trains}
-    first_rate = next(iter(rates.values()), 0.0)
+    rates = learning_rates(job, lr_factor)
     metrics = {
         "step": step,
         "loss": verdict.loss,
         "grad_norm": verdict.norm,
-        "lr": rates.get(LLM, first_rate),
+        "lr": main_rate(rates),
         "tokens": inputs.tokens,
         "supervised_tokens": inputs.supervised,
         "samples": len(inputs.samples),

@@ -4,9 +4,9 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from motley import durable
 from motley.data.conversation import NOUNS, PLACEHOLDERS
@@ -120,13 +120,27 @@ class PredictionFile:
 
     def passed_through(self, lines: Iterable[Line]) -> Iterator[Line]:
         """Yields each line once it is written."""
-        for number, line in enumerate(lines):
-            with self._named_errors(), self.partial.open("a" if number else "w", encoding="utf-8") as stream:
-                stream.write(as_json(line) + "\n")
-            yield line
+        with ExitStack() as held:
+            stream = None
+            for line in lines:
+                with self._named_errors():
+                    # It is opened for the first line, so that a failure before that spares an earlier partial file.
+                    stream = stream or held.enter_context(self._opened())
+                    stream.write(as_json(line) + "\n")
+                yield line
         with self._named_errors():
             durable.sync(self.partial)
             self.partial.replace(self.file)
+
+    @contextmanager
+    def _opened(self) -> Iterator[TextIO]:
+        """Line-buffered, so that a killed job leaves all its lines."""
+        stream = self.partial.open("w", buffering=1, encoding="utf-8")
+        try:
+            yield stream
+        finally:
+            with self._named_errors():  # on a full disk, closing fails as the last write did
+                stream.close()
 
     @contextmanager
     def _named_errors(self) -> Iterator[None]:

@@ -42,6 +42,13 @@ def test_the_schema_takes_the_recipes_that_motley_ships_and_writes():
         CHECKER.validate(json.loads(json.dumps(as_plain(recipes.load(values)))))
 
 
+@pytest.mark.parametrize("objective", ["simpo", {"kind": "simpo", "gamma": 0.3}])
+def test_the_schema_takes_the_short_forms_of_a_plugins_objective(objective):
+    values = {"llm": {"model": "a/b"}, "data": {"train": "a.jsonl"}, "objective": objective}
+    CHECKER.validate(values)
+    assert recipes.load(values).objective.name == "simpo"
+
+
 @pytest.mark.parametrize(
     "extra",
     [
@@ -55,6 +62,7 @@ def test_the_schema_takes_the_recipes_that_motley_ships_and_writes():
         "encoders: {image: {layout: {ranks: 4}}}",
         "data: {train: [{weight: 1}]}",
         "llm: {}",
+        "objective: {kind: dpo, gamma: 0.3}",
     ],
 )
 def test_the_schema_refuses_what_motley_refuses(extra):

@@ -9,6 +9,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from motley.recipe.auto import PLANNABLE
+from motley.recipe.objectives import KINDS
 from motley.recipe.schema import Data, DataSet, Encoder, Layout, Llm, Module, Recipe, Train
 from motley.recipe.sections import AUTO, KIND, Section, kind_of, sections_in, validator_of
 
@@ -39,9 +40,16 @@ def schema_text() -> str:
             description = properties[name].pop("description")
             properties[name] = {"anyOf": [properties[name], AUTO_OR_NULL], "description": description}
     schema["properties"]["layout"] = {"const": AUTO, "description": "Leaves all modules' layouts to the planner."}
+    schema["properties"]["objective"]["anyOf"] += _short_forms_of_a_plugin()
     definitions[Llm.__name__]["required"] = ["model"]
     head = {"$schema": GenerateJsonSchema.schema_dialect, "title": "A Motley recipe"}
     return json.dumps(head | schema | head, indent=1, ensure_ascii=False) + "\n"
+
+
+def _short_forms_of_a_plugin() -> list[JsonSchemaValue]:
+    """`NAME` and `{kind: NAME, KEY: VALUE}`. Only a plugin knows its names and their keys."""
+    name = {"type": "string", "not": {"enum": list(KINDS)}}
+    return [name, {"type": "object", "properties": {KIND: name}, "required": [KIND]}]
 
 
 def tables_text() -> str:

@@ -15,13 +15,15 @@ from torch.utils.flop_counter import FlopCounterMode
 import motley
 from motley import MotleyError
 from motley import recipe as recipes
-from motley.engine.auto_layout import Planning
+from motley.engine.auto_layout import Planning, predictor_for
 from motley.engine.logging.reporter import Silent
 from motley.engine.prepare import prepare
 from motley.hardware.machine import card_preset, read_hardware
 from motley.models.assembly import assemble
 from motley.models.flops import ModelFlops
+from motley.planner.cost.loads import pack_counts
 from motley.planner.search.space import Space
+from motley.schedule.packs import Pack
 from motley.schedule.sizes import Sizes
 from tests import tiny
 from tests.oracle import trainer_of
@@ -163,6 +165,35 @@ def test_the_counted_matmuls_are_those_that_torch_counts(kind, training, shelf, 
     spared = (step.tokens - step.supervised - 2) * 3 * 64 * 70 * (kind == "qwen3")  # by the last layer's MLP
     spared *= 6 if training == "full" else 4
     assert flops(trainer.job.train.sizes(step.samples)) == counter.get_total_flops() + spared
+
+
+@pytest.mark.parametrize(("kind", "training"), [("qwen3_moe", "full"), ("qwen3", "lora"), ("gpt2", "full")])
+def test_muon_saves_as_much_state_in_the_plan_as_in_the_optimizer(kind, training, shelf, tmp_path):
+    recipe = tiny.recipe(shelf.llm(kind), shelf.encoder(), shelf.data, tmp_path)
+    held, planned = {}, {}
+    for optimizer in ("adamw", "muon"):
+        with trainer_of(recipe, f"llm.train={training}", f"train.optimizer={optimizer}") as trainer:
+            states = map(trainer.optimizer.state, trainer.optimizer.weights())
+            held[optimizer] = sum(tensor.nbytes for state in states for tensor in state.sharded.values())
+            job = trainer.job
+        model = predictor_for(job.assembly, job.train, read_hardware("cpu")).model
+        planned[optimizer] = model.projector("image", 1).state
+        for module, grid in job.topology.grids().items():
+            planned[optimizer] += model.stage(
+                module, model.layer_settings(module, grid, "none", False), None
+            ).total.state
+    assert planned["adamw"] - planned["muon"] == held["adamw"] - held["muon"] > 0
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_pair_costs_what_its_two_sides_would_as_samples(padded):
+    def counts(tokens, supervised, rejected_start=None):
+        no_items = [np.zeros(0, dtype=int)] * 4
+        sizes = Sizes(np.array(tokens), np.array(supervised), *no_items, rejected_start=rejected_start)
+        one_pack = Pack(tuple(range(len(tokens))), filler=0, tokens=sum(tokens))
+        return pack_counts(sizes, ((one_pack,),), window=40, padded=padded).tolist()
+
+    assert counts([80, 30], [25, 9], rejected_start=np.array([50, 10])) == counts([50, 30, 10, 20], [20, 5, 2, 7])
 
 
 def test_stages_are_split_by_cost_with_the_head_counted(shelf, tmp_path):

@@ -96,7 +96,7 @@ class ModelFlops:
         }
 
     def __call__(self, sizes: Sizes) -> float:
-        flops = flops_of(documents_work(sizes.tokens, sizes.supervised, self.window), self.llm_rates)
+        flops = flops_of(documents_work(sizes.sequence_lengths(), sizes.supervised, self.window), self.llm_rates)
         for number, (name, tower) in enumerate(self.towers.items()):
             rows = sizes.item_rows[sizes.item_encoder == number]
             flops += flops_of(items_work(tower, rows), self.tower_rates[name])

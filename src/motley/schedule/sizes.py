@@ -25,10 +25,9 @@ class Sizes:
         return self.rejected_start[self.item_sample]
 
     def sequence_lengths(self) -> np.ndarray:
-        """[sequences], in no particular order."""
-        if self.rejected_start is None:
-            return self.tokens
-        return np.concatenate([self.rejected_start[self.rejected_start > 0], self.tokens - self.rejected_start])
+        """[2, samples]: of a pair's two sides, which attend apart. Any other sample is a second side alone."""
+        first = np.zeros_like(self.tokens) if self.rejected_start is None else self.rejected_start
+        return np.stack([first, self.tokens - first])
 
 
 def ragged_range(counts: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ import json
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +64,7 @@ class Journal:
         if not self.log:
             return {}
         assert self.job.train is not None
-        sizes = self.job.train.sizes(samples)
-        flops = self._count_flops(replace(sizes, tokens=sizes.sequence_lengths()))  # a pair's sides attend apart
+        flops = self._count_flops(self.job.train.sizes(samples))
         tflops = flops / seconds / self.job.topology.world / 1e12
         return {
             "tokens_per_s": tokens / seconds,

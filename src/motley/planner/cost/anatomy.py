@@ -4,7 +4,7 @@ It is read off the real networks, built on the meta device and split by the code
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from motley.models.assembly import Assembly
 from motley.models.blueprint import Network, Role, Shape, expert_modules
 from motley.models.encoders.packed import PostNormLayer
 from motley.models.linear import Linear, quantizable_linears
+from motley.models.matrices import hidden_matrices
 from motley.models.part_spec import PartSpec
 from motley.models.quantization import quantizable_weights
 from motley.models.stack import Stack
@@ -23,7 +24,7 @@ from motley.models.tower import Tower
 from motley.parallel.groups import Group
 from motley.parallel.mesh import FsdpGroups, Mesh
 from motley.parallel.sharding import split
-from motley.recipe.schema import LLM
+from motley.recipe.schema import LLM, Train
 from motley.schedule.topology import Grid, MeshCoord, share
 
 
@@ -37,6 +38,7 @@ class WeightShape(NamedTuple):
     packed: bool = False  # it is held in nf4
     joined: bool = False  # with others, for one matmul
     fused: bool = False  # its matmul adds to the sum of its gradients
+    muon: bool = False  # Muon updates it, and not AdamW
 
 
 class Held(NamedTuple):
@@ -51,6 +53,8 @@ class Held(NamedTuple):
     joined: float = 0.0
     packed: float = 0.0  # in nf4. They are frozen too, but do not count as that
     packed_shard: float = 0.0
+    muon: float = 0.0  # of the trained ones
+    muon_shard: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +88,8 @@ class Unit:
         is_uncut = piece.axis is None and not self.experts
         uncut = unsharded if is_uncut else 0
         fused = unsharded if piece.fused else 0
-        return Held(trained=unsharded, trained_shard=shard, uncut=uncut, fused=fused, joined=joined)
+        held = Held(trained=unsharded, trained_shard=shard, uncut=uncut, fused=fused, joined=joined)
+        return held._replace(muon=unsharded, muon_shard=shard) if piece.muon else held
 
     def largest_packed(self, tp: int, ep: int) -> float:
         """The most elements that are dequantized at once."""
@@ -118,8 +123,9 @@ class _NetworkUnits(NamedTuple):
 class Body(Stack):
     """The LLM or an encoder, with its weights. Layers with the same blocks count as one kind."""
 
-    def __init__(self, spec: PartSpec) -> None:
+    def __init__(self, spec: PartSpec, settings: Train) -> None:
         super().__init__(spec)
+        self._takes_muon = _muon_chooser(spec, settings)
         self._units = cache(self._network_units)
 
     @cached_property
@@ -189,8 +195,24 @@ class Body(Stack):
                 packed=name in packed,
                 joined=parameter in joined,
                 fused=parameter in large and parameter not in joined,
+                muon=self._takes_muon(name),
             )
         return pieces
+
+
+def _muon_chooser(spec: PartSpec, settings: Train) -> Callable[[str], bool]:
+    """Tells whether Muon updates a weight, from its name in the part's network."""
+    matrices = hidden_matrices(spec) if settings.optimizer == "muon" and spec.trains else {}
+    return lambda name: f"{spec.name}.{spec.blueprint.stable_name(name)}" in matrices
+
+
+def _projector_unit(spec: PartSpec, settings: Train) -> Unit:
+    takes_muon = _muon_chooser(spec, settings)
+    pieces = (
+        WeightShape(name, tuple(weight.shape), weight.requires_grad, muon=takes_muon(name))
+        for name, weight in spec.skeleton().named_parameters()
+    )
+    return Unit(tuple(pieces))
 
 
 def _first_rank_mesh(tp: int, splits_heads: bool) -> Mesh:
@@ -229,14 +251,12 @@ class Anatomy:
     def __init__(self, assembly: Assembly) -> None:
         self.assembly = assembly
         parts = assembly.parts()
-        self.llm = Body(parts[LLM])
+        settings = assembly.recipe.train
+        self.llm = Body(parts[LLM], settings)
         self.towers = {}
         for name, tower in assembly.towers.items():
-            weights = parts[f"{name}.projector"].skeleton().named_parameters()
-            projector = Unit(
-                tuple(WeightShape(key, tuple(weight.shape), weight.requires_grad) for key, weight in weights)
-            )
-            self.towers[name] = TowerAnatomy(tower, Body(parts[f"{name}.encoder"]), projector)
+            projector = _projector_unit(parts[f"{name}.projector"], settings)
+            self.towers[name] = TowerAnatomy(tower, Body(parts[f"{name}.encoder"], settings), projector)
 
     def agreed(self, world: int) -> int:
         """The values in a step's last all-reduce."""

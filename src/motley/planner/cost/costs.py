@@ -21,7 +21,7 @@ from motley.planner.cost.comm import sequence_comm
 from motley.planner.cost.layers import layer_cost
 from motley.planner.cost.links import GATHER, SILENCE, SUM, message
 from motley.planner.cost.loads import LOGIT_CHUNKS, NOTHING, ONE, ROWS, TOKENS, Form
-from motley.planner.cost.terms import FP32, OPTIMIZER_BYTES, Cost, LayerCost, LayerSettings
+from motley.planner.cost.terms import FP32, Cost, LayerCost, LayerSettings, optimizer_bytes
 from motley.planner.cost.weights import weights_cost
 from motley.recipe.schema import LLM, Recompute
 from motley.schedule.topology import Grid
@@ -94,7 +94,7 @@ class CostModel:
         return self._stage(module, settings, self._contents(module, layers))
 
     def update_seconds(self, trained: float) -> float:
-        """The optimizer's time for so many weights."""
+        """AdamW's time for so many weights. Muon's iterations are not counted."""
         return self.device.seconds_to_move(UPDATE_BYTES * trained)
 
     def _stage_contents(self, module: str, layers: range | None) -> StageContents:
@@ -244,13 +244,14 @@ class CostModel:
         values = sum(sum(matrix.shape) for matrix in matrices) * ROWS / tp  # the matmuls' inputs and outputs
         matmuls = device.matmul((weights.trained + weights.frozen) * ROWS / tp)
         forward = matmuls + device.moving(3 * device.itemsize * values)
-        trained_bytes = OPTIMIZER_BYTES + FP32 + device.compute_copy_bytes  # with the gradient
+        gradients_and_copy = (FP32 + device.compute_copy_bytes) * weights.trained
+        trained_bytes = optimizer_bytes(weights.trained, weights.muon) + gradients_and_copy
         return Cost(
             forward=forward,
             backward=2 * forward,
             launch=EAGER_LAUNCH_SECONDS,
             finish_traffic=message(SUM, "stage", FP32 * weights.trained * ONE, ONE if weights.trained else NOTHING),
             activations=device.itemsize * values if tower.learns else NOTHING,
-            state=weights.trained * trained_bytes + weights.frozen * device.itemsize,
+            state=trained_bytes + weights.frozen * device.itemsize,
             trained=weights.trained,
         )

@@ -39,13 +39,18 @@ def as_form(rates: Work) -> Form:
     )
 
 
-def documents_load(lengths: np.ndarray, supervised: np.ndarray, window: int | None) -> Counts:
-    """[documents, counts], for documents of the LLM, whose attention is causal."""
+def samples_load(lengths: np.ndarray, supervised: np.ndarray, window: int | None) -> Counts:
+    """[samples, counts], from the lengths of their sequences, which are [2, samples]."""
+    return _documents_load(lengths, window).sum(axis=0) + supervised[:, None] * ROWS
+
+
+def _documents_load(lengths: np.ndarray, window: int | None) -> Counts:
+    """[..., counts], for documents of the LLM, whose attention is causal."""
     window_lengths = np.minimum(lengths, window or 0)
     pairs = lengths * (lengths + 1) / 2
     window_pairs = window_lengths * (lengths - (window_lengths - 1) / 2)
-    columns = np.stack([lengths, pairs, window_pairs, supervised, lengths > 0], axis=-1)
-    return columns @ np.stack([TOKENS, PAIRS, NEAR_PAIRS, ROWS, DOCUMENTS])
+    columns = np.stack([lengths, pairs, window_pairs, lengths > 0], axis=-1)
+    return columns @ np.stack([TOKENS, PAIRS, NEAR_PAIRS, DOCUMENTS])
 
 
 def items_load(tower: Tower, rows: np.ndarray) -> Counts:
@@ -61,18 +66,18 @@ def sum_into_passes(counts: Counts, pass_of: np.ndarray, passes: int) -> Counts:
 
 
 def pack_counts(sizes: Sizes, packs: Packs, window: int | None, padded: bool) -> Counts:
-    """[microbatches, replicas, counts]. With `padded`, every sample is as long as the longest of its pack."""
+    """[microbatches, replicas, counts]. With `padded`, every sequence is as long as the longest of its pack."""
     all_packs = [pack for by_replica in packs for pack in by_replica]
     samples = np.array([sample for pack in all_packs for sample in pack.samples], dtype=np.int64)
     pack_of = np.repeat(np.arange(len(all_packs)), [len(pack.samples) for pack in all_packs])
     fillers = np.array([pack.filler for pack in all_packs])
-    lengths = sizes.tokens[samples]
+    lengths = sizes.sequence_lengths()[:, samples]
     if padded:
         longest = np.zeros_like(fillers)
-        np.maximum.at(longest, pack_of, lengths)
-        lengths = longest[pack_of]
-    counts = sum_into_passes(documents_load(lengths, sizes.supervised[samples], window), pack_of, len(all_packs))
-    counts += documents_load(fillers, np.zeros_like(fillers), window)
+        np.maximum.at(longest, pack_of, lengths.max(axis=0))
+        lengths = np.where(lengths > 0, longest[pack_of], 0)
+    counts = sum_into_passes(samples_load(lengths, sizes.supervised[samples], window), pack_of, len(all_packs))
+    counts += _documents_load(fillers, window)
     return with_long_pairs(counts).reshape(len(packs), -1, len(ONE))
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from motley.optim.dealing import BATCH_ELEMENTS
 from motley.parallel.setup import Setup
 from motley.planner.cost.costs import StageCost
 from motley.planner.cost.loads import ONE, ROWS, TOKENS, Counts
@@ -16,6 +17,7 @@ from motley.recipe.schema import LLM
 
 WORKSPACE_BYTES = 2**27  # of cuBLAS and the like
 PIPELINE_BUFFERS = 4  # activations and gradients, each coming in and going out
+MUON_COPIES = 6  # of a batch of matrices, at most: the iterates, their Gram matrices, and the last batch's result
 FALLBACK_LOGIT_BYTES = 14  # for each logit of a model that runs through transformers, with its fp32 copies
 
 
@@ -100,6 +102,12 @@ def _weight_memory(module: ModuleCost, stages: list[StageCost]) -> MemoryUse:
     return MemoryUse(persistent=state + gathered, transient=max(map(fsdp_buffers, stages)))
 
 
+def _muon_bytes(module: ModuleCost, stages: list[StageCost]) -> float:
+    """What Muon takes while it orthogonalises a batch of matrices."""
+    batch = min(sum(stage.total.muon for stage in stages), BATCH_ELEMENTS)
+    return MUON_COPIES * module.model.device.itemsize * batch
+
+
 def _activation_bytes(module: ModuleCost, pp_rank: int, peak: PeakCounts) -> float:
     """The activations of all microbatches that 1F1B has in flight on a rank, of which one is the longest."""
     grid = module.grid
@@ -120,7 +128,7 @@ def _activation_bytes(module: ModuleCost, pp_rank: int, peak: PeakCounts) -> flo
 
 
 def _llm_memory(module: ModuleCost, pp_rank: int, peak: PeakCounts) -> MemoryUse:
-    """The peak comes in the step's last microbatch: in the loss, in the last layer's backward pass, or at its end."""
+    """The peak is in the last microbatch (its loss, its last layer's backward pass, its end), or in Muon's update."""
     llm = module.model.anatomy.llm
     itemsize = module.model.device.itemsize
     stages = module.stages_on(pp_rank)
@@ -145,11 +153,12 @@ def _llm_memory(module: ModuleCost, pp_rank: int, peak: PeakCounts) -> MemoryUse
     if stages[0] is stages[-1]:
         in_the_last_layer += head
     at_the_end = gradients_after - gradients_before + max(layer, stages[0].outer.embedding_gradient)
+    in_the_update = gradients_after - gradients_before + _muon_bytes(module, stages)
 
     weights = _weight_memory(module, stages)
     return MemoryUse(
         persistent=weights.persistent + gradients_before + _activation_bytes(module, pp_rank, peak) - one_microbatch,
-        transient=max(in_the_loss, weights.transient + max(in_the_last_layer, at_the_end)),
+        transient=max(in_the_loss, weights.transient + max(in_the_last_layer, at_the_end), in_the_update),
     )
 
 
@@ -178,5 +187,5 @@ def _encoder_memory(name: str, module: ModuleCost, wave: Counts, in_flight: int,
     gradients = _gradient_bytes(module, [stage], passes_done=2, passes=3)
     return MemoryUse(
         persistent=weights.persistent + projector.state + gradients + activations,
-        transient=weights.transient + (stage.layer_transients @ wave).max(),
+        transient=max(weights.transient + (stage.layer_transients @ wave).max(), _muon_bytes(module, [stage])),
     )

@@ -19,9 +19,9 @@ from motley.planner.cost.loads import (
     ROWS,
     TOKENS,
     Counts,
-    documents_load,
     items_load,
     pack_counts,
+    samples_load,
     sum_into_passes,
     with_long_pairs,
 )
@@ -98,7 +98,8 @@ class Predictor:
         self.samples = len(steps[0].tokens)  # in a step
         self._flops = sum(map(ModelFlops(anatomy.assembly), steps))
         self._mean_longest_sample = float(np.mean([step.tokens.max() for step in steps]))
-        totals = [documents_load(step.tokens, step.supervised, anatomy.llm.window).sum(axis=0) for step in steps]
+        window = anatomy.llm.window
+        totals = [samples_load(step.sequence_lengths(), step.supervised, window).sum(axis=0) for step in steps]
         self.mean_step: Counts = np.sum(totals, axis=0) / len(steps)  # of the LLM
 
         # By encoder:

@@ -11,7 +11,11 @@ from motley.schedule.topology import Grid
 
 FP32 = 4  # bytes
 NF4 = nf4.BLOCK_BYTES / nf4.BLOCK
-OPTIMIZER_BYTES = 3 * FP32  # held for each trained weight: its master value and both of AdamW's moments
+
+
+def optimizer_bytes(trained: float, muon: float) -> float:
+    """Of so many trained weights, `muon` of them Muon's: master values, with its momentum or AdamW's two moments."""
+    return 2 * FP32 * muon + 3 * FP32 * (trained - muon)
 
 
 class Cost(NamedTuple):
@@ -43,7 +47,8 @@ class Cost(NamedTuple):
     unsharded_weights: float = 0.0  # once FSDP has gathered them
     # Numbers of weights:
     trained: float = 0.0  # that this rank updates
-    fused_accumulation: float = 0.0  # of those, the ones whose matmuls add straight to their fp32 gradients
+    muon: float = 0.0  # of those, the ones that Muon updates
+    fused_accumulation: float = 0.0  # and the ones whose matmuls add straight to their fp32 gradients
     summed_gradients: float = 0.0  # under FSDP, that have an fp32 gradient between two backward passes
     reduced_gradients: float = 0.0  # and that have a whole one only until the reduce-scatter behind their layer
 

@@ -4,7 +4,7 @@ from motley.planner.cost.anatomy import Unit
 from motley.planner.cost.blocks import Device
 from motley.planner.cost.links import GATHER, SCATTER, SUM, message
 from motley.planner.cost.loads import NOTHING, ONE
-from motley.planner.cost.terms import FP32, NF4, OPTIMIZER_BYTES, Cost, LayerSettings
+from motley.planner.cost.terms import FP32, NF4, Cost, LayerSettings, optimizer_bytes
 
 # Bytes moved for each trained weight:
 ACCUMULATION_BYTES = 9  # to add a microbatch's gradient to the earlier ones'
@@ -29,9 +29,11 @@ def weights_cost(unit: Unit, settings: LayerSettings, device: Device, in_a_layer
         finish_traffic=message(SUM, "tp", FP32 * weights.uncut / shards * ONE, calls=NOTHING),
     )
     if not settings.fsdp:
+        copy_bytes = device.compute_copy_bytes * weights.trained
         return cost._replace(
-            state=weights.trained * (OPTIMIZER_BYTES + device.compute_copy_bytes) + frozen_bytes,
+            state=optimizer_bytes(weights.trained, weights.muon) + copy_bytes + frozen_bytes,
             trained=weights.trained,
+            muon=weights.muon,
             fused_accumulation=fused,
         )
 
@@ -50,9 +52,10 @@ def weights_cost(unit: Unit, settings: LayerSettings, device: Device, in_a_layer
     cost = cost._replace(
         rounding=device.seconds_to_move(rounded_bytes),
         fsdp_gather=message(GATHER, shard_group, shard_bytes * ONE, ONE if unit.pieces else NOTHING),
-        state=OPTIMIZER_BYTES * weights.trained_shard + frozen_shard_bytes,
+        state=optimizer_bytes(weights.trained_shard, weights.muon_shard) + frozen_shard_bytes,
         unsharded_weights=unsharded_bytes,
         trained=weights.trained_shard,
+        muon=weights.muon_shard,
     )
     if not (in_a_layer and grid.shard_gradients and shards > 1):
         return cost._replace(fsdp_last_reduce=reduce_scatter + all_reduce, summed_gradients=weights.trained)

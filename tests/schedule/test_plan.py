@@ -11,9 +11,9 @@ from motley.schedule import actions
 from motley.schedule.packs import Packing, pack
 from motley.schedule.plan import StepScheduler
 from motley.schedule.routes import route
-from motley.schedule.simulate import Deadlock, simulate
 from motley.schedule.sizes import Sizes
 from motley.schedule.topology import Grid, Topology
+from tests.schedule.deadlocks import Deadlock, simulate
 
 
 def draw_sizes(rng, samples, encoders):

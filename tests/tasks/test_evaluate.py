@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import motley
 from motley import MotleyError
 from motley import recipe as recipes
+from motley.engine.eval_scores import word_error_rate
 from motley.engine.logging.reporter import Silent
-from motley.engine.scoring import word_error_rate
 from motley.tasks.demo import HELD_OUT, QUESTION, write_demo
 from tests import tiny
 

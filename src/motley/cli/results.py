@@ -15,8 +15,8 @@ from motley.data.conversation import NOUNS
 from motley.errors import counted, printable
 
 if TYPE_CHECKING:
+    from motley.engine.eval_scores import Scores
     from motley.engine.input.summary import Distribution, Summary
-    from motley.engine.scoring import Scores
     from motley.tasks.demo import Demo
     from motley.tasks.export import Exported
     from motley.tasks.inspect import Segment, View

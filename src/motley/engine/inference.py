@@ -22,7 +22,7 @@ from motley.data.sample import Sample
 from motley.engine import run_folder
 from motley.engine.checkpoint import model_record
 from motley.engine.checkpoint.continuation import Continuation
-from motley.engine.checkpoint.format import Checkpoint, run_of
+from motley.engine.checkpoint.format import Checkpoint
 from motley.engine.checkpoint.origins import changed_origins, origins
 from motley.engine.checkpoint.resuming import open_run
 from motley.engine.checkpoint.start_from import inherited
@@ -90,8 +90,7 @@ class Untrained:
     def __init__(self, recipe: RecipeLike, overrides: Iterable[str], reporter: Reporter, ranks: int = 1) -> None:
         loaded = recipes.load(recipe, _with_defaults(overrides))
         plugins.load(loaded.plugins)
-        if loaded.start_from and (stored := run_of(Path(loaded.start_from)) / run_folder.RECIPE).is_file():
-            plugins.check_named(stored, loaded)
+        run_folder.check_plugins(loaded, "start_from")
         continuation = Continuation.of(loaded)  # a run that is under way keeps its date, revisions and defaults
         self.assembly = assemble(_for_inference(continuation.recipe, ranks), continuation.pinned)
         self.weights: Weights = partial(_first_weights, self.assembly, reporter)

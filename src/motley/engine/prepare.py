@@ -11,9 +11,8 @@ from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
 from motley.engine.model.probe import check_inputs_equal_stock
 from motley.engine.runtime.world import device_type
-from motley.errors import MotleyError
 from motley.hardware.machine import Hardware, local_hardware
-from motley.models.assembly import Assembly, Pinned, assemble, check_keeps_all_parts, check_trains
+from motley.models.assembly import Assembly, Pinned, assemble, check_keeps_all_parts, check_takes_pairs, check_trains
 from motley.models.encoders.frames import FrameSampling
 from motley.objectives import objective_of
 from motley.parallel.sharding import check_layouts
@@ -33,11 +32,8 @@ def prepare(
     assembly = checked_assembly(recipe, ranks, pinned, under_way)
     needs_hardware = recipe.open_keys or recipe.train.hardware
     hardware = local_hardware(recipe.train, device_type(recipe.train, 1)) if needs_hardware else None
-    if assembly.inline_encoder and objective_of(recipe.objective).pairs:
-        raise MotleyError(
-            f"objective: pairs need a vision-language model of one of Motley's own families, but transformers runs "
-            f"{recipe.llm.model}, one sequence at a time"
-        )
+    if objective_of(recipe.objective).pairs:
+        check_takes_pairs(assembly)
     if assembly.inline_encoder:
         check_inputs_equal_stock(assembly, sample_builder(assembly, recipe.data.chat_template))
     indexes, builder = index_data(assembly, files, reporter)

@@ -4,17 +4,17 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import Timeout
 
-from motley import durable
+from motley import durable, plugins
 from motley.data.index.fingerprint import Fingerprint
 from motley.engine.checkpoint.best import HELD_OUT
-from motley.engine.checkpoint.format import FOLDER
+from motley.engine.checkpoint.format import FOLDER, run_of
 from motley.engine.checkpoint.model_record import MODELS, RECORD, Record, copy_descriptions, is_record, write_listing
 from motley.engine.checkpoint.saver import cannot_write
 from motley.engine.job import Job
@@ -23,7 +23,7 @@ from motley.engine.logging.overview import overview
 from motley.engine.runtime.world import World
 from motley.errors import MotleyError
 from motley.locks import locked
-from motley.recipe import save
+from motley.recipe import Recipe, save
 
 RECIPE = "recipe.yaml"
 TEMPLATE = "chat_template.jinja"
@@ -39,10 +39,12 @@ ENTRIES = (
 )  # fmt: skip
 
 
-def check(run: Path, modules: Iterable[str]) -> None:
-    """Refuses a folder in which training would replace a file that Motley did not write."""
+def check(recipe: Recipe) -> None:
+    """Refuses an `output` in which training would replace a file that Motley did not write."""
+    run = Path(recipe.output)
     if is_record(run / RECORD):
         return
+    modules = {*recipe.modules(), "image"}  # a published VLM brings an encoder of that name
     copies = [f"{MODELS}/{module}" for module in modules]
     # A run of format 2 has no record, and its other entries are its own. Resuming adds the records and the copies.
     is_older_run = (run / FINGERPRINT).exists() or any(run.glob(f"{FOLDER}/step-*/weights-*"))
@@ -52,6 +54,20 @@ def check(run: Path, modules: Iterable[str]) -> None:
                 f"output: {run} holds a {taken.relative_to(run)} that is no run's and would be overwritten; "
                 "move that away, or choose another output"
             )
+
+
+def check_plugins(recipe: Recipe, key: Literal["output", "start_from"]) -> None:
+    """Refuses a recipe that names no plugins, if the run under this key has some."""
+    run = getattr(recipe, key)
+    if run is None:
+        return
+    stored_recipe = run_of(Path(run)) / RECIPE
+    if not stored_recipe.is_file():  # a folder that is no run is refused when its weights are read
+        return
+    try:
+        plugins.check_named(stored_recipe, recipe)
+    except MotleyError as error:
+        raise MotleyError(f"{key}: {error}") from None
 
 
 @contextmanager

@@ -14,11 +14,7 @@ from torch import Tensor
 
 from motley.data.index.reader import Index
 from motley.engine.callbacks import Callback
-from motley.engine.checkpoint.format import (
-    Checkpoint,
-    Origin,
-    Progress,
-)
+from motley.engine.checkpoint.format import Checkpoint, Origin, Progress
 from motley.engine.checkpoint.rescue import Rescue
 from motley.engine.checkpoint.retention import prune
 from motley.engine.checkpoint.saver import NO_SPACE, CannotWrite, Saver, cannot_write

@@ -1,16 +1,13 @@
 """A recipe's whole model, described: every part's blueprint and how it trains. No weight is read here."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from motley.errors import MotleyError
-from motley.models.connectors.connector import ConnectorBlueprint
-from motley.models.connectors.projector import ProjectorBlueprint, new_projector
-from motley.models.encoders import encoder_blueprint
 from motley.models.encoders.protocol import EncoderBlueprint
 from motley.models.families import language_blueprint, mamba2
 from motley.models.families.family import DecoderBlueprint
@@ -21,6 +18,7 @@ from motley.models.part_spec import PartSpec
 from motley.models.quantization import check_quantizable
 from motley.models.source import Source, StoredTensor, edited
 from motley.models.tower import Tower
+from motley.models.tower_choice import check_stays_whole, encoder_settings, tower_of
 from motley.models.vlms import MOTLEY_TYPE, vlm_family
 from motley.models.vlms.fallback.blueprints import (
     FallbackVlmBlueprint,
@@ -35,11 +33,10 @@ from motley.models.vlms.fallback.rules import (
     usable_processor,
     without_absent_parts,
 )
-from motley.models.vlms.family import ComposableFamily
 from motley.models.weight_formats import Fp8Format, Nf4Format, WeightFormat
-from motley.recipe import Encoder, Recipe
+from motley.recipe import Recipe
 from motley.recipe.auto import encoder_keys
-from motley.recipe.schema import LLM, key_of, modality_of
+from motley.recipe.schema import LLM, key_of
 from motley.schedule.packs import Packing
 
 # Unless the recipe says otherwise, routers are kept in balance with these, and only where they train.
@@ -188,6 +185,14 @@ def check_trains(assembly: Assembly) -> None:
         raise MotleyError("llm.train: every module is frozen, so there is nothing to train; set one to lora or full")
 
 
+def check_takes_pairs(assembly: Assembly) -> None:
+    if assembly.inline_encoder:
+        raise MotleyError(
+            "objective: pairs need a vision-language model of one of Motley's own families, but transformers runs "
+            f"{assembly.recipe.llm.model}, one sequence at a time"
+        )
+
+
 def lost_parts(assembly: Assembly) -> str | None:
     """What a multimodal model would lose that is run as a language model alone.
 
@@ -222,16 +227,16 @@ def assemble(recipe: Recipe, pinned: Pinned | None = None) -> Assembly:
 
     encoders, towers = {}, {}
     own_towers = set()
-    for name, settings in _encoder_settings(recipe, llm_source).items():
+    for name, settings in encoder_settings(recipe, llm_source).items():
         source = pinned.source(name, settings.model or "", settings.revision)
         is_own = (source.name, source.revision) == (llm_source.name, llm_source.revision)
         whole = llm_source if is_own and not pinned.plain_images else None
-        towers[name], has_own_connector = _tower(name, source, settings, whole, llm.width, warnings)
+        towers[name], has_own_connector = tower_of(name, source, settings, whole, llm.width, warnings)
         encoders[name] = replace(settings, revision=source.revision)
         if is_own and has_own_connector:
             own_towers.add(name)
     is_published_vlm = len(towers) == len(own_towers) == 1
-    _check_stays_whole(llm_source, towers.keys() - own_towers, is_published_vlm)
+    check_stays_whole(llm_source, towers.keys() - own_towers, is_published_vlm)
     if isinstance(llm, DecoderBlueprint) and towers:
         llm.take_feature_sets(max(tower.projector.outputs for tower in towers.values()) // llm.width)
 
@@ -318,76 +323,3 @@ def _check_llm_settings(llm: LanguageBlueprint, recipe: Recipe, warnings: list[s
             warnings.append(f"llm.{name} has no effect: {source.name} has no experts")
     if recipe.llm.router_bias_rate and llm.experts() and not llm.build().states():
         warnings.append(f"llm.router_bias_rate has no effect: the routers of {source.name} have no selection bias")
-
-
-def _encoder_settings(recipe: Recipe, llm_source: Source) -> dict[str, Encoder]:
-    """The recipe's encoders, each with its model. A vision-language model brings its own, unless another sees."""
-    encoders = dict(recipe.encoders)
-    has_image_encoder = any(modality_of(name, settings) == "image" for name, settings in encoders.items())
-    if vlm_family(llm_source) and not has_image_encoder and "image" not in encoders:
-        encoders = {"image": Encoder(init=recipe.llm.init), **encoders}
-
-    for name, settings in encoders.items():
-        if settings.model is not None:
-            continue
-        modality = modality_of(name, settings)
-        if modality != "image" or not hasattr(llm_source.config, "vision_config"):
-            raise MotleyError(
-                f"{key_of(name)}.model: is required, since llm.model has no {modality} encoder of its own"
-            )
-        encoders[name] = replace(settings, model=recipe.llm.model, revision=settings.revision or llm_source.revision)
-    return encoders
-
-
-def _tower(
-    name: str, source: Source, settings: Encoder, whole: Source | None, llm_width: int, warnings: list[str]
-) -> tuple[Tower, bool]:
-    """The encoder, with the connector in its files where that fits, and else with a new one; and which it is."""
-    family = vlm_family(source)
-    if family is None or modality_of(name, settings) != "image" or not (whole or isinstance(family, ComposableFamily)):
-        encoder = encoder_blueprint(source, settings, modality_of(name, settings))
-        return _fitted(encoder, new_projector(settings.projector, encoder, llm_width)), False
-
-    encoder = family.encoder(source, settings, whole)
-    connector = family.connector(source, encoder)
-    if not isinstance(connector, ProjectorBlueprint):
-        _check_sizes_are_kept(name, connector, settings, llm_width)
-    elif not _has_sizes(connector, encoder.width, settings, llm_width):
-        warnings.append(f"{key_of(name)}.projector starts anew: the one in {source.name} has other sizes")
-        return _fitted(encoder, new_projector(settings.projector, encoder, llm_width)), False
-    if settings.init == "random":
-        connector.source = None
-    return _fitted(encoder, connector), True
-
-
-def _fitted(encoder: EncoderBlueprint, connector: ConnectorBlueprint) -> Tower:
-    encoder.fit(connector.merge)
-    return Tower(encoder, connector)
-
-
-def _has_sizes(projector: ProjectorBlueprint, inputs: int, settings: Encoder, outputs: int) -> bool:
-    asked = settings.projector
-    connects = (projector.inputs, projector.outputs) == (inputs, outputs)
-    return connects and asked.width in (None, projector.inner) and asked.merge in (None, projector.merge)
-
-
-def _check_sizes_are_kept(name: str, connector: ConnectorBlueprint, settings: Encoder, llm_width: int) -> None:
-    key = f"{key_of(name)}.projector"
-    if settings.projector.merge not in (None, connector.merge):
-        raise MotleyError(f"{key}.merge: this model's own connector merges {connector.merge}; leave it out")
-    if settings.projector.width is not None:
-        raise MotleyError(f"{key}.width: this model's own connector has its sizes; leave it out")
-    if connector.outputs % llm_width:
-        raise MotleyError(f"llm.config.hidden_size: {llm_width} does not fit this model's own connector")
-
-
-def _check_stays_whole(llm_source: Source, other_towers: Collection[str], is_published_vlm: bool) -> None:
-    """Only the parts of a composable family can be exchanged."""
-    kind = llm_source.config.model_type
-    family = vlm_family(llm_source)
-    if family and not isinstance(family, ComposableFamily) and not is_published_vlm:
-        key = key_of(min(other_towers)) if other_towers else "encoders"
-        raise MotleyError(
-            f"{key}: a published {kind} model takes its own tower, once, and no other encoder. "
-            "Leave this one out, or start from a text-only model"
-        )

@@ -74,7 +74,7 @@ class Engine:
         for warning in warnings:
             self._reporter.warn(warning)
         check_wandb(loaded.train)
-        run_folder.check(Path(loaded.output), {*loaded.modules(), "image"})  # a LLaVA brings an encoder of that name
+        run_folder.check(loaded)
         continuation = Continuation.of(loaded)
         with start.preparing():
             job, self._builder = job_without_data(continuation, start.ranks, self._reporter)

@@ -3,14 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from motley import plugins
 from motley import recipe as recipes
 from motley.data.sample_builder import SampleBuilder
 from motley.engine import run_folder
 from motley.engine.checkpoint.continuation import Continuation
-from motley.engine.checkpoint.format import run_of
 from motley.engine.input.datasets import sample_builder
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
@@ -37,9 +35,8 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str]) -> tuple[Recipe, l
     if loaded.open_keys:
         raise MotleyError("layout: auto plans from data.train, which an engine lacks; give a layout, or leave it out")
     plugins.load(loaded.plugins)
-    for run in filter(None, (loaded.output, loaded.start_from)):
-        if (stored := run_of(Path(run)) / run_folder.RECIPE).is_file():
-            plugins.check_named(stored, loaded)
+    run_folder.check_plugins(loaded, "output")
+    run_folder.check_plugins(loaded, "start_from")
 
     idle = ["data.train"] if _names_data(recipe, overrides) else []
     idle += _callers_keys(loaded)

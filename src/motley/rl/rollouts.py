@@ -15,7 +15,7 @@ from motley.data.sample import Sample
 from motley.data.sample_builder import SampleBuilder
 from motley.data.text.history import Span
 from motley.errors import MotleyError, counted
-from motley.models.assembly import Assembly
+from motley.models.assembly import Assembly, check_takes_pairs
 from motley.objectives import REFERENCE, Objective
 
 
@@ -25,9 +25,7 @@ class Rollout:
 
     prompt: ArrayLike | Mapping[str, Any]  # token ids; or a row as in a data file, which may have media
     answer: ArrayLike  # token ids
-    values: Mapping[str, ArrayLike] = field(
-        default_factory=dict
-    )  # for the objective: one number, or one for each token
+    values: Mapping[str, ArrayLike] = field(default_factory=dict)  # for the objective: a number, or one for each token
     mask: ArrayLike | None = None  # false for tokens of the answer that are not the model's, such as a tool's
 
 
@@ -45,8 +43,8 @@ class RolloutReader:
     def samples(self, rollouts: Sequence[Rollout | Pair], objective: Objective | None = None) -> list[Sample]:
         """With the values that the objective needs, and no others."""
         pairs = objective is not None and objective.pairs
-        if pairs and self._assembly.inline_encoder:
-            raise MotleyError("objective: pairs need a vision-language model of one of Motley's own families")
+        if pairs:
+            check_takes_pairs(self._assembly)
         needed = list(objective.columns) if objective else []
         if objective and objective.needs_reference:
             needed.append(REFERENCE)

@@ -99,12 +99,6 @@ class Finish:
 Action = WaveAction | StageAction | Transfer | Finish
 
 
-def ranks_of(action: Action, topology: Topology) -> set[int]:
-    """The ranks that take part in an action."""
-    grids = topology.grids()
-    return {rank for module, stage in action.roles() for rank in grids[module].stage(stage)}
-
-
 def project(events: tuple[Action, ...], topology: Topology, rank: int) -> tuple[Action, ...]:
     """One rank's actions: the global order, less the events that the rank has no part in."""
     roles: set[Role] = set()

@@ -10,8 +10,8 @@ import numpy as np
 import PIL.Image
 
 from motley import recipe as recipes
+from motley.engine.eval_scores import Scores
 from motley.engine.logging.reporter import Reporter
-from motley.engine.scoring import Scores
 from motley.errors import MotleyError
 from motley.paths import local_path
 from motley.tasks.evaluate import evaluate

@@ -14,12 +14,12 @@ from motley.data.index.reader import Index
 from motley.data.sample import Sample
 from motley.engine import run_folder
 from motley.engine.answering import DEFAULT_NEW_TOKENS, Answer, check_new_tokens, read_sampling
+from motley.engine.eval_scores import Scorer, Scores, prompt_of
 from motley.engine.inference import Model, Run, RunLike, Untrained, before_training, open_model
 from motley.engine.input.datasets import build_indexes, data_files
 from motley.engine.logging.reporter import Reporter, Silent
 from motley.engine.logging.scores import write_scores
 from motley.engine.predictions import Line, PredictionFile, Wording, rows_in_order, skipped_line
-from motley.engine.scoring import Scorer, Scores, prompt_of
 from motley.errors import MotleyError, counted
 from motley.objectives import CrossEntropy
 from motley.recipe import RecipeLike

@@ -14,7 +14,7 @@ from motley.engine import run_folder
 from motley.engine.callbacks import Callback
 from motley.engine.checkpoint.best import History, best_folder, note_held_out_data
 from motley.engine.checkpoint.continuation import Continuation
-from motley.engine.checkpoint.format import BEST, Progress, run_of
+from motley.engine.checkpoint.format import BEST, Progress
 from motley.engine.checkpoint.saver import cannot_write
 from motley.engine.fitting import fitted_by_plan
 from motley.engine.input.bad_samples import check_bad_share
@@ -28,10 +28,10 @@ from motley.engine.runtime.out_of_memory import memory_advice
 from motley.engine.runtime.start import Start
 from motley.engine.runtime.world import LaunchInfo, device_type, join
 from motley.engine.trainer import Trainer
-from motley.errors import MotleyError, Stopped, counted
+from motley.errors import Stopped, counted
 from motley.exports.check import check_exportable
 from motley.exports.stock_class import why_no_stock_class
-from motley.recipe import Recipe, RecipeLike
+from motley.recipe import RecipeLike
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,9 @@ def train(
         users_callbacks.check_portable(callbacks)
     device_type(loaded.train, start.local_size)  # refuses a device that is not there
     check_wandb(loaded.train)
-    run_folder.check(run, {*loaded.modules(), "image"})  # a LLaVA brings an encoder of that name
+    run_folder.check(loaded)
     continuation = Continuation.of(loaded)
-    if continuation.under_way:
-        _check_plugins_of("output", run, loaded)
-    elif loaded.start_from:
-        _check_plugins_of("start_from", run_of(Path(loaded.start_from)), loaded)
+    run_folder.check_plugins(loaded, "output" if continuation.under_way else "start_from")
 
     with start.preparing():
         job, chat = prepare(continuation.recipe, start.ranks, reporter, continuation.pinned, continuation.under_way)
@@ -106,17 +103,6 @@ def train(
     finally:
         reporter.finish()
     return Trained(run)
-
-
-def _check_plugins_of(key: str, run: Path, recipe: Recipe) -> None:
-    """Refuses a recipe that names no plugins, if the run that it resumes or starts from has some."""
-    stored_recipe = run / run_folder.RECIPE
-    if not stored_recipe.is_file():  # a folder that is no run is refused when its weights are read
-        return
-    try:
-        plugins.check_named(stored_recipe, recipe)
-    except MotleyError as error:
-        raise MotleyError(f"{key}: {error}") from None
 
 
 def _train(

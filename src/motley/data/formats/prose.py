@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from motley.data.formats.file import BLANK, DataFile, Row, undecoded
+from motley.data.formats.table import TITLE_LINES
 from motley.data.rows.reader import Passage
 from motley.data.sources.files import is_prose_name
 from motley.recipe.columns import column_name
 
 PASSAGE = 2**20  # characters that are tokenized at once
 LOOKED_AT = 2**16  # characters, to recognise a file
-TITLE_LINES = 20  # that may stand above a tab-separated header
 _JSON = re.compile(rf'[{BLANK}]*(\{{\s*"|\[\s*[{{\[]\s*["{{])')
 
 

@@ -15,9 +15,8 @@ from motley.schedule.sizes import ragged_range
 
 UNSUPERVISED = -1
 EVERY_ROW = slice(None)
-Tokens = tuple[
-    Sequence[int] | np.ndarray, Iterable[Sequence[int]]
-]  # a sample's ids, and where its answers begin and end
+# A sample's ids, and where its answers begin and end.
+Tokens = tuple[Sequence[int] | np.ndarray, Iterable[Sequence[int]]]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from motley.recipe.schema import LLM
 
 WORKSPACE_BYTES = 2**27  # of cuBLAS and the like
 PIPELINE_BUFFERS = 4  # activations and gradients, each coming in and going out
-MUON_COPIES = 6  # of a batch of matrices, at most: the iterates, their Gram matrices, and the last batch's result
+MUON_COPIES = 7  # of a batch of square matrices: the iterates, their Gram matrices, and the last batch's result
 FALLBACK_LOGIT_BYTES = 14  # for each logit of a model that runs through transformers, with its fp32 copies
 
 

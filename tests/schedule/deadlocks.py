@@ -1,13 +1,10 @@
-"""A check for deadlocks: replays the ranks' actions as if each blocked until all its ranks had arrived.
-
-It serves the tests of the schedule. Training never calls it.
-"""
+"""A check for deadlocks: replays the ranks' actions as if each blocked until all its ranks had arrived."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from motley.schedule.actions import Action, ranks_of
+from motley.schedule.actions import Action
 from motley.schedule.topology import Topology
 
 
@@ -20,6 +17,12 @@ class ActionTime:
     action: Action
     start: float
     end: float
+
+
+def ranks_of(action: Action, topology: Topology) -> set[int]:
+    """The ranks that take part in an action."""
+    grids = topology.grids()
+    return {rank for module, stage in action.roles() for rank in grids[module].stage(stage)}
 
 
 def simulate(

@@ -1,4 +1,4 @@
-"""One model's answers to held-out samples, and its scores."""
+"""What `motley eval` measures: one model's answers to held-out samples, and its scores."""
 
 import unicodedata
 from collections.abc import Sequence

@@ -14,28 +14,24 @@ from motley.engine import run_folder
 from motley.engine.callbacks import Callback
 from motley.engine.checkpoint.best import History, best_folder, note_held_out_data
 from motley.engine.checkpoint.continuation import Continuation
-from motley.engine.checkpoint.format import BEST, Progress, run_of
-from motley.engine.checkpoint.origins import frozen_origins
-from motley.engine.checkpoint.resuming import check_resumable, last_good
-from motley.engine.checkpoint.retention import check_room, checkpoint_bytes, further_checkpoints
+from motley.engine.checkpoint.format import BEST, Progress
 from motley.engine.checkpoint.saver import cannot_write
-from motley.engine.checkpoint.start_from import inherited
 from motley.engine.fitting import fitted_by_plan
 from motley.engine.input.bad_samples import check_bad_share
 from motley.engine.job import Job
 from motley.engine.logging.metrics import check_wandb, read_metrics
 from motley.engine.logging.rank_table import HEADER, rank_rows
 from motley.engine.logging.reporter import Reporter, Silent
+from motley.engine.opening import open_for_training
 from motley.engine.prepare import prepare
-from motley.engine.runtime.consistency import check_ranks_alike
 from motley.engine.runtime.out_of_memory import memory_advice
 from motley.engine.runtime.start import Start
 from motley.engine.runtime.world import LaunchInfo, device_type, join
 from motley.engine.trainer import Trainer
-from motley.errors import MotleyError, Stopped, counted
+from motley.errors import Stopped, counted
 from motley.exports.check import check_exportable
 from motley.exports.stock_class import why_no_stock_class
-from motley.recipe import Recipe, RecipeLike
+from motley.recipe import RecipeLike
 
 
 @dataclass(frozen=True)
@@ -81,12 +77,9 @@ def train(
         users_callbacks.check_portable(callbacks)
     device_type(loaded.train, start.local_size)  # refuses a device that is not there
     check_wandb(loaded.train)
-    run_folder.check(run, {*loaded.modules(), "image"})  # a LLaVA brings an encoder of that name
+    run_folder.check(loaded)
     continuation = Continuation.of(loaded)
-    if continuation.under_way:
-        _check_plugins_of("output", run, loaded)
-    elif loaded.start_from:
-        _check_plugins_of("start_from", run_of(Path(loaded.start_from)), loaded)
+    run_folder.check_plugins(loaded, "output" if continuation.under_way else "start_from")
 
     with start.preparing():
         job, chat = prepare(continuation.recipe, start.ranks, reporter, continuation.pinned, continuation.under_way)
@@ -112,17 +105,6 @@ def train(
     return Trained(run)
 
 
-def _check_plugins_of(key: str, run: Path, recipe: Recipe) -> None:
-    """Refuses a recipe that names no plugins, if the run that it resumes or starts from has some."""
-    stored_recipe = run / run_folder.RECIPE
-    if not stored_recipe.is_file():  # a folder that is no run is refused when its weights are read
-        return
-    try:
-        plugins.check_named(stored_recipe, recipe)
-    except MotleyError as error:
-        raise MotleyError(f"{key}: {error}") from None
-
-
 def _train(
     job: Job,
     template: str,
@@ -137,21 +119,19 @@ def _train(
     run = Path(job.recipe.output)
     if launch_info.rank != 0:
         reporter = Silent()
-    with join(job.recipe.train, launch_info) as world, run_folder.claimed(run, world), memory_advice(job):
-        check_ranks_alike(job, world)
-        resume, damaged = last_good(run, reporter, world)
-        if resume:
-            world.on_first(lambda: check_resumable(job, resume, kept_defaults, allow_changes, reporter))
+    with (
+        join(job.recipe.train, launch_info) as world,
+        memory_advice(job),
+        open_for_training(job, world, reporter, template, kept_defaults, allow_changes, rank_table) as opened,
+    ):
+        reporter.note(opened.disk_note)
+        resume = opened.resume
         progress = resume.progress if resume else Progress()
-        reporter.note(world.on_first(lambda: _check_disk(job, progress)))
-        frozen = world.on_first(lambda: frozen_origins(job.assembly))
-        first_weights = inherited(job.assembly, world, reporter) if job.recipe.start_from and not resume else None
-        run_folder.begin(run, job, template, kept_defaults, rank_table, damaged, world)
         world.on_first(lambda: _note_held_out_data(job, progress, reporter))
 
-        trainer = Trainer(job, world, reporter, resume, first_weights)
+        trainer = Trainer(job, world, reporter, resume, opened.start)
         reporter.note(_opening_line(trainer, resumed=resume is not None))
-        trainer.train(run, frozen, callbacks)
+        trainer.train(run, opened.frozen, callbacks)
         signal = max(world.gather(trainer.request.signal)) if trainer.leaving else 0
     if signal:
         with suppress(Stopped):  # the output has closed too, but the first cause counts
@@ -173,14 +153,6 @@ def _note_held_out_data(job: Job, progress: Progress, reporter: Reporter) -> Non
         raise cannot_write(run, error) from None
     if has_changed:
         reporter.warn("data.eval has other samples than before, so the best checkpoint and train.patience start anew")
-
-
-def _check_disk(job: Job, progress: Progress) -> str:
-    """Refuses a disk without room for the checkpoints to come. Returns a line about their size."""
-    run = Path(job.recipe.output)
-    steps = job.steps(progress.step, progress.samples)
-    count = further_checkpoints(run, job.recipe.train, progress.step, steps, evaluates=job.eval is not None)
-    return check_room(run, checkpoint_bytes(job.assembly), count)
 
 
 def _opening_line(trainer: Trainer, resumed: bool) -> str:

@@ -54,6 +54,11 @@ def test_the_gated_norm_equals_a_float64_one_of_each_group(groups, group_width):
     assert_within(norm_errors(131, groups, group_width, CUDA, torch.bfloat16), BF16)
 
 
+@pytest.mark.parametrize(("groups", "group_width"), [(1, 128), (3, 20)])
+def test_the_norm_before_the_gate_equals_a_float64_one(groups, group_width):
+    assert_within(norm_errors(1031, groups, group_width, CUDA, torch.bfloat16, norm_first=True), BF16)
+
+
 def test_fp32_keeps_its_precision():
     assert_within(NEMOTRON.errors(CUDA), 1e-5)
     assert_within(convolution_errors(RAGGED, 24, 4, True, CUDA), 1e-5)

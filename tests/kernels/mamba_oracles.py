@@ -34,9 +34,10 @@ def convolution_by_document(x, weight, bias=None, *, lengths):
     return F.silu(torch.cat([F.conv1d(part, weight[:, None], bias, groups=len(weight)).T for part in padded]))
 
 
-def norm_by_group(x, gate, weight, group_width, eps):
-    groups = (x * gate * gate.sigmoid()).split(group_width, dim=1)
-    return weight * torch.cat([F.rms_norm(group, [group_width], eps=eps) for group in groups], dim=1)
+def norm_by_group(x, gate, weight, group_width, eps, norm_first):
+    before, after = (1, F.silu(gate)) if norm_first else (F.silu(gate), 1)
+    groups = [F.rms_norm(group, [group_width], eps=eps) for group in (x * before).split(group_width, dim=1)]
+    return torch.cat(groups, dim=1) * after * weight
 
 
 def errors_against(oracle, kernel, inputs):
@@ -122,10 +123,11 @@ def convolution_errors(lengths, channels, width, biased, device="cpu", dtype=tor
     return errors_against(partial(convolution_by_document, lengths=lengths), kernel, inputs)
 
 
-def norm_errors(tokens, groups, group_width, device="cpu", dtype=torch.float32):
+def norm_errors(tokens, groups, group_width, device="cpu", dtype=torch.float32, norm_first=False):
     torch.manual_seed(0)
     channels = groups * group_width
     x, gate = (torch.randn(tokens, channels + more).to(device, dtype)[:, more:] for more in (0, 16))
     x[::3] *= 0.01  # rows in which eps matters
-    inputs, settings = {"x": x, "gate": gate, "weight": torch.randn(channels).to(x)}, {"group_width": group_width}
+    inputs = {"x": x, "gate": gate, "weight": torch.randn(channels).to(x)}
+    settings = {"group_width": group_width, "norm_first": norm_first}
     return errors_against(*(partial(norm, **settings, eps=1e-4) for norm in (norm_by_group, gated_norm)), inputs)

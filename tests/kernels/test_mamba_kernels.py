@@ -38,5 +38,6 @@ def test_the_convolution_equals_a_float64_one_of_each_document(lengths, width, b
 
 
 @pytest.mark.parametrize(("tokens", "groups", "group_width"), [(50, 1, 64), (50, 3, 20), (1, 2, 960)])
-def test_the_gated_norm_equals_a_float64_one_of_each_group(tokens, groups, group_width):
-    assert_within(norm_errors(tokens, groups, group_width), 1e-6)
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_gated_norm_equals_a_float64_one_of_each_group(tokens, groups, group_width, norm_first):
+    assert_within(norm_errors(tokens, groups, group_width, norm_first=norm_first), 1e-6)

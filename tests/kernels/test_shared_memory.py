@@ -64,7 +64,7 @@ def test_the_scan_and_its_convolution_and_norm_fit(shared_bytes):
     inputs = x, x.new_empty(8192, 4), None, positions
     convolution_triton.backward(convolution_triton.forward(*inputs), *inputs)
     for group_width in (1024, 8192):
-        inputs = x, x, x[0], group_width, 1e-5
+        inputs = x, x, x[0], group_width, 1e-5, False
         gated_norm_triton.backward(gated_norm_triton.forward(*inputs), *inputs)
     assert_fit(shared_bytes, "convolution_backward", "gated_norm_backward", "chunk_scan", "state_passing")
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from motley.kernels.main_grad import MainGrad, accumulate_product
 from motley.kernels.triton_operator import bf16_on_cuda, on_hopper
 
-CHUNK_LOGITS = {"cuda": 3 * 2**28, "cpu": 2**25}
+CHUNK_LOGITS = {"cuda": 3 * 2**27, "cpu": 2**25}
 FARTHEST_BEHIND = 60.0  # in logits: a slice of the vocabulary that trails the rest by more has no probability left
 WIDEST = 4096  # of a head whose matmul exponentiates too: cuBLAS's lead grows with the width, and the saving does not
 
@@ -54,7 +54,7 @@ def head_loss(
 
 def chunk_logits(device: str, trains: bool) -> int:
     """The most at once. Each chunk costs a head that trains a pass over its gradient, so on a GPU they are larger."""
-    return CHUNK_LOGITS[device] * 5 // 3 if trains and device == "cuda" else CHUNK_LOGITS[device]
+    return CHUNK_LOGITS[device] * 10 // 3 if trains and device == "cuda" else CHUNK_LOGITS[device]
 
 
 @cache

@@ -126,12 +126,15 @@ class _SmallGradients:
     def add_all(self) -> None:
         if not self._waiting:
             return
+        totals = []
         for main_grad in self._waiting:
             main_grad.widen()
+            assert main_grad.total is not None
+            totals.append(main_grad.total)
         gradients = list(self._waiting.values())
         widened = [torch.empty_like(gradient, dtype=torch.float32) for gradient in gradients]
         private_apis.foreach_copy_(widened, gradients)  # torch adds many at once only if their dtypes are the same
-        private_apis.foreach_add_([main_grad.total for main_grad in self._waiting], widened)
+        private_apis.foreach_add_(totals, widened)
         self.forget()
 
     def forget(self) -> None:

@@ -19,6 +19,16 @@ def _load_fp32(ptr, token, channel, mask, STRIDE: tl.constexpr):
 
 
 @triton.jit
+def _rstd(x, eps, GROUP_WIDTH: tl.constexpr):
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / GROUP_WIDTH + eps)
+
+
+@triton.jit
+def _norm_backward(d_normed, normed, rstd, GROUP_WIDTH: tl.constexpr):
+    return (d_normed - normed * (tl.sum(d_normed * normed, 1, keep_dims=True) / GROUP_WIDTH)) * rstd
+
+
+@triton.jit
 def _this_programs_block(CHANNELS: tl.constexpr, GROUP_WIDTH: tl.constexpr, BLOCK_CHANNELS: tl.constexpr):
     """Returns the index of the block of tokens, the group's channels, and their mask."""
     groups: tl.constexpr = CHANNELS // GROUP_WIDTH
@@ -32,7 +42,7 @@ def _this_programs_block(CHANNELS: tl.constexpr, GROUP_WIDTH: tl.constexpr, BLOC
 def _gated_norm_forward_kernel(
     x_ptr, gate_ptr, weight_ptr, y_ptr, eps, tokens,
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, CHANNELS: tl.constexpr, GROUP_WIDTH: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
+    NORM_FIRST: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
 ):  # fmt: skip
     token_block, channel, channel_mask = _this_programs_block(CHANNELS, GROUP_WIDTH, BLOCK_CHANNELS)
     token = token_block * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
@@ -40,8 +50,8 @@ def _gated_norm_forward_kernel(
     gate = _load_fp32(gate_ptr, token, channel, mask, GATE_STRIDE)
     x = _load_fp32(x_ptr, token, channel, mask, X_STRIDE)
     gated = x * gate * tl.sigmoid(gate)
-    normed = gated * tl.rsqrt(tl.sum(gated * gated, 1, keep_dims=True) / GROUP_WIDTH + eps)
-    y = normed * tl.load(weight_ptr + channel, mask=channel_mask, other=0.0).to(tl.float32)
+    rstd = _rstd(x if NORM_FIRST else gated, eps, GROUP_WIDTH)
+    y = gated * rstd * tl.load(weight_ptr + channel, mask=channel_mask, other=0.0).to(tl.float32)
     tl.store(y_ptr + token * CHANNELS + channel, y.to(y_ptr.dtype.element_ty), mask=mask)
 
 
@@ -50,7 +60,7 @@ def _gated_norm_backward_kernel(
     dy_ptr, x_ptr, gate_ptr, weight_ptr, dx_ptr, d_gate_ptr, d_weight_partials_ptr, eps, tokens,
     DY_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr, GROUP_WIDTH: tl.constexpr, TOKENS_PER_PROGRAM: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
+    NORM_FIRST: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
 ):  # fmt: skip
     token_block, channel, channel_mask = _this_programs_block(CHANNELS, GROUP_WIDTH, BLOCK_CHANNELS)
     weight = tl.load(weight_ptr + channel, mask=channel_mask, other=0.0).to(tl.float32)
@@ -63,15 +73,21 @@ def _gated_norm_backward_kernel(
         dy = _load_fp32(dy_ptr, token, channel, mask, DY_STRIDE)
 
         sigmoid = tl.sigmoid(gate)
-        gated = x * gate * sigmoid
-        rstd = tl.where(token < tokens, tl.rsqrt(tl.sum(gated * gated, 1, keep_dims=True) / GROUP_WIDTH + eps), 0.0)
-        normed = gated * rstd
+        activated = gate * sigmoid
+        rstd = tl.where(token < tokens, _rstd(x if NORM_FIRST else x * activated, eps, GROUP_WIDTH), 0.0)
+        unweighted = x * activated * rstd
 
-        d_normed = dy * weight
-        d_weight += dy * normed
-        d_gated = (d_normed - normed * (tl.sum(d_normed * normed, 1, keep_dims=True) / GROUP_WIDTH)) * rstd
-        d_gate = d_gated * x * sigmoid * (1 + gate * (1 - sigmoid))
-        tl.store(dx_ptr + token * CHANNELS + channel, (d_gated * gate * sigmoid).to(dx_ptr.dtype.element_ty), mask=mask)
+        d_weight += dy * unweighted
+        d_unweighted = dy * weight
+        if NORM_FIRST:
+            dx = _norm_backward(d_unweighted * activated, x * rstd, rstd, GROUP_WIDTH)
+            d_activated = d_unweighted * x * rstd
+        else:
+            d_gated = _norm_backward(d_unweighted, unweighted, rstd, GROUP_WIDTH)
+            dx = d_gated * activated
+            d_activated = d_gated * x
+        d_gate = d_activated * sigmoid * (1 + gate * (1 - sigmoid))
+        tl.store(dx_ptr + token * CHANNELS + channel, dx.to(dx_ptr.dtype.element_ty), mask=mask)
         tl.store(d_gate_ptr + token * CHANNELS + channel, d_gate.to(d_gate_ptr.dtype.element_ty), mask=mask)
     partial_ptrs = d_weight_partials_ptr + token_block * CHANNELS + channel
     tl.store(partial_ptrs, tl.sum(d_weight, 0, keep_dims=True), mask=channel_mask)
@@ -84,19 +100,22 @@ def _config(group_width: int) -> dict[str, int]:
     return {"BLOCK_TOKENS": block_tokens, "BLOCK_CHANNELS": block_channels, "num_warps": num_warps}
 
 
-def forward(x: Tensor, gate: Tensor, weight: Tensor, group_width: int, eps: float) -> Tensor:
+def forward(x: Tensor, gate: Tensor, weight: Tensor, group_width: int, eps: float, norm_first: bool) -> Tensor:
     tokens, channels = x.shape
     config = _config(group_width)
     token_blocks = triton.cdiv(tokens, config["BLOCK_TOKENS"])
     y = x.new_empty(x.shape)
     _gated_norm_forward_kernel[(token_blocks * (channels // group_width),)](
         x, gate, weight, y, eps, tokens,
-        X_STRIDE=x.stride(0), GATE_STRIDE=gate.stride(0), CHANNELS=channels, GROUP_WIDTH=group_width, **config,
+        X_STRIDE=x.stride(0), GATE_STRIDE=gate.stride(0), CHANNELS=channels, GROUP_WIDTH=group_width,
+        NORM_FIRST=norm_first, **config,
     )  # fmt: skip
     return y
 
 
-def backward(dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, group_width: int, eps: float) -> list[Tensor]:
+def backward(
+    dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, group_width: int, eps: float, norm_first: bool
+) -> list[Tensor]:
     tokens, channels = x.shape
     token_blocks = triton.cdiv(tokens, BACKWARD_TOKENS)
     stages = STAGES if group_width <= MAX_PIPELINED_WIDTH else 1
@@ -106,6 +125,7 @@ def backward(dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, group_width: i
     _gated_norm_backward_kernel[(token_blocks * (channels // group_width),)](
         dy, x, gate, weight, dx, d_gate, d_weight_partials, eps, tokens,
         DY_STRIDE=dy.stride(0), X_STRIDE=x.stride(0), GATE_STRIDE=gate.stride(0), CHANNELS=channels,
-        GROUP_WIDTH=group_width, TOKENS_PER_PROGRAM=BACKWARD_TOKENS, STAGES=stages, **_config(group_width),
+        GROUP_WIDTH=group_width, TOKENS_PER_PROGRAM=BACKWARD_TOKENS, STAGES=stages, NORM_FIRST=norm_first,
+        **_config(group_width),
     )  # fmt: skip
     return [dx, d_gate, d_weight_partials.sum(0).to(weight.dtype)]

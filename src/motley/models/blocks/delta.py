@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from motley.kernels.delta import CHUNK, chunked_delta_rule, delta_rule_step, gated_delta_rule
-from motley.kernels.norm import rms_norm
+from motley.kernels.mamba.gated_norm import gated_norm
 from motley.models.blocks.common import Context, RmsNorm
 from motley.models.blocks.convolution import Convolution, convolve_next, last_inputs
 from motley.models.blocks.shape import BlockShape, Footprint
@@ -139,9 +139,10 @@ class GatedDeltaNet(nn.Module):
         else:
             y = self._over_documents((q, k, v), log_decay, beta, context)
 
-        y = rms_norm(hooks.to_sequence(y), self.gain, self.eps).flatten(1)
-        gated = y * F.silu(self.z(normed).float())
-        return hidden + self.out(gated.to(y.dtype))
+        y = hooks.to_sequence(y).flatten(0, 1)  # a row for each head, since all have the same gain
+        z = self.z(normed)
+        gated = gated_norm(y, z.reshape(y.shape), self.gain, shape.value_dim, self.eps, norm_first=True)
+        return hidden + self.out(gated.view(z.shape))
 
     def _over_documents(self, raw: tuple[Tensor, ...], log_decay: Tensor, beta: Tensor, context: Context) -> Tensor:
         """`raw` is q, k and v before their convolutions."""

@@ -77,7 +77,7 @@ BESIDE_UNSLOTH = {  # Unsloth's recomputation offloads too
     "plain": lora(document_step, DOCUMENT),
     "recomputed": lora(document_step, DOCUMENT, "llm.offload=true"),
     "nf4": lora(document_step, DOCUMENT, "llm.offload=true", "llm.quantize=nf4"),
-    "ragged": lora(chat_step, 8192),
+    "ragged": lora(chat_step, 16384),
 }
 CAPPED = {  # by the names of their recipes
     "nf4-32b": long_texts(Qwen3Config(**QWEN3_32B), DOCUMENT),

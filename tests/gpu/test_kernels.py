@@ -31,11 +31,10 @@ pytestmark = pytest.mark.gpu
         ((5,), 2, 1, 128),
         ((1, 31, 33, 64, 2, 127, 128, 129, 700, 31), 8, 2, 256),
         ((200, 3, 65), 3, 1, 256),
-        ((CUDNN_MIN_TOKENS + 777,), 2, 1, 256),
+        ((CUDNN_MIN_TOKENS + 77,), 2, 1, 256),
         ((CUDNN_MIN_TOKENS,), 4, 2, 128),
-        ((CUDNN_MIN_TOKENS + 777,), 4, 2, 128),
-        ((CUDNN_MIN_TOKENS + 777,), 4, 2, 64),
-        ((CUDNN_MIN_TOKENS + 77,), 4, 2, 128),  # too much padding for cuDNN
+        ((4096,), 24, 4, 128),  # shorter, with enough work for cuDNN
+        ((CUDNN_MIN_TOKENS + 77,), 4, 2, 128),
     ],
 )
 def test_attention_equals_float64(lengths, heads, kv_heads, channels):

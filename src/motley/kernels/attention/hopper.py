@@ -15,9 +15,10 @@ from motley.kernels.triton_operator import nondifferentiable_operator
 
 HEAD_DIMS = (64, 128, 256)  # that the Triton kernel takes
 WIDE_HEAD_DIM = 256  # for which it takes wide tiles
-CUDNN_MIN_TOKENS = 4096  # of a pack that is one document
+CUDNN_MIN_TOKENS = 8192  # a pack that is one document of at least so many tokens goes to cuDNN
 CUDNN_LENGTH_MULTIPLE = 1024  # cuDNN plans anew for each length, so a document is padded to a multiple of this
-CUDNN_MAX_PADDING = 1 / 8  # of the document. More would cost what cuDNN saves
+# A shorter one goes there if it needs no padding, and `tokens² × channels` is enough to pay for cuDNN's extra passes.
+CUDNN_MIN_WORK = 5e10
 
 
 @torch.library.custom_op("motley::attention", mutates_args=())
@@ -66,15 +67,11 @@ def _backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ..
 causal_attention.register_autograd(_backward, setup_context=_save_for_backward)
 
 
-def suits_cudnn(tokens: Any) -> Any:
-    """Whether cuDNN takes a pack that is one document of this length, or of each in an array."""
-    padding = -tokens % CUDNN_LENGTH_MULTIPLE
-    return (tokens >= CUDNN_MIN_TOKENS) & (padding <= CUDNN_MAX_PADDING * tokens)
-
-
 def _is_for_cudnn(q: Tensor, starts: Tensor) -> bool:
+    tokens, heads, head_dim = q.shape
     is_one_document = len(starts) == 2
-    return is_one_document and suits_cudnn(len(q)) and torch.backends.cudnn.is_available()
+    pays_unpadded = tokens % CUDNN_LENGTH_MULTIPLE == 0 and tokens**2 * heads * head_dim >= CUDNN_MIN_WORK
+    return is_one_document and (tokens >= CUDNN_MIN_TOKENS or pays_unpadded) and torch.backends.cudnn.is_available()
 
 
 def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ for each count, and one matrix product prices all the packs of a step:
 
 import numpy as np
 
-from motley.kernels.attention.hopper import suits_cudnn
+from motley.kernels.attention.hopper import CUDNN_MIN_TOKENS
 from motley.models.flops import Work
 from motley.models.tower import Tower
 from motley.schedule.packs import Packs
@@ -83,6 +83,6 @@ def pack_counts(sizes: Sizes, packs: Packs, window: int | None, padded: bool) ->
 
 def with_long_pairs(counts: Counts) -> Counts:
     """The counts, with `PAIRS` moved to `LONG_PAIRS` in each pack that is one long document."""
-    one_long_document = (counts @ DOCUMENTS < 2) & suits_cudnn(counts @ TOKENS)
+    one_long_document = (counts @ DOCUMENTS < 2) & (counts @ TOKENS >= CUDNN_MIN_TOKENS)
     moved = np.where(one_long_document, counts @ PAIRS, 0)
     return counts + moved[..., None] * (LONG_PAIRS - PAIRS)

@@ -1,16 +1,38 @@
-"""The pictures in the docs, from what `speed.py` or `fp8_curve.py` has printed."""
+"""The pictures in the docs, from what `speed.py` and `one_card.py`, or `fp8_curve.py` has printed."""
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from motley.reports import charts
 from motley.reports.markup import Markup, element
 
 STYLE = Markup((Path(charts.__file__).parent / "style.css").read_text())
-NAMES = {"dense": "Dense with images", "dense-fp8": "The same in fp8", "moe": "Experts", "vlm": "Qwen3-VL-2B"}
-NAMES |= {"hybrid-8192": "Hybrid, 8K", "hybrid-32768": "Hybrid, 32K", "qwen3.5-2b": "Qwen3.5-2B"}
-WORKLOAD_OF_PEER = {"vlm": "vlm", "qwen3.5": "qwen3.5-2b", "trl": None, "unsloth": None}  # the bars are of transformers
+TUNED = "transformers, tuned"
+Line = dict[str, Any]
+
+
+class Row(NamedTuple):
+    label: str
+    workload: str  # or the case, in `one_card.py`
+    peer: Line  # what its peer's lines have
+    peer_name: str = TUNED
+
+
+ROWS = [
+    Row("Dense with images", "dense", {"peer": "compiled"}),
+    Row("The same in fp8", "dense-fp8", {"peer": "compiled"}, f"{TUNED}, in bf16"),
+    Row("Experts", "moe", {"peer": "moe"}),
+    Row("Hybrid, 8K", "hybrid-8192", {"peer": "hybrid", "tokens": 8192}),
+    Row("Hybrid, 32K", "hybrid-32768", {"peer": "hybrid", "tokens": 32768}),
+    Row("Qwen3-VL-2B", "vlm", {"peer": "vlm"}),
+    Row("Qwen3.5-2B", "qwen3.5-2b", {"peer": "qwen3.5"}),
+    Row("Qwen3.5-9B, LoRA", "qwen3.5-9b-lora", {"peer": "unsloth", "case": None}, "Unsloth"),
+    Row("7B, LoRA", "plain", {"peer": "unsloth", "case": "plain"}, "Unsloth"),
+    Row("7B, LoRA on nf4", "nf4", {"peer": "unsloth", "case": "nf4"}, "Unsloth"),
+]
+LONGEST_BAR = 340
 
 
 def drawing(width: int, height: int, *shapes: object) -> str:
@@ -29,41 +51,33 @@ def loss_curves(losses: dict[str, list[float]]) -> str:
     return drawing(charts.WIDTH, charts.HEIGHT, inside, keys)
 
 
-def workload_of(peer: dict[str, object]) -> str | None:
-    if "experts" in peer:
-        return "moe"
-    if "tokens" in peer:
-        return f"hybrid-{peer['tokens']}"
-    return WORKLOAD_OF_PEER.get(str(peer["peer"]), "dense")
-
-
-def speed_bars(lines: list[dict[str, object]]) -> str:
-    """Each workload whose peer ran too."""
-    peers = {workload_of(own): own for own in lines if not own.keys() & {"trainer", "scan", "tower", "rule"}}
-    mine = {own["workload"]: own for own in lines if "trainer" in own}
-    pairs = [
-        (label, mine[name], peers[key])
-        for name, label in NAMES.items()
-        if (key := name.removesuffix("-fp8")) in peers and name in mine
-    ]
-    shapes, scale = [], 380 / max(own["tokens_per_s"] for _, own, _ in pairs)
-    for row, (label, own, peer) in enumerate(pairs):
-        top, ratio = 12 + 46 * row, own["tokens_per_s"] / peer["tokens_per_s"]
-        shapes.append(element("text", label, x=10, y=top + 20))
-        bars = (own, "c0", f"Motley, {ratio:.2f} ×"), (peer, "idle", "transformers, tuned")
-        for at, (line, colour, name) in enumerate(bars):
-            length = scale * line["tokens_per_s"]
+def speed_bars(lines: list[Line]) -> str:
+    """Each workload whose peer ran too, on a scale of its own."""
+    ours = {line.get("workload") or line["case"]: line for line in lines if "trainer" in line}
+    shapes, top = [], 12
+    for row in ROWS:
+        peers = [line for line in lines if all(line.get(key) == value for key, value in row.peer.items())]
+        if not peers or row.workload not in ours:
+            continue
+        our_rate = ours[row.workload]["tokens_per_s"]
+        peer_rate = max(peer["tokens_per_s"] for peer in peers)
+        shapes.append(element("text", row.label, x=10, y=top + 20))
+        bars = (our_rate, "c0", f"Motley, {our_rate / peer_rate:.2f} ×"), (peer_rate, "idle", row.peer_name)
+        for at, (rate, colour, name) in enumerate(bars):
+            length = round(LONGEST_BAR * rate / max(our_rate, peer_rate))
             shapes.append(element("rect", x=125, y=top + 17 * at, width=length, height=15, class_=colour))
-            shapes.append(element("text", f"{line['tokens_per_s']:,}  {name}", x=131 + length, y=top + 17 * at + 12))
-    return drawing(680, 12 + 46 * len(pairs), shapes)
+            shapes.append(element("text", f"{rate:,}  {name}", x=131 + length, y=top + 17 * at + 12))
+        top += 46
+    return drawing(680, top, shapes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("printed", type=Path)
+    parser.add_argument("printed", type=Path, nargs="+")
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    lines = [json.loads(line) for line in args.printed.read_text().splitlines() if line.startswith("{")]
+    printed = [line for file in args.printed for line in file.read_text().splitlines()]
+    lines = [json.loads(line) for line in printed if line.startswith("{")]
     args.picture.write_text(loss_curves(lines[0]) if "fp8" in lines[0] else speed_bars(lines))
 
 

@@ -7,10 +7,7 @@ import argparse
 import json
 import operator
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -18,8 +15,8 @@ from unittest.mock import patch
 
 import torch
 import yaml
-from files import PEERS, VlmWorkload, Workload, repeated_normal, texts, vlm_workload, workloads
-from speed import run
+from files import VlmWorkload, Workload, repeated_normal, texts, vlm_workload, workloads
+from speed import run, unsloth
 from transformers import PreTrainedConfig, Qwen3Config, SiglipVisionConfig
 from turns import Turn, in_turns, shallow
 
@@ -138,25 +135,6 @@ def motley(name: str, overrides: list[str], profiled: bool, turn: Turn) -> None:
     print(json.dumps(line), flush=True)
 
 
-def unsloth(name: str, model: Path, turn: Turn) -> None:
-    """In a process of its own, since Unsloth must be imported first. That is done while the others compile."""
-    with tempfile.TemporaryDirectory() as folder:  # Unsloth writes a cache into its working directory
-        imported = Path(folder) / "imported"
-        command = [sys.executable, str(PEERS.absolute() / "lora_unsloth.py"), name, str(model), "--wait", str(imported)]
-        paths = os.pathsep.join(map(os.path.abspath, os.environ.get("PYTHONPATH", folder).split(os.pathsep)))
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, cwd=folder, env=os.environ | {"PYTHONPATH": paths}
-        ) as peer:
-
-            def await_imports() -> None:
-                while not imported.exists() and peer.poll() is None:
-                    time.sleep(0.2)
-
-            with turn.after(await_imports):
-                peer.communicate(b"\n")
-    sys.exit(peer.returncode)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
@@ -173,7 +151,7 @@ def main() -> None:
         os.environ[HOPPER_KERNELS] = "0"
     with tempfile.TemporaryDirectory() as model:
         ours = [(motley, name, args.set, args.profile) for name in args.cases]
-        in_turns(operator.call, ours + [(unsloth, name, Path(model)) for name in with_peers])
+        in_turns(operator.call, ours + [(unsloth, ["lora_unsloth.py", name, model]) for name in with_peers])
 
 
 if __name__ == "__main__":

@@ -8,8 +8,10 @@ import json
 import operator
 import os
 import runpy
+import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -91,10 +93,8 @@ def peer(command: str, turn: Turn) -> None:
             for config in (workloads.LLM, workloads.ENCODER, MOE, vlm_workload.TEXT):
                 changes.enter_context(patch.dict(config, num_hidden_layers=1))
             changes.enter_context(patch.dict(vlm_workload.TOWER, depth=1, deepstack_visual_indexes=[0]))
-            for config in (qwen3_5.TEXT_2B, qwen3_5.TEXT_9B):
-                changes.enter_context(patch.dict(config, num_hidden_layers=4))  # the fourth has attention
-            for config in (qwen3_5.SMALL_TOWER, qwen3_5.LARGE_TOWER):
-                changes.enter_context(patch.dict(config, depth=1))
+            changes.enter_context(patch.dict(qwen3_5.TEXT_2B, num_hidden_layers=4))  # the fourth has attention
+            changes.enter_context(patch.dict(qwen3_5.SMALL_TOWER, depth=1))
             changes.enter_context(patch.dict(MOE, vocab_size=1024))
             changes.enter_context(patch.dict(workloads.HYBRID, hybrid_override_pattern="M*-", vocab_size=1024))
             whole()
@@ -104,6 +104,25 @@ def peer(command: str, turn: Turn) -> None:
             tuner.cache.clear()  # it has timed its choices on a busy card
         warm_up()  # so that no timed step tunes for a size that is new to it
         whole()
+
+
+def unsloth(command: list[str], turn: Turn) -> None:
+    """In a process of its own, since Unsloth must be imported first. That is done while the others compile."""
+    script, *arguments = command
+    paths = os.pathsep.join(os.environ.get(name, "") for name in ("UNSLOTH_PATH", "PYTHONPATH")).split(os.pathsep)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in paths if path)}
+    with tempfile.TemporaryDirectory() as folder:  # Unsloth writes a cache into its working directory
+        imported = Path(folder) / "imported"
+        whole_command = [sys.executable, str(PEERS.absolute() / script), *arguments, "--wait", str(imported)]
+        with subprocess.Popen(whole_command, stdin=subprocess.PIPE, cwd=folder, env=environment) as process:
+
+            def await_imports() -> None:
+                while not imported.exists() and process.poll() is None:
+                    time.sleep(0.2)
+
+            with turn.after(await_imports):
+                process.communicate(b"\n")
+    sys.exit(process.returncode)
 
 
 def main() -> None:
@@ -119,7 +138,8 @@ def main() -> None:
     with_peers = args.workloads if args.peers is None else args.peers
     commands = dict.fromkeys(command for name in with_peers for command in PEERS_OF[name])
     ours = [(motley, name, args.set, args.profile) for name in args.workloads if name in WORKLOADS]
-    in_turns(operator.call, ours + [(peer, own) for own in commands])
+    peers = [(unsloth, command.split()) if "unsloth" in command else (peer, command) for command in commands]
+    in_turns(operator.call, ours + peers)
 
 
 if __name__ == "__main__":

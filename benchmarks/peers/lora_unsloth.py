@@ -7,7 +7,6 @@ from unsloth import FastLanguageModel  # isort: skip
 
 import argparse
 import gc
-import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -112,7 +111,6 @@ def run(model: nn.Module, case: str, batching: Callable[[list[Sample], int], lis
         steps.append([{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches])
         tokens.append(sum(sample.tokens for sample in samples))
     gc.collect()
-    torch.cuda.reset_peak_memory_stats()
     result = measure.train(model, lambda model, batch: model(**batch).loss, steps, tokens, flops=None)
     settings = {"batching": batching.__name__, "micro_tokens": micro_tokens}
     measure.report(peer="unsloth", case=case, **settings, **result, unsloth=version("unsloth"))
@@ -122,12 +120,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=CASES)
     parser.add_argument("folder", type=Path, help="of the model's files, which are written if they are not there")
-    parser.add_argument("--wait", type=Path, help="make this file after the slow imports, and wait for a line of input")
+    parser.add_argument("--wait", type=Path, help=measure.await_turn.__doc__)
     args = parser.parse_args()
-    if args.wait:
-        args.wait.touch()
-        if not sys.stdin.readline():
-            return
+    measure.await_turn(args.wait)
     write_model(args.folder)
     model = build(args.folder, args.case)
     if args.case != "ragged":

@@ -81,7 +81,7 @@ def main() -> None:
         steps.append([collate([sample.tokens for sample in pack], tokens[-1] - len(samples)) for pack in packs])
     result = measure.train(build(args.experts, args.compile), loss_of, steps, tokens, [0] * len(steps))
     del result["model_tflops"]
-    measure.report(**vars(args), **result)
+    measure.report(peer="moe", **vars(args), **result)
 
 
 if __name__ == "__main__":

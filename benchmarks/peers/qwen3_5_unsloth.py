@@ -65,7 +65,9 @@ def collate(samples: list[VlmSample], step_targets: int, config: PreTrainedConfi
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--micro-tokens", type=int, default=MICRO_TOKENS, help="of a microbatch, with its padding")
+    parser.add_argument("--wait", type=Path, help=measure.await_turn.__doc__)
     args = parser.parse_args()
+    measure.await_turn(args.wait)
     torch.backends.cuda.enable_cudnn_sdp(False)
     config = config_9b()
     pixels = torch.randn(args.micro_tokens * MERGE**2, PATCH_VALUES, dtype=torch.bfloat16).pin_memory()
@@ -78,7 +80,6 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         model = build(config, Path(folder))
-        torch.cuda.reset_peak_memory_stats()
         result = measure.train(model, lambda model, batch: model(**batch).loss, steps, tokens, flops=None)
     measure.report(peer="unsloth", micro_tokens=args.micro_tokens, **result, unsloth=version("unsloth"))
 

@@ -50,6 +50,16 @@ def test_the_reference_is_still_the_starting_model_after_a_resume(dpo, tmp_path,
     assert_same_weights(resumed, whole)
 
 
+def test_scoring_the_reference_shows_on_the_users_progress_bar(dpo):
+    class Watching(Silent):
+        def progress(self, label, done, total):
+            seen.append((label, done, total))
+
+    seen = []
+    motley.train(dpo, ["train.steps=1", "train.batch_size=2"], reporter=Watching())
+    assert seen == [("Reference", 1, 2), ("Reference", 2, 2)]
+
+
 def test_a_starting_model_that_has_changed_cannot_score_further_pairs(dpo, tmp_path):
     first = train(dpo, "objective=cross_entropy", "train.steps=1", f"output={tmp_path / 'first'}")
     train(dpo, *STEADY, "train.steps=1", f"start_from={first.output}")

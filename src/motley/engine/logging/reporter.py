@@ -97,6 +97,9 @@ class Deferring(Reporter):
     def warn(self, text: str) -> None:
         self._pass_on(self._reporter.warn, text)
 
+    def progress(self, label: str, done: int, total: int) -> None:
+        self._pass_on(self._reporter.progress, label, done, total)
+
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         self._pass_on(self._reporter.step, metrics, steps)
 

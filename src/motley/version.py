@@ -1,3 +1,3 @@
 """Motley's version, which runs record."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

@@ -1,8 +1,10 @@
 """Exports that no stock class fits."""
 
+import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import PIL.Image
 import pytest
@@ -16,6 +18,7 @@ from motley.engine.logging.reporter import Silent
 from tests import tiny
 
 BRISK = ["train.lr=1e-2", "train.steps=2"]
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture
@@ -106,3 +109,15 @@ def test_model_and_processor_are_saved_as_they_are_then(eye, both, shelf, files,
         assert torch.equal(
             logits(again, transformers.AutoProcessor.from_pretrained(tmp_path / place)), logits(model, processor)
         )
+
+
+def test_an_export_of_the_first_release_gives_the_logits_that_it_gave_then():
+    folder = STORED / "export-0.1.0"
+    expected = json.loads((folder / "expected.json").read_text())
+    model = transformers.AutoModelForMultimodalLM.from_pretrained(folder)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    chat = ask(("image", str(STORED / "data" / "2-0.png")))
+    inputs = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True, return_dict=True)
+    assert inputs["input_ids"][0].tolist() == expected["input_ids"]
+    logits = model(**inputs, use_cache=False).logits[0, -1]
+    torch.testing.assert_close(logits, torch.tensor(expected["last_logits"]), rtol=0, atol=1e-5)

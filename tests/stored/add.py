@@ -2,6 +2,9 @@
 
 The two `format-2-long-*` runs are one step of release 0.1.0 on a sample of over 4,096 tokens, with the recipe that
 `tests/engine/checkpoint/test_migration.py` resumes them with. `expected.json` is from four steps of that release.
+
+`export-0.1.0` is that release's export, in Motley's own class, of two steps on `llm`, `encoder` and `data`. Its
+`expected.json` is what that release computed for the prompt in `tests/exports/test_hf_classes.py`.
 """
 
 import json

@@ -37,8 +37,11 @@ def shrunk(recipe: Recipe, reporter: Reporter) -> Recipe:
     encoders = dict(assembly.recipe.encoders)
     for name, tower in assembly.towers.items():
         encoder = tower.encoder
-        if isinstance(encoder, LayeredBlueprint | PublishedEncoder) and encoder.config.num_hidden_layers > LAYERS:
-            shallow = encoders[name].config | {"num_hidden_layers": LAYERS}
+        if not isinstance(encoder, LayeredBlueprint | PublishedEncoder):
+            continue
+        depth_field = "depth" if "depth" in vars(encoder.config) else "num_hidden_layers"  # Qwen's towers say `depth`
+        if getattr(encoder.config, depth_field) > LAYERS:
+            shallow = encoders[name].config | {depth_field: LAYERS}
             feature_layer = None if encoder.processor else -1  # a published tower's features are its last layer's
             encoders[name] = replace(encoders[name], config=shallow, feature_layer=feature_layer)
     if encoders:

@@ -167,12 +167,11 @@ def test_a_run_resumes_and_a_planned_layout_trains(kind, shelf, tmp_path):
     assert len(motley.plan(recipe, gpus=8, hardware="h100", top=3, reporter=Silent())) >= 3
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", "nemotron_h_omni"])
-def test_verify_shrinks_a_published_model(kind, shelf, tmp_path, capsys):
+@pytest.mark.parametrize(("kind", "depth_field"), [("qwen3_vl", "depth"), ("nemotron_h_omni", "num_hidden_layers")])
+def test_verify_shrinks_a_published_model(kind, depth_field, shelf, tmp_path, capsys):
     recipe = tiny.recipe(shelf.vlm(kind), None, shelf.data, tmp_path)
-    assert motley.verify(
-        recipe, ["encoders.image.config.num_hidden_layers=4", "encoders.image.init=random"], nproc=2, shrink=True
-    ).ok
+    deep_tower = [f"encoders.image.config.{depth_field}=4", "encoders.image.init=random"]
+    assert motley.verify(recipe, deep_tower, nproc=2, shrink=True).ok
     assert "at most 2 of each encoder" in capsys.readouterr().out
 
 

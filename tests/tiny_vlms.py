@@ -7,6 +7,7 @@ import json
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -174,6 +175,8 @@ def aya_vision(folder, kind="aya_vision", **changes):
 
 
 def nemotron_h_omni(folder, kind="nemotron_h_omni", **changes):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs transformers 5.18")
     tokenizer = tokenizer_with("<image>", "<img>", "</img>", "<video>", "<so_embedding>")
     radio = {**SIGLIP, "max_img_size": 32, "num_cls_tokens": 2, "num_registers": 1, "summary_idxs": [0]}
     text = {**tiny.OTHER_SIZES["nemotron_h"], "vocab_size": 400, "num_nextn_predict_layers": 1, **changes}

@@ -9,11 +9,16 @@ import PIL.Image
 import torch
 import torch.nn.functional as F
 import transformers
+from packaging.version import Version
 from transformers.video_utils import load_video
 
 from motley import recipe as recipes
 from motley.models.assembly import assemble
 from motley.models.blueprint import whole
+
+# Earlier versions wrap Qwen3's videos in a second pair of marks, misplace Qwen2.5's text behind one, and miscount
+# SmolVLM's frames beside a longer video. Motley follows the later ones whichever is installed.
+IS_ORACLE_FOR_VIDEO = Version(transformers.__version__) >= Version("5.27")
 
 
 def fetch_with_pyav(paths, sample_indices_fn=None):

@@ -1,7 +1,6 @@
 """Published VLMs on the tuned path, and under NCCL."""
 
 import pytest
-import transformers
 
 import motley
 from motley.engine.logging.reporter import Silent
@@ -20,11 +19,6 @@ WIDE_HEADS = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10]},
     "vision": {"hidden_size": 128, "num_heads": 2, "initializer_range": 0.05},
 }
-
-
-def skip_unless_installed(kind):
-    if kind not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this version of transformers has no {kind}")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +50,6 @@ def test_later_steps_neither_recompile_nor_wait_for_the_device(kind, changes, sh
     ],
 )
 def test_a_layout_under_nccl_equals_one_process(name, shelf, tmp_path):
-    skip_unless_installed(name.partition(":")[0])
     recipe, overrides, ranks = job_of(name, shelf, tmp_path, device="cuda", share_gpus=True, lr=1e-4, compile=False)
     comparison = motley.verify(recipe, overrides, nproc=ranks, precision="fp32", tolerance=1e-5, reporter=Silent())
     assert comparison.ok, comparison

@@ -77,17 +77,18 @@ def with_json_arguments(message):
     return message | {"tool_calls": [call]} if "tool_calls" in message else message
 
 
-def with_null_content(message):
-    return message | {"content": message["content"] or None}
+def without_empty_content(message):
+    """As `apply_chat_template` hands on a content of None, though not yet in transformers 5.17."""
+    return {key: value for key, value in message.items() if key != "content" or value}
 
 
 def with_both(message):
-    return with_null_content(with_json_arguments(message))
+    return without_empty_content(with_json_arguments(message))
 
 
 def stock_renderings(tokenizer, messages, **options):
     """What transformers makes of the messages, in each form that a server may hand them to a template."""
-    for form in (dict, with_parts, with_thinking_key, with_json_arguments, with_null_content, with_both):
+    for form in (dict, with_parts, with_thinking_key, with_json_arguments, without_empty_content, with_both):
         try:
             text = tokenizer.apply_chat_template(list(map(form, messages)), tokenize=False, **options)
         except (TemplateError, TypeError, AttributeError):

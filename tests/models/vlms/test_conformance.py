@@ -11,7 +11,7 @@ from motley.engine.input.items import read_lazily
 from motley.engine.input.positions import three_axis_positions
 from tests import tiny, tiny_vlms
 from tests.oracle import error, first_step, trainer_of
-from tests.vlm_oracle import StockVlm
+from tests.vlm_oracle import IS_ORACLE_FOR_VIDEO, StockVlm
 
 # Softmax ignores what is added to all keys alike, so without rotation this gradient is zero, and only rounding.
 KEY_BIAS = re.compile(r"image\.encoder\..*\.(k|k_proj|key)\.bias")
@@ -21,7 +21,7 @@ ALL_TRAINED = ("encoders.image.train=full", "llm.balance_loss=0")
 @pytest.fixture(params=tiny_vlms.MAKERS)
 def case(request, shelf, tmp_path):
     folder = shelf.vlm(request.param)
-    data = shelf.data_for(request.param)
+    data = shelf.data_for(request.param) if IS_ORACLE_FOR_VIDEO else shelf.data
     return tiny.recipe(folder, None, data, tmp_path / "run"), StockVlm(folder, data)
 
 

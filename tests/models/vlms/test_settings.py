@@ -21,9 +21,10 @@ from tests import tiny, videos
 from tests.engine.feature_cache import cached_runs
 from tests.oracle import error, first_step, trainer_of
 from tests.runs import assert_same_weights, train
-from tests.vlm_oracle import StockVlm
+from tests.vlm_oracle import IS_ORACLE_FOR_VIDEO, StockVlm
 
 SIDES = st.integers(4, 150)
+compares_video = pytest.mark.skipif(not IS_ORACLE_FOR_VIDEO, reason="needs transformers 5.27")
 
 
 def tower_of(folder, *overrides):
@@ -55,6 +56,7 @@ def test_an_image_of_any_size_takes_what_its_bounded_processor_gives_it(kind, ma
     check()
 
 
+@compares_video
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -73,6 +75,7 @@ def test_fps_and_max_frames_choose_the_frames_that_the_processor_chooses(kind, o
     assert bounded != pytest.approx(loss_of(recipe), rel=1e-4)
 
 
+@compares_video
 @pytest.mark.parametrize(("kind", "fps"), [("qwen3_vl", 2), ("qwen2_5_vl", 2), ("smolvlm", 1)])
 def test_a_list_of_frames_is_timed_as_if_the_model_had_sampled_it(kind, fps, shelf, tmp_path):
     frames = [PIL.Image.fromarray(picture) for picture in videos.pictures(3)]

@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -170,3 +172,34 @@ def test_a_gpu_run_without_a_c_compiler_is_refused_with_that_cause(recipe, monke
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(MotleyError, match="needs a C compiler"):
         motley.train(recipe, ["train.device=auto"])
+
+
+STARVED_RANKS = """
+import gc, os, sys
+from motley.engine.runtime.world import LaunchInfo, join
+from motley.recipe import Train
+
+def start(rank, store):
+    if pid := os.fork():
+        return pid
+    global world  # as a script's engine, it outlives the job
+    with join(Train(device="cpu"), LaunchInfo(rank, 2, rank, 2, f"file://{store}", print)) as world:
+        for thread in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(thread, {min(os.sched_getaffinity(0))})
+            if thread != os.getpid():
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+    sys.exit()
+
+gc.freeze()  # so that Python ends quickly
+for job in range(3):
+    pids = [start(rank, f"{sys.argv[1]}/{job}") for rank in range(2)]
+    print(*(os.waitpid(pid, 0)[1] for pid in pids), flush=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_a_script_ends_cleanly_even_if_gloos_thread_is_starved(tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", STARVED_RANKS, tmp_path]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["0"] * 6, done.stderr

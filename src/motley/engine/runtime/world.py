@@ -31,6 +31,8 @@ TIMEOUT = timedelta(minutes=30)  # of start-up, and for the libraries on top of 
 STATUS_WORDS = {DATA: "waiting for data", REPLICAS: "agreeing on the update"}  # in place of a timeline's short labels
 Value = TypeVar("Value")
 
+_LAST_COLLECTIVES: list[dist.Work] = []
+
 
 @dataclass(frozen=True)
 class World:
@@ -147,7 +149,20 @@ def join(settings: Train, launch_info: LaunchInfo) -> Iterator[World]:
         watchdog.stop()
     if launch_info.size > 1:  # not after an error, when the others may never arrive
         everyone.gather(None)  # a barrier: a rank that left earlier would be taken for dead
+        if not on_gpu:
+            _keep_a_last_collective()
         dist.destroy_process_group()
+
+
+def _keep_a_last_collective() -> None:
+    """gloo's thread lets go of a collective only after it has reported the result.
+
+    If that frees a tensor just as Python ends, the process aborts. So the last one is kept until Python has ended.
+    """
+    collective = dist.all_reduce(torch.zeros(1), async_op=True)
+    assert collective is not None
+    collective.wait()
+    _LAST_COLLECTIVES.append(collective)
 
 
 def _compute_dtype(settings: Train, device: torch.device) -> torch.dtype:

@@ -99,6 +99,7 @@ def test_an_added_block_is_planned_and_refuses_by_name_what_it_does_not_describe
         motley.generate(tmp_path / "run", "what is this")
 
 
+@pytest.mark.slow
 def test_a_block_from_a_plugin_trains_under_pp_and_dp_from_the_command_line(shelf, tmp_path):
     (tmp_path / "lfm2.py").write_text(blocks("extending.md", "python")[3])
     (tmp_path / "train.jsonl").write_text(Path(shelf.text).read_text())

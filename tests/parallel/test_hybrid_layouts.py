@@ -53,7 +53,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+RARE = ("an expert on each rank", "ep and hsdp", "tp on the mlps only, with cp and ep", "ep, selectively recomputed")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARE)) for name in CASES])
 def test_a_layout_equals_one_process(name, shelf, tmp_path):
     chosen = CASES[name]
     assert_equals_one_process(recipe_of(chosen, shelf, tmp_path), chosen["overrides"], chosen["ranks"])
@@ -74,6 +77,7 @@ def test_experts_that_get_no_token_leave_a_rank_without_rows(shelf, tmp_path):
     assert_equals_one_process(recipe, [BALANCED, "llm.layout.ep=4"], 4)
 
 
+@pytest.mark.slow
 def test_the_reference_run_has_the_losses_of_one_process_for_twenty_steps_and_resumes_at_ten(shelf, tmp_path):
     """The shipped recipe, at small width. Its `eps` is raised for the reason that `verify` raises it."""
     recipe = Path(__file__).parents[2] / "recipes" / "hybrid-reference.yaml"

@@ -7,7 +7,7 @@ import pytest
 from tests.parallel.layouts import PICKED, assert_equals_one_process, drawn, recipe_of
 
 CASES = PICKED | {f"drawn {seed}": drawn(seed) for seed in range(14)}
-RARE = list(CASES)[-10:]
+RARE = [*list(CASES)[-10:], "tp, cp and hsdp", "disjoint, 1 to 7"]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARE)) for name in CASES])

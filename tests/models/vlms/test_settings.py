@@ -179,6 +179,7 @@ def test_verify_shrinks_a_published_model(kind, depth_field, shelf, tmp_path, ca
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_real_smolvlm_has_the_first_loss_of_transformers(tmp_path):
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     photograph = PIL.Image.fromarray(load_sample_image("china.jpg"))
@@ -194,6 +195,7 @@ def test_real_smolvlm_has_the_first_loss_of_transformers(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_real_smolvlm2_has_the_loss_of_transformers_on_a_video(tmp_path):
     name = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     videos.write(tmp_path / "drift.mp4", frames=22, fps=10, size=(96, 64))

@@ -52,6 +52,8 @@ class StepClock(TrainerCallback):
         end = time.perf_counter()
         self.times.append(end - self.last_end)
         self.last_end = end
+        if len(self.times) == workloads.WARMUP_STEPS:
+            torch.cuda.reset_peak_memory_stats()
         print(f"TRL's step {len(self.times)}: {self.times[-1]:.1f} s", file=sys.stderr, flush=True)
 
 

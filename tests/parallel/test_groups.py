@@ -12,7 +12,7 @@ from motley.recipe import Train
 
 def sums_and_workers(launch_info):
     with join(Train(device="cpu"), launch_info) as world:
-        group = world.group_factory().group([[0, 1]])
+        group = world.groups.group([[0, 1]])
         running = [group.all_reduce([torch.full([3], float(number + world.rank))]) for number in range(8)]
         sums = [pending.wait()[0][0].item() for pending in running]
         threads = [name.read_text().strip() for name in Path("/proc/self/task").glob("*/comm")]

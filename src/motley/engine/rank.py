@@ -78,7 +78,7 @@ class Rank:
                 needs = Needs(trains, tied=llm.tied(), experts=llm.experts() > 0)
             else:
                 needs = Needs(trains, projector=True)
-            if mesh := connect(grid, self.world.group_factory(), needs):
+            if mesh := connect(grid, self.world.groups, needs):
                 meshes[name] = mesh
         return meshes
 
@@ -88,7 +88,7 @@ class Rank:
         for name, tower in self.job.assembly.scheduled_towers().items():
             no_rows = torch.empty((0, tower.projector.outputs), dtype=world.dtype, device=world.device)
             ranks = topology.exchange_ranks(name)
-            group = world.group_factory().group([ranks], for_all_to_all=True)
+            group = world.groups.group([ranks], for_all_to_all=True)
             if world.rank in ranks:
                 exchanges[name] = FeatureExchange(group, no_rows, partial(world.stopwatch.waiting, EXCHANGE))
         return exchanges

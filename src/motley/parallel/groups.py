@@ -1,7 +1,7 @@
 """Groups of ranks, and what they do together."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TypeVar, cast
 
@@ -16,6 +16,7 @@ _RENAMED = hasattr(dist.ProcessGroup, "all_gather_single_coalesced")
 _ALL_GATHER = "all_gather_single_coalesced" if _RENAMED else "allgather_into_tensor_coalesced"
 _REDUCE_SCATTER = "reduce_scatter_single_coalesced" if _RENAMED else "reduce_scatter_tensor_coalesced"
 Value = TypeVar("Value")
+Partition = Iterable[Iterable[int]]  # disjoint sets of ascending ranks
 
 # A gloo group's two threads each note the name of the collective that they have finished, in one string and without a
 # lock. Where collectives overlap, that now and then corrupts the heap. So Motley's groups on CPUs have one thread.
@@ -54,11 +55,11 @@ class Pending:
         return self.results
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     ranks: tuple[int, ...]
     index: int  # of this rank among them
-    handle: dist.ProcessGroup | None = None  # None where a rank is alone
+    handle: dist.ProcessGroup | None = None  # None where a rank is alone, and once the job has ended
 
     @property
     def size(self) -> int:
@@ -113,20 +114,37 @@ class Group:
 class GroupFactory:
     """Makes groups. Every rank must ask for every group, in the same order, also for those that it is not in."""
 
-    rank: int
+    everyone: Group
     device: torch.device
     timeout: timedelta
+    made: list[Group] = field(default_factory=list)
 
-    def group(self, partition: Iterable[Iterable[int]], for_all_to_all: bool = False) -> Group:
-        """A group for each of these disjoint sets of ascending ranks. Returns this rank's, or it alone."""
-        mine = Group((self.rank,), 0)
-        for ranks in (tuple(map(int, members)) for members in partition):
-            handle = dist.new_group(list(ranks), self.timeout) if len(ranks) > 1 else None
-            if self.rank in ranks:
-                mine = Group(ranks, ranks.index(self.rank), cast(dist.ProcessGroup | None, handle))
+    def group(self, partition: Partition, for_all_to_all: bool = False) -> Group:
+        """A group for each set of ranks. Returns this rank's, or it alone."""
+        mine = self._own_group(partition, backend=None)
         # NCCL connects at first use and blocks while it does, which is safe only here, where all go in one order.
         probe = torch.zeros(mine.size, device=self.device)
         mine.sum_([probe])
         if for_all_to_all:
             mine.all_to_all(probe, [1] * mine.size, [1] * mine.size).wait()
         return mine
+
+    def host_group(self, partition: Partition) -> Group:
+        """The same over gloo, so that a host can read an answer without waiting for its device."""
+        return self._own_group(partition, backend="gloo")
+
+    def _own_group(self, partition: Partition, backend: str | None) -> Group:
+        rank = self.everyone.index
+        mine = Group((rank,), 0)
+        for ranks in (tuple(map(int, members)) for members in partition):
+            handle = dist.new_group(list(ranks), self.timeout, backend) if len(ranks) > 1 else None
+            if rank in ranks:
+                mine = Group(ranks, ranks.index(rank), cast(dist.ProcessGroup | None, handle))
+        self.made.append(mine)
+        return mine
+
+    def disconnect(self) -> None:
+        """Ends all groups, and gloo's threads with them. One that freed a tensor as Python ends would abort it."""
+        dist.destroy_process_group()
+        for group in (self.everyone, *self.made):
+            group.handle = None

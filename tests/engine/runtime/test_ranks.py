@@ -175,19 +175,24 @@ def test_a_gpu_run_without_a_c_compiler_is_refused_with_that_cause(recipe, monke
 
 
 STARVED_RANKS = """
-import gc, os, sys
+import gc, os, sys, torch
 from motley.engine.runtime.world import LaunchInfo, join
 from motley.recipe import Train
 
 def start(rank, store):
     if pid := os.fork():
         return pid
-    global world  # as a script's engine, it outlives the job
+    global world, groups  # as a script's engine, they outlive the job
     with join(Train(device="cpu"), LaunchInfo(rank, 2, rank, 2, f"file://{store}", print)) as world:
+        groups = [world.groups.group([[0, 1]]), world.groups.host_group([[0, 1]])]
         for thread in map(int, os.listdir("/proc/self/task")):
             os.sched_setaffinity(thread, {min(os.sched_getaffinity(0))})
             if thread != os.getpid():
                 os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        for group in groups:
+            group.sum_([torch.zeros(1)])
+    names = [open(f"/proc/self/task/{thread}/comm").read() for thread in os.listdir("/proc/self/task")]
+    assert not any("gloo" in name for name in names), names
     sys.exit()
 
 gc.freeze()  # so that Python ends quickly

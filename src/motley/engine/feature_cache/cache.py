@@ -8,11 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from motley.data.index.cache import cache_folder
@@ -55,8 +53,8 @@ class FeatureCache:
 
         grid = job.topology.encoders[name]
         ranks = np.array(grid.ranks).reshape(grid.replicate, grid.shards, grid.tp)
-        self.tp = _host_group(ranks.reshape(-1, grid.tp), world)
-        self.shards = _host_group(ranks.swapaxes(1, 2).reshape(-1, grid.shards), world)
+        self.tp = world.groups.host_group(ranks.reshape(-1, grid.tp))
+        self.shards = world.groups.host_group(ranks.swapaxes(1, 2).reshape(-1, grid.shards))
 
     def features(self, items: HostItems, run: Callable[[HostItems], Tensor]) -> Tensor:
         """All items' features, [features, width]. `run`, the encoder's forward pass, is given only the misses."""
@@ -108,21 +106,6 @@ def _common_keys(group: Group, keys: list[str | None]) -> list[str | None]:
     """Each item's key if all ranks of the group have the same, and None if they differ."""
     by_rank = group.gather(keys)
     return [item_keys[0] if len(set(item_keys)) == 1 else None for item_keys in zip(*by_rank, strict=True)]
-
-
-def _host_group(partition: np.ndarray, world: World) -> Group:
-    """This rank's group among the rows of `partition`, [groups, ranks]. All ranks call this.
-
-    It runs over gloo, so that a host can read the answer without waiting for its device.
-    """
-    group = Group((world.rank,), 0)
-    if partition.shape[1] == 1:
-        return group
-    for ranks in partition.tolist():
-        handle = dist.new_group(ranks, world.group_factory().timeout, backend="gloo")
-        if world.rank in ranks:
-            group = Group(tuple(ranks), ranks.index(world.rank), cast(dist.ProcessGroup, handle))
-    return group
 
 
 class FeatureCaches:

@@ -31,14 +31,13 @@ TIMEOUT = timedelta(minutes=30)  # of start-up, and for the libraries on top of 
 STATUS_WORDS = {DATA: "waiting for data", REPLICAS: "agreeing on the update"}  # in place of a timeline's short labels
 Value = TypeVar("Value")
 
-_LAST_COLLECTIVES: list[dist.Work] = []
-
 
 @dataclass(frozen=True)
 class World:
     """torch.distributed's world, which is all ranks of the job, as one of them sees it; and what that rank runs on."""
 
     everyone: Group
+    groups: GroupFactory
     device: torch.device
     dtype: torch.dtype  # that the model computes in
     compiled: bool
@@ -56,9 +55,6 @@ class World:
         """Tells the watchdog and the timeline that this rank begins an action, or something else that they show."""
         self.watchdog.note(STATUS_WORDS.get(what, what) if isinstance(what, str) else what)
         self.stopwatch.begin(what)
-
-    def group_factory(self) -> GroupFactory:
-        return GroupFactory(self.rank, self.device, TIMEOUT + timedelta(seconds=self.watchdog.timeout))
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value. It waits for all ranks and for the device, so it has no place in an ordinary step."""
@@ -128,9 +124,11 @@ def join(settings: Train, launch_info: LaunchInfo) -> Iterator[World]:
     machines = tuple(everyone.gather(launch_info.first_on_machine))
     status = RankStatus(launch_info, gather=everyone.gather)
     watchdog = Watchdog(launch_info, store, status, settings.timeout)
+    groups = GroupFactory(everyone, device, timeout)
     try:
         yield World(
             everyone=everyone,
+            groups=groups,
             device=device,
             dtype=dtype,
             compiled=can_compile and settings.compile is not False,
@@ -149,20 +147,7 @@ def join(settings: Train, launch_info: LaunchInfo) -> Iterator[World]:
         watchdog.stop()
     if launch_info.size > 1:  # not after an error, when the others may never arrive
         everyone.gather(None)  # a barrier: a rank that left earlier would be taken for dead
-        if not on_gpu:
-            _keep_a_last_collective()
-        dist.destroy_process_group()
-
-
-def _keep_a_last_collective() -> None:
-    """gloo's thread lets go of a collective only after it has reported the result.
-
-    If that frees a tensor just as Python ends, the process aborts. So the last one is kept until Python has ended.
-    """
-    collective = dist.all_reduce(torch.zeros(1), async_op=True)
-    assert collective is not None
-    collective.wait()
-    _LAST_COLLECTIVES.append(collective)
+        groups.disconnect()
 
 
 def _compute_dtype(settings: Train, device: torch.device) -> torch.dtype:

@@ -40,7 +40,7 @@ def _connect_stages(job: Job, world: World) -> dict[str, Group]:
         return {}
     learners = {spec.module for spec in job.assembly.parts().values() if spec.trains}
     return {
-        module: world.group_factory().group(map(grid.stage, range(grid.pp)), for_all_to_all=True)
+        module: world.groups.group(map(grid.stage, range(grid.pp)), for_all_to_all=True)
         for module, grid in job.topology.grids().items()
         if module in learners
     }

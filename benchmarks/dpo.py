@@ -12,9 +12,9 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from files import VlmWorkload, workloads
+from files import VlmWorkload, with_quick_weights, workloads
 from speed import peer, run
-from turns import Turn, in_turns, job_of, shallow
+from turns import Turn, in_turns, whole_and_shallow
 
 from motley.engine.job import Job
 from motley.engine.reference import Reference
@@ -42,10 +42,10 @@ def scored_and_trained(job: Job, count: int) -> tuple[float, list[dict[str, Any]
     return sum(scoring_s), steps
 
 
+@with_quick_weights
 def motley(overrides: list[str], turn: Turn) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        job = job_of(WORKLOAD, Path(folder) / "whole", WORKLOAD.steps, overrides)
-        small = job_of(shallow(WORKLOAD), Path(folder) / "shallow", 2, overrides)
+        job, small = whole_and_shallow(WORKLOAD, Path(folder), WORKLOAD.steps, overrides)
         with turn.after(lambda: run(small, 2)):
             scoring_s, steps = scored_and_trained(job, WORKLOAD.steps)
     assert steps[0]["tokens"] == sum(pair.tokens for pair in pair_step(0)), "the first step is not the workload's"

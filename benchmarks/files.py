@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from itertools import cycle, product
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import PIL.Image
@@ -214,6 +214,4 @@ def repeated_normal(_shape: Shape, std: float, seed: int) -> Fill:
     return fill
 
 
-def compile_into(folder: Path) -> None:
-    """With empty caches there, a first step takes what it does on a new machine."""
-    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+with_quick_weights = patch("motley.models.blueprint.normal", repeated_normal)

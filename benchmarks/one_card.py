@@ -11,11 +11,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from unittest.mock import patch
 
 import torch
 import yaml
-from files import VlmWorkload, Workload, repeated_normal, texts, vlm_workload, workloads
+from files import VlmWorkload, Workload, texts, vlm_workload, with_quick_weights, workloads
 from speed import run, unsloth
 from transformers import PreTrainedConfig, Qwen3Config, SiglipVisionConfig
 from turns import Turn, in_turns, shallow
@@ -103,7 +102,7 @@ def job_of(name: str, workload: Workload | VlmWorkload, folder: Path, steps: int
     return prepare(recipes.load(recipe, overrides), 1, Silent())[0]
 
 
-@patch("motley.models.blueprint.normal", repeated_normal)
+@with_quick_weights
 def motley(name: str, overrides: list[str], profiled: bool, turn: Turn) -> None:
     workload = CASES[name]
     with tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import transformers
-from files import WORKLOADS, Workload, texts, workloads
+from files import WORKLOADS, Workload, texts, with_quick_weights, workloads
 from turns import Turn, in_turns, job_of, shallow
 
 from motley.engine.auto_layout import Planning
@@ -21,6 +21,7 @@ from motley.hardware.machine import local_hardware
 from motley.tasks.bench import WARM_UP, measure
 
 TIMED = 4
+OVERRIDES = ["data.workers=2"]
 RECOMPUTED = ["llm.recompute=blocks"]
 
 
@@ -106,13 +107,12 @@ def compared(job: Job, tokens_per_s: float, peak_gib: float) -> dict[str, float]
     return {name: round(figure, 3) for name, figure in figures.items()}
 
 
+@with_quick_weights
 def one(group: str, name: str, turn: Turn) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        workload, how = SETS[group][name], (WARM_UP + TIMED, ["data.workers=2"])
-        job, small = (
-            job_of(workload, Path(folder) / "whole", *how),
-            job_of(shallow(workload), Path(folder) / "shallow", *how),
-        )
+        workload = SETS[group][name]
+        job = job_of(workload, Path(folder) / "whole", WARM_UP + TIMED, OVERRIDES)
+        small = job_of(shallow(workload), Path(folder) / "shallow", WARM_UP + TIMED, OVERRIDES)
         with turn.after(lambda: measure(small, LaunchInfo())):
             tokens_per_s, _, peak_gib = measure(job, LaunchInfo())
         print(json.dumps({"set": group, "recipe": name, **compared(job, tokens_per_s, peak_gib)}), flush=True)

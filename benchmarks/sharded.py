@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from files import WORKLOADS, VlmWorkload, Workload, qwen3_5, repeated_normal, texts, vlm_workload, workloads
+from files import WORKLOADS, VlmWorkload, Workload, qwen3_5, texts, vlm_workload, with_quick_weights, workloads
 from links import FREE, Emulator, Link, first_of
 from speed import slowest_kernels
 from study import MODELS
@@ -28,7 +28,6 @@ from motley.engine.logging.reporter import Silent
 from motley.engine.trainer import Trainer
 from motley.hardware.machine import local_hardware
 from motley.kernels import moe
-from motley.models import blueprint
 from motley.models.blocks import router
 from motley.parallel.decoder import VocabParallelHooks
 from motley.tasks.bench import timed_steps
@@ -88,7 +87,8 @@ def qwen3_5_for_16() -> VlmWorkload:
     return VlmWorkload(lambda _: samples, 24576, qwen3_5.TEXT_35B, qwen3_5.LARGE_TOWER, "qwen3_5_moe", settings, 1)
 
 
-def cases(documents: int) -> dict[str, Case]:
+def cases(documents: int | None = None) -> dict[str, Case]:
+    """With `documents`, all cases of text have so many for each rank and step."""
     recomputed = (EP, "llm.recompute=blocks", "train.micro_tokens=16384")
     return {
         "dense-alone": Case(WORKLOADS["dense"], ranks=1),
@@ -96,13 +96,15 @@ def cases(documents: int) -> dict[str, Case]:
             replace(WORKLOADS["dense"], step=dense_for_all, micro_tokens=24576, overrides=[KEEP], steps=2),
             before=(KEEP,),
         ),
-        "8b-fp8": Case(text(QWEN3_8B, documents, 8192, "train.precision=fp8")),
-        "8b-tp2": Case(text(QWEN3_8B, documents, 12288, KEEP, "llm.layout.tp=2")),
-        "30b-ep16": Case(text(QWEN3_30B, documents, 8192, "llm.layout.ep=16", "llm.recompute=selective", ranks=16), 16),
+        "8b-fp8": Case(text(QWEN3_8B, documents or 16, 8192, "train.precision=fp8")),
+        "8b-tp2": Case(text(QWEN3_8B, documents or 8, 12288, KEEP, "llm.layout.tp=2")),
+        "30b-ep16": Case(
+            text(QWEN3_30B, documents or 4, 8192, "llm.layout.ep=16", "llm.recompute=selective", ranks=16), 16
+        ),
         "qwen3.5-35b": Case(qwen3_5_for_16(), ranks=16),
-        "8b": Case(text(QWEN3_8B, documents, 8192), before=("train.micro_tokens=8192",)),
-        "nano": Case(text(NANO, documents, 16384, EP, "llm.recompute=blocks"), before=recomputed),
-        "30b": Case(text(QWEN3_30B, documents, 16384, EP, "llm.recompute=blocks"), before=recomputed),
+        "8b": Case(text(QWEN3_8B, documents or 16, 8192), before=("train.micro_tokens=8192",)),
+        "nano": Case(text(NANO, documents or 16, 16384, EP, "llm.recompute=blocks"), before=recomputed),
+        "30b": Case(text(QWEN3_30B, documents or 8, 16384, EP, "llm.recompute=blocks"), before=recomputed),
     }
 
 
@@ -155,7 +157,7 @@ def playing(job: Job, routing: Routing) -> Iterator[Played]:
     with (
         patch.object(router, "top_k_experts", routing.top_k_experts),
         patch.object(router, "fp32_linear", routing.fp32_linear),
-        patch.object(blueprint, "normal", repeated_normal),
+        with_quick_weights,
         patch.object(VocabParallelHooks, "local_targets", folded_into_own_vocabulary),
         first_of(job.topology.world, job.recipe.train) as (world, emulator),
     ):
@@ -212,8 +214,8 @@ def measure(name: str, is_before: bool, args: argparse.Namespace, turn: Turn) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(cases(1)), help=f"of {', '.join(cases(1))}")
-    parser.add_argument("--documents", type=int, default=16, help="for each rank and step")
+    parser.add_argument("cases", nargs="*", default=list(cases()), help=f"of {', '.join(cases())}")
+    parser.add_argument("--documents", type=int, help="for each rank and step, in place of a case's own number")
     parser.add_argument("--steps", type=int, default=3, help="for each figure, after one of warm-up")
     parser.add_argument("--multiprocessors", type=int, default=Link.multiprocessors, help="that a collective holds")
     parser.add_argument("--set", nargs="+", default=[], help="overrides of the recipes")
@@ -223,7 +225,7 @@ def main() -> None:
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     turns = []
     for name in args.cases:  # the largest come last, when the fewest others still hold memory on the card
-        if args.before and cases(1)[name].before:
+        if args.before and cases()[name].before:
             turns.append((name, True, args))
         turns.append((name, False, args))
     in_turns(measure, turns, sources=[args.before if is_before else None for _, is_before, _ in turns], at_once=5)

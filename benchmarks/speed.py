@@ -19,10 +19,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from files import MOE, PEERS, WORKLOADS, compile_into, figures, qwen3_5, vlm_workload, workloads
+from files import MOE, PEERS, WORKLOADS, figures, qwen3_5, vlm_workload, with_quick_weights, workloads
 from torch.profiler import ProfilerActivity, profile
 from triton.runtime import Autotuner
-from turns import Turn, in_turns, job_of, shallow
+from turns import Turn, in_turns, whole_and_shallow
 
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Silent
@@ -66,18 +66,15 @@ def run(job: Job, count: int, profiled: bool = False) -> tuple[list[dict[str, An
             return steps, slowest_kernels(lambda: trainer.step(next(feed), feed)) if profiled else {}
 
 
+@with_quick_weights
 def motley(name: str, overrides: list[str], profiled: bool, turn: Turn) -> None:
+    workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as folder:
-        compile_into(Path(folder))
-        workload = WORKLOADS[name]
-        job = job_of(workload, Path(folder) / "whole", workload.steps + 1, overrides)
-        small = job_of(shallow(workload), Path(folder) / "shallow", 2, overrides)
-        cold: list[dict[str, Any]] = []
-        with turn.after(lambda: cold.extend(run(small, 2)[0])):
+        job, small = whole_and_shallow(workload, Path(folder), workload.steps + 1, overrides)
+        with turn.after(lambda: run(small, 2)):
             steps, kernels = run(job, workload.steps, profiled)
-    first = {"first_step_s": round(sum(own[0]["tokens"] / own[0]["tokens_per_s"] for own in (cold, steps)))}
     line = {"trainer": "motley", "workload": name, **figures(name, steps), "card": torch.cuda.get_device_name()}
-    print(json.dumps({**line, **first, "kernels_ms": kernels}), flush=True)
+    print(json.dumps(line | {"kernels_ms": kernels}), flush=True)
 
 
 def peer(command: str, turn: Turn) -> None:

@@ -82,6 +82,14 @@ def job_of(
     return prepare(recipes.load(workload.write(folder, steps), overrides), ranks, Silent())[0]
 
 
+def whole_and_shallow(
+    workload: Workload | VlmWorkload, folder: Path, steps: int, overrides: Sequence[str]
+) -> tuple[Job, Job]:
+    """The job to measure, and the one to compile on."""
+    whole = job_of(workload, folder / "whole", steps, overrides)
+    return whole, job_of(shallow(workload), folder / "shallow", 2, overrides)
+
+
 def shallow(workload: Workload | VlmWorkload) -> Workload | VlmWorkload:
     """A layer of each kind, the last one, and a small vocabulary: it compiles to the same programs, and many fit."""
     if isinstance(workload, VlmWorkload):

@@ -5,6 +5,7 @@ It runs twice. The first run compiles and fills the cache; the second finds both
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from files import WORKLOADS, compile_into, figures, workloads
+from files import WORKLOADS, figures, workloads
 
 
 def measure(recipe: Path, output: Path, overrides: list[str]) -> dict[str, object]:
@@ -44,7 +45,8 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        compile_into(folder)
+        # With empty caches, a first step takes what it does on a new machine.
+        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
         recipe = WORKLOADS["dense"].write(folder, args.steps, photos=True)
         shared = [f"encoders.image.cache={folder / 'features'}", *args.overrides]
         print(json.dumps(measure(recipe, folder / "first", [f"train.save_every={args.steps // 2}", *shared])))

@@ -62,6 +62,7 @@ def expected_missing(model: PreTrainedModel) -> list[str]:
 
 def forget_processor_class(tokenizer: PreTrainedTokenizerBase) -> None:
     """A tokenizer that came with a processor names that processor's class when it is saved. This ends that."""
+    tokenizer.init_kwargs.pop("processor_class", None)
     tokenizer._processor_class = None
 
 

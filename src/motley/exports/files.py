@@ -141,7 +141,6 @@ def describe_own_class(folder: Path, assembly: Assembly, chat: Chat) -> None:
         encoders.append({"name": name, "modality": modality, **settings})
         placeholder_ids[modality] = tokenizer.convert_tokens_to_ids(chat.placeholders[modality])
     MotleyConfig(encoders, placeholder_ids, architectures=["MotleyForConditionalGeneration"]).save_pretrained(folder)
-    tokenizer.init_kwargs.pop("processor_class", None)  # AutoProcessor would follow it
     private_apis.forget_processor_class(tokenizer)
     tokenizer.save_pretrained(folder)
     _drop_code_references(folder)

@@ -28,7 +28,7 @@ def own_processor(assembly: Assembly) -> Any:
 def source_processor(assembly: Assembly) -> Any:
     """The source's processor, if it prepares media as the run does. Else None."""
     if not assembly.is_published_vlm:
-        return own_processor(assembly)
+        return None
     return own_processor(assembly) or _llava_processor(assembly)
 
 

@@ -70,6 +70,12 @@ def split_columns(tile):
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
+@triton.jit
+def split_quarters(tile):
+    left, right = split_columns(tile)
+    return split_columns(left) + split_columns(right)
+
+
 def block_shape(*sizes: Any) -> list[int]:
     """A descriptor's block shape, from integers and `tl.constexpr`s."""
     return [size.value if isinstance(size, tl.constexpr) else size for size in sizes]

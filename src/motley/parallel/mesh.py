@@ -75,7 +75,7 @@ def connect(grid: Grid, factory: GroupFactory, needs: Needs) -> Mesh | None:
         links.append(factory.group(pipelines[:, neighbours], for_all_to_all=True))
     ends = factory.group(pipelines[:, [0, -1]] if needs.tied and grid.pp > 1 else [])
 
-    coord = grid.coord(factory.rank)
+    coord = grid.coord(factory.everyone.index)
     if coord is None or weights is None or experts is None:
         return None
     return Mesh(grid, coord, tp, cp, ep, slices, weights, experts, stage, tuple(links), ends, alone=factory.group([]))
@@ -86,6 +86,6 @@ def _fsdp_groups(ranks: np.ndarray, factory: GroupFactory, used: bool) -> FsdpGr
     _, copy_count, shard_count = ranks.shape
     shard = factory.group(ranks.reshape(-1, shard_count) if used else [])
     copies = factory.group(ranks.swapaxes(1, 2).reshape(-1, copy_count) if used else [])
-    for _, copy, _ in np.argwhere(ranks == factory.rank):
+    for _, copy, _ in np.argwhere(ranks == factory.everyone.index):
         return FsdpGroups(shard, copies, first_copy=bool(copy == 0), connected=used)
     return None

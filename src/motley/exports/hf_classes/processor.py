@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,8 @@ class MotleyProcessor(ProcessorMixin):
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], **options: Any) -> "MotleyProcessor":
-        config = MotleyConfig.from_pretrained(folder := local_folder(name, options))
+        folder = local_folder(name, options)
+        config = MotleyConfig.from_pretrained(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder, padding_side=options.get("padding_side", "left"))
         processor = cls(tokenizer, tokenizer.chat_template)
         processor.towers = towers_in(folder, config)
@@ -55,7 +57,6 @@ class MotleyProcessor(ProcessorMixin):
         folder = Path(save_directory)
         self.config.save_pretrained(folder)
         write_descriptions(folder, self.descriptions)
-        self.tokenizer.init_kwargs.pop("processor_class", None)  # AutoProcessor would follow it
         private_apis.forget_processor_class(self.tokenizer)
         self.tokenizer.save_pretrained(folder)
 
@@ -68,19 +69,22 @@ class MotleyProcessor(ProcessorMixin):
         """`text` has a placeholder for each item. An image is a path or one of PIL's. A clip is a path, a dictionary
         with `array` and `sampling_rate`, or an array at `sampling_rate`, which defaults to the encoder's.
         """
-        texts, media = [text] if isinstance(text, str) else list(text), dict[str, Any]()
+        texts = [text] if isinstance(text, str) else list(text)
+        media: dict[str, Any] = {}
         for kind, given in ((IMAGE, _flat(images)), (AUDIO, _flat(audio))):
-            if not (towers := {name: own for name, own in self.towers.items() if own.encoder.modality == kind}):
+            towers = {name: tower for name, tower in self.towers.items() if tower.encoder.modality == kind}
+            if not towers:
                 if given:
                     raise ValueError(f"this model has no {kind} encoder")
                 continue
             mark = self.placeholders[kind]
-            if (places := sum(own.count(mark) for own in texts)) != len(given):
+            places = sum(own.count(mark) for own in texts)
+            if places != len(given):
                 raise ValueError(f"the text has {places} {mark}, but {len(given)} were given")
             if given:
                 media |= {name: _prepared(given, tower, sampling_rate) for name, tower in towers.items()}
                 widths = map(sum, zip(*(media[name]["rows"] for name in towers), strict=True))
-                texts = [re.sub(re.escape(mark), lambda at: at[0] * next(widths), own) for own in texts]  # noqa: B023
+                texts = _with_room(texts, mark, widths)
         options = {"padding": True, "return_tensors": "pt", "return_token_type_ids": False, **others}
         return BatchFeature({**self.tokenizer(texts, **options | {"add_special_tokens": False}), "media": media})
 
@@ -102,6 +106,11 @@ class MotleyProcessor(ProcessorMixin):
 
     def post_process_image_text_to_text(self, generated: Any, skip_special_tokens: bool = True, **others: Any) -> Any:
         return self.tokenizer.batch_decode(generated, skip_special_tokens=skip_special_tokens, **others)
+
+
+def _with_room(texts: list[str], mark: str, widths: Iterator[int]) -> list[str]:
+    """Each placeholder is repeated for as many tokens as its item has."""
+    return [re.sub(re.escape(mark), lambda _: mark * next(widths), text) for text in texts]
 
 
 def _flat(given: Any) -> list[Any]:
@@ -136,7 +145,8 @@ def _clip(given: Any, encoder: EncoderBlueprint, rate: int | None) -> Any:
         given = {"array": given, "sampling_rate": rate or encoder.rate}
     if isinstance(given, dict) and "array" in given:
         given = given | {"array": np.asarray(given["array"]).tolist()}
-    return read_clip(location := _location(given), clip_size(location), encoder.rate)
+    location = _location(given)
+    return read_clip(location, clip_size(location), encoder.rate)
 
 
 AutoProcessor.register(MotleyConfig, MotleyProcessor, exist_ok=True)

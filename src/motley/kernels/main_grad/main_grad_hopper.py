@@ -15,7 +15,7 @@ from motley.kernels.matmul_hopper import (
     QUARTER_N,
     block_shape,
     persistent_grid,
-    split_columns,
+    split_quarters,
 )
 
 
@@ -42,8 +42,7 @@ def _grouped_wgrad_hopper_kernel(
             x = load_ragged(x_desc, first_row, rows, [step * BLOCK_K, start_n])
             acc = tl.dot(dyT, x, acc)
 
-        left, right = split_columns(acc)
-        quarters = split_columns(left) + split_columns(right)
+        quarters = split_quarters(acc)
         for index in tl.static_range(4):
             quarter = quarters[index].reshape(1, BLOCK_M, QUARTER_N).to(total_desc.dtype)
             if OVERWRITE:

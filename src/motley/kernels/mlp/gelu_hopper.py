@@ -19,7 +19,7 @@ from motley.kernels.matmul_hopper import (
     block_shape,
     locate_tile,
     persistent_grid,
-    split_columns,
+    split_quarters,
 )
 
 # GELU is `x / 2 × (1 + tanh(LINEAR × x + CUBIC × x³))`.
@@ -39,12 +39,6 @@ def _gelu_and_slope(x):
     return gelu, gate + gelu * (1 - tanh) * (LINEAR + 3 * CUBIC * square)
 
 
-@triton.jit
-def _quarters(tile):
-    left, right = split_columns(tile)
-    return split_columns(left) + split_columns(right)
-
-
 @triton.jit(do_not_specialize=["M"])
 def _gelu_matmul_kernel(x_desc, weight_desc, bias_ptr, out_desc, slopes_desc, M, N: tl.constexpr, K: tl.constexpr):
     num_pid_n: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
@@ -58,7 +52,7 @@ def _gelu_matmul_kernel(x_desc, weight_desc, bias_ptr, out_desc, slopes_desc, M,
 
         _, start_m, _, pid_n = locate_tile(epilogue_tile_id, None, num_pid_m, M, num_pid_n)
         epilogue_tile_id += tl.num_programs(0)
-        quarters = _quarters(acc)
+        quarters = split_quarters(acc)
         for index in tl.static_range(4):
             start_n = pid_n * BLOCK_N + index * QUARTER_N
             offs_n = start_n + tl.arange(0, QUARTER_N)
@@ -85,7 +79,7 @@ def _gelu_backward_matmul_kernel(
 
         _, start_m, _, pid_n = locate_tile(epilogue_tile_id, None, num_pid_m, M, num_pid_n)
         epilogue_tile_id += tl.num_programs(0)
-        quarters = _quarters(acc * slopes_desc.load([start_m, pid_n * BLOCK_N]).to(tl.float32))
+        quarters = split_quarters(acc * slopes_desc.load([start_m, pid_n * BLOCK_N]).to(tl.float32))
         for index in tl.static_range(4):
             start_n = pid_n * BLOCK_N + index * QUARTER_N
             offs_n = start_n + tl.arange(0, QUARTER_N)

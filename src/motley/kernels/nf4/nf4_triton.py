@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK = 64  # values with one scale
+from motley.kernels.nf4 import BLOCK
+
 BLOCKS_PER_PROGRAM = 64
 
 

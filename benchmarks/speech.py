@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 
 import motley
+from motley.engine.logging.reporter import Silent
 from motley.tasks.demo import TEMPLATE
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -40,9 +41,9 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         started = perf_counter()
-        run = motley.train(write_recipe(args.recordings, Path(folder)), args.overrides)
+        run = motley.train(write_recipe(args.recordings, Path(folder)), args.overrides, reporter=Silent())
         took = round(perf_counter() - started)
-        print(json.dumps({**asdict(motley.evaluate(run)), "training_s": took}))
+        print(json.dumps({**asdict(motley.evaluate(run, reporter=Silent())), "training_s": took}))
 
 
 if __name__ == "__main__":

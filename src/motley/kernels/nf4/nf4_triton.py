@@ -6,8 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from motley.kernels.nf4 import BLOCK
-
+BLOCK = 64  # values with one scale
 BLOCKS_PER_PROGRAM = 64
 
 

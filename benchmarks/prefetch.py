@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from files import STEPS, WORKLOADS, speed
+from files import STEPS, WORKLOADS, speed, with_quick_weights
 from torch.profiler import ProfilerActivity, profile
 
 from motley import recipe as recipes
@@ -69,6 +69,7 @@ def summarise(trace: Path) -> dict[str, object]:
     }
 
 
+@with_quick_weights
 def measure(recipe: Path, overrides: list[str], trace: Path) -> dict[str, object]:
     job, _ = prepare(recipes.load(recipe, overrides), 1, Silent())
     with join(job.recipe.train, LaunchInfo()) as world:
@@ -76,7 +77,8 @@ def measure(recipe: Path, overrides: list[str], trace: Path) -> dict[str, object
         torch.cuda.reset_peak_memory_stats()
         with trainer.feed() as feed:
             steps = timed_steps(trainer, feed, STEPS)
-            with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+            # Profiling the host too would slow it, until the card waited for it.
+            with profile(activities=[ProfilerActivity.CUDA]) as profiler:
                 trainer.step(next(feed), feed)
                 torch.cuda.synchronize()
     profiler.export_chrome_trace(str(trace))

@@ -377,7 +377,7 @@ class Data(Section):
     workers: Natural | None = setting(
         "The number of processes for each rank that decode media and plan steps ahead. With 0, the rank does it "
         "itself. If set, it is also the number of processes that index.",
-        shown="a rank's cores less one, at most 8",
+        shown="a rank's cores less one; at most 8, or 16 with videos",
         changes_result=False,
     )
     cache: Location | None = setting(

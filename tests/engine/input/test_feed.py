@@ -1,6 +1,7 @@
 """What the feed saves a large job: steps that run twice, and arrays in each worker."""
 
 import json
+import multiprocessing
 import tracemalloc
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from motley.data.index.reader import Index
 from motley.engine.input.feed import Feed
 from motley.engine.step.executor import Executor
-from tests import tiny
+from tests import tiny, videos
 from tests.oracle import trainer_of
 from tests.runs import train
 
@@ -60,6 +61,25 @@ def test_a_step_with_a_bad_image_runs_once_and_gives_what_a_second_pass_would(
     listed = [(run.output / "skipped.jsonl").read_text() for run in (ahead, repeating)]
     assert listed[0] == listed[1]
     assert [json.loads(line)["sample"] for line in listed[0].splitlines()] == BAD
+
+
+@pytest.mark.parametrize(
+    ("cores", "with_video", "workers"), [(1, True, 0), (4, False, 3), (12, False, 8), (12, True, 11), (64, True, 16)]
+)
+def test_a_rank_with_many_cores_starts_more_workers_for_videos(
+    cores, with_video, workers, recipe, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("motley.engine.runtime.world.cores", lambda: cores)
+    del recipe["data"]["workers"]
+    recipe["train"]["micro_tokens"] = 400
+    rows = [tiny.chat("<image>what is this", "red", images=[tiny.noise(tmp_path / "photo.png")])]
+    if with_video:
+        rows.append(tiny.chat("<video>what is this", "blue", videos=[videos.write(tmp_path / "clip.mp4")]))
+    recipe["data"]["train"] = tiny.write_rows(tmp_path / "data.jsonl", rows)
+    with trainer_of(recipe) as trainer:
+        others = set(multiprocessing.active_children())
+        with trainer.feed():
+            assert len(set(multiprocessing.active_children()) - others) == workers
 
 
 def test_only_the_first_batch_of_an_evaluation_can_run_twice(recipe, data, ran):

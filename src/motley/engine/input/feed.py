@@ -8,7 +8,7 @@ import multiprocessing
 import signal
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -18,7 +18,9 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from motley.engine.input.collate import StepInputs
+from motley.data.index.reader import Index
+from motley.data.media.modality import VIDEO
+from motley.engine.input.collate import Collator, StepInputs
 from motley.engine.input.items import Failures
 from motley.engine.input.transfer import receive, send
 from motley.engine.runtime.world import World
@@ -27,9 +29,8 @@ from motley.lifetime import end_with_parent, stop_signals_blocked
 from motley.schedule.timeline import DATA
 
 MOST_WORKERS = 8
+MOST_VIDEO_WORKERS = 16  # decoding a step's clips can take ten times as long as training on them
 STEPS_AHEAD = 2  # for each worker
-
-Collate = Callable[[np.ndarray, Failures], StepInputs]
 
 
 class WorkerDied(MotleyError):
@@ -57,10 +58,10 @@ class Feed:
     Without workers, the rank prepares each step itself. As a context, it ends its workers on the way out.
     """
 
-    def __init__(self, collate: Collate, batches: Iterable[np.ndarray], world: World, workers: int | None) -> None:
+    def __init__(self, collate: Collator, batches: Iterable[np.ndarray], world: World, workers: int | None) -> None:
         """`batches` gives the numbers of each step's samples."""
         if workers is None:
-            workers = max(min(world.cores - 1, MOST_WORKERS), 0)
+            workers = _default_workers(world.cores, collate.index)
         self._collate = collate
         self._batches = enumerate(batches)
         self._world = world
@@ -164,10 +165,16 @@ class Feed:
         return inputs
 
 
+def _default_workers(cores: int, index: Index) -> int:
+    """The rank keeps a core for itself. Each worker costs the memory of the steps that it has prepared."""
+    most = MOST_VIDEO_WORKERS if index.count(VIDEO) else MOST_WORKERS
+    return max(min(cores - 1, most), 0)
+
+
 class _Worker:
     """A worker process, and the thread of the rank's that talks to it. Its death closes their pipe, so none hangs."""
 
-    def __init__(self, collate: Collate, world: World) -> None:
+    def __init__(self, collate: Collator, world: World) -> None:
         context = multiprocessing.get_context("fork")
         self._world = world
         self._pipe, workers_end = context.Pipe()
@@ -204,7 +211,7 @@ class _Worker:
         self._pipe.close()
 
 
-def _serve(collate: Collate, pipe: Connection) -> None:
+def _serve(collate: Collator, pipe: Connection) -> None:
     """A worker process's loop. It answers each step's sample numbers with that step's inputs, or with an error."""
     end_with_parent()
     torch.set_num_threads(1)

@@ -48,7 +48,8 @@ def main() -> None:
         # With empty caches, a first step takes what it does on a new machine.
         os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
         recipe = WORKLOADS["dense"].write(folder, args.steps, photos=True)
-        shared = [f"encoders.image.cache={folder / 'features'}", *args.overrides]
+        # No rolling checkpoint falls due in so short a run, but the disk would need room for one.
+        shared = [f"encoders.image.cache={folder / 'features'}", "train.save_minutes=0", *args.overrides]
         print(json.dumps(measure(recipe, folder / "first", [f"train.save_every={args.steps // 2}", *shared])))
         shutil.rmtree(folder / "first")
         print(json.dumps(measure(recipe, folder / "second", shared)))

@@ -75,6 +75,47 @@ def _catchable_stop_signals() -> list[signal.Signals]:
 
 
 @contextmanager
+def stops_deferred() -> Iterator[None]:
+    """A request to stop that comes in here takes effect at the end, as it would have at once."""
+    request = StopRequest()
+    try:
+        with stop_requests(lambda: None) as request:
+            yield
+    finally:
+        if request.signal == signal.SIGPIPE:  # Python ignores the signal itself
+            raise Stopped(request.signal, alone=True)
+        if request.signal:
+            signal.raise_signal(request.signal)
+
+
+@contextmanager
+def stops_raised() -> Iterator[None]:
+    """In here, a stop signal that would kill the process raises `Stopped`. The program's own handlers stay."""
+    fatal = [number for number in _catchable_stop_signals() if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, _raise_stopped)
+    try:
+        yield
+    finally:
+        if fatal:
+            _make_stops_fatal()
+
+
+def _raise_stopped(number: int, _: Any) -> None:
+    if not isinstance(sys.exception(), Stopped):  # Slurm and torchrun each send one, and the first is being handled
+        raise Stopped(number, alone=True)
+
+
+def _make_stops_fatal() -> None:
+    for number in _catchable_stop_signals():
+        if signal.getsignal(number) is _raise_stopped:
+            signal.signal(number, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_make_stops_fatal)  # a pool ends its workers by SIGTERM
+
+
+@contextmanager
 def stop_if_closed(stream: TextIO) -> Iterator[None]:
     """A pipe or terminal that has closed is a request to stop, like a signal. Later output to it is discarded."""
     try:

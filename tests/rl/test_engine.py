@@ -1,5 +1,4 @@
 import math
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -17,7 +16,7 @@ import motley
 from motley import MotleyError
 from motley.engine.checkpoint.format import Checkpoint
 from motley.engine.logging.metrics import read_metrics
-from motley.engine.logging.reporter import Reporter, Silent
+from motley.engine.logging.reporter import Reporter
 from motley.engine.runtime.launch import launch
 from motley.engine.runtime.launch_info import LaunchInfo
 from motley.objectives import CrossEntropy, Dpo, Grpo, TokenWeights
@@ -26,34 +25,13 @@ from tests import tiny
 from tests.oracle import error
 from tests.rl import drive as program
 from tests.rl.drive import drive, prompts_in, rollouts_of
-
-PROMPTS = [list(range(5, 5 + length)) for length in (3, 40, 1, 17, 60, 8, 25, 2)]
-ROLLOUT = Rollout([5, 6], [7, 8])
-
-
-def recipe_of(model, output, **train):
-    """A large eps keeps Adam from turning a gradient that is only rounding into a full step."""
-    train = {"micro_tokens": 120, "lr": 1e-2, "eps": 1e-2, "tensorboard": False, "device": "cpu", **train}
-    return {"llm": {"model": model}, "data": {"workers": 0}, "train": train, "output": str(output)}
-
-
-def opened(recipe, *overrides, **options):
-    return Engine(recipe, overrides, reporter=Silent(), **options)
+from tests.rl.engines import PROMPTS, ROLLOUT, assert_alike, opened, recipe_of, torchrun
 
 
 def stock_logprobs(model, rollout):
     logits = model(torch.tensor([rollout.prompt + rollout.answer])).logits[0, len(rollout.prompt) - 1 : -1]
     logprobs = logits.log_softmax(1)[range(len(logits)), rollout.answer]
     return logprobs if rollout.mask is None else logprobs[torch.tensor(rollout.mask)]
-
-
-def assert_alike(got, expected, within=1e-5):
-    assert got["weights"].keys() == expected["weights"].keys()
-    for name, tensor in expected["weights"].items():
-        assert error(got["weights"][name], tensor) <= within, name
-    assert got["said"]
-    for mine, theirs in zip(got["said"], expected["said"][-len(got["said"]) :], strict=True):
-        torch.testing.assert_close(mine, theirs, rtol=within, atol=within)
 
 
 def test_the_four_calls_equal_transformers_with_torchs_adamw(shelf, tmp_path):
@@ -140,10 +118,6 @@ def test_a_layout_equals_one_process_and_resumes_in_one(shelf, tmp_path):
 
 
 def test_under_torchrun_it_resumes_what_one_process_began(shelf, tmp_path):
-    """torchrun listens on every interface, so it runs in a network namespace that has only loopback."""
-    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        pytest.skip("needs iproute2 and the right to make network namespaces")
     recipe = recipe_of(shelf.llm(num_hidden_layers=2), tmp_path / "run")
     tiny.write_recipe(tmp_path, recipe)
     prompts = prompts_in(shelf.text)
@@ -151,10 +125,7 @@ def test_under_torchrun_it_resumes_what_one_process_began(shelf, tmp_path):
         expected = drive(engine, prompts, 2)
     with opened(recipe) as engine:
         drive(engine, prompts, 1)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    arguments = [program.__file__, tmp_path / "recipe.yaml", shelf.text, tmp_path / "result", "2"]
-    command = [*isolated, "env", "GLOO_SOCKET_IFNAME=lo", *torchrun, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    done = torchrun(program.__file__, tmp_path / "recipe.yaml", shelf.text, tmp_path / "result", "2")
     assert done.returncode == 0, done.stderr
     for rank in range(2):
         assert_alike(torch.load(tmp_path / f"result-{rank}"), expected)

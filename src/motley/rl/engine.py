@@ -1,6 +1,7 @@
 """A recipe's model under its layout, driven by its caller: four calls on samples that are held in memory."""
 
 import hashlib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from torch import Tensor
 from motley.data.index.memory import MemoryIndex
 from motley.engine import run_folder
 from motley.engine.checkpoint.continuation import Continuation
+from motley.engine.checkpoint.rescue import Rescue
 from motley.engine.job import Job
 from motley.engine.learner import Learner, checked_rank
 from motley.engine.logging.journal import Journal
@@ -30,6 +32,7 @@ from motley.engine.step.result import learning_rates, main_rate
 from motley.engine.step.update import EXPERT_TOKENS
 from motley.engine.token_scores import token_scores
 from motley.errors import MotleyError
+from motley.lifetime import stops_deferred, stops_raised
 from motley.objectives import Objective
 from motley.objectives.distill import Distill
 from motley.optim.lr_schedule import lr_factor
@@ -56,6 +59,7 @@ class Engine:
     """It runs in this process, or as one of torchrun's ranks. All ranks make the same calls with the same samples.
 
     The recipe needs no `data`. If its `output` holds a run, that run resumes. Use it as a context, or call `close`.
+    While it is open, SIGTERM raises `Stopped` between its calls, so that the last step is saved on the way out.
     """
 
     def __init__(
@@ -89,6 +93,7 @@ class Engine:
                 open_for_training(job, self._world, self._reporter, template, continuation.kept_defaults, allow_changes)
             )
             self._load(job, opened, held)
+            held.enter_context(stops_raised())
             self._held: ExitStack | None = held.pop_all()
         self._world.watchdog.pause()
 
@@ -102,6 +107,7 @@ class Engine:
         journal = Journal(job, self._world, Path(job.recipe.output), self.steps, self._settings.steps or 0)
         self._journal = held.enter_context(closing(journal))
         self._saver = held.enter_context(self._learner.saver(journal, opened.frozen, self._reporter))
+        self._rescue = held.enter_context(Rescue(self._saver, self._world))
 
     @property
     def steps(self) -> int:
@@ -160,11 +166,11 @@ class Engine:
                 sums = torch.cat([loss[None], self._rank.executor.metrics(step)])
             self._world.everyone.sum_([sums])
 
-        self._pending = pending = self._pending or _Pending(torch.zeros_like(loss))
-        pending.loss += loss
-        pending.learners |= step.learners
-        pending.samples += len(index)
-        pending.tokens += step.tokens
+            self._pending = pending = self._pending or _Pending(torch.zeros_like(loss))
+            pending.loss += loss
+            pending.learners |= step.learners
+            pending.samples += len(index)
+            pending.tokens += step.tokens
         return dict(zip(("loss", *objective.metrics), sums.tolist(), strict=True))
 
     def step(self) -> dict[str, Any]:
@@ -178,12 +184,12 @@ class Engine:
             self._weights_intact = False
             verdict = self._learner.updater.agree_and_update(pending.loss, pending.learners, factor, flags, {})
             self._learner.advance(verdict, pending.samples)
-            self._learner.warn_if_skipped(verdict, self._reporter)
-            self._saver.step_finished(self._progress)
-            self._weights_intact = True
             metrics = self._metrics(pending, verdict, factor)
             self._journal.record(metrics, verdict.statistics[EXPERT_TOKENS])
+            self._saver.step_finished(self._progress)
+            self._weights_intact = True
             self._journal.flush()
+            self._learner.warn_if_skipped(verdict, self._reporter)
             self._saver.check()
             self._learner.save_if_due(self._saver, verdict)
         self._learner.check_skips()
@@ -212,8 +218,8 @@ class Engine:
             self._saver.save_and_wait()
 
     def close(self) -> None:
-        """Saves the last step, and leaves the job."""
-        self.__exit__(None, None, None)
+        """Saves the last step, and leaves the job. An exception that is under way counts as in a `with` block."""
+        self.__exit__(*sys.exc_info())
 
     def __enter__(self) -> Self:
         return self
@@ -225,12 +231,16 @@ class Engine:
         if held is None:
             return
         try:
-            # After an error the other ranks may be gone, and a save needs them all.
-            if self._progress.updates and (error is None or (self.ranks == 1 and self._weights_intact)):
-                held.callback(self.save)
+            if self._progress.updates and self._weights_intact:
+                held.callback(self._save_after_failure if error and self.ranks > 1 else self.save)
             held.__exit__(kind, error, trace)
         finally:
             self._held = None
+
+    def _save_after_failure(self) -> None:
+        """The other ranks may be sampling, or waiting for this one, so their threads write their shares."""
+        with stops_deferred():
+            self._rescue.request()
 
     @cached_property
     def _published(self) -> PublishedWeights:
@@ -238,15 +248,21 @@ class Engine:
 
     @contextmanager
     def _call(self, name: str) -> Iterator[None]:
-        """`train.timeout` holds within a call. Between calls the caller may take any time."""
+        """Within a call, `train.timeout` holds and a signal waits. Between calls the caller may take any time."""
         if self._held is None:
             raise MotleyError(f"{name}: the engine is closed")
+        if not self._weights_intact:
+            raise MotleyError(
+                f"{name}: step {self.steps + 1} failed halfway, and may have changed some of the weights. "
+                "Open a new engine, which resumes from the last checkpoint"
+            )
         self._world.watchdog.step = self.steps + 1
         self._world.watchdog.note(name)
-        try:
-            yield
-        finally:
-            self._world.watchdog.pause()
+        with stops_deferred():
+            try:
+                yield
+            finally:
+                self._world.watchdog.pause()
 
     @contextmanager
     def _recovering(self) -> Iterator[None]:

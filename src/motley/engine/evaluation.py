@@ -35,7 +35,8 @@ def evaluation_means(
     totals = np.zeros(len(names))
     denominator = 0
     done = 0
-    for step, means in forward_passes(rank, index, np.arange(len(index))[:count], objective):
+    batches = batches_of(rank, index, np.arange(len(index))[:count])
+    for step, means in forward_passes(rank, index, batches, objective):
         report_left_out(step.left_out, index, skip, reporter)
         totals += np.array(means) * step.denominator
         denominator += step.denominator
@@ -45,11 +46,10 @@ def evaluation_means(
 
 
 def forward_passes(
-    rank: Rank, index: Index, numbers: np.ndarray, objective: Objective
+    rank: Rank, index: Index, batches: list[np.ndarray], objective: Objective
 ) -> Iterator[tuple[StepInputs, list[float]]]:
-    """Runs these samples in order. Yields each batch as it ran in the end, with its loss and then its metrics."""
+    """Runs these batches in order. Yields each as it ran in the end, with its loss and then its metrics."""
     collate = rank.collator(index, training=False, objective=objective)
-    batches = _batches(rank, index, numbers)
     workers = rank.job.recipe.data.workers if len(batches) > 1 else 0
     with Feed(collate, batches, rank.world, workers) as feed:
         for planned in feed:
@@ -58,7 +58,7 @@ def forward_passes(
             yield result
 
 
-def _batches(rank: Rank, index: Index, numbers: np.ndarray) -> list[np.ndarray]:
+def batches_of(rank: Rank, index: Index, numbers: np.ndarray) -> list[np.ndarray]:
     """The samples in their order, cut into batches of about equally many tokens."""
     batch_tokens = PACKS_A_BATCH * rank.job.recipe.train.micro_tokens * rank.job.topology.llm.dp
     batch_of_sample = index.tokens[numbers].cumsum(dtype=np.int64) // batch_tokens

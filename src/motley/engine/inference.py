@@ -147,7 +147,7 @@ def before_training(assembly: Assembly, reporter: Reporter) -> AbstractContextMa
 def _first_weights(assembly: Assembly, reporter: Reporter, world: World) -> Saved | None:
     if not assembly.recipe.start_from:
         return None
-    return inherited(assembly, world, reporter if world.rank == 0 else Silent())
+    return inherited(assembly, world, reporter if world.rank == 0 else Silent()).weights
 
 
 def _saved_weights(checkpoint: Checkpoint, _world: World) -> Saved:

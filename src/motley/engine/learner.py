@@ -12,10 +12,10 @@ from motley.engine.checkpoint.format import (
     weight_pieces,
 )
 from motley.engine.checkpoint.saver import Saver
+from motley.engine.checkpoint.start_from import Inherited
 from motley.engine.job import Job
 from motley.engine.logging.journal import Journal
 from motley.engine.logging.reporter import Reporter
-from motley.engine.model.loading import Saved
 from motley.engine.model.probe import check_equals_stock
 from motley.engine.rank import Rank
 from motley.engine.runtime.world import World
@@ -31,9 +31,10 @@ class Diverged(MotleyError):
     """Raised on all ranks at once, with the weights of the last finite step."""
 
 
-def checked_rank(job: Job, world: World, resume: Checkpoint | None, start: Saved | None) -> Rank:
+def checked_rank(job: Job, world: World, resume: Checkpoint | None, start: Inherited | None) -> Rank:
     """With the weights of `resume`, or else those of `start`, or else the models' own."""
-    rank = Rank(job, world, resume.weights.fill if resume else start)
+    starting_weights = start.weights if start else None
+    rank = Rank(job, world, resume.weights.fill if resume else starting_weights)
     if isinstance(job.assembly.llm, FallbackBlueprint) and LLM in rank.parts:
         check_equals_stock(rank.parts[LLM], job.assembly, world)
     return rank

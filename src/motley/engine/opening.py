@@ -11,10 +11,9 @@ from motley.engine.checkpoint.format import Checkpoint, Origin, Progress
 from motley.engine.checkpoint.origins import frozen_origins
 from motley.engine.checkpoint.resuming import check_resumable, last_good
 from motley.engine.checkpoint.retention import check_room, checkpoint_bytes, further_checkpoints
-from motley.engine.checkpoint.start_from import inherited
+from motley.engine.checkpoint.start_from import Inherited, inherited
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
-from motley.engine.model.loading import Saved
 from motley.engine.runtime.consistency import check_ranks_alike
 from motley.engine.runtime.world import World
 
@@ -22,7 +21,7 @@ from motley.engine.runtime.world import World
 @dataclass(frozen=True)
 class OpenRun:
     resume: Checkpoint | None  # its last whole checkpoint
-    start: Saved | None  # the weights that a new run takes from `start_from`
+    start: Inherited | None  # what a new run takes from `start_from`
     frozen: dict[str, Origin]  # by part
     disk_note: str  # the size of its checkpoints, and the room for them
 

@@ -1,7 +1,8 @@
 """The log-probabilities of the model that a run began with. They are scored once and kept in the run's folder."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -12,18 +13,25 @@ from safetensors import SafetensorError
 
 from motley import durable
 from motley.data.index.reader import Index
-from motley.engine.checkpoint.format import Progress
+from motley.engine.checkpoint.format import Checkpoint, Progress
+from motley.engine.checkpoint.retention import RollingTimer
+from motley.engine.checkpoint.saver import CannotWrite, cannot_write
+from motley.engine.evaluation import batches_of
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
 from motley.engine.rank import Rank
+from motley.engine.reference_stamps import model_stamp, sample_stamps
 from motley.engine.run_folder import REFERENCE_SCORES
-from motley.engine.token_scores import token_scores
-from motley.errors import MotleyError, counted
+from motley.engine.runtime.world import World
+from motley.engine.token_scores import Scored, scored_batches, token_scores
+from motley.errors import MotleyError, Stopped, counted
+from motley.lifetime import print_unbuffered, stop_requests
 from motley.objectives.objective import REFERENCE
 from motley.objectives.scoring import LOGPROBS
 
 CHECKED_SAMPLES = 8  # that are scored again, to see that a model is the one which scored them before
 LARGEST_DRIFT = 0.1  # of their log-probabilities, on average: more than another layout's or precision's rounding
+STOPPING = "\nStopping: finishing this batch, then saving the scores. A second Ctrl-C exits at once"
 
 
 @dataclass
@@ -42,6 +50,11 @@ class _Scores:
     def of(self, number: int) -> np.ndarray:
         return self.logprobs[self.starts[number] : self.starts[number + 1]]
 
+    def put(self, scored: Scored) -> None:
+        """Bad media are left for the steps to report."""
+        if not scored.fault:
+            self.of(scored.number)[:] = scored.values[LOGPROBS]
+
     def values_of(self, number: int) -> dict[str, np.ndarray]:
         return {REFERENCE: self.of(number)}
 
@@ -56,79 +69,157 @@ class _Scores:
         tokens = self.starts[edited[0] if len(edited) else shared]
         self.logprobs[:tokens] = stored.logprobs[:tokens]
 
+    def keep_only(self, is_kept: np.ndarray) -> None:
+        self.logprobs[np.repeat(~is_kept, np.diff(self.starts))] = np.nan
+
 
 class Reference:
-    """`job` is the given one, whose indexes also yield these scores. Only the samples that it will draw are scored."""
+    """`job` is the given one, whose indexes also yield these scores. Only the samples that it will draw are scored.
 
-    def __init__(self, job: Job, progress: Progress) -> None:
+    All ranks make one and call it alike. Without a `run`, nothing is read or kept.
+    """
+
+    def __init__(self, job: Job, progress: Progress, run: Path | None) -> None:
         assert job.train is not None
+        self._run = run
         self._indexes = {"train": job.train} | ({"eval": job.eval} if job.eval else {})
         self._scores = {split: _Scores.empty(index) for split, index in self._indexes.items()}
-        self._needed = {split: np.ones(len(index), dtype=bool) for split, index in self._indexes.items()}
-        self._needed["train"] = _to_be_drawn(job, progress)
-        self._unsaved = False
+        self._needed = {split: np.arange(len(index)) for split, index in self._indexes.items()}
+        self._needed["train"] = np.flatnonzero(_to_be_drawn(job, progress))
+        self._stamps: dict[str, np.ndarray] = {}  # by split; only a run without a checkpoint needs them
         self.job = replace(
             job,
             train=job.train.with_stored(self._scores["train"]),
             eval=job.eval.with_stored(self._scores["eval"]) if job.eval else None,
         )
 
-    def resume(self, run: Path, starting_model: Callable[[], Rank], reporter: Reporter) -> None:
+    def begin(self, rank: Rank, start: Checkpoint | None, reporter: Reporter) -> None:
+        """For a run without a checkpoint. It goes on from the scores of an earlier job, as far as they still hold."""
+        if self._run:
+            stored = self._read()
+            model = rank.world.on_first(lambda: model_stamp(self.job.assembly, start, rank.world))
+            for split, index in self._indexes.items():
+                self._stamps[split] = sample_stamps(index, self._needed[split], model, rank.world)
+                self._scores[split].keep_only(_equal(self._stamps[split], stored.get(f"{split}.stamps")))
+            if self._has_drifted(rank):  # no stamp shows an edit of a plugin's code
+                for scores in self._scores.values():
+                    scores.logprobs.fill(np.nan)
+        self.score(rank, reporter)
+
+    def resume(self, starting_model: Callable[[], Rank], reporter: Reporter) -> None:
         """Reads the run's scores. For any that it lacks, the starting model is loaded, and is gone again afterwards."""
+        self._read()
+        if all(scores.is_scored()[self._needed[split]].all() for split, scores in self._scores.items()):
+            return
+        rank = starting_model()
+        if self._has_drifted(rank):
+            key = "start_from" if self.job.recipe.start_from else "llm.model"
+            raise MotleyError(
+                f"{key}: further samples need the scores of the model that {self._run} began with, but these weights "
+                "score its earlier samples differently. Put those weights back, or choose another output"
+            )
+        self.score(rank, reporter)
+        del rank
+        gc.collect()
+
+    def score(self, rank: Rank, reporter: Reporter) -> None:
+        """Scores what is missing, with the starting weights. Until it ends, it is kept as often as a checkpoint is."""
+        world = rank.world
+        timer = RollingTimer(self.job.recipe.train.save_minutes)
+        with stop_requests(lambda: self._announce_stop(world)) as request:
+            with self._saved_on_failure(world), closing(self._scoring(rank, reporter)) as batches:
+                for _ in batches:
+                    if any(world.gather(request.signal)):
+                        break
+                    if world.rank == 0 and timer.due():
+                        timer.save_begins()
+                        self._save()
+                        timer.save_ends()
+            world.on_first(self._save)
+            agreed_signal = max(world.gather(request.signal))
+            if agreed_signal and self._run:
+                reporter.note("Stopped while scoring with the starting model; the same command resumes")
+        if agreed_signal or request.signal:
+            raise Stopped(agreed_signal or request.signal, alone=not agreed_signal)
+
+    def _scoring(self, rank: Rank, reporter: Reporter) -> Generator[None, None, None]:
+        """Yields after each batch."""
+        for split, scores in self._scores.items():
+            index = self._indexes[split]
+            is_missing = ~scores.is_scored()
+            total = int(is_missing[self._needed[split]].sum())
+            if not total:
+                continue
+            # They are cut as if none had been scored, so that a stop changes no pack, and with it no rounding.
+            whole_batches = batches_of(rank, index, self._needed[split])
+            batches = [batch[is_missing[batch]] for batch in whole_batches if is_missing[batch].any()]
+            reporter.note(f"Scoring {counted(total, 'sample')} of data.{split} with the starting model")
+            done = 0
+            try:
+                for batch in scored_batches(rank, index, batches):
+                    for scored in batch:
+                        scores.put(scored)
+                        done += 1
+                        reporter.progress("Reference", done, total)
+                    yield
+            finally:
+                reporter.finish()
+
+    def _announce_stop(self, world: World) -> None:
+        if self._run and world.rank == 0:
+            print_unbuffered(STOPPING)
+
+    @contextmanager
+    def _saved_on_failure(self, world: World) -> Iterator[None]:
         try:
-            stored = safetensors.numpy.load((run / REFERENCE_SCORES).read_bytes())
+            yield
+        except Exception:
+            if world.rank == 0:
+                with suppress(CannotWrite):  # the failure that led here is the one to report
+                    self._save()
+            raise
+
+    def _read(self) -> dict[str, np.ndarray]:
+        """Adopts the stored scores, and returns all that the file holds."""
+        assert self._run is not None
+        try:
+            stored = safetensors.numpy.load((self._run / REFERENCE_SCORES).read_bytes())
         except (OSError, SafetensorError):
-            stored = {}
+            return {}
         for split, scores in self._scores.items():
             if f"{split}.digests" in stored:
                 scores.adopt(_Scores(**{field: stored[f"{split}.{field}"] for field in vars(scores)}))
-        if any(len(self._missing(split)) for split in self._scores):
-            rank = starting_model()
-            self._check_is_same_model(rank, run)
-            self.score(rank, reporter)
-            del rank
-            gc.collect()
+        return stored
 
-    def score(self, rank: Rank, reporter: Reporter) -> None:
-        """Scores what is missing. `rank` has the starting weights. Bad media are left for the steps to report."""
+    def _save(self) -> None:
+        if self._run is None:
+            return
+        arrays = {f"{split}.stamps": stamps for split, stamps in self._stamps.items()}
         for split, scores in self._scores.items():
-            numbers = self._missing(split)
-            if not len(numbers):
-                continue
-            reporter.note(f"Scoring {counted(len(numbers), 'sample')} of data.{split} with the starting model")
-            for done, scored in enumerate(token_scores(rank, self._indexes[split], numbers), start=1):
-                if not scored.fault:
-                    scores.of(scored.number)[:] = scored.values[LOGPROBS]
-                reporter.progress("Reference", done, len(numbers))
-            reporter.finish()
-            self._unsaved = True
+            arrays |= {f"{split}.{field}": array for field, array in vars(scores).items()}
+        try:
+            durable.replace(self._run / REFERENCE_SCORES, safetensors.numpy.save(arrays))
+        except OSError as error:
+            raise cannot_write(self._run, error) from None
 
-    def save(self, run: Path) -> None:
-        if self._unsaved:
-            arrays = {
-                f"{split}.{field}": array
-                for split, scores in self._scores.items()
-                for field, array in vars(scores).items()
-            }
-            durable.replace(run / REFERENCE_SCORES, safetensors.numpy.save(arrays))
-            self._unsaved = False
-
-    def _missing(self, split: str) -> np.ndarray:
-        return np.flatnonzero(self._needed[split] & ~self._scores[split].is_scored())
-
-    def _check_is_same_model(self, rank: Rank, run: Path) -> None:
+    def _has_drifted(self, rank: Rank) -> bool:
+        """Whether these weights score a few of the samples that have scores otherwise."""
         scores = self._scores["train"]
         numbers = np.flatnonzero(scores.is_scored())[:CHECKED_SAMPLES]
         if not len(numbers):
-            return
+            return False
         again = [scored for scored in token_scores(rank, self._indexes["train"], numbers) if not scored.fault]
         drifts = [np.abs(scored.values[LOGPROBS] - scores.of(scored.number)).mean() for scored in again]
-        if drifts and np.mean(drifts) > LARGEST_DRIFT:
-            key = "start_from" if self.job.recipe.start_from else "llm.model"
-            raise MotleyError(
-                f"{key}: further samples need the scores of the model that {run} began with, but these weights score "
-                "its earlier samples differently. Put those weights back, or choose another output"
-            )
+        return bool(drifts and np.mean(drifts) > LARGEST_DRIFT)
+
+
+def _equal(stamps: np.ndarray, stored: np.ndarray | None) -> np.ndarray:
+    """[samples]: whether each has a stored stamp, and that is the same."""
+    is_equal = np.zeros(len(stamps), dtype=bool)
+    if stored is not None:
+        shared = min(len(stamps), len(stored))
+        is_equal[:shared] = stamps[:shared] == stored[:shared]
+    return is_equal
 
 
 def _to_be_drawn(job: Job, progress: Progress) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from motley.data.index.reader import Index
-from motley.engine.evaluation import forward_passes
+from motley.engine.evaluation import batches_of, forward_passes
 from motley.engine.input.collate import StepInputs
 from motley.engine.rank import Rank
 from motley.objectives.scoring import Scoring
@@ -24,13 +24,18 @@ class Scored:
 def token_scores(rank: Rank, index: Index, numbers: np.ndarray | None = None, top_k: int = 0) -> Iterator[Scored]:
     """Of these samples, or of all, in order. All ranks call this, and all get every result."""
     numbers = np.arange(len(index)) if numbers is None else numbers
-    for step, _ in forward_passes(rank, index, numbers, Scoring(top_k)):
+    for batch in scored_batches(rank, index, batches_of(rank, index, numbers), top_k):
+        yield from batch
+
+
+def scored_batches(rank: Rank, index: Index, batches: list[np.ndarray], top_k: int = 0) -> Iterator[list[Scored]]:
+    """The same, a batch at a time."""
+    for step, _ in forward_passes(rank, index, batches, Scoring(top_k)):
         by_sample = iter(_gathered(rank, step, index))
-        for number in step.drawn.tolist():
-            if number in step.left_out:
-                yield Scored(number, {}, step.left_out[number])
-            else:
-                yield Scored(number, next(by_sample))
+        yield [
+            Scored(number, {}, step.left_out[number]) if number in step.left_out else Scored(number, next(by_sample))
+            for number in step.drawn.tolist()
+        ]
 
 
 def _gathered(rank: Rank, step: StepInputs, index: Index) -> list[TokenValues]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from motley.data.index.reader import Index
 from motley.engine.callbacks import Callback
-from motley.engine.checkpoint.format import Checkpoint, Origin, Progress
+from motley.engine.checkpoint.format import Origin, Progress
 from motley.engine.checkpoint.rescue import Rescue
 from motley.engine.checkpoint.retention import prune
 from motley.engine.checkpoint.saver import NO_SPACE, CannotWrite, Saver, cannot_write
@@ -37,7 +37,7 @@ from motley.engine.logging.gauges import read_gauges
 from motley.engine.logging.journal import Journal
 from motley.engine.logging.metrics import SKIPPED, held_out_losses
 from motley.engine.logging.reporter import Deferring, Reporter
-from motley.engine.model.loading import Saved
+from motley.engine.opening import OpenRun
 from motley.engine.rank import Rank
 from motley.engine.reference import Reference
 from motley.engine.runtime.world import World
@@ -52,22 +52,23 @@ STOPPING = "\nStopping: finishing this step, then saving. A second Ctrl-C exits 
 
 
 class Trainer:
-    def __init__(
-        self, job: Job, world: World, reporter: Reporter, resume: Checkpoint | None = None, start: Saved | None = None
-    ) -> None:
-        """`start` gives a new run weights that take the place of the models' own."""
+    def __init__(self, job: Job, world: World, reporter: Reporter, opened: OpenRun | None = None) -> None:
+        """Without an open run, it starts from the models' own weights, and only takes single steps."""
+        resume = opened.resume if opened else None
+        start = opened.start if opened else None
         progress = resume.progress if resume else Progress()
-        self._reference = Reference(job, progress) if job.objective.needs_reference else None
+        run = Path(job.recipe.output) if opened else None
+        self._reference = Reference(job, progress, run) if job.objective.needs_reference else None
         self.job = job = self._reference.job if self._reference else job
         self.world = world
         self.reporter = Deferring(reporter)
         self.settings = job.recipe.train
 
         if self._reference and resume:  # before the run's own weights take up the memory
-            self._reference.resume(Path(job.recipe.output), self._starting_model, self.reporter)
+            self._reference.resume(self._starting_model, self.reporter)
         self.rank = checked_rank(job, world, resume, start)
         if self._reference and not resume:
-            self._reference.score(self.rank, self.reporter)
+            self._reference.begin(self.rank, start.checkpoint if start else None, self.reporter)
         assert job.train is not None
         self.collate = self.rank.collator(job.train, training=True)
         self._learner = Learner(self.rank, resume)
@@ -84,14 +85,12 @@ class Trainer:
         self._weights_intact = True  # they are those of the last step that the saver was told of
 
     def _starting_model(self) -> Rank:
-        start = inherited(self.job.assembly, self.world, self.reporter) if self.job.recipe.start_from else None
+        start = inherited(self.job.assembly, self.world, self.reporter).weights if self.job.recipe.start_from else None
         return Rank(replace(self.job, caching=False), self.world, start)
 
     def train(self, run: Path, frozen: Mapping[str, Origin] | None = None, callbacks: Sequence[Callback] = ()) -> None:
         """To the last step, or until it is asked to stop or fails. In each case the last finished step is saved."""
         with self._recording(run, frozen or {}) as (journal, saver), Rescue(saver, self.world) as rescue:
-            if self._reference and self.world.rank == 0:
-                self._reference.save(run)
             steering = Steering(run, self.steps, self.settings.patience, callbacks, self.world)
             try:
                 self._loop(journal, saver, steering)

@@ -17,21 +17,21 @@ def result_changes(before: Recipe, after: Recipe) -> list[str]:
 
 
 def _deciding_keys(recipe: Recipe) -> dict[str, Any]:
-    deciding = dict(_by_dotted_key(_deciding_values(recipe)))
+    deciding = dict(_by_dotted_key(deciding_values(recipe)))
     if recipe.data.eval_share:  # unlike held-out files, a share takes samples away from training
         deciding["data.eval"] = recipe.data.eval_share
     return deciding
 
 
-def _deciding_values(value: Any) -> Any:
+def deciding_values(value: Any) -> Any:
     """Plain values, without the fields that are unset or leave the result alone."""
     if isinstance(value, Section):
         deciding = {m.name: getattr(value, m.name) for m in fields(value) if m.metadata["changes_result"]}
-        return {name: _deciding_values(entry) for name, entry in deciding.items() if entry is not None}
+        return {name: deciding_values(entry) for name, entry in deciding.items() if entry is not None}
     if isinstance(value, dict):
-        return {name: _deciding_values(entry) for name, entry in value.items()}
+        return {name: deciding_values(entry) for name, entry in value.items()}
     if isinstance(value, tuple):
-        return [_deciding_values(entry) for entry in value]
+        return [deciding_values(entry) for entry in value]
     return value
 
 

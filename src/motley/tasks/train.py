@@ -129,7 +129,7 @@ def _train(
         progress = resume.progress if resume else Progress()
         world.on_first(lambda: _note_held_out_data(job, progress, reporter))
 
-        trainer = Trainer(job, world, reporter, resume, opened.start)
+        trainer = Trainer(job, world, reporter, opened)
         reporter.note(_opening_line(trainer, resumed=resume is not None))
         trainer.train(run, opened.frozen, callbacks)
         signal = max(world.gather(trainer.request.signal)) if trainer.leaving else 0

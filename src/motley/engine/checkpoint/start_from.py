@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from motley.engine import run_folder
 from motley.engine.checkpoint.format import Checkpoint
@@ -19,7 +20,12 @@ from motley.models.linear import ADAPTERS, adapter_names
 from motley.recipe import Recipe, load
 
 
-def inherited(assembly: Assembly, world: World, reporter: Reporter) -> Saved:
+class Inherited(NamedTuple):
+    weights: Saved
+    checkpoint: Checkpoint  # that they are read from
+
+
+def inherited(assembly: Assembly, world: World, reporter: Reporter) -> Inherited:
     """The weights that a new run takes from the run in `start_from`. All ranks call this."""
     try:
         run, checkpoint = open_run(Path(assembly.recipe.start_from or ""), reporter, world)
@@ -36,7 +42,7 @@ def inherited(assembly: Assembly, world: World, reporter: Reporter) -> Saved:
             reporter.warn(f"start_from: {run} trained beside other frozen weights for {name}, those of {origin.source}")
     _warn_of_edited_models(assembly, run, earlier, reporter)
     reporter.note(f"Starting from the weights of {checkpoint.folder}")
-    return fills.get
+    return Inherited(fills.get, checkpoint)
 
 
 def _fills(assembly: Assembly, checkpoint: Checkpoint, earlier: Recipe) -> dict[str, Fill | None]:

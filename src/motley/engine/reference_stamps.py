@@ -1,0 +1,56 @@
+"""What a sample's reference scores depend on, besides its tokens.
+
+Until a run has a checkpoint, its recipe, models and media may all be edited freely. So a job takes over the scores of
+an earlier one only for the samples whose stamps are the same.
+"""
+
+import hashlib
+import json
+
+import numpy as np
+
+from motley.data.index.reader import Index
+from motley.data.media.locations import file_of, parts_of, stamp
+from motley.engine.checkpoint.format import Checkpoint
+from motley.engine.checkpoint.model_record import descriptions_digest, installed_libraries
+from motley.engine.checkpoint.origins import origins
+from motley.engine.runtime.world import World
+from motley.models.assembly import Assembly
+from motley.recipe.changes import deciding_values
+from motley.version import VERSION
+
+
+def model_stamp(assembly: Assembly, start: Checkpoint | None, world: World) -> str:
+    """A text that changes with the starting model's function. `start` is the checkpoint of `start_from`."""
+    recipe = assembly.recipe
+    described = {
+        "settings": deciding_values(recipe.modules()),
+        "seed": recipe.train.seed,
+        "precision": [recipe.train.precision, str(world.dtype)],
+        "descriptions": descriptions_digest(assembly),
+        "weights": {part: origin.sha256 for part, origin in origins(assembly, assembly.parts()).items()},
+        "start": sorted(start.files.values()) if start else None,
+        "code": [VERSION, recipe.plugins, installed_libraries()],
+    }
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+
+
+def sample_stamps(index: Index, numbers: np.ndarray, model: str, world: World) -> np.ndarray:
+    """[samples], of the `model`'s stamp and the files of each one's media. All ranks share the work for `numbers`."""
+    stamps = np.full(len(index), _hashed([model]), dtype=np.uint64)
+    with_media = np.intersect1d(numbers, index.with_items())
+    ranks = world.everyone.size
+    own = [_hashed([model, *_file_stamps(index, number)]) for number in with_media[world.rank :: ranks].tolist()]
+    for rank, share in enumerate(world.gather(own)):
+        stamps[with_media[rank::ranks]] = np.array(share, dtype=np.uint64)
+    return stamps
+
+
+def _file_stamps(index: Index, number: int) -> list[str]:
+    locations = {item.location for item in index.items_of(number)}
+    files = {file_of(part) for location in locations for part in parts_of(location)}
+    return [stamp(file) for file in sorted(files)]
+
+
+def _hashed(texts: list[str]) -> int:
+    return int.from_bytes(hashlib.blake2b("\n".join(texts).encode(), digest_size=8).digest())

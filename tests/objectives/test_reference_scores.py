@@ -49,10 +49,10 @@ def dpo(recipe, tmp_path):
     return dpo
 
 
-def fail_in_the_first_step(recipe, *overrides):
+def fail_in_the_first_step(recipe):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Updater, "agree_and_update", lambda *_: 1 / 0)
-        train(recipe, *SETTINGS, *overrides)
+        train(recipe, *SETTINGS)
 
 
 def scored_by_the_next_job(recipe, tmp_path, *overrides, nproc=None):

@@ -84,8 +84,8 @@ class Reference:
         self._run = run
         self._indexes = {"train": job.train} | ({"eval": job.eval} if job.eval else {})
         self._scores = {split: _Scores.empty(index) for split, index in self._indexes.items()}
-        self._needed = {split: np.arange(len(index)) for split, index in self._indexes.items()}
-        self._needed["train"] = np.flatnonzero(_to_be_drawn(job, progress))
+        self._needed = {split: np.ones(len(index), dtype=bool) for split, index in self._indexes.items()}
+        self._needed["train"] = _to_be_drawn(job, progress)
         self._stamps: dict[str, np.ndarray] = {}  # by split; only a run without a checkpoint needs them
         self.job = replace(
             job,
@@ -99,7 +99,7 @@ class Reference:
             stored = self._read()
             model = rank.world.on_first(lambda: model_stamp(self.job.assembly, start, rank.world))
             for split, index in self._indexes.items():
-                self._stamps[split] = sample_stamps(index, self._needed[split], model, rank.world)
+                self._stamps[split] = sample_stamps(index, np.flatnonzero(self._needed[split]), model, rank.world)
                 self._scores[split].keep_only(_equal(self._stamps[split], stored.get(f"{split}.stamps")))
             if self._has_drifted(rank):  # no stamp shows an edit of a plugin's code
                 for scores in self._scores.values():
@@ -109,7 +109,7 @@ class Reference:
     def resume(self, starting_model: Callable[[], Rank], reporter: Reporter) -> None:
         """Reads the run's scores. For any that it lacks, the starting model is loaded, and is gone again afterwards."""
         self._read()
-        if all(scores.is_scored()[self._needed[split]].all() for split, scores in self._scores.items()):
+        if not any(self._is_missing(split).any() for split in self._scores):
             return
         rank = starting_model()
         if self._has_drifted(rank):
@@ -145,18 +145,14 @@ class Reference:
     def _scoring(self, rank: Rank, reporter: Reporter) -> Generator[None, None, None]:
         """Yields after each batch."""
         for split, scores in self._scores.items():
-            index = self._indexes[split]
-            is_missing = ~scores.is_scored()
-            total = int(is_missing[self._needed[split]].sum())
-            if not total:
+            batches = self._missing_batches(rank, split)
+            if not batches:
                 continue
-            # They are cut as if none had been scored, so that a stop changes no pack, and with it no rounding.
-            whole_batches = batches_of(rank, index, self._needed[split])
-            batches = [batch[is_missing[batch]] for batch in whole_batches if is_missing[batch].any()]
+            total = sum(map(len, batches))
             reporter.note(f"Scoring {counted(total, 'sample')} of data.{split} with the starting model")
             done = 0
             try:
-                for batch in scored_batches(rank, index, batches):
+                for batch in scored_batches(rank, self._indexes[split], batches):
                     for scored in batch:
                         scores.put(scored)
                         done += 1
@@ -164,6 +160,16 @@ class Reference:
                     yield
             finally:
                 reporter.finish()
+
+    def _is_missing(self, split: str) -> np.ndarray:
+        """[samples]: whether each is needed, and has no scores yet."""
+        return self._needed[split] & ~self._scores[split].is_scored()
+
+    def _missing_batches(self, rank: Rank, split: str) -> list[np.ndarray]:
+        """They are cut as if no sample had been scored, so that a stop changes no pack, and with it no rounding."""
+        is_missing = self._is_missing(split)
+        whole_batches = batches_of(rank, self._indexes[split], np.flatnonzero(self._needed[split]))
+        return [batch[is_missing[batch]] for batch in whole_batches if is_missing[batch].any()]
 
     def _announce_stop(self, world: World) -> None:
         if self._run and world.rank == 0:

@@ -77,3 +77,20 @@ class StopAfter(Silent):
     def step(self, metrics, steps):
         if metrics["step"] == self.last - 1:
             os.kill(os.getpid(), signal.SIGTERM)
+
+
+class Counting(Silent):
+    """Writes how many pairs have been scored into a file, since it may be in another process."""
+
+    def __init__(self, file, signal_after=0, number=signal.SIGTERM):
+        self.file, self.signal_after, self.number = file, signal_after, number
+        file.write_text("0")
+
+    def progress(self, label, done, total):
+        self.file.write_text(str(done))
+        if done == self.signal_after:
+            os.kill(os.getpid(), self.number)
+
+    @property
+    def scored(self):
+        return int(self.file.read_text())

@@ -1,7 +1,6 @@
 """The reference's scores outlive a job that ends before the first checkpoint, but never a change of what made them."""
 
 import math
-import os
 import shutil
 import signal
 from pathlib import Path
@@ -13,31 +12,14 @@ from safetensors.torch import load_file, save_file
 import motley
 from motley import Stopped
 from motley.engine import reference
-from motley.engine.logging.reporter import Silent
 from motley.engine.step.update import Updater
 from motley.errors import RankFailed
+from tests.faults import Counting
 from tests.objectives import rows
 from tests.runs import assert_same_weights, train
 
 PAIRS = 14
 SETTINGS = ("train.epochs=1", "train.micro_tokens=60")  # the pairs are scored in several batches
-
-
-class Counting(Silent):
-    """Writes how many pairs have been scored into a file, since it may be in another process."""
-
-    def __init__(self, file, signal_after=0, number=signal.SIGTERM):
-        self.file, self.signal_after, self.number = file, signal_after, number
-        file.write_text("0")
-
-    def progress(self, label, done, total):
-        self.file.write_text(str(done))
-        if done == self.signal_after:
-            os.kill(os.getpid(), self.number)
-
-    @property
-    def scored(self):
-        return int(self.file.read_text())
 
 
 @pytest.fixture

@@ -5,13 +5,17 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from motley.engine.logging.metrics import read_metrics
 from motley.engine.logging.reporter import Silent
+from motley.engine.runtime.launch_info import LaunchInfo
 from motley.rl import Engine, Rollout
 from tests.oracle import error
+from tests.rl.drive import drive
 
 PROMPTS = [list(range(5, 5 + length)) for length in (3, 40, 1, 17, 60, 8, 25, 2)]
 ROLLOUT = Rollout([5, 6], [7, 8])
@@ -34,6 +38,25 @@ def assert_alike(got, expected, within=1e-5):
     assert got["said"]
     for mine, theirs in zip(got["said"], expected["said"][-len(got["said"]) :], strict=True):
         torch.testing.assert_close(mine, theirs, rtol=within, atol=within)
+
+
+def assert_resumes_after_two_steps(recipe, undisturbed, within):
+    assert [line["step"] for line in read_metrics(Path(recipe["output"]))] == [1, 2]
+    with opened(recipe) as engine:
+        assert engine.steps == 2
+        assert_alike(drive(engine, PROMPTS, 3), undisturbed, within)
+
+
+def fail_on_one_rank(recipe, failing, leaving, launch_info):
+    with patch.object(LaunchInfo, "from_torchrun", lambda: launch_info), leaving(opened(recipe)) as engine:
+        drive(engine, PROMPTS, 2)
+        if engine.rank == failing:
+            raise KeyError("the reward failed")
+        drive(engine, PROMPTS, 3)  # which waits in a collective
+
+
+def as_a_context(engine):
+    return engine
 
 
 def torchrun(*arguments):

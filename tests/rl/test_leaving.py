@@ -7,22 +7,29 @@ import sys
 import time
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
 from motley import MotleyError, Stopped
-from motley.engine.logging.metrics import read_metrics
 from motley.engine.logging.reporter import Reporter
 from motley.engine.runtime.launch import launch
-from motley.engine.runtime.launch_info import LaunchInfo
 from motley.engine.step.optimizer import Optimizer
 from motley.errors import RankFailed
 from motley.rl import Engine
 from tests import tiny
 from tests.rl.drive import drive
-from tests.rl.engines import PROMPTS, ROLLOUT, assert_alike, opened, recipe_of, torchrun
+from tests.rl.engines import (
+    PROMPTS,
+    ROLLOUT,
+    as_a_context,
+    assert_alike,
+    assert_resumes_after_two_steps,
+    fail_on_one_rank,
+    opened,
+    recipe_of,
+    torchrun,
+)
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +51,6 @@ def usual_handlers():
     yield
     for number, handler in previous.items():
         signal.signal(number, handler)
-
-
-def assert_resumes_after_two_steps(recipe, undisturbed, within):
-    assert [line["step"] for line in read_metrics(Path(recipe["output"]))] == [1, 2]
-    with opened(recipe) as engine:
-        assert engine.steps == 2
-        assert_alike(drive(engine, PROMPTS, 3), undisturbed, within)
 
 
 def after_each_update(action):
@@ -143,18 +143,6 @@ def test_the_weights_of_a_step_that_failed_halfway_are_neither_used_nor_saved(re
     with opened(recipe) as engine:
         assert engine.steps == 2
         assert_alike(drive(engine, PROMPTS, 3), undisturbed, within=0)
-
-
-def fail_on_one_rank(recipe, failing, leaving, launch_info):
-    with patch.object(LaunchInfo, "from_torchrun", lambda: launch_info), leaving(opened(recipe)) as engine:
-        drive(engine, PROMPTS, 2)
-        if engine.rank == failing:
-            raise KeyError("the reward failed")
-        drive(engine, PROMPTS, 3)  # which waits in a collective
-
-
-def as_a_context(engine):
-    return engine
 
 
 @pytest.mark.parametrize(("failing", "leaving"), [(0, as_a_context), (1, closing)])

@@ -12,6 +12,7 @@ from motley.kernels.triton_operator import HOPPER_KERNELS, on_hopper
 from motley.models.blueprint import normal
 from tests import tiny
 from tests.gpu.checks import GPU, assert_agrees_with_the_cpu
+from tests.gpu.tensors import bytes_of_tensors
 from tests.oracle import BF16, error, first_step, trainer_of
 
 pytestmark = pytest.mark.gpu
@@ -72,7 +73,7 @@ def gradients_and_inputs_kept(recipe, *overrides):
     with trainer_of(recipe, GPU, *overrides) as trainer:
         layers = trainer.rank.parts["llm"].network.blocks()
         for layer in (layers[1], layers[-2]):
-            layer.register_forward_hook(lambda *_: allocated.append(torch.cuda.memory_allocated()))
+            layer.register_forward_hook(lambda *_: allocated.append(bytes_of_tensors()))
         _, gradients = first_step(trainer)
     return gradients, (allocated[-1] - allocated[-2]) / (2 * TOKENS * WIDTH)
 

@@ -9,7 +9,7 @@ import transformers
 from motley.engine.model.compiling import tune_blocks
 from motley.models.blocks.common import RmsNorm
 from tests import tiny
-from tests.gpu.tensors import noise
+from tests.gpu.tensors import bytes_of_tensors, noise
 from tests.oracle import trainer_of
 
 pytestmark = pytest.mark.gpu
@@ -57,10 +57,10 @@ def kept_by_layer(name, recompute, tmp_path):
     kept = []
 
     def before(*_):
-        kept.append(-torch.cuda.memory_allocated())
+        kept.append(-bytes_of_tensors())
 
     def after(*_):
-        kept[-1] += torch.cuda.memory_allocated()
+        kept[-1] += bytes_of_tensors()
 
     settings = ["train.device=cuda", "llm.init=random", f"llm.recompute={recompute}", *overrides]
     with trainer_of(recipe, *settings) as trainer, trainer.feed() as feed:

@@ -12,15 +12,29 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
 
 from files import WORKLOADS, figures, workloads
 
+from motley.engine.logging.metrics import read_metrics
+
+
+def train(recipe: Path, output: Path, overrides: list[str]) -> tuple[float, float]:
+    """The seconds from the command's start until its first step is logged, and until it ends."""
+    command = [sys.executable, "-m", "motley", "train", str(recipe), f"output={output}", *overrides]
+    started = perf_counter()
+    with subprocess.Popen(command, stdout=sys.stderr) as process:
+        while process.poll() is None and not read_metrics(output):
+            sleep(0.1)
+        first_step_logged = perf_counter()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return first_step_logged - started, perf_counter() - started
+
 
 def measure(recipe: Path, output: Path, overrides: list[str]) -> dict[str, object]:
-    command, started = [sys.executable, "-m", "motley", "train", recipe, f"output={output}"], perf_counter()
-    subprocess.run([*command, *overrides], check=True, stdout=sys.stderr)
-    took, steps = perf_counter() - started, list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
+    until_first_step_s, whole_command_s = train(recipe, output, overrides)
+    steps = read_metrics(output)
     for number, step in enumerate(steps):
         samples = workloads.dense_step(number)
         expected = sum(sample.tokens for sample in samples), sum(sample.supervised for sample in samples)
@@ -30,11 +44,11 @@ def measure(recipe: Path, output: Path, overrides: list[str]) -> dict[str, objec
     return {
         "run": output.name,
         **figures("dense", steps),
-        "first_step_s": round(seconds[0], 1),
+        "until_first_step_s": round(until_first_step_s),
         "step_s": round(median(seconds), 3),
         "save_pause_s": [round(step["save_pause_s"], 3) for step in steps if "save_pause_s" in step],
         **{name: sum(step[name] for step in steps) for name in ("cache_hits", "cache_misses")},
-        "whole_command_s": round(took),
+        "whole_command_s": round(whole_command_s),
     }
 
 

@@ -6,6 +6,7 @@ also lists plugins, but anyone may have written that folder, so its list only se
 
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import shlex
@@ -15,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from motley import durable
 from motley import recipe as recipes
 from motley.errors import MotleyError
 from motley.recipe import Recipe
@@ -67,6 +69,18 @@ def module_name(file: Path) -> str:
     such as `json.py` from hiding an installed module.
     """
     return "motley_plugin_" + re.sub(r"\W", "_", file.stem)
+
+
+def code_digests(names: Iterable[str] | None) -> list[str]:
+    """Of each loaded plugin's file, or of all the Python files of one that is a package."""
+    files: list[Path] = []
+    for name in names or ():
+        module = sys.modules[module_name(Path(name)) if name.endswith(".py") else name]
+        if hasattr(module, "__path__"):
+            files += sorted(file for folder in module.__path__ for file in Path(folder).rglob("*.py"))
+        else:
+            files.append(Path(inspect.getfile(module)))
+    return [durable.sha256_of(file) for file in files if file.is_file()]
 
 
 def load_run_recipe(file: Path, overrides: Iterable[str]) -> Recipe:

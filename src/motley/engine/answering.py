@@ -74,21 +74,28 @@ class Answerer:
         return answer
 
     def answers(
-        self, questions: Iterable[Question], count: int, label: str, reporter: Reporter
+        self, questions: Iterable[Question], count: int, label: str, reporter: Reporter, first: int = 0
     ) -> Iterator[Answer | BadSample]:
-        """An answer to each of `count` questions, or the fault of its media. `label` is that of the progress bar."""
+        """An answer to each of `count` questions, or the fault of its media. `label` is that of the progress bar.
+
+        Those before the `first` get none, but the others have the seeds and batches that they would have had anyway.
+        """
         waiting = iter(questions)
         done = 0
         while window := list(islice(waiting, WINDOW)):
-            reporter.progress(label, done, count)
             seeds = [self._seed_of(question.prompt) for question in window]
+            wanted = range(max(first - done, 0), len(window))
+            if not wanted:
+                done += len(window)
+                continue
+            reporter.progress(label, done, count)
             results: dict[int, Answer | BadSample] = {}
             for batch in self._batches(window):
                 answers = self._answers_or_faults([window[at] for at in batch], [seeds[at] for at in batch])
                 results.update(zip(batch, answers, strict=True))
                 done += len(batch)
                 reporter.progress(label, done, count)
-            yield from (results[at] for at in range(len(window)))
+            yield from (results[at] for at in wanted)
 
     def _batches(self, questions: list[Question]) -> Iterator[list[int]]:
         """Places among the questions. The longest come first, so that a lack of memory shows at once."""

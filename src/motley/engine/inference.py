@@ -2,13 +2,13 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -51,8 +51,16 @@ from motley.recipe.schema import LLM, DataSet
 from motley.schedule.topology import arrange
 
 RunLike = str | os.PathLike[str]
-Weights = Callable[[World], Saved | None]  # all ranks call it; None stands for the models' own
 RECIPE_SUFFIXES = (".yaml", ".yml")
+
+
+class WeightSources(NamedTuple):
+    pretrained: Collection[str]  # the parts that may read from the models' own files
+    checkpoint: Checkpoint | None = None
+    saved: Saved | None = None  # which reads from that
+
+
+Weights = Callable[[World], WeightSources]  # all ranks call it
 
 
 class Run:
@@ -144,21 +152,23 @@ def before_training(assembly: Assembly, reporter: Reporter) -> AbstractContextMa
     return _loaded(assembly, partial(_first_weights, assembly, reporter))
 
 
-def _first_weights(assembly: Assembly, reporter: Reporter, world: World) -> Saved | None:
+def _first_weights(assembly: Assembly, reporter: Reporter, world: World) -> WeightSources:
     if not assembly.recipe.start_from:
-        return None
-    return inherited(assembly, world, reporter if world.rank == 0 else Silent()).weights
+        return WeightSources(assembly.parts())
+    start = inherited(assembly, world, reporter if world.rank == 0 else Silent())
+    return WeightSources(assembly.parts(), start.checkpoint, start.weights)
 
 
-def _saved_weights(checkpoint: Checkpoint, _world: World) -> Saved:
-    return checkpoint.weights.fill
+def _saved_weights(checkpoint: Checkpoint, _world: World) -> WeightSources:
+    return WeightSources(checkpoint.frozen, checkpoint, checkpoint.weights.fill)
 
 
 @contextmanager
 def _loaded(assembly: Assembly, weights: Weights) -> Iterator["Model"]:
     gc.collect()  # a model that was loaded before this one may still hold the device's memory
     with join(assembly.recipe.train, LaunchInfo()) as world, torch.no_grad():
-        yield Model(Rank(Job(assembly, arrange(assembly.recipe, 1)), world, weights(world)))
+        sources = weights(world)
+        yield Model(Rank(Job(assembly, arrange(assembly.recipe, 1)), world, sources.saved), sources)
 
 
 def _with_defaults(overrides: Iterable[str]) -> list[str]:
@@ -178,8 +188,9 @@ def _for_inference(recipe: Recipe, ranks: int) -> Recipe:
 class Model:
     """A run's model with its weights."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: Rank, sources: WeightSources | None = None) -> None:
         self.rank = rank
+        self.sources = sources
         self.device = rank.world.device
         self.llm = cast(LanguageModel, rank.parts[LLM].network)
 

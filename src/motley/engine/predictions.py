@@ -1,27 +1,19 @@
 """The JSON Lines that `generate`, `eval` and `score` write: a line for each row of the data, in its order."""
 
 import json
-import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-from motley import durable
 from motley.data.conversation import NOUNS, PLACEHOLDERS
 from motley.data.index.reader import Index
 from motley.data.media.locations import is_path
 from motley.data.sample import Sample, span_of
 from motley.data.text.chat import Chat
 from motley.engine.answering import Answer
-from motley.errors import MotleyError
-from motley.output_files import check_replaceable
-from motley.paths import local_path
 
 Line = dict[str, Any]
-SIGNATURE = '{"prediction": '  # each line begins so, by which an earlier file is known and may be replaced
-PARTIAL = ".partial"
 # JSON leaves these as they are, but a terminal acts on some, readers end a line at others, and UTF-8 lacks the rest.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -93,58 +85,3 @@ def _name_of(location: str, kind: str) -> str:
 
 def as_json(line: Line) -> str:
     return _UNSAFE.sub(lambda letter: f"\\u{ord(letter[0]):04x}", json.dumps(line, ensure_ascii=False))
-
-
-class PredictionFile:
-    """Lines go to `FILE.partial` as they come, which becomes `FILE` once it is whole. So a failure loses little."""
-
-    def __init__(self, output: str | os.PathLike[str], data: Index, signature: str = SIGNATURE) -> None:
-        """Refuses a file that is not to be written, before any work is done."""
-        self.file = local_path("--output", output)
-        if self.file.exists() and not self.file.is_file():
-            raise MotleyError(f"--output: {self.file} is no plain file; name one, such as predictions.jsonl")
-        self.partial = self.file.with_name(self.file.name + PARTIAL)
-        for file in (self.file, self.partial):
-            if file.exists() and any(file.samefile(indexed.source) for indexed in data.files):
-                raise MotleyError(f"--output: {file} is the data itself, and would be overwritten; name another file")
-            check_replaceable("--output", file, signature)
-        with self._named_errors():
-            self.file.parent.mkdir(parents=True, exist_ok=True)
-            if not self.partial.exists():  # to see that it can be written
-                self.partial.touch()
-                self.partial.unlink()
-
-    def write(self, lines: Iterable[Line]) -> list[Line]:
-        """Returns the lines."""
-        return list(self.passed_through(lines))
-
-    def passed_through(self, lines: Iterable[Line]) -> Iterator[Line]:
-        """Yields each line once it is written."""
-        with ExitStack() as held:
-            stream = None
-            for line in lines:
-                with self._named_errors():
-                    # It is opened for the first line, so that a failure before that spares an earlier partial file.
-                    stream = stream or held.enter_context(self._opened())
-                    stream.write(as_json(line) + "\n")
-                yield line
-        with self._named_errors():
-            durable.sync(self.partial)
-            self.partial.replace(self.file)
-
-    @contextmanager
-    def _opened(self) -> Iterator[TextIO]:
-        """Line-buffered, so that a killed job leaves all its lines."""
-        stream = self.partial.open("w", buffering=1, encoding="utf-8")
-        try:
-            yield stream
-        finally:
-            with self._named_errors():  # on a full disk, closing fails as the last write did
-                stream.close()
-
-    @contextmanager
-    def _named_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise MotleyError(f"--output: cannot write {self.file}: {error.strerror}") from None

@@ -20,9 +20,9 @@ from motley.engine.evaluation import batches_of
 from motley.engine.job import Job
 from motley.engine.logging.reporter import Reporter
 from motley.engine.rank import Rank
-from motley.engine.reference_stamps import model_stamp, sample_stamps
 from motley.engine.run_folder import REFERENCE_SCORES
 from motley.engine.runtime.world import World
+from motley.engine.stamps import model_stamp, sample_stamps
 from motley.engine.token_scores import Scored, scored_batches, token_scores
 from motley.errors import MotleyError, Stopped, counted
 from motley.lifetime import print_unbuffered, stop_requests
@@ -97,7 +97,8 @@ class Reference:
         """For a run without a checkpoint. It goes on from the scores of an earlier job, as far as they still hold."""
         if self._run:
             stored = self._read()
-            model = rank.world.on_first(lambda: model_stamp(self.job.assembly, start, rank.world))
+            assembly = self.job.assembly
+            model = rank.world.on_first(lambda: model_stamp(assembly, start, assembly.parts(), rank.world))
             for split, index in self._indexes.items():
                 self._stamps[split] = sample_stamps(index, np.flatnonzero(self._needed[split]), model, rank.world)
                 self._scores[split].keep_only(_equal(self._stamps[split], stored.get(f"{split}.stamps")))

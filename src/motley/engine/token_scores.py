@@ -21,10 +21,10 @@ class Scored:
     fault: str = ""  # why its media did not decode; then it has no values
 
 
-def token_scores(rank: Rank, index: Index, numbers: np.ndarray | None = None, top_k: int = 0) -> Iterator[Scored]:
+def token_scores(rank: Rank, index: Index, numbers: np.ndarray | None = None) -> Iterator[Scored]:
     """Of these samples, or of all, in order. All ranks call this, and all get every result."""
     numbers = np.arange(len(index)) if numbers is None else numbers
-    for batch in scored_batches(rank, index, batches_of(rank, index, numbers), top_k):
+    for batch in scored_batches(rank, index, batches_of(rank, index, numbers)):
         yield from batch
 
 

@@ -19,7 +19,8 @@ from motley.engine.inference import Model, Run, RunLike, Untrained, before_train
 from motley.engine.input.datasets import build_indexes, data_files
 from motley.engine.logging.reporter import Reporter, Silent
 from motley.engine.logging.scores import write_scores
-from motley.engine.predictions import Line, PredictionFile, Wording, rows_in_order, skipped_line
+from motley.engine.prediction_file import PredictionFile
+from motley.engine.predictions import Line, Wording, rows_in_order, skipped_line
 from motley.errors import MotleyError, counted
 from motley.objectives import CrossEntropy
 from motley.recipe import RecipeLike

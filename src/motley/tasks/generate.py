@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from motley.data.conversation import Media, Turn, conversation_of
@@ -11,8 +12,10 @@ from motley.data.problems import BadSample
 from motley.engine.answering import DEFAULT_NEW_TOKENS, Answerer, Question, check_new_tokens, read_sampling
 from motley.engine.inference import Run, RunLike, Untrained, index_of, open_model, trained_prompt
 from motley.engine.input.bad_samples import report_left_out
+from motley.engine.kept_lines import kept_lines
 from motley.engine.logging.reporter import Reporter
-from motley.engine.predictions import Line, PredictionFile, Wording, rows_in_order, skipped_line
+from motley.engine.prediction_file import Kept, PredictionFile
+from motley.engine.predictions import Line, Wording, rows_in_order, skipped_line
 from motley.errors import MotleyError
 from motley.models.llm.sampling import Sampling
 from motley.recipe import RecipeLike
@@ -103,22 +106,31 @@ def _answer_rows(
 ) -> list[Line]:
     index = index_of(data, opened, reporter, as_prompts=True)
     file = None if output is None else PredictionFile(output, index)
+    chat = opened.builder.chat
     with opened.loaded() as model:
-        lines = _lines(Answerer(model, opened.builder.chat, sampling), opened, index, max_new_tokens, reporter)
+        kept = Kept()
+        if file:
+            assert model.sources is not None
+            settings = (max_new_tokens, sampling, chat.template)
+            kept = kept_lines(file, index, model.rank, model.sources, settings, reporter)
+        lines = _lines(Answerer(model, chat, sampling), opened, index, kept, max_new_tokens, reporter)
         try:
-            return file.write(lines) if file else list(lines)
+            if file is None:
+                return list(lines)
+            file.write(lines)
+            return file.read()
         finally:
             reporter.finish()
 
 
 def _lines(
-    answerer: Answerer, opened: Run | Untrained, index: Index, max_new_tokens: int, reporter: Reporter
+    answerer: Answerer, opened: Run | Untrained, index: Index, kept: Kept, max_new_tokens: int, reporter: Reporter
 ) -> Iterator[Line]:
     questions = (Question(index.sample(number), max_new_tokens) for number in range(len(index)))
-    answers = answerer.answers(questions, len(index), "Answering", reporter)
+    answers = answerer.answers(questions, len(index), "Answering", reporter, first=kept.samples)
     wording = Wording(opened.builder.chat)
     skips = opened.assembly.recipe.data.on_bad_sample == "skip"
-    for row in rows_in_order(index, len(index)):
+    for row in islice(rows_in_order(index, len(index)), kept.rows, None):
         if not row.samples:
             yield skipped_line(row.place, row.fault)
             continue

@@ -3,20 +3,24 @@
 import os
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from motley.data.index.reader import Index
 from motley.data.teacher import SAMPLES, VOCABULARY, content_names, vocabulary_digest
+from motley.engine.evaluation import batches_of
 from motley.engine.inference import RunLike, Weights, index_of, open_model
 from motley.engine.input.bad_samples import report_left_out
 from motley.engine.job import Job
+from motley.engine.kept_lines import kept_lines
 from motley.engine.logging.reporter import Reporter, Silent
-from motley.engine.predictions import Line, PredictionFile, rows_in_order
+from motley.engine.prediction_file import Kept, PredictionFile
+from motley.engine.predictions import Line, rows_in_order
 from motley.engine.rank import Rank
 from motley.engine.runtime.start import Start
 from motley.engine.runtime.world import LaunchInfo, device_type, join
-from motley.engine.token_scores import Scored, token_scores
+from motley.engine.token_scores import Scored, scored_batches
 from motley.errors import MotleyError
 from motley.objectives.scoring import LOGPROBS, TOKENS
 from motley.parallel.sharding import check_layouts
@@ -79,28 +83,40 @@ def _score(
         reporter = Silent()
     skips = job.recipe.data.on_bad_sample == "skip"
     with join(job.recipe.train, launch_info) as world:
-        rank = Rank(job, world, weights(world))
-        scores = _reported(token_scores(rank, index, top_k=top_k), index, skips, reporter)
-        lines = _lines(scores, index, vocabulary)
+        sources = weights(world)
+        rank = Rank(job, world, sources.saved)
+        kept = Kept() if returns_lines else kept_lines(file, index, rank, sources, (top_k, vocabulary), reporter)
+        scores = _reported(_scores_from(kept.samples, rank, index, top_k), index, skips, reporter)
+        lines = _lines(scores, index, kept.rows, vocabulary)
         if returns_lines:
             return list(lines)
-        for _ in file.passed_through(lines) if file and world.rank == 0 else scores:
-            pass  # every rank takes part in each pass
+        if file and world.rank == 0:
+            file.write(lines)
+        else:
+            for _ in scores:
+                pass  # every rank takes part in each pass
     return None
 
 
+def _scores_from(first: int, rank: Rank, index: Index, top_k: int) -> Iterator[Scored]:
+    """Batches are cut from the start of the data, so that a stop changes no pack, and with it no rounding."""
+    batches = [batch for batch in batches_of(rank, index, np.arange(len(index))) if batch[-1] >= first]
+    for batch in scored_batches(rank, index, batches, top_k):
+        yield from (scored for scored in batch if scored.number >= first)
+
+
 def _reported(scores: Iterator[Scored], index: Index, skips: bool, reporter: Reporter) -> Iterator[Scored]:
-    for done, scored in enumerate(scores, start=1):
+    for scored in scores:
         if scored.fault:
             report_left_out({scored.number: scored.fault}, index, skips, reporter)
-        reporter.progress("Scoring", done, len(index))
+        reporter.progress("Scoring", scored.number + 1, len(index))
         yield scored
 
 
-def _lines(scores: Iterator[Scored], index: Index, vocabulary: str) -> Iterator[Line]:
+def _lines(scores: Iterator[Scored], index: Index, first_row: int, vocabulary: str) -> Iterator[Line]:
     """A row that gives several samples, as a long text does, has their tokens one after the other."""
     names = content_names(index)
-    for row in rows_in_order(index, len(index)):
+    for row in islice(rows_in_order(index, len(index)), first_row, None):
         samples = [next(scores) for _ in row.samples]
         fault = next((scored.fault for scored in samples if scored.fault), row.fault)
         if fault:

@@ -1,11 +1,12 @@
-"""What a sample's reference scores depend on, besides its tokens.
+"""Hashes of what a model's results for a sample depend on.
 
-Until a run has a checkpoint, its recipe, models and media may all be edited freely. So a job takes over the scores of
-an earlier one only for the samples whose stamps are the same.
+Recipes, models and media may all be edited between two jobs. So one takes over the other's scores or answers only
+where the stamps are the same.
 """
 
 import hashlib
 import json
+from collections.abc import Collection
 
 import numpy as np
 
@@ -14,22 +15,26 @@ from motley.data.media.locations import file_of, parts_of, stamp
 from motley.engine.checkpoint.format import Checkpoint
 from motley.engine.checkpoint.model_record import descriptions_digest, installed_libraries
 from motley.engine.checkpoint.origins import origins
+from motley.engine.predictions import DataRow, rows_in_order
 from motley.engine.runtime.world import World
 from motley.models.assembly import Assembly
 from motley.recipe.changes import deciding_values
 from motley.version import VERSION
 
 
-def model_stamp(assembly: Assembly, start: Checkpoint | None, world: World) -> str:
-    """A text that changes with the starting model's function. `start` is the checkpoint of `start_from`."""
+def model_stamp(assembly: Assembly, checkpoint: Checkpoint | None, pretrained: Collection[str], world: World) -> str:
+    """A text that changes with the model's function.
+
+    Its weights are the `checkpoint`'s, and for the `pretrained` parts also those in the models' own files.
+    """
     recipe = assembly.recipe
     described = {
         "settings": deciding_values(recipe.modules()),
         "seed": recipe.train.seed,
         "precision": [recipe.train.precision, str(world.dtype)],
         "descriptions": descriptions_digest(assembly),
-        "weights": {part: origin.sha256 for part, origin in origins(assembly, assembly.parts()).items()},
-        "start": sorted(start.files.values()) if start else None,
+        "weights": {part: origin.sha256 for part, origin in origins(assembly, pretrained).items()},
+        "checkpoint": sorted(checkpoint.files.values()) if checkpoint else None,
         "code": [VERSION, recipe.plugins, installed_libraries()],
     }
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
@@ -46,6 +51,18 @@ def sample_stamps(index: Index, numbers: np.ndarray, model: str, world: World) -
     return stamps
 
 
+def row_stamps(index: Index, model: str, world: World) -> np.ndarray:
+    """[rows], of each one's place and of its samples' tokens and stamps. All ranks call this, and the first gets it."""
+    stamps = sample_stamps(index, np.arange(len(index)), model, world)
+    digests = index.digests()
+
+    def stamp_of(row: DataRow) -> int:
+        return _hashed([model, row.place, row.fault, *(f"{digests[at]} {stamps[at]}" for at in row.samples)])
+
+    rows = rows_in_order(index, len(index)) if world.rank == 0 else ()
+    return np.fromiter(map(stamp_of, rows), dtype=np.uint64)
+
+
 def _file_stamps(index: Index, number: int) -> list[str]:
     locations = {item.location for item in index.items_of(number)}
     files = {file_of(part) for location in locations for part in parts_of(location)}
@@ -53,4 +70,4 @@ def _file_stamps(index: Index, number: int) -> list[str]:
 
 
 def _hashed(texts: list[str]) -> int:
-    return int.from_bytes(hashlib.blake2b("\n".join(texts).encode(), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(ascii(texts).encode(), digest_size=8).digest())

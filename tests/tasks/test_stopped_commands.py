@@ -108,6 +108,16 @@ def test_an_edited_row_is_scored_again(recipe, data, output):
     assert scored_again(recipe, data, output) == ROWS - 4
 
 
+def test_a_row_that_is_edited_beyond_its_cut_gets_its_new_digest(shelf, output, tmp_path):
+    """A student finds its teacher's scores by that."""
+    rows = [tiny.chat("why", "a cat " * 20)] * ROWS
+    data = tiny.write_rows(tmp_path / "long.jsonl", rows)
+    recipe = tiny.recipe(shelf.llm(), None, shelf.text, tmp_path / "run")
+    stop_scoring(recipe, data, output, "data.max_length=30")
+    tiny.write_rows(data, [*rows[:4], tiny.chat("why", "a cat " * 21), *rows[5:]])
+    assert scored_again(recipe, data, output, "data.max_length=30") == ROWS - 4
+
+
 def test_a_replaced_image_is_scored_again(recipe, data, output):
     stop_scoring(recipe, data, output)
     file = data.with_name("2-0.png")

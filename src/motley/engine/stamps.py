@@ -52,12 +52,12 @@ def sample_stamps(index: Index, numbers: np.ndarray, model: str, world: World) -
 
 
 def row_stamps(index: Index, model: str, world: World) -> np.ndarray:
-    """[rows], of each one's place and of its samples' tokens and stamps. All ranks call this, and the first gets it."""
+    """[rows], of each one's place and of its samples' digests and stamps. All ranks call this; the first gets it."""
     stamps = sample_stamps(index, np.arange(len(index)), model, world)
-    digests = index.digests()
+    of_samples = np.stack([stamps.view(np.int64), index.digests(), index.content_digests()], axis=1)
 
     def stamp_of(row: DataRow) -> int:
-        return _hashed([model, row.place, row.fault, *(f"{digests[at]} {stamps[at]}" for at in row.samples)])
+        return _hashed([model, row.place, row.fault, of_samples[row.samples].tobytes().hex()])
 
     rows = rows_in_order(index, len(index)) if world.rank == 0 else ()
     return np.fromiter(map(stamp_of, rows), dtype=np.uint64)

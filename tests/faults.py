@@ -94,3 +94,16 @@ class Counting(Silent):
     @property
     def scored(self):
         return int(self.file.read_text())
+
+
+class Watching(Silent):
+    """Notes each count of the progress bar, and is interrupted at one."""
+
+    def __init__(self, stop=None):
+        self.stop, self.counts = stop, []
+
+    def progress(self, label, done, total):
+        if label in ("Scoring", "Answering"):
+            self.counts.append(done)
+            if self.stop and done >= self.stop:
+                raise KeyboardInterrupt

@@ -1,15 +1,19 @@
-"""An engine that fails, and a stop while the reference is scored, lose nothing on a GPU either."""
+"""An engine that fails, and a stop while rows are scored or answered, lose nothing on a GPU either."""
 
+import signal
 from functools import partial
 
 import pytest
 from safetensors.numpy import load_file
 
 import motley
+from motley.engine import answering
+from motley.engine.logging.reporter import Silent
 from motley.engine.run_folder import REFERENCE_SCORES
 from motley.engine.runtime.launch import launch
 from motley.errors import RankFailed
-from tests.faults import Counting
+from tests import tiny
+from tests.faults import Counting, Watching
 from tests.gpu.checks import GPU
 from tests.objectives import rows
 from tests.rl.drive import drive
@@ -43,3 +47,27 @@ def test_a_stopped_scoring_of_the_reference_goes_on_to_the_same_scores(nproc, re
     got, expected = (load_file(run.output / REFERENCE_SCORES) for run in (resumed, whole))
     assert 0 < resuming.scored == len(expected["train.digests"]) - stopping.scored
     assert got["train.logprobs"].tolist() == expected["train.logprobs"].tolist()
+
+
+def test_a_killed_score_command_goes_on_over_nccl_to_the_same_file(recipe, shelf, tmp_path):
+    settings = [GPU, "train.share_gpus=true", "train.compile=false", "train.micro_tokens=60"]
+    score = partial(motley.score, recipe, settings, data=shelf.data, top_k=2, nproc=2)
+    resumed, whole = tmp_path / "resumed.jsonl", tmp_path / "whole.jsonl"
+    with pytest.raises(RankFailed, match="SIGKILL"):
+        score(output=resumed, reporter=Counting(tmp_path / "count", signal_after=9, number=signal.SIGKILL))
+    killed_if_it_starts_over = Counting(tmp_path / "count", signal_after=8, number=signal.SIGKILL)
+    score(output=resumed, reporter=killed_if_it_starts_over)
+    score(output=whole, reporter=Silent())
+    assert resumed.read_bytes() == whole.read_bytes()
+
+
+def test_a_stopped_generate_command_goes_on_to_the_same_samples(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(answering, "WINDOW", 4)
+    data = tiny.write_rows(tmp_path / "questions.jsonl", [{"prompt": "why"}] * 10)
+    generate = partial(motley.generate, recipe, overrides=[GPU], data=data, max_new_tokens=6, temperature=1.0)
+    with pytest.raises(KeyboardInterrupt):
+        generate(output=tmp_path / "lines.jsonl", reporter=Watching(stop=7))
+    lines = generate(output=tmp_path / "lines.jsonl", reporter=(watching := Watching()))
+    assert watching.counts[0] == 4
+    assert lines == generate(reporter=Silent())
+    assert len({line["prediction"] for line in lines}) > 5

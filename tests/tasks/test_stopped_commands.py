@@ -14,7 +14,7 @@ from motley.engine import answering
 from motley.engine.logging.reporter import Silent
 from motley.errors import RankFailed
 from tests import tiny
-from tests.faults import Counting
+from tests.faults import Counting, Watching
 from tests.objectives.rows import read_rows
 from tests.runs import train
 
@@ -22,19 +22,6 @@ ROWS = 14
 STOP = 9
 SMALL = "train.micro_tokens=60"  # several batches
 SKIP = "data.on_bad_sample=skip"
-
-
-class Watching(Silent):
-    """Notes each count of the progress bar, and is interrupted at one."""
-
-    def __init__(self, stop=None):
-        self.stop, self.counts = stop, []
-
-    def progress(self, label, done, total):
-        if label in ("Scoring", "Answering"):
-            self.counts.append(done)
-            if self.stop and done >= self.stop:
-                raise KeyboardInterrupt
 
 
 @pytest.fixture

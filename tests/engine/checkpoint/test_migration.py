@@ -20,7 +20,7 @@ from motley.models.llm import fallback
 from tests import tiny
 from tests.drill import results
 from tests.models.llm.fallback_models import MIXTRAL, MODELS
-from tests.runs import train
+from tests.runs import assert_same_weights, train
 
 STORED = Path(__file__).parents[2] / "stored"
 STEADY = ["train.decay=constant", "train.warmup=0"]
@@ -108,6 +108,24 @@ def test_a_model_that_began_before_it_had_a_family_goes_on_through_transformers(
         for name, start in (("a", resumed), ("b", native))
     ]
     assert from_each[0] == pytest.approx(from_each[1], rel=1e-5) != losses[0]
+
+
+@pytest.mark.parametrize("kind", ["llava", "aya_vision"])
+def test_a_run_keeps_the_images_that_it_began_with_however_often_it_resumes(kind, shelf, tmp_path, monkeypatch):
+    recipe = tiny.recipe(shelf.vlm(kind), None, shelf.data, tmp_path / "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(continuation, "_pinned_by_start_from", lambda recipe: Pinned(plain_images=True))
+        whole = train(recipe, *STEADY, f"data.eval={shelf.data}", f"output={tmp_path / 'whole'}")
+        begun_in_format_2(recipe)
+    train(recipe, *STEADY, "train.steps=2")
+    resumed = train(recipe, *STEADY)  # by now it is a run of today's format
+    assert_same_weights(resumed, whole, within=0)
+    scores = motley.evaluate(resumed, data=shelf.data, reporter=Silent())
+    assert scores.loss == pytest.approx(whole.metrics[-1]["eval_loss"], rel=1e-6)
+    motley.export(resumed, tmp_path / "export")
+
+    new = train(recipe, *STEADY, f"output={tmp_path / 'new'}")
+    assert new.metrics[-1]["loss"] != whole.metrics[-1]["loss"]
 
 
 def test_images_that_were_read_as_black_are_named(recipe, tmp_path):

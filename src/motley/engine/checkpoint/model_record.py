@@ -45,7 +45,8 @@ class Record:
     day: str  # on which the run began; a chat template that writes a date keeps writing this one
     mamba: dict[str, Any] | None = None  # see `mamba2.version_dependent_function`
     kept_defaults: dict[str, Any] = field(default_factory=dict)  # by key: defaults that have changed since it began
-    llm_alone: bool = False  # see `Pinned`, as for the next
+    plain_images: bool = False  # see `Pinned`, as for the next two
+    llm_alone: bool = False
     fallback_types: Sequence[str] = migration.FORMER_FALLBACKS
 
     @staticmethod
@@ -58,6 +59,7 @@ class Record:
             day=assembly.pinned.day.isoformat(),
             mamba=version_dependent_function(assembly.llm),
             kept_defaults=kept_defaults,
+            plain_images=assembly.pinned.plain_images,
             llm_alone=assembly.pinned.llm_alone,
             fallback_types=sorted(assembly.pinned.fallback_types | own_fallback),
         )
@@ -113,6 +115,7 @@ def pinned_by(run: Path) -> Pinned:
         folders=model_copies(run),
         mamba=record.mamba,
         day=date.fromisoformat(record.day),
+        plain_images=record.plain_images,
         llm_alone=record.llm_alone,
         fallback_types=frozenset(record.fallback_types),
     )

@@ -42,7 +42,7 @@ def batches(job: Job, folder: Path) -> Iterator[list[dict]]:
 def peer(job: Job, folder: Path, trimmed: bool) -> Callable[[], float]:
     """Each call trains a step, and returns its loss."""
     settings = job.recipe.train
-    processor = AutoProcessor.from_pretrained(folder / "start", backend="pil")  # as the run resizes
+    processor = AutoProcessor.from_pretrained(folder / "start")
     model = AutoModelForImageTextToText.from_pretrained(folder / "start", dtype=torch.float32).requires_grad_(False)
     trained = list(model.model.multi_modal_projector.requires_grad_().parameters())
     if trimmed:

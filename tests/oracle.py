@@ -60,7 +60,7 @@ class Stock:
 
     def _add_vision(self, language, settings):
         tower, merge = transformers.AutoModel.from_pretrained(settings.model), settings.projector.merge or 1
-        self.processor = AutoImageProcessor.from_pretrained(settings.model, backend="pil")
+        self.processor = AutoImageProcessor.from_pretrained(settings.model)
         self.image_rows = (16 // tower.config.patch_size // merge) ** 2
         text = copy.deepcopy(language.config)
         text.logit_scale, text.tie_word_embeddings = 1.0, False  # its own head takes the place of the new one

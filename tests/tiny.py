@@ -32,11 +32,11 @@ TEXT = {
 }
 VISION = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "image_size": 16, "patch_size": 4}
 ENCODERS = {
-    "siglip": ("SiglipVisionConfig", "SiglipImageProcessorPil"),
-    "clip": ("CLIPVisionConfig", "CLIPImageProcessorPil"),
-    "dinov2": ("Dinov2Config", "BitImageProcessorPil"),
-    "vit": ("ViTConfig", "ViTImageProcessorPil"),
-    "radio": ("RadioConfig", "CLIPImageProcessorPil"),
+    "siglip": ("SiglipVisionConfig", "SiglipImageProcessor"),
+    "clip": ("CLIPVisionConfig", "CLIPImageProcessor"),
+    "dinov2": ("Dinov2Config", "BitImageProcessor"),
+    "vit": ("ViTConfig", "ViTImageProcessor"),
+    "radio": ("RadioConfig", "CLIPImageProcessor"),
 }
 TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
 QWEN3_5 = {
@@ -159,10 +159,11 @@ def qwen3_5(folder):
     return str(folder)
 
 
-def image_processor(kind, size=16):
+def image_processor(kind, size=16, pillow=False):
     square = {"height": size, "width": size}
     sizes = {"size": square} if kind in ("siglip", "vit") else {"size": {"shortest_edge": size}, "crop_size": square}
-    return getattr(transformers, ENCODERS[kind][1])(**sizes, do_normalize=kind != "radio")
+    name = ENCODERS[kind][1] + ("Pil" if pillow else "")
+    return getattr(transformers, name)(**sizes, do_normalize=kind != "radio")
 
 
 def encoder(folder, kind="siglip", **changes):

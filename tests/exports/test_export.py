@@ -36,7 +36,7 @@ def reloaded(loader, folder):
 def stock_loss(folder, data):
     """The sample's loss by the exported processor and model alone. Only a line break follows its answer."""
     row, model = json.loads(data.read_text()), reloaded(transformers.AutoModelForImageTextToText, folder)
-    processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+    processor = transformers.AutoProcessor.from_pretrained(folder)
     images = [PIL.Image.open(data.parent / name) for name in row["images"]]
     whole, prompt = (
         processor(
@@ -121,7 +121,7 @@ def test_an_existing_llava_is_fine_tuned_as_it_is(layers, strategy, tmp_path):
         tiny.image_processor("clip"), tokenizer, 4, chat_template=PARTS_ONLY, num_additional_image_tokens=1, **choice
     )
     processor.save_pretrained(tmp_path / "llava")
-    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "llava")  # as a user gets it: with torchvision
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "llava")
     image = tiny.noise(tmp_path / "a.png")
     data = tiny.write_rows(tmp_path / "data.jsonl", [tiny.chat("<image>\nwhat", "cat", image=image)])
 

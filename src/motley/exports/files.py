@@ -126,6 +126,7 @@ def describe_tower(folder: Path, tower: Tower, dtype: torch.dtype) -> None:
     _drop_code_references(folder / "encoder")
     if isinstance(encoder, ImageBlueprint):
         described["dropped_tokens"] = encoder.dropped_tokens
+        described["resizing"] = encoder.preprocessor.backend
     (folder / "projector" / "config.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from motley.errors import MotleyError
 from motley.models.encoders.protocol import EncoderBlueprint
+from motley.models.encoders.vision import VisionBlueprint
 from motley.models.families import language_blueprint, mamba2
 from motley.models.families.family import DecoderBlueprint
 from motley.models.llm.fallback_blueprint import FallbackBlueprint, media_parts
@@ -51,7 +52,7 @@ class Pinned:
     folders: Mapping[str, Path] = field(default_factory=dict)  # by module: copies of its config, tokenizer, processor
     mamba: Mapping[str, Any] | None = None  # see `mamba2.version_dependent_function`
     day: date = field(default_factory=date.today)  # for a chat template that writes the date
-    plain_images: bool = False  # a LLaVA's or AyaVision's images are one square from Pillow, as version 0.1.0 had them
+    plain_images: bool = False  # Pillow resizes images, and AyaVision's are one square, as in version 0.1.0
     llm_alone: bool = False  # a VLM of no family is only a language model, as in version 0.1.0
     # Model types that transformers ran when the run began. A later family would have other names for their weights.
     fallback_types: frozenset[str] = frozenset()
@@ -232,6 +233,8 @@ def assemble(recipe: Recipe, pinned: Pinned | None = None) -> Assembly:
         is_own = (source.name, source.revision) == (llm_source.name, llm_source.revision)
         whole = llm_source if is_own and not pinned.plain_images else None
         towers[name], has_own_connector = tower_of(name, source, settings, whole, llm.width, warnings)
+        if not pinned.plain_images:
+            _resize_as_exports_do(towers[name])
         encoders[name] = replace(settings, revision=source.revision)
         if is_own and has_own_connector:
             own_towers.add(name)
@@ -246,6 +249,12 @@ def assemble(recipe: Recipe, pinned: Pinned | None = None) -> Assembly:
         resolved = replace(resolved, open_keys=tuple(dict.fromkeys(recipe.open_keys + encoder_keys("image"))))
     resolved = _within_positions(resolved, llm, warnings)
     return Assembly(resolved, llm, towers, tuple(warnings), pinned, is_published_vlm)
+
+
+def _resize_as_exports_do(tower: Tower) -> None:
+    """No file of an export can have `AutoProcessor` take Pillow, so a run takes torchvision too."""
+    if isinstance(tower.encoder, VisionBlueprint):
+        tower.encoder.preprocessor.use_torchvision()
 
 
 def _within_positions(recipe: Recipe, llm: LanguageBlueprint, warnings: list[str]) -> Recipe:

@@ -110,9 +110,10 @@ def test_a_model_that_began_before_it_had_a_family_goes_on_through_transformers(
     assert from_each[0] == pytest.approx(from_each[1], rel=1e-5) != losses[0]
 
 
-@pytest.mark.parametrize("kind", ["llava", "aya_vision"])
+@pytest.mark.parametrize("kind", ["llava", "aya_vision", "built"])
 def test_a_run_keeps_the_images_that_it_began_with_however_often_it_resumes(kind, shelf, tmp_path, monkeypatch):
-    recipe = tiny.recipe(shelf.vlm(kind), None, shelf.data, tmp_path / "run")
+    models = (shelf.llm(), shelf.encoder()) if kind == "built" else (shelf.vlm(kind), None)
+    recipe = tiny.recipe(*models, shelf.data, tmp_path / "run")
     with monkeypatch.context() as patch:
         patch.setattr(continuation, "_pinned_by_start_from", lambda recipe: Pinned(plain_images=True))
         whole = train(recipe, *STEADY, f"data.eval={shelf.data}", f"output={tmp_path / 'whole'}")
@@ -120,7 +121,7 @@ def test_a_run_keeps_the_images_that_it_began_with_however_often_it_resumes(kind
     train(recipe, *STEADY, "train.steps=2")
     resumed = train(recipe, *STEADY)  # by now it is a run of today's format
     assert_same_weights(resumed, whole, within=0)
-    scores = motley.evaluate(resumed, data=shelf.data, reporter=Silent())
+    scores = motley.evaluate(resumed, [f"data.eval={shelf.data}"], reporter=Silent())
     assert scores.loss == pytest.approx(whole.metrics[-1]["eval_loss"], rel=1e-6)
     motley.export(resumed, tmp_path / "export")
 

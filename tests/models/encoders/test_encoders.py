@@ -1,12 +1,18 @@
+import shutil
+
 import PIL.Image
 import pytest
 import torch
 import transformers
+from transformers.image_utils import pil_torch_interpolation_mapping
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+import motley
 from motley import MotleyError
+from motley.engine.inference import Run
 from tests import tiny
 from tests.oracle import error, trainer_of
+from tests.runs import train
 
 
 def features(recipe, images, *overrides):
@@ -53,13 +59,35 @@ def test_another_image_size_equals_interpolated_positions(kind, shelf, images, t
     assert error(got, expected[:, kind != "siglip" :]) <= 1e-5
 
 
+@pytest.mark.parametrize("resample", PIL.Image.Resampling)
+def test_each_filter_gives_the_pixels_that_transformers_takes_unasked(resample, shelf, images, tmp_path):
+    folder = shutil.copytree(shelf.encoder(), tmp_path / "encoder")
+    AutoImageProcessor.from_pretrained(folder, resample=resample).save_pretrained(folder)
+    only_pillow_has_it = resample not in pil_torch_interpolation_mapping or resample.name in ("BOX", "HAMMING")
+    processor = AutoImageProcessor.from_pretrained(folder, backend="pil" if only_pillow_has_it else None)
+    stock = transformers.AutoModel.from_pretrained(folder)
+    expected = stock(**processor(images, return_tensors="pt"), output_hidden_states=True).hidden_states[-1]
+    assert error(features(tiny.recipe(shelf.llm(), str(folder), shelf.data, tmp_path), images), expected) <= 1e-5
+
+
+@pytest.mark.parametrize("kind", tiny.ENCODERS)
+def test_an_encoder_without_a_processor_exports_one_with_its_pixels(kind, shelf, images, tmp_path):
+    folder = shutil.copytree(shelf.encoder(kind), tmp_path / "encoder")
+    (folder / "preprocessor_config.json").unlink()
+    run = train(tiny.recipe(shelf.llm(), str(folder), shelf.data, tmp_path / "run"), "train.steps=0")
+    processor = transformers.AutoProcessor.from_pretrained(motley.export(run, tmp_path / "export").folder)
+    exported = processor.image_processor(images, do_rescale=False, do_normalize=False, return_tensors="np")
+    trained = Run(run.output).assembly.towers["image"].encoder.prepare(images)
+    assert (trained["pixels"] == exported["pixel_values"]).all()
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "name", ["google/siglip-base-patch16-224", "facebook/dinov2-small", "google/vit-base-patch16-224"]
 )
 def test_real_encoders_equal_transformers(name, shelf, images, tmp_path):
     stock = transformers.AutoModel.from_pretrained(name)
-    pixels = AutoImageProcessor.from_pretrained(name, backend="pil")(images[0], return_tensors="pt")
+    pixels = AutoImageProcessor.from_pretrained(name)(images[0], return_tensors="pt")
     with torch.no_grad():
         expected = getattr(stock, "vision_model", stock)(**pixels, output_hidden_states=True).hidden_states[-1]
     got = features(tiny.recipe(shelf.llm(), name, shelf.data, tmp_path), images[:1])

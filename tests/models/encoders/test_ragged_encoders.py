@@ -70,7 +70,7 @@ def test_images_at_their_own_sizes_equal_transformers(kind, recipe, shelf, tmp_p
             inputs = processor(resized, return_tensors="pt")
             return stock(**inputs, output_hidden_states=True).hidden_states[-1][0, : rows * columns]
         size = {"height": 4 * rows, "width": 4 * columns}
-        inputs = tiny.image_processor(kind)(image, size=size, do_center_crop=False, return_tensors="pt")
+        inputs = tiny.image_processor(kind, pillow=True)(image, size=size, do_center_crop=False, return_tensors="pt")
         return stock(**inputs, output_hidden_states=True).hidden_states[-1][0, -rows * columns :]
 
     settings = (

@@ -8,7 +8,6 @@ encoders:
     lora:
       rank: 16
       alpha: 32.0
-    recompute: none
     layout:
       tp: 1
       cp: 1
@@ -27,7 +26,6 @@ llm:
   lora:
     rank: 16
     alpha: 32.0
-  recompute: none
   layout:
     tp: 2
     cp: 1
@@ -35,6 +33,9 @@ llm:
     interleave: 1
     ep: 2
     tp_plan: all
+  quantize: none
+objective:
+  kind: cross_entropy
 data:
   train:
   - path: ../data/data.jsonl
@@ -52,6 +53,7 @@ train:
   steps: 2
   batch_size: 3
   micro_tokens: 120
+  optimizer: adamw
   lr: 0.01
   warmup: 0.0
   decay: constant
@@ -61,6 +63,7 @@ train:
   - 0.9
   - 0.999
   eps: 1.0e-08
+  momentum: 0.95
   max_grad_norm: 1.0
   max_skips: 10
   seed: 0

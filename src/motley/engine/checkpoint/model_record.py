@@ -47,7 +47,7 @@ class Record:
     kept_defaults: dict[str, Any] = field(default_factory=dict)  # by key: defaults that have changed since it began
     plain_images: bool = False  # see `Pinned`, as for the next two
     llm_alone: bool = False
-    fallback_types: Sequence[str] = migration.FORMER_FALLBACKS
+    fallback_types: Sequence[str] = ()
 
     @staticmethod
     def of(assembly: Assembly, kept_defaults: dict[str, Any]) -> "Record":

@@ -43,6 +43,8 @@ def towers_in(folder: Path, config: MotleyConfig) -> dict[str, Tower]:
             encoder.select_feature_layers(shape.pop("hidden_states"))
         if isinstance(encoder, ImageBlueprint):
             encoder.dropped_tokens = shape.pop("dropped_tokens")
+            if shape.pop("resizing", "pil") == "torchvision":  # an export of 0.1.0 does not say
+                encoder.preprocessor.use_torchvision()
         encoder.fit(shape["merge"])
         towers[name] = Tower(encoder, ProjectorBlueprint(**shape, source=projector_source))
     return towers

@@ -13,6 +13,7 @@ from motley.models.encoders.resolution import letterboxed
 from motley.models.source import Source
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+TORCHVISION_FILTERS = ("NEAREST", "BILINEAR", "BICUBIC", "LANCZOS")  # Pillow has more
 PROBE_SIZES = ((40, 30), (300, 900))  # of images that show whether a processor always gives the same square
 
 
@@ -52,10 +53,14 @@ class ImagePreprocessor:
 
     def use_torchvision(self) -> None:
         """Resizes as `AutoProcessor` does unasked. Its pixels differ from Pillow's by a level or two."""
+        if PIL.Image.Resampling(self.resample).name not in TORCHVISION_FILTERS:
+            return
+        self.backend = "torchvision"
         if self.is_from_file:
-            self.backend = "torchvision"
             processor_class = type(_read_image_processor(self.source, self.backend))
-            self.image_processor = processor_class.from_dict(self.image_processor.to_dict())
+        else:
+            processor_class = getattr(transformers, type(self.image_processor).__name__.removesuffix("Pil"))
+        self.image_processor = processor_class.from_dict(self.image_processor.to_dict())
 
     def fix_size(self, asked_size: int | None, config_size: int) -> None:
         """Makes every image a square: of the recipe's size, or else the image processor's, or else the config's."""

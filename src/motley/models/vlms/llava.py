@@ -30,8 +30,6 @@ class Llava(ComposableFamily):
     def encoder(self, source: Source, settings: Encoder, whole: Source | None) -> EncoderBlueprint:
         encoder = encoder_blueprint(source, settings)
         use_trained_features(encoder, settings)
-        if whole and isinstance(encoder, VisionBlueprint):
-            encoder.preprocessor.use_torchvision()
         return encoder
 
     def connector(self, source: Source, encoder: EncoderBlueprint) -> ProjectorBlueprint:
